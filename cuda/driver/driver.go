@@ -1,0 +1,117 @@
+// Package driver is the part of the CUDA driver API that package cuda needs, over raw handles.
+//
+// [Load] returns the default implementation, which opens libcuda at run time and needs no cgo.
+// Package gorgoniacu has a second one.
+package driver
+
+import "unsafe"
+
+// Raw handles, as the driver API has them.
+type (
+	Context  uintptr // CUcontext
+	Stream   uintptr // CUstream
+	Event    uintptr // CUevent
+	Module   uintptr // CUmodule
+	Function uintptr // CUfunction
+	Graph    uintptr // CUgraphExec
+	Pointer  uintptr // CUdeviceptr
+)
+
+// Driver opens GPUs.
+type Driver interface {
+	// Name identifies the implementation: "purego" or "gorgonia.org/cu".
+	Name() string
+	// Count returns the number of GPUs.
+	Count() (int, error)
+	// Open works in the given context of a GPU, which it borrows; or, given 0, retains the GPU's primary context.
+	Open(ordinal int, context Context) (GPU, error)
+}
+
+// GPU is one context. Every method makes the context current for its own duration and restores the
+// caller's, so any goroutine may call it. Launch, MemsetAsync and Record allocate nothing on the Go heap.
+type GPU interface {
+	Properties() Properties
+	// MemoryInfo returns the free and the total bytes of the GPU.
+	MemoryInfo() (free, total int, err error)
+
+	Alloc(bytes int) (Pointer, error)
+	Free(p Pointer) error
+	// Extent returns the bytes from p to the end of its allocation. It fails unless p is memory of this GPU.
+	Extent(p Pointer) (int, error)
+	// Upload and Download are ordered on the stream, and the host slice is done with when they return.
+	// After Upload, only later work on that stream is sure to see the data.
+	Upload(s Stream, dst Pointer, src []byte, rows Rows) error
+	Download(s Stream, dst []byte, src Pointer, rows Rows) error
+	CopyAsync(s Stream, dst, src Pointer, rows Rows) error
+	MemsetAsync(s Stream, dst Pointer, value byte, bytes int) error
+
+	// LoadModule loads a fatbin.
+	LoadModule(image []byte) (Module, error)
+	UnloadModule(m Module) error
+	// Function finds a kernel and allows it sharedBytes of dynamic shared memory.
+	Function(m Module, name string, sharedBytes int) (Function, error)
+	// Launch queues a kernel. It keeps nothing of l, and several goroutines may call it at once.
+	Launch(s Stream, l *Launch) error
+	// EncodeTensorMap describes a matrix to the tensor memory accelerator.
+	EncodeTensorMap(t Tiling) (TensorMap, error)
+
+	// NewStream returns a stream that does not synchronise with the default one.
+	NewStream() (Stream, error)
+	DestroyStream(s Stream) error
+	SyncStream(s Stream) error
+
+	NewEvent() (Event, error)
+	DestroyEvent(e Event) error
+	Record(e Event, s Stream) error
+	// Elapsed waits for end, and returns the milliseconds between the two events.
+	Elapsed(start, end Event) (float32, error)
+
+	// BeginCapture starts recording a stream's work, in relaxed mode: any thread may end it.
+	BeginCapture(s Stream) error
+	// EndCapture ends the recording and instantiates it.
+	EndCapture(s Stream) (Graph, error)
+	LaunchGraph(g Graph, s Stream) error
+	DestroyGraph(g Graph) error
+
+	// Close releases the primary context, if Open retained it.
+	Close() error
+}
+
+// Properties describes a GPU.
+type Properties struct {
+	Name            string
+	Major, Minor    int // compute capability
+	Multiprocessors int
+	L2Bytes         int
+	DriverVersion   int // 1000·major + 10·minor of the CUDA version that the driver supports
+}
+
+// Rows is the shape of a copy: Count runs of Bytes, which start a pitch apart on each side.
+// Any pitch of at least Bytes works, and with one run the pitches are ignored.
+type Rows struct{ Count, Bytes, DstPitch, SrcPitch int }
+
+// Launch describes a launch of a kernel that takes one struct by value.
+type Launch struct {
+	Function    Function
+	Grid        [3]uint32
+	Threads     uint32
+	SharedBytes uint32
+	// Overlap lets the kernel start before the previous one ends (programmatic dependent launch).
+	// Only kernels that wait for their predecessor themselves may set it.
+	Overlap bool
+	// Params points to the struct, which is on the heap. ParamBytes is a multiple of 8.
+	Params     unsafe.Pointer
+	ParamBytes int
+}
+
+// Tiling describes a row-major matrix of 16-bit elements that is read in boxes, swizzled over
+// 128 bytes, with L2 promotion to 256 bytes. What a box has outside the matrix reads as zero.
+type Tiling struct {
+	Data             Pointer // a multiple of 16
+	Rows, Cols       int
+	Pitch            int // in bytes, a multiple of 16
+	BoxRows, BoxCols int
+}
+
+// TensorMap is a CUtensorMap.
+type TensorMap [16]uint64

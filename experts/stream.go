@@ -1,0 +1,151 @@
+package experts
+
+import (
+	"errors"
+	"fmt"
+)
+
+// Stream runs operations in order. It owns their scratch memory, and serves one goroutine at a time.
+//
+// An operation may return before its work is done, so its buffers must stay alive until [Stream.Sync].
+// Wrong arguments are refused at once, before anything is written. Wrong values inside a buffer, such as
+// an id that is neither -1 nor an expert, count as -1 and are reported by that call or by the next Sync.
+type Stream struct {
+	device *Device
+	queue  Queue // nil once closed
+}
+
+// NewStream returns a stream of the device's own.
+func (d *Device) NewStream() (*Stream, error) {
+	if err := d.enter(); err != nil {
+		return nil, err
+	}
+	defer d.leave()
+	queue, err := d.backend.NewQueue()
+	if err != nil {
+		return nil, err
+	}
+	return d.Adopt(queue), nil
+}
+
+// Adopt puts the argument checks in front of a queue that the device's back end made.
+func (d *Device) Adopt(queue Queue) *Stream { return &Stream{device: d, queue: queue} }
+
+// Device returns the device that the stream runs on.
+func (s *Stream) Device() *Device { return s.device }
+
+// Queue returns the back end's side of the stream, for its own package's use. It is nil once the stream is closed.
+func (s *Stream) Queue() Queue { return s.queue }
+
+// enter holds the device open until leave.
+func (s *Stream) enter() error {
+	if s == nil {
+		return errors.New("no stream was given")
+	}
+	if s.queue == nil {
+		return fmt.Errorf("the stream is %w", ErrClosed)
+	}
+	return s.device.enter()
+}
+
+func (s *Stream) leave() { s.device.leave() }
+
+// Sync waits for the stream's work. It returns a report of it, and any error that was deferred,
+// such as a [*mask.IDError]; the stream stays usable.
+func (s *Stream) Sync() (Report, error) {
+	if err := s.enter(); err != nil {
+		return Report{}, err
+	}
+	defer s.leave()
+	return s.queue.Sync()
+}
+
+// Close waits for the stream's work and releases its scratch memory.
+func (s *Stream) Close() error {
+	if closed := s.enter() != nil; closed {
+		return nil
+	}
+	defer s.leave()
+	queue := s.queue
+	s.queue = nil
+	return queue.Close()
+}
+
+// Copy copies between buffers of one type and shape, each in host memory or on the stream's device.
+// A host buffer is done with when Copy returns.
+func (s *Stream) Copy(dst, src Buffer) error {
+	if err := s.enter(); err != nil {
+		return err
+	}
+	defer s.leave()
+	for _, b := range [...]Buffer{dst, src} {
+		if !b.OnHost() && !s.device.Reaches(b) {
+			return fmt.Errorf("copy: %v is neither in host memory nor on device %v", b, s.device)
+		}
+		if b.freed() {
+			return fmt.Errorf("copy: the memory of %v is %w", b, ErrClosed)
+		}
+	}
+	switch {
+	case dst.typ != src.typ || dst.rank != src.rank || dst.shape != src.shape:
+		return fmt.Errorf("copy: dst is %v, but src is %v", dst, src)
+	case dst.overlaps(src):
+		return errors.New("copy: dst overlaps src")
+	case dst.Len() == 0:
+		return nil
+	case dst.OnHost() && src.OnHost():
+		return copyOnHost(dst, src)
+	}
+	return s.queue.Copy(dst, src)
+}
+
+func copyOnHost(dst, src Buffer) error {
+	if dst.span() == dst.Len() && src.span() == src.Len() {
+		to, dstErr := dst.Bytes()
+		from, srcErr := src.Bytes()
+		copy(to, from)
+		return errors.Join(dstErr, srcErr)
+	}
+	for i := range dst.shape[0] {
+		to, dstErr := dst.Index(0, i)
+		from, srcErr := src.Index(0, i)
+		if err := errors.Join(dstErr, srcErr); err != nil {
+			return err
+		}
+		if err := copyOnHost(to, from); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Upload returns a new, dense buffer on the device with the contents of src.
+func (s *Stream) Upload(src Buffer) (Buffer, error) {
+	if s == nil || src.IsZero() {
+		return Buffer{}, errors.New("upload: it needs a stream and a buffer")
+	}
+	dst, err := s.device.Alloc(src.typ, src.shape[:src.rank]...)
+	if err != nil {
+		return Buffer{}, err
+	}
+	if err := s.Copy(dst, src); err != nil {
+		return Buffer{}, errors.Join(err, dst.Free())
+	}
+	return dst, nil
+}
+
+// Download waits for the stream's work and returns a new, dense host buffer with the contents of src.
+// Deferred errors are left for [Stream.Sync].
+func (s *Stream) Download(src Buffer) (Buffer, error) {
+	if src.IsZero() {
+		return Buffer{}, errors.New("download: it needs a buffer")
+	}
+	dst, err := WrapBytes(src.typ, make([]byte, src.typ.Bytes(src.Len())), src.shape[:src.rank]...)
+	if err != nil {
+		return Buffer{}, err
+	}
+	if err := s.Copy(dst, src); err != nil {
+		return Buffer{}, err
+	}
+	return dst, nil
+}

@@ -1,0 +1,44 @@
+// Package half converts between float32 and the two 16-bit formats, in little-endian bytes.
+// Narrowing rounds to nearest, ties to even, as the GPU does.
+package half
+
+import (
+	"encoding/binary"
+	"math"
+
+	"github.com/x448/float16"
+)
+
+// DecodeBF16 fills dst from the first 2·len(dst) bytes of src.
+func DecodeBF16(dst []float32, src []byte) {
+	for i := range dst {
+		dst[i] = math.Float32frombits(uint32(binary.LittleEndian.Uint16(src[2*i:])) << 16)
+	}
+}
+
+// EncodeBF16 writes src to the first 2·len(src) bytes of dst.
+func EncodeBF16(dst []byte, src []float32) {
+	for i, v := range src {
+		bits := math.Float32bits(v)
+		if math.IsNaN(float64(v)) {
+			bits |= 1 << 22 // rounding could carry a NaN into infinity or zero
+		} else {
+			bits += 0x7fff + bits>>16&1
+		}
+		binary.LittleEndian.PutUint16(dst[2*i:], uint16(bits>>16))
+	}
+}
+
+// DecodeF16 fills dst from the first 2·len(dst) bytes of src.
+func DecodeF16(dst []float32, src []byte) {
+	for i := range dst {
+		dst[i] = float16.Frombits(binary.LittleEndian.Uint16(src[2*i:])).Float32()
+	}
+}
+
+// EncodeF16 writes src to the first 2·len(src) bytes of dst.
+func EncodeF16(dst []byte, src []float32) {
+	for i, v := range src {
+		binary.LittleEndian.PutUint16(dst[2*i:], float16.Fromfloat32(v).Bits())
+	}
+}

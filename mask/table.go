@@ -1,0 +1,40 @@
+package mask
+
+import "fmt"
+
+// Table replaces each id by its entry: [Skip] bans an expert, and another id renumbers it.
+type Table []int32
+
+// Ban returns the table for ids in [0, experts) that drops the banned ones and keeps the rest.
+func Ban(experts int, banned ...int) (Table, error) {
+	table := make(Table, max(experts, 0))
+	for id := range table {
+		table[id] = int32(id)
+	}
+	for _, id := range banned {
+		if id < 0 || id >= experts {
+			return nil, fmt.Errorf("banned expert %d is not in [0, %d)", id, experts)
+		}
+		table[id] = Skip
+	}
+	return table, nil
+}
+
+// ID masks one id. An id without an entry becomes [Skip].
+func (t Table) ID(id int32) int32 {
+	if id < 0 || int(id) >= len(t) {
+		return Skip
+	}
+	return t[id]
+}
+
+// Apply masks ids into dst.
+func (t Table) Apply(dst, ids []int32) error {
+	if err := sameLength(dst, ids); err != nil {
+		return err
+	}
+	for i, id := range ids {
+		dst[i] = t.ID(id)
+	}
+	return nil
+}
