@@ -1,0 +1,115 @@
+package tensorfile
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+
+	"github.com/moby/sys/atomicwriter"
+)
+
+const (
+	maxHeaderBytes = 100_000_000 // the format's own limit
+	metadataKey    = "__metadata__"
+)
+
+// entry is one tensor of a safetensors header.
+type entry struct {
+	DType   string   `json:"dtype"`
+	Shape   []int    `json:"shape"`
+	Offsets []uint64 `json:"data_offsets"`
+}
+
+func parseSafetensors(file []byte) (map[string]Tensor, error) {
+	if len(file) < 9 || file[8] != '{' {
+		return nil, fmt.Errorf("it is neither safetensors nor GGUF: it starts with %q", file[:min(len(file), 16)])
+	}
+	size, rest := le.Uint64(file), file[8:]
+	if size > maxHeaderBytes {
+		return nil, fmt.Errorf("its header claims %d bytes, and the limit is %d", size, maxHeaderBytes)
+	}
+	if size > uint64(len(rest)) {
+		return nil, fmt.Errorf("the file is truncated: its header claims %d bytes, but only %d follow", size, len(rest))
+	}
+	var header map[string]json.RawMessage
+	if err := json.Unmarshal(rest[:size], &header); err != nil {
+		return nil, fmt.Errorf("its header is not valid JSON: %w", err)
+	}
+	delete(header, metadataKey)
+
+	data, used := rest[size:], uint64(0)
+	extents := make([]extent, 0, len(header))
+	for name, text := range header {
+		e, err := parseEntry(name, text)
+		if err != nil {
+			return nil, err
+		}
+		extents, used = append(extents, e), used+e.size
+	}
+	tensors, err := place(extents, data)
+	if err == nil && used != uint64(len(data)) {
+		return nil, fmt.Errorf("its header accounts for %d bytes of data, but there are %d", used, len(data))
+	}
+	return tensors, err
+}
+
+func parseEntry(name string, text []byte) (extent, error) {
+	var e entry
+	if err := json.Unmarshal(text, &e); err != nil {
+		return extent{}, fmt.Errorf("tensor %q: %w", name, err)
+	}
+	if e.DType == "" || e.Shape == nil || len(e.Offsets) != 2 || e.Offsets[0] > e.Offsets[1] {
+		return extent{}, fmt.Errorf("tensor %q needs a dtype, a shape and two rising data_offsets", name)
+	}
+	t, size := Tensor{Name: name, DType: e.DType, Shape: e.Shape}, e.Offsets[1]-e.Offsets[0]
+	return extent{t, e.Offsets[0], size}, t.checkSize(size)
+}
+
+// Write saves tensors as safetensors. The file appears whole or not at all.
+func Write(path string, tensors ...Tensor) error {
+	if err := write(path, tensors); err != nil {
+		return fmt.Errorf("writing %s: %w", path, err)
+	}
+	return nil
+}
+
+func write(path string, tensors []Tensor) error {
+	header, err := encodeHeader(tensors)
+	if err != nil {
+		return err
+	}
+	w, err := atomicwriter.New(path, 0o644)
+	if err != nil {
+		return err
+	}
+	_, err = w.Write(header)
+	for i := 0; i < len(tensors) && err == nil; i++ {
+		_, err = w.Write(tensors[i].Data)
+	}
+	return errors.Join(err, w.Close()) // after a failed write, Close discards the file
+}
+
+func encodeHeader(tensors []Tensor) ([]byte, error) {
+	entries, end := map[string]entry{}, uint64(0)
+	for _, t := range tensors {
+		if _, taken := entries[t.Name]; taken || t.Name == metadataKey {
+			return nil, fmt.Errorf("the name %q is taken", t.Name)
+		}
+		if dtypes[t.DType].values != 1 {
+			return nil, fmt.Errorf("tensor %q: safetensors has no type %q", t.Name, t.DType)
+		}
+		size := uint64(len(t.Data))
+		if err := t.checkSize(size); err != nil {
+			return nil, err
+		}
+		entries[t.Name] = entry{t.DType, append([]int{}, t.Shape...), []uint64{end, end + size}}
+		end += size
+	}
+	text, err := json.Marshal(entries)
+	if err != nil {
+		return nil, err
+	}
+	text = append(text, bytes.Repeat([]byte(" "), -len(text)&7)...) // aligns the data
+	return append(le.AppendUint64(nil, uint64(len(text))), text...), nil
+}
