@@ -21,6 +21,9 @@ import (
 // ErrClosed is the cause of errors from using something that was closed or freed.
 var ErrClosed = errors.New("closed")
 
+// ErrTokenType is the cause of the error for a token whose type is negative.
+var ErrTokenType = errors.New("a token type must not be negative")
+
 // Device allocates buffers, loads weights and makes streams. It is safe for concurrent use.
 type Device struct {
 	backend Backend
@@ -32,23 +35,34 @@ type Device struct {
 func NewDevice(backend Backend) *Device { return &Device{backend: backend} }
 
 // Backend returns the back end, for its own package's use.
-func (d *Device) Backend() Backend { return d.backend }
+func (d *Device) Backend() Backend {
+	if d == nil {
+		return nil
+	}
+	return d.backend
+}
 
 // Kind returns "cuda", "cpu" or "reference".
 func (d *Device) Kind() string {
+	if d.Backend() == nil {
+		return ""
+	}
 	kind, _ := d.backend.Name()
 	return kind
 }
 
 // String returns the kind and the hardware.
 func (d *Device) String() string {
+	if d.Backend() == nil {
+		return "no device"
+	}
 	kind, hardware := d.backend.Name()
 	return kind + " (" + hardware + ")"
 }
 
 // enter holds the device open until leave.
 func (d *Device) enter() error {
-	if d == nil || d.backend == nil {
+	if d.Backend() == nil {
 		return errors.New("no device was given")
 	}
 	d.life.RLock()
@@ -63,7 +77,7 @@ func (d *Device) leave() { d.life.RUnlock() }
 
 // Close waits for calls in progress, and releases the device with everything that it still holds.
 func (d *Device) Close() error {
-	if d == nil || d.backend == nil {
+	if d.Backend() == nil {
 		return nil
 	}
 	d.life.Lock()
@@ -93,7 +107,7 @@ func (d *Device) Alloc(t Type, shape ...int) (Buffer, error) {
 
 // Reaches reports whether the device's operations can take b as it is.
 func (d *Device) Reaches(b Buffer) bool {
-	if b.IsZero() {
+	if b.IsZero() || d.Backend() == nil {
 		return false
 	}
 	return b.memory.Owner() == d.backend || b.OnHost() && d.backend.Host()
@@ -103,6 +117,14 @@ func (d *Device) Reaches(b Buffer) bool {
 type Weights struct {
 	resource
 	experts, rows, cols int
+}
+
+// Close releases the weights. Work that is already queued finishes first.
+func (w *Weights) Close() error {
+	if w == nil {
+		return nil
+	}
+	return w.close()
 }
 
 // LoadWeights loads one matrix for each expert, all of one shape and type.
@@ -140,6 +162,14 @@ type Routers struct {
 	routing
 }
 
+// Close releases the routers. Work that is already queued finishes first.
+func (r *Routers) Close() error {
+	if r == nil {
+		return nil
+	}
+	return r.close()
+}
+
 // LoadRouters loads one router for each token type. Their pools are consecutive runs of ids.
 func (d *Device) LoadRouters(routers ...router.Router) (*Routers, error) {
 	if err := d.enter(); err != nil {
@@ -161,6 +191,14 @@ func (d *Device) LoadRouters(routers ...router.Router) (*Routers, error) {
 type Fused struct {
 	resource
 	routing
+}
+
+// Close releases the layer. Work that is already queued finishes first.
+func (f *Fused) Close() error {
+	if f == nil {
+		return nil
+	}
+	return f.close()
 }
 
 // Fuse loads a layer in its fused form. The error is [errors.ErrUnsupported] if the device has none.
@@ -198,20 +236,19 @@ type resource struct {
 // enter holds the resource open until leave. The caller has entered the device.
 func (r *resource) enter(what string, d *Device) error {
 	if r.device != d {
-		return fmt.Errorf("the %s belongs to another device than the stream", what)
+		return fmt.Errorf("%s: loaded on another device than the stream's", what)
 	}
 	r.life.RLock()
 	if r.loaded == nil {
 		r.leave()
-		return fmt.Errorf("the %s is %w", what, ErrClosed)
+		return fmt.Errorf("%s: already %w", what, ErrClosed)
 	}
 	return nil
 }
 
 func (r *resource) leave() { r.life.RUnlock() }
 
-// Close releases what was loaded. Work that is already queued finishes first.
-func (r *resource) Close() error {
+func (r *resource) close() error {
 	if closed := r.device.enter() != nil; closed {
 		return nil // the device released it
 	}

@@ -5,6 +5,8 @@ import (
 
 	"gonum.org/v1/gonum/blas/blas32"
 	"gonum.org/v1/gonum/mat"
+
+	"github.com/moe/moe/internal/matrix"
 )
 
 // WrapGeneral returns an F32 host buffer that shares the memory of m.
@@ -26,13 +28,9 @@ func WrapGeneral(m blas32.General) (Buffer, error) {
 
 // EncodeMatrix returns a new host buffer that holds m, rounded to a floating-point type.
 func EncodeMatrix(t Type, m mat.Matrix) (Buffer, error) {
-	if m == nil {
-		return Buffer{}, fmt.Errorf("the matrix is nil")
-	}
-	rows, cols := m.Dims()
-	values := make([]float32, rows*cols)
-	for i := range values {
-		values[i] = float32(m.At(i/cols, i%cols))
+	values, rows, cols, err := matrix.Flatten(m)
+	if err != nil {
+		return Buffer{}, err
 	}
 	return Encode(t, values, rows, cols)
 }
@@ -43,13 +41,5 @@ func (b Buffer) Dense() (*mat.Dense, error) {
 	if err != nil {
 		return nil, err
 	}
-	if len(values) == 0 {
-		return &mat.Dense{}, nil
-	}
-	wide := make([]float64, len(values))
-	for i, v := range values {
-		wide[i] = float64(v)
-	}
-	cols := b.shape[b.rank-1]
-	return mat.NewDense(len(wide)/cols, cols, wide), nil
+	return matrix.Dense(values, b.shape[b.rank-1]), nil
 }

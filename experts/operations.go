@@ -142,8 +142,8 @@ func (sum Sum) Slots() int {
 // Forward runs a fused layer over a batch. A cancelled context stops it before the next part of
 // a large batch, which leaves Output undefined.
 func (s *Stream) Forward(ctx context.Context, layer *Fused, batch Batch) error {
-	if layer == nil {
-		return errors.New("forward: no layer was given")
+	if ctx == nil || layer == nil {
+		return errors.New("forward: it needs a context and a layer")
 	}
 	if err := s.hold("layer", &layer.resource); err != nil {
 		return err

@@ -73,7 +73,8 @@ type Batch struct {
 	// Accumulate adds the result to what Output holds.
 	Accumulate bool
 
-	// Types, I32 [T], picks each token's router. Without it every token has type 0. A negative type is an error.
+	// Types, I32 [T], picks each token's router. Without it every token has type 0. A token of a negative
+	// type gets no slots, and is reported with [ErrTokenType].
 	Types Buffer
 	// Logits, F32 [T, E], replaces the routers' products. E is the size of the largest pool, and each
 	// row starts with the logits of its token's pool.

@@ -32,10 +32,20 @@ func (d *Device) NewStream() (*Stream, error) {
 func (d *Device) Adopt(queue Queue) *Stream { return &Stream{device: d, queue: queue} }
 
 // Device returns the device that the stream runs on.
-func (s *Stream) Device() *Device { return s.device }
+func (s *Stream) Device() *Device {
+	if s == nil {
+		return nil
+	}
+	return s.device
+}
 
 // Queue returns the back end's side of the stream, for its own package's use. It is nil once the stream is closed.
-func (s *Stream) Queue() Queue { return s.queue }
+func (s *Stream) Queue() Queue {
+	if s == nil {
+		return nil
+	}
+	return s.queue
+}
 
 // enter holds the device open until leave.
 func (s *Stream) enter() error {

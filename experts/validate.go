@@ -9,7 +9,10 @@ import (
 )
 
 // Validate reports the first part of the description that contradicts the rest.
-func (s Spec) Validate() error { return s.validate(func(Matrix) error { return nil }) }
+func (s Spec) Validate() error { return s.validate(anywhere) }
+
+// anywhere accepts weights on any device.
+func anywhere(Matrix) error { return nil }
 
 func (s Spec) validate(usable func(Matrix) error) error {
 	if s.Hidden < 1 {

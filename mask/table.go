@@ -1,13 +1,19 @@
 package mask
 
-import "fmt"
+import (
+	"fmt"
+	"math"
+)
 
 // Table replaces each id by its entry: [Skip] bans an expert, and another id renumbers it.
 type Table []int32
 
 // Ban returns the table for ids in [0, experts) that drops the banned ones and keeps the rest.
 func Ban(experts int, banned ...int) (Table, error) {
-	table := make(Table, max(experts, 0))
+	if experts < 0 || experts > math.MaxInt32 {
+		return nil, fmt.Errorf("a table cannot have %d ids", experts)
+	}
+	table := make(Table, experts)
 	for id := range table {
 		table[id] = int32(id)
 	}

@@ -38,14 +38,14 @@ type Router struct {
 	// Banned experts are never chosen, so others take their slots. They still count in a softmax.
 	Banned []int
 	// MinShare, in [0, 1], drops the slots whose weight is below that share of the token's largest,
-	// but never its first MinSlots. The remaining weights do not change.
+	// but never its first MinSlots. The remaining slots keep their places and weights. 0 drops none.
 	MinShare float32
 	MinSlots int
 }
 
 // Hidden returns H, or 0 for a router without weights.
 func (r *Router) Hidden() int {
-	if r.Experts <= 0 {
+	if r == nil || r.Experts <= 0 {
 		return 0
 	}
 	return len(r.Weights) / r.Experts
@@ -78,7 +78,7 @@ const (
 // The zero value has no groups.
 //
 // A group ranks by the sum of its Top largest c, over the experts that still take part; a group
-// with none ranks last, and ties go to the lower group.
+// with none ranks last, and ties go to the lower group. The sum of +Inf and -Inf counts as -Inf.
 type Groups struct {
 	Count int
 	Keep  int
