@@ -34,12 +34,14 @@ type GPU interface {
 	// MemoryInfo returns the free and the total bytes of the GPU.
 	MemoryInfo() (free, total int, err error)
 
+	// Alloc returns 0 for no bytes, which Free ignores. Copies and fills of no bytes do nothing.
 	Alloc(bytes int) (Pointer, error)
 	Free(p Pointer) error
 	// Extent returns the bytes from p to the end of its allocation. It fails unless p is memory of this GPU.
+	// Where a caller's allocator carves up larger blocks, as PyTorch's does, the allocation is the whole block.
 	Extent(p Pointer) (int, error)
-	// Upload and Download are ordered on the stream, and the host slice is done with when they return.
-	// After Upload, only later work on that stream is sure to see the data.
+	// Upload and Download are ordered on the stream and wait for it, so the host slice is done with when
+	// they return. Neither can be captured.
 	Upload(s Stream, dst Pointer, src []byte, rows Rows) error
 	Download(s Stream, dst []byte, src Pointer, rows Rows) error
 	CopyAsync(s Stream, dst, src Pointer, rows Rows) error

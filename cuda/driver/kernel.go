@@ -1,0 +1,58 @@
+package driver
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"unsafe"
+
+	"github.com/moe/moe/cuda/internal/libcuda"
+)
+
+func (g *gpu) LoadModule(image []byte) (m Module, err error) {
+	if len(image) == 0 {
+		return 0, errors.New("the module's image is empty")
+	}
+	// The copy is aligned, which embedded data need not be, and ends as PTX text must.
+	image = slices.Concat(image, []byte{0})
+	err = g.context.Call(libcuda.ModuleLoadData, uintptr(unsafe.Pointer(&m)), uintptr(unsafe.Pointer(&image[0])))
+	return m, err
+}
+
+func (g *gpu) UnloadModule(m Module) error { return g.context.Do(libcuda.ModuleUnload, uintptr(m)) }
+
+func (g *gpu) Function(m Module, name string, sharedBytes int) (f Function, err error) {
+	text := []byte(name + "\x00")
+	err = g.context.Call(libcuda.ModuleGetFunction, uintptr(unsafe.Pointer(&f)), uintptr(m), uintptr(unsafe.Pointer(&text[0])))
+	if err == nil && sharedBytes > 0 {
+		err = g.context.Do(libcuda.FuncSetAttribute, uintptr(f), libcuda.FuncMaxDynamicSharedBytes, uintptr(min(sharedBytes, math.MaxInt32)))
+	}
+	if err != nil {
+		return 0, fmt.Errorf("kernel %s with %d bytes of shared memory: %w", name, sharedBytes, err)
+	}
+	return f, nil
+}
+
+func (g *gpu) Launch(s Stream, l *Launch) error {
+	if l == nil || l.Params == nil || l.ParamBytes <= 0 || l.ParamBytes%8 != 0 {
+		return errors.New("a launch needs a parameter struct whose size is a multiple of 8 bytes")
+	}
+	return g.context.Launch(uintptr(l.Function), uintptr(s), l.Grid, l.Threads, l.SharedBytes, l.Overlap, l.Params)
+}
+
+func (g *gpu) EncodeTensorMap(t Tiling) (TensorMap, error) {
+	// Dimensions go innermost first, and the innermost has no stride.
+	shape, pitch := [2]uint64{uint64(t.Cols), uint64(t.Rows)}, uint64(t.Pitch)
+	box, step := [2]uint32{uint32(t.BoxCols), uint32(t.BoxRows)}, [2]uint32{1, 1}
+	// Go cannot declare the alignment, so the map is placed in a larger block.
+	block := new([unsafe.Sizeof(TensorMap{}) + libcuda.TensorMapAlignment]byte)
+	aligned := unsafe.Pointer(&block[-uintptr(unsafe.Pointer(block))%libcuda.TensorMapAlignment])
+	err := g.context.Call(libcuda.TensorMapEncodeTiled, uintptr(aligned), libcuda.TensorMapUint16, uintptr(len(shape)), uintptr(t.Data),
+		uintptr(unsafe.Pointer(&shape)), uintptr(unsafe.Pointer(&pitch)), uintptr(unsafe.Pointer(&box)), uintptr(unsafe.Pointer(&step)),
+		libcuda.TensorMapNoInterleave, libcuda.TensorMapSwizzle128, libcuda.TensorMapL2Promotion256, libcuda.TensorMapZeroFill)
+	if err != nil {
+		return TensorMap{}, fmt.Errorf("tiling %+v: %w", t, err)
+	}
+	return *(*TensorMap)(aligned), nil
+}

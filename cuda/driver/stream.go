@@ -1,0 +1,57 @@
+package driver
+
+import (
+	"errors"
+	"unsafe"
+
+	"github.com/moe/moe/cuda/internal/libcuda"
+)
+
+func (g *gpu) NewStream() (s Stream, err error) {
+	err = g.context.Call(libcuda.StreamCreate, uintptr(unsafe.Pointer(&s)), libcuda.StreamNonBlocking)
+	return s, err
+}
+
+func (g *gpu) DestroyStream(s Stream) error { return g.context.Do(libcuda.StreamDestroy, uintptr(s)) }
+
+func (g *gpu) SyncStream(s Stream) error { return g.context.Do(libcuda.StreamSynchronize, uintptr(s)) }
+
+func (g *gpu) NewEvent() (e Event, err error) {
+	err = g.context.Call(libcuda.EventCreate, uintptr(unsafe.Pointer(&e)), libcuda.EventDefault)
+	return e, err
+}
+
+func (g *gpu) DestroyEvent(e Event) error { return g.context.Do(libcuda.EventDestroy, uintptr(e)) }
+
+func (g *gpu) Record(e Event, s Stream) error {
+	return g.context.Do(libcuda.EventRecord, uintptr(e), uintptr(s))
+}
+
+func (g *gpu) Elapsed(start, end Event) (milliseconds float32, err error) {
+	if err := g.context.Do(libcuda.EventSynchronize, uintptr(end)); err != nil {
+		return 0, err
+	}
+	err = g.context.Call(libcuda.EventElapsedTime, uintptr(unsafe.Pointer(&milliseconds)), uintptr(start), uintptr(end))
+	return milliseconds, err
+}
+
+func (g *gpu) BeginCapture(s Stream) error {
+	return g.context.Do(libcuda.StreamBeginCapture, uintptr(s), libcuda.CaptureRelaxed)
+}
+
+func (g *gpu) EndCapture(s Stream) (graph Graph, err error) {
+	var recorded uintptr // CUgraph
+	if err := g.context.Call(libcuda.StreamEndCapture, uintptr(s), uintptr(unsafe.Pointer(&recorded))); err != nil {
+		return 0, err
+	}
+	err = g.context.Call(libcuda.GraphInstantiate, uintptr(unsafe.Pointer(&graph)), recorded, 0)
+	return graph, errors.Join(err, g.context.Do(libcuda.GraphDestroy, recorded))
+}
+
+func (g *gpu) LaunchGraph(graph Graph, s Stream) error {
+	return g.context.Do(libcuda.GraphLaunch, uintptr(graph), uintptr(s))
+}
+
+func (g *gpu) DestroyGraph(graph Graph) error {
+	return g.context.Do(libcuda.GraphExecDestroy, uintptr(graph))
+}
