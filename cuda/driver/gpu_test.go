@@ -238,6 +238,18 @@ func TestGPUCopiesRowsThatAreGigabytesApart(t *testing.T) {
 	assert.Equal(t, want, r.read(near, 2*width))
 }
 
+func TestGPUCopiesBytesThatLieBesideGoPointers(t *testing.T) {
+	r := newRig(t)
+	host := &struct {
+		pointer *rig
+		in, out [4]byte
+	}{pointer: &r, in: [4]byte{1, 2, 3, 4}}
+	p, rows := r.alloc(4), driver.Rows{Count: 1, Bytes: 4}
+	require.NoError(t, r.Upload(r.stream, p, host.in[:], rows))
+	require.NoError(t, r.Download(r.stream, host.out[:], p, rows))
+	assert.Equal(t, host.in, host.out)
+}
+
 func TestGPURefusesShortSlices(t *testing.T) {
 	r := newRig(t)
 	p := r.alloc(64)

@@ -101,6 +101,9 @@ CUresult cuMemcpyDtoHAsync(void *dst, CUdeviceptr src, size_t n, CUstream s) {
 CUresult cuMemcpyDtoDAsync(CUdeviceptr dst, CUdeviceptr src, size_t n, CUstream s) {
   REQUIRE(inside(src, n)); return cuMemcpyHtoDAsync(dst, (void *)src, n, s);
 }
+CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t n, CUstream s) {
+  return find(dst).size ? cuMemcpyHtoDAsync(dst, (void *)src, n, s) : cuMemcpyDtoHAsync((void *)dst, src, n, s);
+}
 CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D *c, CUstream s) {
   ON_STREAM(s);
   REQUIRE(!c->srcXInBytes && !c->srcY && !c->dstXInBytes && !c->dstY && c->srcPitch <= MAX_PITCH && c->dstPitch <= MAX_PITCH);

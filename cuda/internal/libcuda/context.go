@@ -44,9 +44,14 @@ func (c *Context) run(f *frame, e *Entry, args ...uintptr) error {
 	if result := f.call(CtxPushCurrent, c.Handle); result != 0 {
 		return CtxPushCurrent.Check(result)
 	}
-	result := f.call(e, args...)
-	popResult := f.call(CtxPopCurrent, uintptr(unsafe.Pointer(&f.popped)))
-	return cmp.Or(e.Check(result), CtxPopCurrent.Check(popResult))
+	return cmp.Or(e.Check(f.call(e, args...)), PopContext())
+}
+
+// PopContext pops the thread's current context without allocating.
+func PopContext() error {
+	f := frames.Get().(*frame)
+	defer frames.Put(f)
+	return ctxPopCurrent.Check(f.call(ctxPopCurrent, uintptr(unsafe.Pointer(&f.popped))))
 }
 
 // Do calls e without allocating. No argument may be a Go pointer: those need [Context.Call].

@@ -30,8 +30,9 @@ func entry(symbol string) *Entry {
 
 // The symbols are those that cuda.h maps each name to. The unversioned ones resolve too, but have other ABIs.
 var (
-	getErrorName = entry("cuGetErrorName")
-	initialize   = entry("cuInit")
+	getErrorName  = entry("cuGetErrorName")
+	initialize    = entry("cuInit")
+	ctxPopCurrent = entry("cuCtxPopCurrent_v2")
 
 	DriverGetVersion        = entry("cuDriverGetVersion")
 	DeviceGetCount          = entry("cuDeviceGetCount")
@@ -41,7 +42,6 @@ var (
 	DevicePrimaryCtxRetain  = entry("cuDevicePrimaryCtxRetain")
 	DevicePrimaryCtxRelease = entry("cuDevicePrimaryCtxRelease_v2")
 	CtxPushCurrent          = entry("cuCtxPushCurrent_v2")
-	CtxPopCurrent           = entry("cuCtxPopCurrent_v2")
 	CtxGetDevice            = entry("cuCtxGetDevice")
 	MemGetInfo              = entry("cuMemGetInfo_v2")
 	MemAlloc                = entry("cuMemAlloc_v2")
@@ -50,13 +50,14 @@ var (
 	MemcpyHtoDAsync         = entry("cuMemcpyHtoDAsync_v2")
 	MemcpyDtoHAsync         = entry("cuMemcpyDtoHAsync_v2")
 	MemcpyDtoDAsync         = entry("cuMemcpyDtoDAsync_v2")
+	MemcpyAsync             = entry("cuMemcpyAsync")
 	Memcpy2DAsync           = entry("cuMemcpy2DAsync_v2")
 	MemsetD8Async           = entry("cuMemsetD8Async")
 	ModuleLoadData          = entry("cuModuleLoadData")
 	ModuleUnload            = entry("cuModuleUnload")
 	ModuleGetFunction       = entry("cuModuleGetFunction")
 	FuncSetAttribute        = entry("cuFuncSetAttribute")
-	LaunchKernel            = &Entry{symbol: "cuLaunchKernel"} // only names errors
+	LaunchKernel            = entry("cuLaunchKernel")
 	LaunchKernelEx          = entry("cuLaunchKernelEx")
 	TensorMapEncodeTiled    = entry("cuTensorMapEncodeTiled")
 	StreamCreate            = entry("cuStreamCreate")
