@@ -1,0 +1,171 @@
+// Package models reads the MoE layers of published checkpoints into descriptions that any device can load.
+//
+// A checkpoint is a folder with config.json and safetensors, or a GGUF file. Files are mapped, and a
+// layer touches only its own shards and pages. Loading is strict: a tensor of the layer that is missing,
+// misshapen or unused is an error that names it. What is well formed but cannot be run, such as a
+// quantized tensor, is an [errors.ErrUnsupported].
+//
+// [Register] adds a family.
+package models
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/moe/moe/experts"
+)
+
+// Options changes how a checkpoint is read. The zero value is strict.
+type Options struct {
+	// AllowUnused lets a layer have tensors that its family does not read.
+	AllowUnused bool
+}
+
+// Model is an open checkpoint. It is safe for concurrent use.
+type Model struct {
+	path    string
+	options Options
+	checkpoint
+	layers []int
+
+	mu sync.Mutex // guards the store
+}
+
+// checkpoint is what a format makes of its files.
+type checkpoint struct {
+	family Family
+	config Config
+	store  *store
+	blocks map[int][]scope // for each layer, the runs of names that may be its MoE block
+
+	hiddenKey string
+	pattern   string // the usual names of layer %d, for messages
+}
+
+// Open reads the config and the list of tensors of a checkpoint folder or a GGUF file. Of a GGUF that is
+// split, any part may be named.
+func Open(path string, options Options) (*Model, error) {
+	info, err := os.Stat(path)
+	if err != nil {
+		return nil, err
+	}
+	open := openGGUF
+	if info.IsDir() {
+		open = openFolder
+	}
+	m := &Model{path: path, options: options}
+	m.store = newStore()
+	if err = open(path, &m.checkpoint); err == nil {
+		m.layers, err = m.family.moeLayers(m.config)
+	}
+	if err != nil {
+		_ = m.Close() // the first error says more
+		return nil, err
+	}
+	return m, nil
+}
+
+// Family returns the name of the model's family, which for the built-in ones is its model_type in transformers.
+func (m *Model) Family() string { return m.family.Name }
+
+// Layers returns the MoE layers that the config declares, counted from 0. There is at least one.
+func (m *Model) Layers() []int { return slices.Clone(m.layers) }
+
+// Present returns those of [Model.Layers] that are on disk, which may be few in an excerpt or a partial download.
+func (m *Model) Present() []int {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.present()
+}
+
+func (m *Model) present() []int {
+	return slices.DeleteFunc(m.Layers(), func(n int) bool {
+		s, err := chooseScope(m.blocks[n])
+		if err == nil && len(m.store.gaps) > 0 {
+			_, err = m.build(s) // no index says what the absent parts of a GGUF hold
+		}
+		return err != nil || !m.store.onDisk(s.names)
+	})
+}
+
+// Layer describes MoE layer n. It reads the routers and biases; the experts' weights are read, and
+// transposed if need be, when something first uses them. They are read-only, and borrowed from the model.
+func (m *Model) Layer(n int) (experts.Spec, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	spec, err := m.layer(n)
+	if err != nil {
+		return experts.Spec{}, fmt.Errorf("%s: layer %d: %w", m.path, n, err)
+	}
+	return spec, nil
+}
+
+func (m *Model) layer(n int) (experts.Spec, error) {
+	if m.store.life.closed.Load() {
+		return experts.Spec{}, fmt.Errorf("the model is %w", experts.ErrClosed)
+	}
+	s, err := chooseScope(m.blocks[n])
+	switch {
+	case !slices.Contains(m.layers, n) && err == nil && s.evidence() != "":
+		return experts.Spec{}, fmt.Errorf("%s makes the MoE layers %s, yet there is a tensor %q", m.config.file, spans(m.layers), s.evidence())
+	case !slices.Contains(m.layers, n):
+		return experts.Spec{}, fmt.Errorf("it is not an MoE layer: the MoE layers are %s", spans(m.layers))
+	case len(m.blocks[n]) == 0:
+		return experts.Spec{}, fmt.Errorf("%w; the MoE layers present are %s", m.store.missing(fmt.Sprintf(m.pattern, n)), spans(m.present()))
+	case err != nil:
+		return experts.Spec{}, err
+	}
+	return m.build(s)
+}
+
+func (m *Model) build(s scope) (experts.Spec, error) {
+	config := m.config
+	b := &Block{Config: &config, store: m.store, scope: s, used: map[string]bool{}}
+	b.hidden = b.Size(m.hiddenKey)
+	spec := m.family.Layer(b)
+	spec.Hidden = b.hidden
+	if spec.Activation == (experts.Activation{}) {
+		expect(b.Config, "hidden_act", "silu", "swish")
+	}
+	if !m.options.AllowUnused {
+		b.refuseUnused()
+	}
+	if b.err != nil {
+		return experts.Spec{}, b.err
+	}
+	if err := spec.Validate(); err != nil {
+		return experts.Spec{}, fmt.Errorf("%w, by %s", err, b.sizesRead())
+	}
+	return spec, nil
+}
+
+// Close unmaps the files. Using a layer's weights afterwards is an error, [experts.ErrClosed]. A device
+// that computes from them must not be at work during the call.
+func (m *Model) Close() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.store.close()
+}
+
+// spans writes rising numbers as "1-3, 5".
+func spans(numbers []int) string {
+	if len(numbers) == 0 {
+		return "none"
+	}
+	var parts []string
+	for first, last := 0, 0; first < len(numbers); first = last + 1 {
+		for last = first; last+1 < len(numbers) && numbers[last+1] == numbers[last]+1; {
+			last++
+		}
+		part := strconv.Itoa(numbers[first])
+		if last > first {
+			part += "-" + strconv.Itoa(numbers[last])
+		}
+		parts = append(parts, part)
+	}
+	return strings.Join(parts, ", ")
+}

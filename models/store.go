@@ -1,0 +1,117 @@
+package models
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/moe/moe/internal/tensorfile"
+)
+
+// store finds a checkpoint's tensors in its files, and maps each file when it is first needed.
+type store struct {
+	paths map[string]string           // of each tensor's file
+	files map[string]*tensorfile.File // by path
+	gaps  []error                     // the parts of a split GGUF that did not open, and may hold anything
+	life  lifetime
+}
+
+func newStore() *store {
+	return &store{paths: map[string]string{}, files: map[string]*tensorfile.File{}}
+}
+
+func (s *store) file(path string) (*tensorfile.File, error) {
+	if f := s.files[path]; f != nil {
+		return f, nil
+	}
+	if s.life.closed.Load() {
+		return nil, os.ErrClosed
+	}
+	f, err := tensorfile.Open(path)
+	if err == nil {
+		s.files[path] = f
+	}
+	return f, err
+}
+
+// addFile lists all the tensors of a file.
+func (s *store) addFile(path string) error {
+	f, err := s.file(path)
+	if err != nil {
+		return err
+	}
+	for _, name := range f.Names() {
+		if other, ok := s.paths[name]; ok {
+			return fmt.Errorf("tensor %q is in both %s and %s", name, other, path)
+		}
+		s.paths[name] = path
+	}
+	return nil
+}
+
+func (s *store) names() []string { return slices.Sorted(maps.Keys(s.paths)) }
+
+func (s *store) tensor(name string) (tensorfile.Tensor, error) {
+	path, ok := s.paths[name]
+	if !ok {
+		return tensorfile.Tensor{}, s.missing(name)
+	}
+	f, err := s.file(path)
+	if err != nil {
+		return tensorfile.Tensor{}, fmt.Errorf("the shard of tensor %q: %w", name, err)
+	}
+	return f.Tensor(name)
+}
+
+func (s *store) missing(name string) error {
+	err := fmt.Errorf("tensor %q is missing", name)
+	if len(s.gaps) > 0 {
+		err = fmt.Errorf("%w, and may be in a part that did not open", err)
+	}
+	for _, gap := range s.gaps {
+		err = fmt.Errorf("%w; %w", err, gap)
+	}
+	return err
+}
+
+// shards returns the paths of the files that hold the tensors.
+func (s *store) shards(names []string) []string {
+	var paths []string
+	for _, name := range names {
+		paths = append(paths, s.paths[name])
+	}
+	slices.Sort(paths)
+	return slices.Compact(paths)
+}
+
+func (s *store) onDisk(names []string) bool {
+	return !slices.ContainsFunc(s.shards(names), func(path string) bool {
+		_, err := os.Stat(path)
+		return err != nil
+	})
+}
+
+// unlisted returns the tensors of a block that its open shards hold but the index leaves out.
+func (s *store) unlisted(block scope) []string {
+	var names []string
+	for _, path := range s.shards(block.names) {
+		if f := s.files[path]; f != nil {
+			names = append(names, slices.DeleteFunc(f.Names(), func(name string) bool {
+				return s.paths[name] != "" || !strings.HasPrefix(name, block.prefix)
+			})...)
+		}
+	}
+	return names
+}
+
+func (s *store) close() error {
+	s.life.end()
+	var errs []error
+	for _, f := range s.files {
+		errs = append(errs, f.Close())
+	}
+	return errors.Join(errs...)
+}
