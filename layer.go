@@ -1,0 +1,162 @@
+// Package moe runs Mixture-of-Experts layers:
+//
+//	y[t] = shared(x[t]) + Σ_s weight[t][s] · expert[ids[t][s]](x[t])
+//
+// [Open] reads a layer from a checkpoint, and [New] loads one that is described by hand. [Layer.Run]
+// takes plain slices, [Layer.RunMatrix] a gonum matrix, and [Layer.Forward] the caller's own stream
+// and buffers. A slot whose expert id is -1 is skipped, and costs nothing.
+//
+// A layer runs on the CPU unless it is given a device, such as one from package cuda.
+package moe
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"sync"
+
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/experts/cpu"
+	"github.com/moe/moe/mask"
+)
+
+// Layer is a layer that is loaded on a device. It is safe for concurrent use.
+type Layer struct {
+	device       *experts.Device
+	hidden, topK int
+	ids, widest  int // of all pools, and of the largest
+	banks        []bank
+
+	life    sync.RWMutex // held for reading during every call
+	forward form         // nil once closed
+	owned   closers
+	streams streamPool
+}
+
+// form is a way to run a layer: fused or composed.
+type form func(context.Context, *experts.Stream, experts.Batch) error
+
+// bank is the ids that a bank owns.
+type bank struct {
+	name string
+	ids  mask.Range
+}
+
+// New loads a layer in its fused form if the device has one, and otherwise in the composed form.
+// A nil device stands for a CPU device of the layer's own. Weights that the device can reach as they are
+// stay borrowed until the layer is closed.
+func New(dev *experts.Device, spec experts.Spec) (*Layer, error) {
+	return load(dev, spec, (*Layer).fuse)
+}
+
+// Compose is [New] for the composed form, on any device: route, mask, one MulMatID for each bank and
+// projection, activate and combine. It allocates temporaries in every call and waits for its work.
+func Compose(dev *experts.Device, spec experts.Spec) (*Layer, error) {
+	return load(dev, spec, (*Layer).compose)
+}
+
+func load(dev *experts.Device, spec experts.Spec, build func(*Layer, experts.Spec) error) (_ *Layer, err error) {
+	if err := spec.Validate(); err != nil {
+		return nil, err
+	}
+	l := &Layer{device: dev, hidden: spec.Hidden, topK: spec.Routers[0].TopK}
+	if dev == nil {
+		if l.device, err = cpu.Open(cpu.Options{}); err != nil {
+			return nil, err
+		}
+		l.owned = closers{l.device}
+	}
+	for _, r := range spec.Routers {
+		l.widest = max(l.widest, r.Experts)
+	}
+	for _, b := range spec.Banks {
+		l.banks = append(l.banks, bank{b.Name, mask.Range{Lo: int32(l.ids), Hi: int32(l.ids + b.Len())}})
+		l.ids += b.Len()
+	}
+	if err := build(l, spec); err != nil {
+		return nil, errors.Join(err, l.owned.Close())
+	}
+	return l, nil
+}
+
+func (l *Layer) fuse(spec experts.Spec) error {
+	fused, err := l.device.Fuse(spec)
+	if errors.Is(err, errors.ErrUnsupported) {
+		return l.compose(spec)
+	}
+	if err != nil {
+		return err
+	}
+	l.owned = append(l.owned, fused)
+	l.forward = func(ctx context.Context, s *experts.Stream, batch experts.Batch) error {
+		return s.Forward(ctx, fused, batch)
+	}
+	return nil
+}
+
+// Device returns the device that the layer is loaded on.
+func (l *Layer) Device() *experts.Device { return l.orZero().device }
+
+// Hidden returns H, the length of a token.
+func (l *Layer) Hidden() int { return l.orZero().hidden }
+
+// TopK returns how many slots the routers give each token.
+func (l *Layer) TopK() int { return l.orZero().topK }
+
+func (l *Layer) orZero() *Layer {
+	if l == nil {
+		return &Layer{}
+	}
+	return l
+}
+
+// Forward runs the layer over a batch, on a stream of the layer's device. As with any operation of a
+// stream, the work may be done, and a bad id reported, as late as [experts.Stream.Sync].
+// A cancelled context stops it before the next part of a large batch, which leaves Output undefined.
+func (l *Layer) Forward(ctx context.Context, s *experts.Stream, batch experts.Batch) error {
+	if err := l.enter(ctx); err != nil {
+		return err
+	}
+	defer l.life.RUnlock()
+	return l.forward(ctx, s, batch)
+}
+
+// enter holds the layer open until life is unlocked.
+func (l *Layer) enter(ctx context.Context) error {
+	if l == nil || ctx == nil {
+		return errors.New("a layer and a context are needed")
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	l.life.RLock()
+	if l.forward == nil {
+		l.life.RUnlock()
+		return fmt.Errorf("the layer is %w", experts.ErrClosed)
+	}
+	return nil
+}
+
+// Close waits for calls in progress, and releases the layer with the checkpoint and the device that
+// it opened. A device that it was given stays open.
+func (l *Layer) Close() error {
+	l = l.orZero()
+	l.life.Lock()
+	defer l.life.Unlock()
+	l.forward = nil
+	return errors.Join(l.streams.Close(), l.owned.Close())
+}
+
+// closers is things to release, the last one first.
+type closers []io.Closer
+
+func (c *closers) Close() error {
+	var errs []error
+	for _, closer := range slices.Backward(*c) {
+		errs = append(errs, closer.Close())
+	}
+	*c = nil
+	return errors.Join(errs...)
+}

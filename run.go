@@ -1,0 +1,178 @@
+package moe
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"gonum.org/v1/gonum/mat"
+
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/matrix"
+	"github.com/moe/moe/mask"
+)
+
+// Input is a batch in plain slices, row-major. Only X is required; a nil slice is left out.
+// The fields mean what those of [experts.Batch] do.
+type Input struct {
+	X     []float32 // [T, H]
+	Types []int32   // [T]: each token's router
+
+	Logits        []float32 // [T, E], in place of the routers' products
+	ReplayIDs     []int32   // [T, U], in place of the routers' choice
+	ReplayWeights []float32 // [T, U], with ReplayIDs
+
+	Keep     mask.Tokens // [T]: 0 for padding
+	Table    mask.Table  // an entry for each id
+	Capacity int         // the most slots that an expert serves; 0 for no limit
+}
+
+// Result is what a layer made of an [Input].
+type Result struct {
+	Y       []float32 // [Tokens, H]
+	IDs     []int32   // [Tokens, Slots], after every mask
+	Weights []float32 // [Tokens, Slots]
+
+	Tokens   int
+	Slots    int       // of each token
+	Banks    []BankUse // in the layer's order
+	Skipped  int       // slots whose id is -1
+	Unfilled int       // tokens for which a router found fewer experts than Slots
+	Path     string    // the code that ran, as in [experts.Report]
+}
+
+// BankUse is how many slots a bank served.
+type BankUse struct {
+	Name  string
+	Slots int
+}
+
+// Run computes the layer for in, on any device, and waits for the result. It changes none of in's slices.
+func (l *Layer) Run(ctx context.Context, in Input) (*Result, error) {
+	if err := l.enter(ctx); err != nil {
+		return nil, err
+	}
+	defer l.life.RUnlock()
+	if len(in.X)%l.hidden != 0 {
+		return nil, fmt.Errorf("the %d values of X are not whole tokens of %d", len(in.X), l.hidden)
+	}
+	r := &Result{Tokens: len(in.X) / l.hidden, Slots: l.topK}
+	if r.Tokens > 0 && len(in.ReplayIDs) > 0 {
+		r.Slots = len(in.ReplayIDs) / r.Tokens
+	}
+	s, err := l.streams.take(l.device)
+	if err != nil {
+		return nil, err
+	}
+	defer l.streams.put(s)
+
+	c := &call{stream: s}
+	batch := l.batch(c, in, r.Tokens, r.Slots)
+	c.do(func() error { return l.forward(ctx, s, batch) })
+	// Sync runs even after a failure, so that the stream's next caller inherits neither a report nor an error.
+	report, err := s.Sync()
+	c.do(func() error { return err })
+	r.Y = fetch(c, batch.Output, experts.Buffer.Float32s)
+	r.IDs = fetch(c, batch.IDs, experts.Buffer.Int32s)
+	r.Weights = fetch(c, batch.Weights, experts.Buffer.Float32s)
+	if err := c.finish(); err != nil {
+		return nil, err
+	}
+	r.Unfilled, r.Path = report.Unfilled, report.Path
+	r.count(l.banks)
+	return r, nil
+}
+
+// RunMatrix is [Layer.Run] for the rows of x, [T, H], rounded to float32. types may be nil.
+func (l *Layer) RunMatrix(ctx context.Context, x mat.Matrix, types []int32) (*mat.Dense, error) {
+	values, rows, cols, err := matrix.Flatten(x)
+	if err != nil {
+		return nil, err
+	}
+	if hidden := l.Hidden(); rows > 0 && cols != hidden {
+		return nil, fmt.Errorf("the matrix has %d columns, but the hidden size is %d", cols, hidden)
+	}
+	r, err := l.Run(ctx, Input{X: values, Types: types})
+	if err != nil {
+		return nil, err
+	}
+	return matrix.Dense(r.Y, cols), nil
+}
+
+// batch puts in on the device, beside room for the results.
+func (l *Layer) batch(c *call, in Input, tokens, slots int) experts.Batch {
+	if in.X == nil {
+		in.X = []float32{}
+	}
+	return experts.Batch{
+		Input:         place(c, "X", in.X, tokens, l.hidden),
+		Types:         place(c, "Types", in.Types, tokens),
+		Logits:        place(c, "Logits", in.Logits, tokens, l.widest),
+		ReplayIDs:     place(c, "ReplayIDs", in.ReplayIDs, tokens, slots),
+		ReplayWeights: place(c, "ReplayWeights", in.ReplayWeights, tokens, slots),
+		Keep:          place(c, "Keep", in.Keep, tokens),
+		Table:         place(c, "Table", in.Table, l.ids),
+		Capacity:      in.Capacity,
+		Output:        c.alloc(experts.F32, tokens, l.hidden),
+		IDs:           c.alloc(experts.I32, tokens, slots),
+		Weights:       c.alloc(experts.F32, tokens, slots),
+	}
+}
+
+// fetch returns the values of a buffer on any device.
+func fetch[T any](c *call, b experts.Buffer, read func(experts.Buffer) ([]T, error)) (values []T) {
+	host := c.buffer(func() (experts.Buffer, error) { return c.stream.Download(b) })
+	c.do(func() (err error) {
+		values, err = read(host)
+		return err
+	})
+	return values
+}
+
+func (r *Result) count(banks []bank) {
+	r.Skipped = len(r.IDs)
+	for _, b := range banks {
+		use := BankUse{Name: b.name}
+		for _, id := range r.IDs {
+			if b.ids.ID(id) != mask.Skip {
+				use.Slots++
+			}
+		}
+		r.Banks = append(r.Banks, use)
+		r.Skipped -= use.Slots
+	}
+}
+
+// streamPool keeps the streams of finished calls, since a new one must allocate its scratch memory again.
+type streamPool struct {
+	mutex sync.Mutex
+	idle  []*experts.Stream
+	all   closers
+}
+
+func (p *streamPool) take(dev *experts.Device) (*experts.Stream, error) {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	if last := len(p.idle) - 1; last >= 0 {
+		s := p.idle[last]
+		p.idle = p.idle[:last]
+		return s, nil
+	}
+	s, err := dev.NewStream()
+	if err == nil {
+		p.all = append(p.all, s)
+	}
+	return s, err
+}
+
+func (p *streamPool) put(s *experts.Stream) {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	p.idle = append(p.idle, s)
+}
+
+// Close needs every stream to be idle.
+func (p *streamPool) Close() error {
+	p.idle = nil
+	return p.all.Close()
+}
