@@ -1,0 +1,16 @@
+package reference_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/moe/moe/experts/reference"
+	"github.com/moe/moe/internal/conformance"
+)
+
+func TestConformance(t *testing.T) {
+	dev := reference.Open()
+	conformance.Run(t, dev, conformance.Options{})
+	require.NoError(t, dev.Close())
+}

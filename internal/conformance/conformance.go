@@ -1,0 +1,171 @@
+// Package conformance is the one test suite that every back end, and every kernel path of each, passes.
+//
+// It reaches a device only through the public API and assumes no host memory. Outputs start as NaN, every
+// buffer lies between guards, and results are judged row by row against the suite's own float64 loops or
+// against values worked out by hand. A case's data depends only on its name, so it can be run alone.
+package conformance
+
+import (
+	"errors"
+	"hash/fnv"
+	"io"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/mask"
+)
+
+// Options adjusts the suite. With -short it runs about a tenth of the work, over every operation, type and edge.
+type Options struct {
+	// Large adds the cases of many gigabytes, named Large, in which offsets pass 2^31. They run one at a time,
+	// and not with -short.
+	Large bool
+	// Ran, if set, gets [experts.Report.Path] after each MulMatID or layer run that computed a product.
+	// weights is 0 for a layer that mixes types. It is called from several goroutines at once.
+	Ran func(t *testing.T, weights experts.Type, path string)
+}
+
+// Run tests a device, in the subtests MulMatID, Router, Mask, Elementwise, Layer and Fixtures.
+// All of them have finished when it returns.
+func Run(t *testing.T, dev *experts.Device, options Options) {
+	t.Helper()
+	options.Large = options.Large && !testing.Short()
+	root := &rig{T: t, Options: options, dev: dev}
+	root.run("MulMatID", testMulMatID)
+	root.run("Router", testRouter)
+	root.run("Mask", testMask)
+	root.run("Elementwise", testElementwise)
+	root.run("Layer", testLayer)
+	root.run("Fixtures", testFixtures)
+}
+
+// maxFailures is the number of failed cases after which a family stops, to keep the log short.
+const maxFailures = 3
+
+var floats = []experts.Type{experts.F32, experts.F16, experts.BF16}
+
+// rig is one test with what it runs on. What it allocates or loads is released when that test ends.
+type rig struct {
+	*testing.T
+	Options
+	dev      *experts.Device
+	stream   *experts.Stream
+	path     string // the test's name within the suite, which seeds rng
+	rng      *rand.Rand
+	turn     int
+	failures int
+}
+
+// run runs a subtest on the same stream.
+func (r *rig) run(name string, test func(*rig)) {
+	if r.stream != nil && r.failures == maxFailures {
+		return
+	}
+	path := r.path + "/" + name
+	seed := fnv.New64a()
+	_, _ = seed.Write([]byte(path))
+	passed := r.T.Run(name, func(t *testing.T) {
+		test(&rig{T: t, Options: r.Options, dev: r.dev, stream: r.stream, path: path, rng: rand.New(rand.NewPCG(seed.Sum64(), 0))})
+	})
+	if !passed {
+		r.failures++
+	}
+}
+
+// alone runs a subtest on a stream of its own.
+func (r *rig) alone(name string, test func(*rig)) {
+	r.run(name, func(r *rig) {
+		r.openStream()
+		test(r)
+	})
+}
+
+// family runs a subtest on a stream of its own, beside the others.
+func (r *rig) family(name string, test func(*rig)) {
+	r.run(name, func(r *rig) {
+		r.Parallel()
+		r.openStream()
+		test(r)
+	})
+}
+
+// families runs a family for each floating-point type.
+func (r *rig) families(name string, test func(*rig, experts.Type)) {
+	for _, t := range floats {
+		r.family(name+"/"+t.String(), func(r *rig) { test(r, t) })
+	}
+}
+
+func (r *rig) openStream() {
+	stream, err := r.dev.NewStream()
+	r.own(stream, err)
+	r.stream = stream
+}
+
+// own takes the results of a call that opens something, and closes it when the test ends.
+func (r *rig) own(c io.Closer, err error) {
+	r.Helper()
+	r.ok(err)
+	r.Cleanup(func() { r.ok(c.Close()) })
+}
+
+func (r *rig) ok(err error) {
+	r.Helper()
+	if err != nil {
+		r.Fatal(err)
+	}
+}
+
+// sampled is true for every case of a grid, or with -short for one in n.
+func (r *rig) sampled(n int) bool {
+	r.turn++
+	return !testing.Short() || r.turn%n == 1
+}
+
+// size picks between the values of a full and of a short run.
+func size[T any](full, short T) T {
+	if testing.Short() {
+		return short
+	}
+	return full
+}
+
+// cycle returns the i-th of values, going round.
+func cycle[T any](values []T, i int) T { return values[i%len(values)] }
+
+// errAny stands for an error whose wording is the back end's own.
+var errAny = errors.New("any error")
+
+// finish takes the result of an operation and waits for it. One of the two must give the error want:
+// nil, errAny or a [*mask.IDError].
+func (r *rig) finish(err, want error) experts.Report {
+	r.Helper()
+	report, deferred := r.stream.Sync()
+	err = errors.Join(err, deferred)
+	var got, id *mask.IDError
+	switch {
+	case want == nil:
+		r.ok(err)
+	case errors.As(want, &id):
+		require.ErrorAs(r, err, &got, "token %d, slot %d holds the bad id %d", id.Token, id.Slot, id.ID)
+		if got.Token != id.Token || got.Slot != id.Slot || got.ID != id.ID {
+			r.Errorf("got %q, want token %d, slot %d, id %d", got, id.Token, id.Slot, id.ID)
+		}
+	default:
+		require.Error(r, err, "a bad value went unreported")
+	}
+	return report
+}
+
+func (r *rig) ran(weights experts.Type, report experts.Report) {
+	r.Helper()
+	if report.Path == "" {
+		r.Error("the report names no path")
+	}
+	if r.Ran != nil {
+		r.Ran(r.T, weights, report.Path)
+	}
+}
