@@ -1,0 +1,19 @@
+package main
+
+import (
+	"github.com/moe/moe/cuda"
+	"github.com/moe/moe/internal/bench"
+)
+
+func (d *device) openCUDA(f deviceFlags) error {
+	driver, err := loadDriver()
+	if err != nil {
+		return err
+	}
+	gpu, err := cuda.Open(cuda.Options{Driver: driver, Portable: f.Portable, Uploaded: d.uploaded})
+	if err != nil {
+		return err
+	}
+	d.Device, d.gpu = gpu.Device, &bench.GPU{GPU: gpu.GPU(), Handle: cuda.Handle, Address: cuda.Address}
+	return nil
+}

@@ -1,0 +1,86 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync/atomic"
+	"time"
+
+	"github.com/schollz/progressbar/v3"
+	"golang.org/x/term"
+
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/experts/cpu"
+	"github.com/moe/moe/experts/reference"
+	"github.com/moe/moe/internal/bench"
+)
+
+// longLoad is the least number of bytes that is worth a progress bar.
+const longLoad = 256 << 20
+
+// deviceFlags chooses where the work runs.
+type deviceFlags struct {
+	Device   string `default:"auto" enum:"auto,cuda,cpu,reference" group:"Device" help:"Where to run: ${enum}."`
+	Threads  uint16 `group:"Device" help:"Threads of the cpu device (default: all cores)." placeholder:"N"`
+	Portable bool   `group:"Device" help:"On cuda, use the kernels for sm_80 and later even on Hopper."`
+}
+
+// device is an open device.
+type device struct {
+	*experts.Device
+	gpu *bench.GPU // nil on the host
+	bar atomic.Pointer[progressbar.ProgressBar]
+}
+
+func (f deviceFlags) open(c console) (d *device, err error) {
+	if f.Portable && f.Device != "auto" && f.Device != "cuda" {
+		return nil, usageError{errors.New("--portable is for --device cuda")}
+	}
+	d = &device{}
+	switch f.Device {
+	case "reference":
+		d.Device = reference.Open()
+	case "cpu":
+		err = d.openCPU(f)
+	case "cuda":
+		err = d.openCUDA(f)
+	default:
+		why := "a GPU is usable"
+		if err = d.openCUDA(f); err != nil {
+			why, err = "no GPU is usable: "+err.Error(), d.openCPU(f)
+		}
+		if err == nil {
+			c.note("moe: using %v, as %s", d.Device, printable(why))
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("--device %s: %w", f.Device, err)
+	}
+	return d, nil
+}
+
+func (d *device) openCPU(f deviceFlags) (err error) {
+	d.Device, err = cpu.Open(cpu.Options{Threads: int(f.Threads)})
+	return err
+}
+
+// loading shows the progress of a long upload, on a terminal only, until done is called.
+func (d *device) loading(c console, bytes int) (done func()) {
+	if file, ok := c.err.(*os.File); !ok || !term.IsTerminal(int(file.Fd())) || d.gpu == nil || bytes < longLoad {
+		return func() {}
+	}
+	d.bar.Store(progressbar.NewOptions(bytes,
+		progressbar.OptionSetWriter(c.err),
+		progressbar.OptionSetDescription("loading weights"),
+		progressbar.OptionShowBytes(true),
+		progressbar.OptionThrottle(100*time.Millisecond),
+		progressbar.OptionClearOnFinish()))
+	return func() { _ = d.bar.Swap(nil).Finish() }
+}
+
+func (d *device) uploaded(bytes int) {
+	if bar := d.bar.Load(); bar != nil {
+		_ = bar.Add(bytes) // a bar that cannot be drawn is no reason to stop loading
+	}
+}

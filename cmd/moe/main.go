@@ -1,0 +1,83 @@
+// Command moe runs, checks, studies and times Mixture-of-Experts layers.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"strings"
+
+	"github.com/alecthomas/kong"
+
+	"github.com/moe/moe/internal/bench"
+)
+
+// The exit statuses, beside 0.
+const (
+	statusFailure = 1
+	statusUsage   = 2
+)
+
+type commands struct {
+	Run    runCommand    `cmd:"" help:"Run one MoE layer of a checkpoint."`
+	Mulmat mulmatCommand `cmd:"" help:"Compute one grouped product, in which the id -1 means skip."`
+	Bench  benchCommand  `cmd:"" help:"Time a layer of a given shape, or a checkpoint's own."`
+}
+
+// Help is the long help of the whole command.
+func (commands) Help() string { return "Example:\n\n  moe run testdata/models/ernie4_5_vl_moe" }
+
+// console is where a command writes: results to out, progress and errors to err.
+type console struct{ out, err io.Writer }
+
+// usageError is a fault in the command line that only shows once a command has started.
+type usageError struct{ error }
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	context.AfterFunc(ctx, stop) // a second interrupt ends the process at once
+	os.Exit(execute(ctx, os.Args[1:], console{os.Stdout, os.Stderr}))
+}
+
+// execute runs a command line and returns its exit status.
+func execute(ctx context.Context, args []string, c console) int {
+	helped := false
+	parser := kong.Must(&commands{},
+		kong.Name("moe"),
+		kong.Description("Runs, checks, studies and times Mixture-of-Experts layers."),
+		kong.Writers(c.out, c.err),
+		kong.Exit(func(int) { helped = true }),
+		kong.WithHyphenPrefixedParameters(true),
+		kong.Vars{"shapes": bench.ShapeNames()},
+		kong.BindTo(ctx, (*context.Context)(nil)),
+		kong.Bind(c),
+	)
+	command, err := parser.Parse(args)
+	switch {
+	case helped:
+		return 0
+	case err != nil:
+		err = usageError{err}
+	default:
+		err = command.Run()
+	}
+	if err == nil {
+		return 0
+	}
+	line := "moe: " + printable(strings.ReplaceAll(err.Error(), "\n", "; "))
+	if errors.As(err, &usageError{}) {
+		c.note("%s (see --help)", line)
+		return statusUsage
+	}
+	c.note("%s", line)
+	return statusFailure
+}
+
+// note writes a line to standard error, which has nowhere to report a failure of its own.
+func (c console) note(format string, args ...any) { _, _ = fmt.Fprintf(c.err, format+"\n", args...) }
+
+// closing adds the error of closing c to a function's own.
+func closing(err *error, c io.Closer) { *err = errors.Join(*err, c.Close()) }

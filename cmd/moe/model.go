@@ -1,0 +1,38 @@
+package main
+
+import (
+	"errors"
+
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/models"
+)
+
+// layerFlags chooses a layer of a checkpoint.
+type layerFlags struct {
+	Layer       *uint16 `help:"The layer's index (default: the first MoE layer on disk)." placeholder:"N"`
+	AllowUnused bool    `help:"Load a layer even if it has tensors that its family does not use."`
+}
+
+// modelLayer is one layer of an open checkpoint.
+type modelLayer struct {
+	*models.Model
+	index int
+	spec  experts.Spec
+}
+
+func (f layerFlags) load(path string) (*modelLayer, error) {
+	model, err := models.Open(path, models.Options{AllowUnused: f.AllowUnused})
+	if err != nil {
+		return nil, err
+	}
+	l := &modelLayer{Model: model}
+	if f.Layer != nil {
+		l.index = int(*f.Layer)
+	} else {
+		l.index = append(model.Present(), model.Layers()...)[0] // with none on disk, loading says what is missing
+	}
+	if l.spec, err = model.Layer(l.index); err != nil {
+		return nil, errors.Join(err, model.Close())
+	}
+	return l, nil
+}

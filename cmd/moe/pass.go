@@ -1,0 +1,139 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/moe/moe"
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/budget"
+	"github.com/moe/moe/internal/describe"
+	"github.com/moe/moe/internal/dump"
+	"github.com/moe/moe/internal/synthetic"
+	"github.com/moe/moe/mask"
+)
+
+// passFlags describe one pass of tokens through a layer.
+type passFlags struct {
+	layerFlags
+	Input  string `help:"Safetensors with input [T,H] and, optionally, token_type [T] (default: random tokens)." placeholder:"IN"`
+	Tokens uint32 `help:"The number of random tokens (default: 16 for run, 1024 for stats)." placeholder:"T"`
+	Seed   uint64 `help:"The seed of the random tokens." placeholder:"N"`
+
+	Replay bool `group:"Routing" help:"Take ids and weights from IN instead of the router."`
+	poolFlags
+	routerFlags
+	BanAfter []int  `group:"Routing" help:"Ban experts after top-k, so that their slots become -1." placeholder:"ID"`
+	Capacity uint32 `group:"Routing" help:"Let an expert serve only its first N slots." placeholder:"N"`
+	Keep     string `group:"Routing" help:"Skip as padding the tokens for which this tensor of IN, such as attention_mask, is 0." placeholder:"TENSOR"`
+	deviceFlags
+}
+
+// pass is a finished run of a layer.
+type pass struct {
+	*moe.Result
+	family string
+	index  int
+	layer  describe.Layer
+	types  []int32
+	device string
+	took   time.Duration
+}
+
+func (f *passFlags) validate() error {
+	switch {
+	case f.Input == "" && (f.Replay || f.Keep != ""):
+		return errors.New("--replay and --keep read from --input, which is missing")
+	case f.Input != "" && (f.Tokens != 0 || f.Seed != 0):
+		return errors.New("--tokens and --seed are for random tokens, not for --input")
+	case f.PoolIDs && !f.Replay:
+		return errors.New("--pool-ids needs --replay")
+	case f.Replay && f.given():
+		return errors.New("--replay takes the place of the router, which --top-k, --min-share and --ban change")
+	}
+	return f.routerFlags.validate()
+}
+
+// run passes the tokens through a layer of the checkpoint. Without --input and --tokens it draws so many.
+func (f *passFlags) run(ctx context.Context, c console, path string, tokens int) (p *pass, err error) {
+	model, err := f.load(path)
+	if err != nil {
+		return nil, err
+	}
+	defer closing(&err, model)
+	spec := model.spec
+	if spec.Routers, err = f.apply(spec.Routers); err != nil {
+		return nil, err
+	}
+	p = &pass{family: model.Family(), index: model.index, layer: describe.Spec(spec)}
+	in, err := f.input(spec, cmp.Or(int(f.Tokens), tokens))
+	if err != nil {
+		return nil, err
+	}
+	in.Capacity = int(f.Capacity)
+	if len(f.BanAfter) > 0 {
+		if in.Table, err = mask.Ban(p.layer.IDs(), f.BanAfter...); err != nil {
+			return nil, fmt.Errorf("--ban-after: %w", err)
+		}
+	}
+
+	device, err := f.open(c)
+	if err != nil {
+		return nil, err
+	}
+	defer closing(&err, device)
+	loaded := device.loading(c, p.layer.Bytes)
+	layer, err := moe.New(device.Device, spec)
+	loaded()
+	if err != nil {
+		return nil, err
+	}
+	defer closing(&err, layer)
+	start := time.Now()
+	p.Result, err = layer.Run(ctx, in)
+	p.took, p.device, p.types = time.Since(start), device.String(), in.Types
+	return p, err
+}
+
+func (f *passFlags) input(spec experts.Spec, tokens int) (in moe.Input, err error) {
+	if f.Input == "" {
+		return randomInput(spec, tokens, f.Seed)
+	}
+	file, err := dump.Open(f.Input)
+	if err != nil {
+		return in, err
+	}
+	defer closing(&err, file)
+	run, err := file.Input(spec.Hidden)
+	if err != nil {
+		return in, err
+	}
+	if f.Replay {
+		if err := cmp.Or(file.ReadIDs(run), file.ReadWeights(run)); err != nil {
+			return in, err
+		}
+		if err := run.PlaceIDs(spec.Routers, f.PoolIDs); err != nil {
+			return in, fmt.Errorf("%s: %w", f.Input, err)
+		}
+	}
+	in = moe.Input{X: run.X, Types: run.Types, ReplayIDs: run.IDs, ReplayWeights: run.Weights}
+	if f.Keep != "" {
+		in.Keep, err = file.PerToken(f.Keep, run.Tokens)
+	}
+	return in, err
+}
+
+func randomInput(spec experts.Spec, tokens int, seed uint64) (moe.Input, error) {
+	if err := budget.Host(4, tokens, experts.F32.Bytes(spec.Hidden)); err != nil {
+		return moe.Input{}, fmt.Errorf("%d tokens: %w", tokens, err)
+	}
+	drawn, err := synthetic.Gaussian(seed, 1, experts.F32, tokens, spec.Hidden)
+	if err != nil {
+		return moe.Input{}, err
+	}
+	x, err := drawn.Float32s()
+	return moe.Input{X: x, Types: synthetic.Types(tokens, len(spec.Routers))}, err
+}

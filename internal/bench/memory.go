@@ -1,0 +1,138 @@
+package bench
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/budget"
+)
+
+// fits refuses a product of factors that is more bytes than the device has.
+func (b *Bench) fits(factors ...int) error {
+	if b.GPU == nil {
+		return budget.Host(factors...)
+	}
+	_, total, err := b.GPU.MemoryInfo()
+	if err != nil {
+		return err
+	}
+	return budget.Within(uint64(total), "the GPU", factors...)
+}
+
+// stage returns a buffer that the device reaches, with the contents of a host buffer.
+func (b *Bench) stage(host experts.Buffer, own *holdings) (experts.Buffer, error) {
+	if b.Device.Reaches(host) {
+		return host, nil
+	}
+	return own.buffer(b.stream.Upload(host))
+}
+
+// stageInts is stage for int32 values; nil gives the zero buffer.
+func (b *Bench) stageInts(values []int32, own *holdings, shape ...int) (experts.Buffer, error) {
+	if values == nil {
+		return experts.Buffer{}, nil
+	}
+	host, err := experts.Wrap(values, shape...)
+	if err != nil {
+		return experts.Buffer{}, err
+	}
+	return b.stage(host, own)
+}
+
+// copier gives matrices memory of their own. It uploads each pool once, and copies on the device from there.
+type copier struct {
+	*Bench
+	staged  map[uintptr]experts.Buffer // by the address of the host's pool
+	passing holdings
+}
+
+func (b *Bench) copier() *copier { return &copier{Bench: b, staged: map[uintptr]experts.Buffer{}} }
+
+// finish waits for the copies and frees the staged pools.
+func (c *copier) finish() error {
+	_, err := c.stream.Sync()
+	return errors.Join(err, c.passing.release())
+}
+
+// source returns the place to copy a matrix from.
+func (c *copier) source(matrix experts.Buffer) (source experts.Buffer, err error) {
+	block, offset := matrix.Memory()
+	i := slices.IndexFunc(c.subject.pools, func(pool experts.Buffer) bool {
+		other, _ := pool.Memory()
+		return other.Address() == block.Address()
+	})
+	if i < 0 {
+		return matrix, nil
+	}
+	pool, ok := c.staged[block.Address()]
+	if !ok {
+		if pool, err = c.stage(c.subject.pools[i], &c.passing); err != nil {
+			return source, err
+		}
+		c.staged[block.Address()] = pool
+	}
+	return window(pool, offset/matrix.Type().Bytes(1), matrix.Dim(0), matrix.Dim(1))
+}
+
+// separate points the matrices at a new dense buffer, [E, M, K], with the same values.
+func (c *copier) separate(matrices []*experts.Matrix) error {
+	first := matrices[0].Weights
+	if c.subject.pools == nil && !c.Device.Reaches(first) {
+		return nil // loading a checkpoint's weights copies them
+	}
+	dense, err := c.own.buffer(c.Device.Alloc(first.Type(), len(matrices), first.Dim(0), first.Dim(1)))
+	if err != nil {
+		return err
+	}
+	for e, m := range matrices {
+		source, err := c.source(m.Weights)
+		if err != nil {
+			return err
+		}
+		if m.Weights, err = dense.Index(0, e); err != nil {
+			return err
+		}
+		if err := c.stream.Copy(m.Weights, source); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// experts returns a copy of a run of experts that shares no weights with it.
+func (c *copier) experts(run []experts.Expert) ([]experts.Expert, error) {
+	if len(run) == 0 {
+		return nil, nil
+	}
+	run = slices.Clone(run)
+	var gate, up, down []*experts.Matrix
+	for e := range run {
+		gate, up, down = append(gate, &run[e].Gate), append(up, &run[e].Up), append(down, &run[e].Down)
+	}
+	for _, projection := range [][]*experts.Matrix{gate, up, down} {
+		if err := c.separate(projection); err != nil {
+			return nil, err
+		}
+	}
+	return run, nil
+}
+
+// spec returns a copy of the subject's layer that shares no expert's weights with it.
+func (c *copier) spec() (spec experts.Spec, err error) {
+	spec = c.subject.spec
+	spec.Banks = slices.Clone(spec.Banks)
+	for i := range spec.Banks {
+		if spec.Banks[i].Experts, err = c.experts(spec.Banks[i].Experts); err != nil {
+			return spec, err
+		}
+	}
+	if spec.Shared != nil {
+		shared, err := c.experts([]experts.Expert{*spec.Shared})
+		if err != nil {
+			return spec, err
+		}
+		spec.Shared = &shared[0]
+	}
+	return spec, nil
+}
