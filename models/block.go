@@ -110,6 +110,14 @@ func (b *Block) oneOf(names ...string) string {
 	return append(found, names[0])[0]
 }
 
+// either returns the one of a tensor's two names that is present.
+func (b *Block) either(name, other string) string {
+	if !b.Has(name) && !b.Has(other) {
+		b.fail(fmt.Errorf("%w, and so is its other name, %q", b.store.missing(b.scope.prefix+name), b.scope.prefix+other))
+	}
+	return b.oneOf(name, other)
+}
+
 var weightTypes = map[string]experts.Type{"F32": experts.F32, "F16": experts.F16, "BF16": experts.BF16}
 
 func (b *Block) tensor(name string) tensorfile.Tensor {

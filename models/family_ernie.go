@@ -16,7 +16,7 @@ func init() {
 		},
 		Layer: func(b *Block) experts.Spec {
 			r, width := b.router("gate.weight"), b.Size("moe_intermediate_size")
-			bias := b.Floats(b.oneOf(ernieBias, "gate."+ernieBias), r.Experts)
+			bias := b.Floats(b.either(ernieBias, "gate."+ernieBias), r.Experts)
 			spec := oneBank(ernieRouter(b, r, bias), b.Experts(r.Experts, width))
 			spec.Shared = b.shared("moe_num_shared_experts", width)
 			return spec

@@ -11,7 +11,7 @@ func init() {
 		Aliases: []string{"GraniteMoeForCausalLM"},
 		Blocks:  []string{"block_sparse_moe"},
 		Layer: func(b *Block) experts.Spec {
-			r := b.router(b.oneOf("router.layer.weight", "router.weight"))
+			r := b.router(b.either("router.layer.weight", "router.weight"))
 			r.Score, r.Normalize = router.Logit, router.SoftmaxOfChosen
 			l := layout{count: r.Experts, width: b.Size("intermediate_size")}
 			if b.Has("input_linear.") || b.Has("output_linear.") {

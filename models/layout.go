@@ -147,11 +147,17 @@ func (b *Block) orient(l layout) orientation {
 	if l.orientation == inputMajor {
 		taken, other = other, taken
 	}
-	if slices.Equal(gateUp.Shape, shapes[other][0]) && slices.Equal(down.Shape, shapes[other][1]) {
-		if (h == w || h == 2*w) && l.orientation != eitherMajor {
-			b.fail(fmt.Errorf("the layout is ambiguous: of %q %v and %q %v, one is transposed, and the other is square and may be too",
-				gateUp.Name, gateUp.Shape, down.Name, down.Shape))
+	gateUpFits, downFits := slices.Equal(gateUp.Shape, shapes[other][0]), slices.Equal(down.Shape, shapes[other][1])
+	switch {
+	case l.orientation == eitherMajor:
+		if gateUpFits && h != 2*w || downFits && h != w {
+			taken = other
 		}
+	case !gateUpFits || !downFits:
+	case h == w || h == 2*w:
+		b.fail(fmt.Errorf("the layout is ambiguous: of %q %v and %q %v, one is transposed, and the other is square and may be too",
+			gateUp.Name, gateUp.Shape, down.Name, down.Shape))
+	default:
 		taken = other
 	}
 	b.shaped(l.gateUp, shapes[taken][0]...)
