@@ -17,19 +17,22 @@ type Stream struct {
 
 // NewStream returns a stream of the device's own.
 func (d *Device) NewStream() (*Stream, error) {
+	return d.Adopt(func() (Queue, error) { return d.backend.NewQueue() })
+}
+
+// Adopt puts the argument checks in front of a queue that the device's back end makes, while the device
+// is held open. It is for back ends.
+func (d *Device) Adopt(newQueue func() (Queue, error)) (*Stream, error) {
 	if err := d.enter(); err != nil {
 		return nil, err
 	}
 	defer d.leave()
-	queue, err := d.backend.NewQueue()
+	queue, err := newQueue()
 	if err != nil {
 		return nil, err
 	}
-	return d.Adopt(queue), nil
+	return &Stream{device: d, queue: queue}, nil
 }
-
-// Adopt puts the argument checks in front of a queue that the device's back end made.
-func (d *Device) Adopt(queue Queue) *Stream { return &Stream{device: d, queue: queue} }
 
 // Device returns the device that the stream runs on.
 func (s *Stream) Device() *Device {

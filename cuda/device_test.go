@@ -1,0 +1,212 @@
+package cuda
+
+import (
+	"context"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/moe/moe/cuda/driver"
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/router"
+)
+
+const hidden, width, count, topK = 256, 128, 8, 2
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+func gaussian(seed uint64, n int) []float32 {
+	random, values := rand.New(rand.NewPCG(seed, 0)), make([]float32, n)
+	for i := range values {
+		values[i] = float32(random.NormFloat64()) / 8
+	}
+	return values
+}
+
+func randomBF16(seed uint64, rows, cols int) experts.Buffer {
+	return must(experts.Encode(experts.BF16, gaussian(seed, rows*cols), rows, cols))
+}
+
+func smallSpec() experts.Spec {
+	bank := experts.Bank{Experts: make([]experts.Expert, count)}
+	for i := range bank.Experts {
+		e, seed := &bank.Experts[i], uint64(100+3*i)
+		e.Gate.Weights, e.Up.Weights, e.Down.Weights = randomBF16(seed, width, hidden), randomBF16(seed+1, width, hidden), randomBF16(seed+2, hidden, width)
+	}
+	return experts.Spec{
+		Hidden: hidden, Banks: []experts.Bank{bank},
+		Routers: []router.Router{{Experts: count, TopK: topK, Weights: gaussian(99, count*hidden)}},
+	}
+}
+
+// rig is a small layer and a stream. Closing the device releases all that it makes.
+type rig struct {
+	*Device
+	t      *testing.T
+	stream *experts.Stream
+	layer  *experts.Fused
+}
+
+func newRig(t *testing.T, options Options) rig {
+	d := open(t, options)
+	return rig{d, t, must(d.NewStream()), must(d.Fuse(smallSpec()))}
+}
+
+func (r rig) batch(seed uint64, tokens int) experts.Batch {
+	return experts.Batch{Input: must(r.stream.Upload(randomBF16(seed, tokens, hidden))), Output: must(r.Alloc(experts.F32, tokens, hidden))}
+}
+
+func (r rig) read(b experts.Buffer) []float32 { return must(must(r.stream.Download(b)).Float32s()) }
+
+func (r rig) forward(b experts.Batch) []float32 {
+	require.NoError(r.t, r.stream.Forward(context.Background(), r.layer, b))
+	return r.read(b.Output)
+}
+
+func TestGraphReplaysWithNewInputAfterScratchGrows(t *testing.T) {
+	for _, tokens := range []int{1, 100} {
+		r := newRig(t, Options{})
+		gpu, handle, small := r.GPU(), must(Handle(r.stream)), r.batch(1, tokens)
+		first := r.forward(small)
+		require.NoError(t, gpu.BeginCapture(handle))
+		require.NoError(t, r.stream.Forward(context.Background(), r.layer, small))
+		graph := must(gpu.EndCapture(handle))
+
+		r.forward(r.batch(2, 4096))
+		require.Len(t, r.stream.Queue().(*queue).scratch, 2, "the large batch should have needed a new block")
+		bystander := gaussian(3, 1<<18)
+		onDevice := must(r.stream.Upload(must(experts.Wrap(bystander, len(bystander)))))
+		require.NoError(t, r.stream.Copy(small.Input, randomBF16(4, tokens, hidden)))
+		require.NoError(t, gpu.LaunchGraph(graph, handle))
+		replayed := r.read(small.Output)
+
+		require.NotEqual(t, first, replayed)
+		require.Equal(t, r.forward(r.batch(4, tokens)), replayed)
+		require.Equal(t, bystander, r.read(onDevice))
+		require.NoError(t, gpu.DestroyGraph(graph))
+	}
+}
+
+func TestForwardAllocatesNothingOnceWarm(t *testing.T) {
+	r := newRig(t, Options{})
+	for _, tokens := range []int{1, 100, 5000} {
+		batch := r.batch(1, tokens)
+		r.forward(batch)
+		blocks := len(r.stream.Queue().(*queue).scratch)
+		var err error
+		require.Zero(t, testing.AllocsPerRun(20, func() { err = r.stream.Forward(context.Background(), r.layer, batch) }), "%d tokens", tokens)
+		require.NoError(t, err)
+		require.Len(t, r.stream.Queue().(*queue).scratch, blocks)
+	}
+}
+
+// Calls that follow each other closely overlap on Hopper, and share their scratch memory.
+func TestChainedCallsEqualSeparateOnes(t *testing.T) {
+	r := newRig(t, Options{})
+	for _, tokens := range []int{1, 8, 200} {
+		outputs := [2][]float32{}
+		for wait := range outputs {
+			x := r.batch(1, tokens).Input
+			for range 12 {
+				require.NoError(t, r.stream.Forward(context.Background(), r.layer, experts.Batch{Input: x, Output: x, Accumulate: true}))
+				if wait == 1 {
+					must(r.stream.Sync())
+				}
+			}
+			outputs[wait] = r.read(x)
+		}
+		require.Equal(t, outputs[1], outputs[0], "%d tokens", tokens)
+	}
+}
+
+func TestRunsOnTheCallersStreamAndMemory(t *testing.T) {
+	r := newRig(t, Options{})
+	const tokens = 20
+	want := r.forward(r.batch(1, tokens))
+
+	gpu := r.GPU()
+	own, input := must(gpu.NewStream()), must(randomBF16(1, tokens, hidden).Bytes())
+	x, y := must(gpu.Alloc(len(input))), must(gpu.Alloc(4*tokens*hidden))
+	require.NoError(t, gpu.Upload(own, x, input, driver.Rows{Count: 1, Bytes: len(input)}))
+	stream := must(r.WrapStream(own))
+	batch := experts.Batch{Input: must(r.Wrap(x, experts.BF16, tokens, hidden)), Output: must(r.Wrap(y, experts.F32, tokens, hidden))}
+	require.NoError(t, stream.Forward(context.Background(), r.layer, batch))
+	require.Equal(t, own, must(Handle(stream)))
+	require.Equal(t, y, must(Address(batch.Output)))
+	require.NoError(t, batch.Output.Free())
+	require.NoError(t, stream.Close())
+
+	got := make([]float32, tokens*hidden)
+	require.NoError(t, gpu.Download(own, bytesOf(got), y, driver.Rows{Count: 1, Bytes: 4 * len(got)}), "both should only have been borrowed")
+	require.Equal(t, want, got)
+
+	_, err := r.Wrap(x, experts.BF16, 1<<20, hidden)
+	require.ErrorContains(t, err, "bytes")
+	_, err = r.Wrap(x+1, experts.BF16, 1)
+	require.ErrorContains(t, err, "not aligned")
+	_, err = r.Wrap(0x1000, experts.BF16, 1)
+	require.Error(t, err)
+	for _, err := range []error{gpu.Free(x), gpu.Free(y), gpu.DestroyStream(own)} {
+		require.NoError(t, err)
+	}
+}
+
+func TestPartsOfABatchGiveTheWholeBatchsBits(t *testing.T) {
+	var outputs [][]float32
+	for _, limit := range []int{0, 100 << 10} {
+		r := newRig(t, Options{ScratchLimit: limit})
+		batch := r.batch(1, 1000)
+		batch.Capacity = 200
+		outputs = append(outputs, r.forward(batch))
+		if limit > 0 {
+			require.Equal(t, limit, r.stream.Queue().(*queue).scratch[0].Size())
+		}
+	}
+	require.Equal(t, outputs[0], outputs[1])
+}
+
+func TestFailuresLeaveTheStreamUsable(t *testing.T) {
+	r := newRig(t, Options{})
+	batch := r.batch(1, 30)
+	want := r.forward(batch)
+
+	_, err := r.Alloc(experts.F32, 1<<20, 1<<20)
+	require.ErrorContains(t, err, "OUT_OF_MEMORY")
+	cancelled, cancel := context.WithCancel(context.Background())
+	cancel()
+	require.ErrorIs(t, r.stream.Forward(cancelled, r.layer, batch), context.Canceled)
+	limit := r.backend.scratchLimit
+	r.backend.scratchLimit = 100
+	require.ErrorContains(t, r.stream.Forward(context.Background(), r.layer, batch), "ScratchLimit")
+	r.backend.scratchLimit = limit
+
+	require.Equal(t, want, r.forward(batch))
+}
+
+func TestClosingReleasesEveryBlock(t *testing.T) {
+	uploaded := 0
+	r := newRig(t, Options{Uploaded: func(bytes int) { uploaded += bytes }})
+	require.Equal(t, count*3*2*width*hidden, uploaded)
+	batch := r.batch(1, 30)
+	r.forward(batch)
+	for _, err := range []error{r.layer.Close(), r.stream.Close(), batch.Input.Free(), batch.Output.Free()} {
+		require.NoError(t, err)
+	}
+	for item := range r.backend.live.Range {
+		t.Errorf("%T is still held", item)
+	}
+
+	left := must(r.Alloc(experts.F32, 4))
+	require.NoError(t, r.Close())
+	block, _ := left.Memory()
+	require.Zero(t, block.Size())
+	require.NoError(t, left.Free())
+	_, err := r.WrapStream(0)
+	require.ErrorIs(t, err, experts.ErrClosed)
+}

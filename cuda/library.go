@@ -1,0 +1,140 @@
+package cuda
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/moe/moe/cuda/driver"
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/kernels"
+)
+
+// kernel is an entry point of an embedded module.
+type kernel struct {
+	module, name string
+	threads      int // of a block, unless a launch has fewer
+	sharedBytes  int // the most dynamic shared memory that it takes
+	typed        bool
+	index        int
+}
+
+const maxKernels = 32
+
+var kernelCount int
+
+func declare(k kernel) *kernel {
+	k.index = kernelCount
+	kernelCount++
+	return &k
+}
+
+var (
+	selectExperts   = declare(kernel{module: "select", name: "select_experts", threads: 256, sharedBytes: 99 << 10})
+	maskIDs         = declare(kernel{module: "masks", name: "mask_ids", threads: 256})
+	maskCapacity    = declare(kernel{module: "masks", name: "mask_capacity", threads: 1024})
+	admitIDs        = declare(kernel{module: "masks", name: "admit_ids", threads: 256})
+	countSlots      = declare(kernel{module: "plan", name: "count_slots", threads: 1024, sharedBytes: 33 << 10})
+	planSlots       = declare(kernel{module: "plan", name: "plan_slots", threads: 1024, sharedBytes: 65 << 10})
+	stageRows       = declare(kernel{module: "rows", name: "stage_rows", threads: 128})
+	activateRows    = declare(kernel{module: "rows", name: "activate_rows", threads: 256})
+	combineRows     = declare(kernel{module: "rows", name: "combine_rows", threads: 256})
+	combineAnyRows  = declare(kernel{module: "rows", name: "combine_any_rows", threads: 256})
+	plainProduct    = declare(kernel{module: "plain", name: "plain", threads: 256})
+	fewProduct      = declare(kernel{module: "few_tokens", name: "few_product", threads: 128, typed: true})
+	fewSum          = declare(kernel{module: "few_tokens", name: "few_sum", threads: 512, typed: true})
+	groupedHopper   = declare(kernel{module: "grouped_hopper", name: "grouped_hopper", threads: 384, sharedBytes: 223 << 10, typed: true})
+	groupedPortable = declare(kernel{module: "grouped_portable", name: "grouped_portable", threads: 256, sharedBytes: 83 << 10, typed: true})
+)
+
+// library loads each module when one of its kernels is first launched.
+type library struct {
+	functions [maxKernels][experts.BF16 + 1]atomic.Uintptr
+	loading   sync.Mutex
+	modules   map[string]driver.Module
+}
+
+func (b *backend) function(k *kernel, weights experts.Type) (driver.Function, error) {
+	l := &b.library
+	if !k.typed {
+		weights = 0
+	}
+	known := &l.functions[k.index][weights]
+	if f := known.Load(); f != 0 {
+		return driver.Function(f), nil
+	}
+	l.loading.Lock()
+	defer l.loading.Unlock()
+	name := k.module
+	if k.typed {
+		name += "." + weights.String()
+	}
+	module, ok := l.modules[name]
+	if !ok {
+		image, err := kernels.Image(name, b.target)
+		if err != nil {
+			return 0, err
+		}
+		if module, err = b.gpu.LoadModule(image); err != nil {
+			return 0, err
+		}
+		if l.modules == nil {
+			l.modules = map[string]driver.Module{}
+		}
+		l.modules[name] = module
+	}
+	f, err := b.gpu.Function(module, k.name, k.sharedBytes)
+	if err == nil {
+		known.Store(uintptr(f))
+	}
+	return f, err
+}
+
+func (l *library) close(gpu driver.GPU) error {
+	var err error
+	for _, module := range l.modules {
+		err = errors.Join(err, gpu.UnloadModule(module))
+	}
+	return err
+}
+
+// grid is the size of a launch.
+type grid struct {
+	blocks, sharedBytes int
+	threads             int          // 0 means the kernel's own number
+	weights             experts.Type // for a typed kernel
+}
+
+// launch queues a kernel, unless an earlier step of the operation failed.
+func launch[P any](q *queue, k *kernel, g grid, params *P) {
+	if q.err != nil {
+		return
+	}
+	if g.threads == 0 {
+		g.threads = k.threads
+	}
+	size := int(unsafe.Sizeof(*params))
+	copy(unsafe.Slice((*byte)(unsafe.Pointer(&q.params)), unsafe.Sizeof(q.params))[:size], unsafe.Slice((*byte)(unsafe.Pointer(params)), size))
+	f, err := q.backend.function(k, g.weights)
+	if g.blocks > math.MaxInt32 {
+		err = fmt.Errorf("it would take %d blocks", g.blocks)
+	}
+	if err == nil {
+		q.launch = driver.Launch{
+			Function:    f,
+			Grid:        [3]uint32{uint32(g.blocks), 1, 1},
+			Threads:     uint32(g.threads),
+			SharedBytes: uint32(g.sharedBytes),
+			Overlap:     q.backend.target == kernels.Hopper, // portable code has no instruction to wait with
+			Params:      unsafe.Pointer(&q.params),
+			ParamBytes:  size,
+		}
+		err = q.backend.gpu.Launch(q.stream, &q.launch)
+	}
+	if err != nil {
+		q.err = fmt.Errorf("launching %s: %w", k.name, err)
+	}
+}

@@ -1,0 +1,144 @@
+package cuda
+
+import (
+	"io"
+	"math"
+
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/mask"
+)
+
+func (q *queue) Route(loaded io.Closer, batch experts.Batch) error {
+	r := &loaded.(*routers).routing
+	tokens, topK := batch.IDs.Dim(0), r.slotsOf(&batch)
+	step, at, err := q.reserve(tokens, topK, func(tokens int) sizes { return r.need(&batch, tokens) })
+	if err != nil {
+		return err
+	}
+	for first := 0; first < tokens; first += step {
+		q.route(r, &batch, first, &at, selectParams{slots: slots{tokens: int32(min(step, tokens-first)), perToken: int32(topK)}})
+	}
+	return q.done()
+}
+
+// slotsOf returns U.
+func (r *routing) slotsOf(batch *experts.Batch) int {
+	if batch.ReplayIDs.IsZero() {
+		return r.topK
+	}
+	return batch.ReplayIDs.Dim(1)
+}
+
+func (r *routing) need(batch *experts.Batch, tokens int) (s sizes) {
+	if r.rows > r.ids || batch.Logits.IsZero() && batch.ReplayIDs.IsZero() {
+		s[partLogits] = 4 * tokens * r.rows
+	}
+	if batch.Capacity > 0 {
+		s[partServed] = 4 * r.ids
+		if batch.IDs.IsZero() {
+			s[partIDs] = 4 * tokens * r.slotsOf(batch)
+		}
+	}
+	return s
+}
+
+// route fills the slots of a part of a batch. p brings the size of the part, and the fields of a fused layer.
+func (q *queue) route(r *routing, batch *experts.Batch, first int, at *parts, p selectParams) {
+	tokens, topK := int(p.slots.tokens), r.slotsOf(batch)
+	if at[partLogits] != 0 {
+		q.logits(r, viewOf(batch.Input, first), tokens, at[partLogits])
+	}
+	p.pools, p.bias, p.table, p.status = r.pools, r.bias, addressOf(batch.Table), q.status.pointer
+	p.ownLogits, p.givenLogits = wordsView(at[partLogits], r.rows), viewOf(batch.Logits, first)
+	p.replayIDs, p.replayWeights = viewOf(batch.ReplayIDs, first), viewOf(batch.ReplayWeights, first)
+	p.types, p.keep = viewOf(batch.Types, first), viewOf(batch.Keep, first)
+	p.ids, p.weights = viewOf(batch.IDs, first), viewOf(batch.Weights, first)
+	if at[partIDs] != 0 {
+		p.ids = wordsView(at[partIDs], topK)
+	}
+	words := 2*r.widest + 2*topK + r.groups
+	p.poolCount, p.idCount, p.topK = int32(r.poolCount), int32(r.ids), int32(topK)
+	p.widest, p.wordsPerWarp, p.firstToken = int32(r.widest), int32(words), int32(first)
+	// Few tokens spread over the multiprocessors; many fill them, as far as 32 KB for a block allow.
+	warps := max(min(selectExperts.threads/32, tokens/q.backend.properties.Multiprocessors, 8192/words), 1)
+	launch(q, selectExperts, grid{blocks: ceilDiv(tokens, warps), threads: 32 * warps, sharedBytes: 4 * words * warps}, &p)
+	q.limit(r.ids, batch.Capacity, capacityParams{ids: p.ids, mirror: p.slots, served: at[partServed], slots: p.topK, firstToken: p.firstToken})
+}
+
+// limit applies a capacity, if there is one.
+func (q *queue) limit(ids, capacity int, p capacityParams) {
+	if capacity > 0 {
+		p.capacity = int32(min(capacity, math.MaxInt32))
+		launch(q, maskCapacity, grid{blocks: ids}, &p)
+	}
+}
+
+// logitsTile is a kernel for the router's product.
+type logitsTile struct {
+	kernel       *kernel
+	rows, tokens int
+	direct       bool // it takes only BF16 rows that it can read 16 bytes at a time
+}
+
+func declareLogits(name string, rows, tokens int, direct bool) logitsTile {
+	return logitsTile{declare(kernel{module: "logits", name: name, threads: 256}), rows, tokens, direct}
+}
+
+var logitsTiles = []logitsTile{
+	declareLogits("logits_16x8", 16, 8, true),
+	declareLogits("logits_32x32", 32, 32, true),
+	declareLogits("logits_64x64", 64, 64, true),
+	declareLogits("logits_any_16x8", 16, 8, false),
+	declareLogits("logits_any_64x32", 64, 32, false),
+}
+
+// logits takes the tile that leaves the busiest multiprocessor the least to read.
+func (q *queue) logits(r *routing, in view, tokens int, out pointer) {
+	var best *kernel
+	least, blocks := maxInt, 0
+	for _, tile := range logitsTiles {
+		n := ceilDiv(r.rows, tile.rows) * ceilDiv(tokens, tile.tokens)
+		reads := ceilDiv(n, q.backend.properties.Multiprocessors) * (tile.rows + tile.tokens)
+		if tile.direct == in.direct(experts.BF16, r.hidden) && reads < least {
+			best, least, blocks = tile.kernel, reads, n
+		}
+	}
+	launch(q, best, grid{blocks: blocks}, &logitsParams{
+		weights: r.weights, bias: r.logitBias, logits: out, in: in,
+		tokens: int32(tokens), rows: int32(r.rows), hidden: int32(r.hidden), parts: int32(r.terms),
+	})
+}
+
+func (q *queue) Mask(dst, ids experts.Buffer, m experts.Mask) error {
+	tokens, perToken := ids.Dim(0), ids.Dim(1)
+	all := mask.Range{Hi: int32(m.Experts)}
+	pass := func(in, keep experts.Buffer, table pointer, r mask.Range) {
+		launch(q, maskIDs, grid{blocks: ceilDiv(ids.Len(), maskIDs.threads)}, &maskParams{
+			in: viewOf(in, 0), out: viewOf(dst, 0), keep: viewOf(keep, 0), table: table, status: q.status.pointer,
+			tokens: int32(tokens), slots: int32(perToken), experts: all.Hi, lo: r.Lo, hi: r.Hi,
+		})
+	}
+	last := all
+	if m.Range != nil {
+		last = *m.Range
+	}
+	if m.Capacity == 0 {
+		pass(ids, m.Keep, addressOf(m.Table), last)
+		return q.done()
+	}
+	step, at, err := q.reserve(tokens, perToken, func(int) sizes { return sizes{partServed: 4 * m.Experts} })
+	if err != nil {
+		return err
+	}
+	pass(ids, m.Keep, addressOf(m.Table), all)
+	for first := 0; first < tokens; first += step {
+		q.limit(m.Experts, m.Capacity, capacityParams{
+			ids: viewOf(dst, first), mirror: slots{tokens: int32(min(step, tokens-first))}, served: at[partServed],
+			slots: int32(perToken), firstToken: int32(first),
+		})
+	}
+	if last != all {
+		pass(dst, experts.Buffer{}, 0, last)
+	}
+	return q.done()
+}

@@ -1,0 +1,26 @@
+package cuda
+
+import "github.com/moe/moe/experts"
+
+// overRows returns the grid of a kernel whose threads each take eight values of a row.
+func overRows(k *kernel, rows, width int) grid {
+	return grid{blocks: ceilDiv(rows*ceilDiv(width, 8), k.threads)}
+}
+
+func (q *queue) Activate(dst experts.Buffer, g experts.Gated) error {
+	tokens, slots, width := dst.Dim(0), dst.Dim(1), dst.Dim(2)
+	launch(q, activateRows, overRows(activateRows, tokens*slots, width), &activateParams{
+		out: viewOf(dst, 0), gate: viewOf(g.Gate, 0), up: viewOf(g.Up, 0), scale: viewOf(g.Scale, 0),
+		tokens: int32(tokens), slots: int32(slots), width: int32(width), activation: activationOf(g.Activation),
+	})
+	return q.done()
+}
+
+func (q *queue) Combine(dst experts.Buffer, sum experts.Sum) error {
+	launch(q, combineAnyRows, overRows(combineAnyRows, dst.Dim(0), dst.Dim(1)), &combineParams{
+		out: viewOf(dst, 0), rows: viewOf(sum.Rows, 0), ids: viewOf(sum.IDs, 0), weights: viewOf(sum.Weights, 0),
+		tokens: int32(dst.Dim(0)), slots: int32(sum.Slots()), rowsPerToken: int32(sum.Rows.Dim(1)), width: int32(dst.Dim(1)),
+		accumulate: flag(sum.Accumulate),
+	})
+	return q.done()
+}

@@ -1,0 +1,27 @@
+// Package kernels embeds the CUDA kernels, so that programs need a driver and no toolkit.
+//
+// The sources are in src, and built holds an image of each for each target. With nvcc 12.9 on the PATH,
+// go generate rebuilds the images whose sources changed; a test fails while any is stale.
+package kernels
+
+import "embed"
+
+//go:generate go run ./internal/build
+
+//go:embed built/*.fatbin
+var built embed.FS
+
+// Target is the kind of GPU that an image is for.
+type Target string
+
+// The targets.
+const (
+	Hopper   Target = "hopper"   // sm_90a machine code
+	Portable Target = "portable" // sm_80 machine code, and PTX for every later GPU
+)
+
+// Image returns the fatbin of a module: the name of a source, and for sources that are built for
+// each weight type, a dot and that type. Which modules there are is private to package cuda.
+func Image(module string, target Target) ([]byte, error) {
+	return built.ReadFile("built/" + module + "." + string(target) + ".fatbin")
+}

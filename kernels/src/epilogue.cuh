@@ -1,0 +1,106 @@
+// Writes one warp's sums of a tensor-core item: scale, bias, activation, and a transposition through
+// shared memory, since the sums have slots as columns and the result has them as rows.
+//
+// A warp holds two 16-row accumulators. Lane 4g + q has, in sums[a][4j + 2h + i], row 8h + g of
+// accumulator a for column 8j + 2q + i. In a gated item they are gate and up of 16 channels. Otherwise
+// they interleave to 32 channels, 16h + 8a + g, so that a warp writes 64 bytes of a row in one piece.
+#pragma once
+#include "worklist.cuh"
+
+struct alignas(128) Staging {
+    uint4 chunks[64];
+};
+
+template <int kColumns> using Sums = float[2][kColumns / 2];
+
+template <int kColumns>
+INLINE void write_gated(const Product& p, const Item<kColumns>& item, const Sums<kColumns>& sums, int first, Staging& staging) {
+    const int lane = lane_id(), g = lane / 4, q = lane % 4, rows = item.rows, columns = item.columns;
+    const Activation activation = p.activation;
+    float bias[2][2];
+#pragma unroll
+    for (int i = 0; i < 4; i++) bias[i / 2][i % 2] = bias_at(item.bias[i / 2], first + i % 2 * 8 + g, rows);
+    auto chunk = [&](int column, int h) { return &staging.chunks[2 * column + (h ^ (column / 4 % 2))]; };
+    const uint32_t to = shared_address(chunk(lane / 16 * 8 + lane % 8, lane / 8 % 2));
+    const int channel = first + lane % 2 * 8;
+
+#pragma unroll
+    for (int base = 0; base < kColumns; base += 16) {
+        if (base >= columns) break;
+        uint32_t matrices[4];
+#pragma unroll
+        for (int m = 0; m < 4; m++) {
+            const int h = m % 2, at = base / 2 + 2 * m;
+            float2 scale = *reinterpret_cast<const float2*>(&item.scale[base + m / 2 * 8 + 2 * q]);
+            auto value = [&](int i, float s) { return activate(activation, fmaf(sums[0][at + i], s, bias[0][h]), fmaf(sums[1][at + i], s, bias[1][h])); };
+            matrices[m] = first + 8 * h + g < rows ? pack(kBF16, value(0, scale.x), value(1, scale.y)) : 0;
+        }
+        store_transposed(to, matrices);
+        __syncwarp();
+        if (int column = base + lane / 2; column < columns && channel < rows)
+            reinterpret_cast<uint4*>(item.out[column])[channel / 8] = *chunk(lane / 2, lane % 2);
+        __syncwarp();
+    }
+}
+
+template <int kColumns>
+INLINE void write_linear(const Product& p, const Item<kColumns>& item, const Sums<kColumns>& sums, int first, Staging& staging) {
+    const int lane = lane_id(), g = lane / 4, q = lane % 4, rows = item.rows, columns = item.columns;
+    float bias[4];
+#pragma unroll
+    for (int m = 0; m < 4; m++) bias[m] = bias_at(item.bias[0], first + 8 * m + g, rows);
+    // Channel 8m + g, for columns base + 2q and the next.
+    auto values = [&](int base, int m) {
+        float2 scale = *reinterpret_cast<const float2*>(&item.scale[base + 2 * q]);
+        const float* pair = &sums[m % 2][base / 2 + m / 2 * 2];
+        return float2{fmaf(pair[0], scale.x, bias[m]), fmaf(pair[1], scale.y, bias[m])};
+    };
+    const int channel = first + 8 * q;
+
+    if (p.out.type == kBF16 && p.out.aligned && rows % 8 == 0) {
+        auto chunk = [&](int column, int m) { return &staging.chunks[4 * column + (m ^ (column / 2 % 4))]; };
+#pragma unroll
+        for (int base = 0; base < kColumns; base += 16) {
+            if (base >= columns) break;
+#pragma unroll
+            for (int half = 0; half < 16; half += 8) {
+                uint32_t matrices[4];
+#pragma unroll
+                for (int m = 0; m < 4; m++) {
+                    float2 v = values(base + half, m);
+                    matrices[m] = pack(kBF16, v.x, v.y);
+                }
+                store_transposed(shared_address(chunk(half + lane % 8, lane / 8)), matrices);
+            }
+            __syncwarp();
+            const uint4 row[] = {*chunk(g, q), *chunk(8 + g, q)};
+            char* const out[] = {item.out[base + g], item.out[base + 8 + g]};
+            __syncwarp();
+#pragma unroll
+            for (int i = 0; i < 2; i++)
+                if (base + 8 * i + g < columns && channel < rows) reinterpret_cast<uint4*>(out[i])[channel / 8] = row[i];
+        }
+        return;
+    }
+
+    auto eights = reinterpret_cast<Eight*>(staging.chunks);
+#pragma unroll
+    for (int base = 0; base < kColumns; base += 8) {
+        if (base >= columns) break;
+#pragma unroll
+        for (int m = 0; m < 4; m++) {
+            float2 v = values(base, m);
+            eights[8 * q + (m ^ q)].v[g] = v.x, eights[8 * q + 4 + (m ^ q)].v[g] = v.y;
+        }
+        __syncwarp();
+        if (base + g < columns) store_eight(p.out, item.out[base + g], channel, rows, eights[4 * g + (q ^ (g / 2))]);
+        __syncwarp();
+    }
+}
+
+// Warp w of the eight holds channels from 16w of a gated item, and from 32w of any other.
+template <int kColumns>
+INLINE void write_item(const Product& p, const Item<kColumns>& item, const Sums<kColumns>& sums, int warp, Staging& staging) {
+    if (p.second) write_gated(p, item, sums, item.first_channel + 16 * warp, staging);
+    else write_linear(p, item, sums, item.first_channel + 32 * warp, staging);
+}

@@ -1,0 +1,106 @@
+// Kernels that pass once over rows of activations.
+#include "values.cuh"
+
+// Copies the input rows that some slot needs into the type and padding that tensor cores read. F16 has
+// too little range for activations, so its rows are scaled by a power of two. A warp for each row;
+// in and out may be the same 16-bit rows.
+KERNEL __launch_bounds__(128) stage_rows(const __grid_constant__ StageParams p) {
+    wait_for_previous_kernel();
+    const int index = blockIdx.x * (blockDim.x / 32) + warp_id(), lane = lane_id();
+    const int token = index / p.rows_per_token, r = index % p.rows_per_token;
+    if (token >= p.slots.tokens) return;
+    int reader = kSkip;
+    for (int64_t s = r + int64_t(lane) * p.rows_per_token; s < p.slots.per_token; s += 32 * p.rows_per_token)
+        reader = max(reader, p.slots.work[token * p.slots.per_token + s]);
+    reader = __reduce_max_sync(kAllLanes, reader);
+    if (reader < 0) return;
+
+    const int width = p.readers[reader].cols;
+    const char* row = p.in.row(token, r);
+    float factor = 1;
+    if (p.out.type == kF16) {
+        float largest = 0;
+#pragma unroll 2
+        for (int k = 8 * lane; k < width; k += 256)
+            for (float v : load_eight(p.in, row, k, width).v) largest = fmaxf(largest, fabsf(v));
+        // The largest value lands in [2^14, 2^15).
+        const int exponent = max(int(__float_as_uint(warp_max(largest)) >> 23) - 14, 1);
+        factor = __uint_as_float((254 - exponent) << 23);
+        if (lane == 0) p.row_scale[index] = __uint_as_float(exponent << 23);
+    }
+#pragma unroll 2
+    for (int k = 8 * lane; k < width; k += 256) {
+        Eight e = load_eight(p.in, row, k, width);
+        for (float& v : e.v) v *= factor;
+        reinterpret_cast<uint4*>(p.out.row(token, r))[k / 8] = pack(p.out.type, e);
+    }
+}
+
+// The row and the first of the eight values of a thread, when threads cover rows of the given width.
+struct Place {
+    int64_t row;
+    int first;
+
+    INLINE Place(int width) {
+        const int64_t thread = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, per_row = ceil_div(width, 8);
+        row = thread / per_row, first = 8 * (thread - row * per_row);
+    }
+};
+
+KERNEL __launch_bounds__(256) activate_rows(const __grid_constant__ ActivateParams p) {
+    const Place place(p.width);
+    wait_for_previous_kernel();
+    if (place.row >= int64_t(p.tokens) * p.slots) return;
+    const int token = place.row / p.slots, s = place.row % p.slots;
+    const float scale = p.scale.data ? p.scale.at<float>(token, s) : 1;
+    Eight gate = load_eight(p.gate, p.gate.row(token, s), place.first, p.width), up = load_eight(p.up, p.up.row(token, s), place.first, p.width);
+#pragma unroll
+    for (int i = 0; i < 8; i++) gate.v[i] = activate(p.activation, scale * gate.v[i], scale * up.v[i]);
+    store_eight(p.out, p.out.row(token, s), place.first, p.width, gate);
+}
+
+// kDirect: a layer's own BF16 rows, one for each slot, and its BF16 input; several loads are kept in flight.
+template <bool kDirect> INLINE void combine(const CombineParams& p) {
+    const Place place(p.width);
+    wait_for_previous_kernel();
+    if (place.row >= p.tokens) return;
+    const int token = place.row;
+    Eight sum = {};
+    auto add = [&](float weight, const Eight& e) {
+#pragma unroll
+        for (int i = 0; i < 8; i++) sum.v[i] = fmaf(weight, e.v[i], sum.v[i]);
+    };
+
+    if constexpr (kDirect) {
+        constexpr int kInFlight = 4;
+        for (int base = 0; base < p.slots; base += kInFlight) {
+            int ids[kInFlight];
+            float weights[kInFlight];
+            uint4 bits[kInFlight];
+#pragma unroll
+            for (int i = 0; i < kInFlight; i++) {
+                const int s = min(base + i, p.slots - 1);
+                ids[i] = p.ids.at<int>(token, s), weights[i] = p.weights.at<float>(token, s);
+                if (base + i > s) ids[i] = kSkip;
+            }
+#pragma unroll
+            for (int i = 0; i < kInFlight; i++)
+                bits[i] = load_cached((ids[i] == kIdentity ? p.identity.row(token) : p.rows.row(token, base + i)) + 2u * place.first, ids[i] != kSkip);
+#pragma unroll
+            for (int i = 0; i < kInFlight; i++)
+                if (ids[i] != kSkip) add(weights[i], unpack(kBF16, bits[i]));
+        }
+    } else {
+        for (int s = 0; s < p.slots; s++) {
+            const int id = p.ids.data ? p.ids.at<int>(token, s) : 0;
+            const float weight = p.weights.data ? p.weights.at<float>(token, s) : 1;
+            if (id >= 0) add(weight, load_eight(p.rows, p.rows.row(token, s % p.rows_per_token), place.first, p.width));
+            else if (id == kIdentity && p.identity.data) add(weight, load_eight(p.identity, p.identity.row(token), place.first, p.width));
+        }
+    }
+    if (p.accumulate) add(1, load_eight(p.out, p.out.row(token), place.first, p.width));
+    store_eight(p.out, p.out.row(token), place.first, p.width, sum);
+}
+
+KERNEL __launch_bounds__(256) combine_rows(const __grid_constant__ CombineParams p) { combine<true>(p); }
+KERNEL __launch_bounds__(256) combine_any_rows(const __grid_constant__ CombineParams p) { combine<false>(p); }
