@@ -10,10 +10,12 @@ import (
 	"github.com/schollz/progressbar/v3"
 	"golang.org/x/term"
 
+	"github.com/moe/moe"
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/experts/cpu"
 	"github.com/moe/moe/experts/reference"
 	"github.com/moe/moe/internal/bench"
+	"github.com/moe/moe/internal/describe"
 )
 
 // longLoad is the least number of bytes that is worth a progress bar.
@@ -21,7 +23,7 @@ const longLoad = 256 << 20
 
 // deviceFlags chooses where the work runs.
 type deviceFlags struct {
-	Device   string `default:"auto" enum:"auto,cuda,cpu,reference" group:"Device" help:"Where to run: ${enum}."`
+	Device   string `default:"${device=auto}" enum:"auto,cuda,cpu,reference" group:"Device" help:"Where to run: ${enum}."`
 	Threads  uint16 `group:"Device" help:"Threads of the cpu device (default: all cores)." placeholder:"N"`
 	Portable bool   `group:"Device" help:"On cuda, use the kernels for sm_80 and later even on Hopper."`
 }
@@ -64,6 +66,25 @@ func (d *device) openCPU(f deviceFlags) (err error) {
 	d.Device, err = cpu.Open(cpu.Options{Threads: int(f.Threads)})
 	return err
 }
+
+// placed is a layer on a device of its own.
+type placed struct{ *moe.Layer }
+
+// place opens the device and loads a layer on it.
+func (f deviceFlags) place(c console, spec experts.Spec) (placed, error) {
+	d, err := f.open(c)
+	if err != nil {
+		return placed{}, err
+	}
+	defer d.loading(c, describe.Spec(spec).Bytes)()
+	layer, err := moe.New(d.Device, spec)
+	if err != nil {
+		return placed{}, errors.Join(err, d.Close())
+	}
+	return placed{layer}, nil
+}
+
+func (p placed) Close() error { return errors.Join(p.Layer.Close(), p.Device().Close()) }
 
 // loading shows the progress of a long upload, on a terminal only, until done is called.
 func (d *device) loading(c console, bytes int) (done func()) {

@@ -22,9 +22,12 @@ const (
 )
 
 type commands struct {
-	Run    runCommand    `cmd:"" help:"Run one MoE layer of a checkpoint."`
-	Mulmat mulmatCommand `cmd:"" help:"Compute one grouped product, in which the id -1 means skip."`
-	Bench  benchCommand  `cmd:"" help:"Time a layer of a given shape, or a checkpoint's own."`
+	Run     runCommand     `cmd:"" help:"Run one MoE layer of a checkpoint."`
+	Mulmat  mulmatCommand  `cmd:"" help:"Compute one grouped product, in which the id -1 means skip."`
+	Bench   benchCommand   `cmd:"" help:"Time a layer of a given shape, or a checkpoint's own."`
+	Inspect inspectCommand `cmd:"" help:"Describe a checkpoint's MoE layers."`
+	Check   checkCommand   `cmd:"" help:"Compare a port's ids, weights and output with ours." set:"device=reference"`
+	Stats   statsCommand   `cmd:"" help:"Measure how routing spreads over the experts."`
 }
 
 // Help is the long help of the whole command.

@@ -80,21 +80,14 @@ func (f *passFlags) run(ctx context.Context, c console, path string, tokens int)
 		}
 	}
 
-	device, err := f.open(c)
-	if err != nil {
-		return nil, err
-	}
-	defer closing(&err, device)
-	loaded := device.loading(c, p.layer.Bytes)
-	layer, err := moe.New(device.Device, spec)
-	loaded()
+	layer, err := f.place(c, spec)
 	if err != nil {
 		return nil, err
 	}
 	defer closing(&err, layer)
 	start := time.Now()
 	p.Result, err = layer.Run(ctx, in)
-	p.took, p.device, p.types = time.Since(start), device.String(), in.Types
+	p.took, p.device, p.types = time.Since(start), layer.Device().String(), in.Types
 	return p, err
 }
 
@@ -112,12 +105,15 @@ func (f *passFlags) input(spec experts.Spec, tokens int) (in moe.Input, err erro
 		return in, err
 	}
 	if f.Replay {
-		if err := cmp.Or(file.ReadIDs(run), file.ReadWeights(run)); err != nil {
+		if err := file.ReadSlots(run); err != nil {
 			return in, err
 		}
-		if err := run.PlaceIDs(spec.Routers, f.PoolIDs); err != nil {
+		if err := run.CheckIDs(spec.Routers, f.PoolIDs); err != nil {
 			return in, fmt.Errorf("%s: %w", f.Input, err)
 		}
+	}
+	if f.PoolIDs {
+		run.JoinPools(spec.Routers)
 	}
 	in = moe.Input{X: run.X, Types: run.Types, ReplayIDs: run.IDs, ReplayWeights: run.Weights}
 	if f.Keep != "" {

@@ -15,7 +15,7 @@ type Layer struct {
 	Shared      *Expert  `json:"shared,omitempty"`
 	RouterBytes int      `json:"router_bytes"`
 	Bytes       int      `json:"bytes"`
-	Routing     []string `json:"routing"`
+	Routing     []Rule   `json:"routing"`
 	Computation []string `json:"computation"`
 }
 

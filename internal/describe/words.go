@@ -4,24 +4,28 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strconv"
+	"strings"
 
 	"github.com/moe/moe/experts"
 )
 
-// routing returns the rule of each router.
-func routing(spec experts.Spec) []string {
-	if len(spec.Routers) == 1 {
-		return []string{spec.Routers[0].Describe()}
-	}
-	var rules []string
+// Rule is one router's rule, and the tokens that follow it.
+type Rule struct {
+	Tokens string   `json:"tokens"`
+	Steps  []string `json:"steps"`
+}
+
+func routing(spec experts.Spec) (rules []Rule) {
 	next := 0
 	for i, r := range spec.Routers {
-		kind := strconv.Itoa(i)
-		if i == len(spec.Routers)-1 {
-			kind += " or above"
+		tokens := fmt.Sprintf("tokens of type %d", i)
+		switch {
+		case len(spec.Routers) == 1:
+			tokens = "all tokens"
+		case i == len(spec.Routers)-1:
+			tokens += " or above"
 		}
-		rules = append(rules, fmt.Sprintf("for token type %s, among ids %d-%d: %s", kind, next, next+r.Experts-1, r.Describe()))
+		rules = append(rules, Rule{fmt.Sprintf("%s, among ids %d-%d", tokens, next, next+r.Experts-1), strings.Split(r.Describe(), "; ")})
 		next += r.Experts
 	}
 	return rules
@@ -29,7 +33,7 @@ func routing(spec experts.Spec) []string {
 
 func computation(spec experts.Spec) []string {
 	steps := []string{"An expert computes down(" + activation(spec.Activation) + "."}
-	if slices.ContainsFunc(spec.Banks, func(b experts.Bank) bool { return len(b.Experts) > 0 && b.Experts[0].Down.Bias != nil }) {
+	if slices.ContainsFunc(spec.Banks, Biased) {
 		steps = append(steps, "Its projections have biases, which a skipped slot does not receive.")
 	}
 	if slices.ContainsFunc(spec.Banks, func(b experts.Bank) bool { return b.Identity > 0 }) {
@@ -62,3 +66,6 @@ func activation(a experts.Activation) string {
 	}
 	return gate + " * " + up + ")" + limits
 }
+
+// Biased reports whether a bank's projections have biases.
+func Biased(b experts.Bank) bool { return len(b.Experts) > 0 && b.Experts[0].Down.Bias != nil }

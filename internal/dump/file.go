@@ -74,3 +74,9 @@ func read[T any](f *File, convert func(tensorfile.Tensor) ([]T, error), name, fo
 	}
 	return values, t.Shape, nil
 }
+
+// DType returns the type of a tensor, or "" if it is absent.
+func (f *File) DType(name string) string {
+	t, _ := f.Tensor(name)
+	return t.DType
+}

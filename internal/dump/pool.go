@@ -17,26 +17,30 @@ func Pool(routers []router.Router, kind int32) (router.Router, mask.Range) {
 	return routers[own], mask.Range{Lo: int32(lo), Hi: int32(lo + routers[own].Experts)}
 }
 
-// PlaceIDs checks that each id is -1 or in its token's pool. With local, the ids count from 0 within
-// their pool, and it renumbers them as the layer does.
-func (r *Run) PlaceIDs(routers []router.Router, local bool) error {
+// CheckIDs returns an error unless each id is -1 or in its token's pool. With local, ids count from 0 within their pool.
+func (r *Run) CheckIDs(routers []router.Router, local bool) error {
 	for i, id := range r.IDs {
-		if id == mask.Skip {
+		_, valid := Pool(routers, r.Type(i/r.Slots))
+		if local {
+			valid = mask.Range{Hi: valid.Hi - valid.Lo}
+		}
+		if id == mask.Skip || valid.ID(id) != mask.Skip {
 			continue
 		}
-		_, pool := Pool(routers, r.Type(i/r.Slots))
-		valid := pool
-		if local {
-			valid = mask.Range{Hi: pool.Hi - pool.Lo}
+		err := &mask.IDError{Token: i / r.Slots, Slot: i % r.Slots, ID: id, Valid: valid}
+		if id >= 0 && id < valid.Lo {
+			return fmt.Errorf("%w; if vision ids count from 0 within their pool, pass --pool-ids", err)
 		}
-		if valid.ID(id) == mask.Skip {
-			err := &mask.IDError{Token: i / r.Slots, Slot: i % r.Slots, ID: id, Valid: valid}
-			if !local && id >= 0 && id < pool.Lo {
-				return fmt.Errorf("%w; if vision ids count from 0 within their pool, pass --pool-ids", err)
-			}
-			return err
-		}
-		r.IDs[i] = pool.Lo + valid.ID(id)
+		return err
 	}
 	return nil
+}
+
+// JoinPools renumbers ids that count from 0 within their pool as the layer does.
+func (r *Run) JoinPools(routers []router.Router) {
+	for i, id := range r.IDs {
+		if _, pool := Pool(routers, r.Type(i/r.Slots)); id >= 0 {
+			r.IDs[i] += pool.Lo
+		}
+	}
 }

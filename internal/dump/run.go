@@ -1,9 +1,11 @@
 package dump
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/moe/moe/internal/tensorfile"
+	"github.com/moe/moe/router"
 )
 
 // Run is what went into a layer and what came out. Whatever is absent is nil.
@@ -61,29 +63,56 @@ func (f *File) Routing() (*Run, error) {
 	return &Run{Tokens: shape[0], Slots: shape[1], IDs: ids}, nil
 }
 
-// ReadIDs adds "ids" to a run.
-func (f *File) ReadIDs(r *Run) error {
-	ids, shape, err := read(f, tensorfile.Tensor.Int32s, "ids", fmt.Sprintf("[%d slots]", r.Tokens), r.Tokens, anySize)
-	if err != nil {
+// ReadSlots adds "ids" and "weights" to a run.
+func (f *File) ReadSlots(r *Run) error {
+	if err := f.readIDs(r); err != nil {
 		return err
 	}
-	if shape[1] == 0 {
-		return fmt.Errorf("%s: tensor \"ids\" has no slots", f.path)
+	return f.readWeights(r)
+}
+
+// ReadResult adds to a run whichever of "ids", "weights" and "output" the file has, which must be at least one.
+func (f *File) ReadResult(r *Run) error {
+	if !f.Has("ids") && !f.Has("weights") && !f.Has("output") {
+		return fmt.Errorf("%s has none of the tensors ids, weights and output (%s)", f.path, f.contents())
 	}
-	r.IDs, r.Slots = ids, shape[1]
-	return nil
-}
-
-// ReadWeights adds "weights" to a run whose Slots are known.
-func (f *File) ReadWeights(r *Run) (err error) {
-	r.Weights, _, err = read(f, tensorfile.Tensor.Float32s, "weights", fmt.Sprint([]int{r.Tokens, r.Slots}), r.Tokens, r.Slots)
+	var err error
+	if f.Has("ids") {
+		err = f.readIDs(r)
+	}
+	if f.Has("weights") && err == nil {
+		err = f.readWeights(r)
+	}
+	if f.Has("output") && err == nil {
+		r.Output, _, err = read(f, tensorfile.Tensor.Float32s, "output", fmt.Sprint([]int{r.Tokens, r.Hidden}), r.Tokens, r.Hidden)
+	}
 	return err
 }
 
-// ReadOutput adds "output" to a run.
-func (f *File) ReadOutput(r *Run) (err error) {
-	r.Output, _, err = read(f, tensorfile.Tensor.Float32s, "output", fmt.Sprint([]int{r.Tokens, r.Hidden}), r.Tokens, r.Hidden)
+func (f *File) readIDs(r *Run) (err error) {
+	r.IDs, err = readPerSlot(f, tensorfile.Tensor.Int32s, "ids", r)
 	return err
+}
+
+func (f *File) readWeights(r *Run) (err error) {
+	r.Weights, err = readPerSlot(f, tensorfile.Tensor.Float32s, "weights", r)
+	return err
+}
+
+// readPerSlot reads a [T, U] tensor. The first one sets the run's Slots.
+func readPerSlot[T any](f *File, convert func(tensorfile.Tensor) ([]T, error), name string, r *Run) ([]T, error) {
+	form := fmt.Sprintf("[%d slots]", r.Tokens)
+	if r.Slots > 0 {
+		form = fmt.Sprint([]int{r.Tokens, r.Slots})
+	}
+	values, shape, err := read(f, convert, name, form, r.Tokens, cmp.Or(r.Slots, anySize))
+	if err != nil {
+		return nil, err
+	}
+	if r.Slots = shape[1]; r.Slots < 1 || r.Slots > router.MaxTopK {
+		return nil, fmt.Errorf("%s: tensor %q has %d slots for each token, want 1 to %d", f.path, name, r.Slots, router.MaxTopK)
+	}
+	return values, nil
 }
 
 // WriteResult saves the output, ids and weights.

@@ -1,0 +1,132 @@
+package stats
+
+import (
+	"compress/gzip"
+	"encoding/csv"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/moe/moe/router"
+)
+
+// AnyPhase keeps every row of a trace.
+const AnyPhase = -1
+
+var declaration = regexp.MustCompile(`\bn_expert=(\d+)`)
+
+// IsTrace reports whether a file is named as a trace is.
+func IsTrace(path string) bool { return hasExtension(path, ".csv") || hasExtension(path, ".gz") }
+
+func hasExtension(path, extension string) bool {
+	return strings.EqualFold(filepath.Ext(path), extension)
+}
+
+// ReadTrace counts the rows of a CSV file, gzipped if its name ends in .gz, that has one row for each slot and
+// the columns layer and expert. Lines that start with # are comments, and one may declare n_expert=N.
+// Unless phase is [AnyPhase], only the rows with that value in the column phase count.
+func ReadTrace(path string, phase int) (_ *Counts, err error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, file.Close()) }()
+	var text io.Reader = file
+	if hasExtension(path, ".gz") {
+		if text, err = gzip.NewReader(file); err != nil {
+			return nil, fmt.Errorf("%s: %w", path, err)
+		}
+	}
+	t := trace{phase: phase}
+	if err := t.read(transform.NewReader(text, unicode.BOMOverride(transform.Nop))); err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return &t.Counts, nil
+}
+
+type trace struct {
+	Counts
+	phase   int
+	header  []string
+	columns []int // of layer, expert and, if it matters, phase
+}
+
+func (t *trace) read(text io.Reader) error {
+	rows := csv.NewReader(text)
+	rows.FieldsPerRecord, rows.LazyQuotes, rows.TrimLeadingSpace, rows.ReuseRecord = -1, true, true, true
+	for {
+		row, err := rows.Read()
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		switch {
+		case strings.HasPrefix(row[0], "#"):
+			err = t.readComment(strings.Join(row, ","))
+		case !slices.ContainsFunc(row, func(cell string) bool { return cell != "" }):
+		case t.header == nil:
+			err = t.readHeader(row)
+		default:
+			err = t.readSlot(row)
+		}
+		if err != nil {
+			line, _ := rows.FieldPos(0)
+			return fmt.Errorf("line %d: %w", line, err)
+		}
+	}
+}
+
+func (t *trace) readComment(comment string) (err error) {
+	if match := declaration.FindStringSubmatch(comment); match != nil {
+		if t.Declared, err = strconv.Atoi(match[1]); err != nil || t.Declared < 1 || t.Declared > router.MaxExperts {
+			return fmt.Errorf("n_expert is %s, want 1 to %d", match[1], router.MaxExperts)
+		}
+	}
+	return nil
+}
+
+func (t *trace) readHeader(row []string) error {
+	for _, name := range row {
+		t.header = append(t.header, strings.ToLower(strings.TrimSpace(name)))
+	}
+	needed := []string{"layer", "expert"}
+	if t.phase != AnyPhase {
+		needed = append(needed, "phase")
+	}
+	for _, name := range needed {
+		column := slices.Index(t.header, name)
+		if column < 0 || slices.Contains(t.header[column+1:], name) {
+			return fmt.Errorf("the header needs one comma-separated column %q, but is %.80q", name, strings.Join(row, ","))
+		}
+		t.columns = append(t.columns, column)
+	}
+	return nil
+}
+
+func (t *trace) readSlot(row []string) error {
+	if len(row) != len(t.header) {
+		return fmt.Errorf("it has %d fields, and the header has %d", len(row), len(t.header))
+	}
+	values := [3]int{2: AnyPhase}
+	for i, column := range t.columns {
+		var err error
+		if values[i], err = strconv.Atoi(strings.TrimSpace(row[column])); err != nil {
+			return fmt.Errorf("%s is %.40q, want a whole number", t.header[column], row[column])
+		}
+	}
+	if values[2] != t.phase {
+		return nil
+	}
+	return t.Add(values[0], values[1])
+}
