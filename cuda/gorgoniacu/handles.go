@@ -25,7 +25,7 @@ type handle interface {
 }
 
 // This fails to compile if one of cu's handles grows.
-var _ = [5 * unsafe.Sizeof(uintptr(0))]byte([unsafe.Sizeof(cu.CUContext{}) + unsafe.Sizeof(cu.Stream{}) +
-	unsafe.Sizeof(cu.Event{}) + unsafe.Sizeof(cu.Module{}) + unsafe.Sizeof(cu.Function{})]byte{})
+const _ = 5*unsafe.Sizeof(uintptr(0)) - unsafe.Sizeof(cu.CUContext{}) - unsafe.Sizeof(cu.Stream{}) -
+	unsafe.Sizeof(cu.Event{}) - unsafe.Sizeof(cu.Module{}) - unsafe.Sizeof(cu.Function{})
 
 func cast[To, From handle](h From) To { return *(*To)(unsafe.Pointer(&h)) }
