@@ -53,7 +53,8 @@ type rig struct {
 	Options
 	dev      *experts.Device
 	stream   *experts.Stream
-	path     string // the test's name within the suite, which seeds rng
+	spare    map[blockKind][]experts.Buffer // device memory that the stream's earlier cases are done with
+	path     string                         // the test's name within the suite, which seeds rng
 	rng      *rand.Rand
 	turn     int
 	failures int
@@ -67,8 +68,9 @@ func (r *rig) run(name string, test func(*rig)) {
 	path := r.path + "/" + name
 	seed := fnv.New64a()
 	_, _ = seed.Write([]byte(path))
+	rng := rand.New(rand.NewPCG(seed.Sum64(), 0))
 	passed := r.T.Run(name, func(t *testing.T) {
-		test(&rig{T: t, Options: r.Options, dev: r.dev, stream: r.stream, path: path, rng: rand.New(rand.NewPCG(seed.Sum64(), 0))})
+		test(&rig{T: t, Options: r.Options, dev: r.dev, stream: r.stream, spare: r.spare, path: path, rng: rng})
 	})
 	if !passed {
 		r.failures++
@@ -102,7 +104,14 @@ func (r *rig) families(name string, test func(*rig, experts.Type)) {
 func (r *rig) openStream() {
 	stream, err := r.dev.NewStream()
 	r.own(stream, err)
-	r.stream = stream
+	r.stream, r.spare = stream, map[blockKind][]experts.Buffer{}
+	r.Cleanup(func() {
+		for _, blocks := range r.spare {
+			for _, b := range blocks {
+				r.ok(b.Free())
+			}
+		}
+	})
 }
 
 // own takes the results of a call that opens something, and closes it when the test ends.
@@ -140,7 +149,7 @@ func cycle[T any](values []T, i int) T { return values[i%len(values)] }
 var errAny = errors.New("any error")
 
 // finish takes the result of an operation and waits for it. One of the two must give the error want:
-// nil, errAny or a [*mask.IDError].
+// nil, errAny, a [*mask.IDError] or a sentinel.
 func (r *rig) finish(err, want error) experts.Report {
 	r.Helper()
 	report, deferred := r.stream.Sync()
@@ -154,8 +163,10 @@ func (r *rig) finish(err, want error) experts.Report {
 		if got.Token != id.Token || got.Slot != id.Slot || got.ID != id.ID {
 			r.Errorf("got %q, want token %d, slot %d, id %d", got, id.Token, id.Slot, id.ID)
 		}
-	default:
+	case errors.Is(want, errAny):
 		require.Error(r, err, "a bad value went unreported")
+	default:
+		require.ErrorIs(r, err, want)
 	}
 	return report
 }

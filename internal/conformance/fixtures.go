@@ -89,12 +89,12 @@ func testFixtures(r *rig) {
 func (r *rig) openFixture(dir string) form {
 	var about struct {
 		Layer int    `json:"layer"`
-		Model string `json:"model"` // the first file of a GGUF checkpoint
+		File  string `json:"file"` // the first file of a GGUF checkpoint
 	}
 	text, err := os.ReadFile(filepath.Join(dir, "case.json"))
 	r.ok(err)
 	r.ok(json.Unmarshal(text, &about))
-	path := filepath.Join(dir, about.Model)
+	path := filepath.Join(dir, about.File)
 	checkpoint, err := models.Open(path, models.Options{})
 	r.own(checkpoint, err)
 	spec, err := checkpoint.Layer(about.Layer)

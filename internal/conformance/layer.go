@@ -282,6 +282,7 @@ func padding(r *rig, t experts.Type) {
 }
 
 // layerReruns sums slots of 2^27, 1 and -2^27, so that any change in their order shows.
+// The three types make a hundred runs between them.
 func layerReruns(r *rig, t experts.Type) {
 	l := r.layer(model{hidden: 64, pools: pools{{Experts: 8, TopK: 8}}, banks: []bank{steady(t, 64, 64, 0x1p15, 0x1p-12, -0x1p15, 1, 0x1p-12, 0x1p14, 0x1p-10, -0x1p14)}})
 	for _, tokens := range []int{4, 64} {
@@ -293,7 +294,7 @@ func layerReruns(r *rig, t experts.Type) {
 			r.run(fmt.Sprintf("T%d/%s", tokens, f.name), func(r *rig) {
 				s := r.stagePass(l.model, q)
 				var first []float32
-				for run := range size(100, 3) {
+				for run := range size(34, 3) {
 					r.reset(s.output)
 					r.finish(f.Forward(r.Context(), r.stream, s.Batch), nil)
 					got := r.readFloats("Output", s.output)

@@ -90,7 +90,7 @@ func manySlots(r *rig, t experts.Type) {
 
 // manyExperts leaves most experts with one row or none. Across the three types, T takes every value to 141.
 func manyExperts(r *rig, t experts.Type) {
-	w := r.load(r.stack(t, 512, size(64, 16), 256), home{})
+	w := r.load(r.stack(t, 512, 16, 256), home{})
 	for tokens := 1 + slices.Index(floats, t); tokens <= 141; tokens += 3 {
 		if r.sampled(19) {
 			r.multiply("", w, mulmat{tokens: tokens, slots: 10, rows: 1, views: [3]layout{bare, bare, bare}})

@@ -128,8 +128,3 @@ func (r *rig) checkProduct(w projection, c mulmat) []float32 {
 	}
 	return got
 }
-
-// reset gives a tensor's block its first contents again.
-func (r *rig) reset(x tensor) {
-	r.ok(r.stream.Copy(x.block, r.buffer(experts.WrapBytes(x.Type(), x.image, x.block.Len()))))
-}

@@ -203,7 +203,7 @@ func badRequests(tokens int) (requests []request) {
 	}
 	negative := slices.Clone(types)
 	negative[last] = -1
-	add(request{types: negative, bad: errAny})
+	add(request{types: negative, bad: experts.ErrTokenType})
 	return requests
 }
 

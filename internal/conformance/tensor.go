@@ -3,6 +3,7 @@ package conformance
 import (
 	"bytes"
 	"fmt"
+	"math/bits"
 	"slices"
 
 	"github.com/moe/moe/experts"
@@ -73,9 +74,38 @@ func (r *rig) onHost(src experts.Buffer, l layout) tensor {
 // onDevice lays out src, a dense host buffer, in the device's memory.
 func (r *rig) onDevice(src experts.Buffer, l layout) tensor {
 	x := r.onHost(src, l)
-	x.block = r.owned(r.stream.Upload(x.block))
+	if l == bare {
+		x.block = r.owned(r.stream.Upload(x.block))
+	} else {
+		x.block = r.block(x.Type(), x.block.Len())
+		r.reset(x)
+	}
 	x.Buffer = r.corner(x.block, l, src.Shape())
 	return x
+}
+
+// blockKind is the type and length of a block of device memory.
+type blockKind struct {
+	typ    experts.Type
+	length int
+}
+
+// block lends n elements of device memory until the test ends. Cases reuse it, since a GPU allocates slowly.
+func (r *rig) block(t experts.Type, n int) experts.Buffer {
+	kind := blockKind{t, 1 << bits.Len(uint(max(n, 1<<14)))}
+	var b experts.Buffer
+	if spare := r.spare[kind]; len(spare) > 0 {
+		b, r.spare[kind] = spare[0], spare[1:]
+	} else {
+		b = r.buffer(r.dev.Alloc(t, kind.length))
+	}
+	r.Cleanup(func() { r.spare[kind] = append(r.spare[kind], b) })
+	return r.buffer(b.Slice(0, 0, n))
+}
+
+// reset gives a tensor's block its first contents.
+func (r *rig) reset(x tensor) {
+	r.ok(r.stream.Copy(x.block, r.buffer(experts.WrapBytes(x.Type(), x.image, x.block.Len()))))
 }
 
 func (r *rig) corner(block experts.Buffer, l layout, shape []int) experts.Buffer {
@@ -129,10 +159,10 @@ func (r *rig) read(name string, x tensor) experts.Buffer {
 
 // untouched checks the bytes [from, to) of a block, which follow the given number of the view's rows.
 func (r *rig) untouched(name string, x tensor, data []byte, from, to, rows int) {
-	r.Helper()
 	if bytes.Equal(data[from:to], x.image[from:to]) {
 		return
 	}
+	r.Helper()
 	at, _ := differences(data[from:to], x.image[from:to])
 	element := x.Type().Bytes(1)
 	where := fmt.Sprintf("%d elements before its start", (to-from-at+element-1)/element)
@@ -145,7 +175,8 @@ func (r *rig) untouched(name string, x tensor, data []byte, from, to, rows int) 
 // unchanged fails if an operation wrote to one of its inputs.
 func (r *rig) unchanged(name string, x tensor) {
 	r.Helper()
-	if at, n := differences(r.bytes(r.buffer(r.stream.Download(x.block))), x.image); n > 0 {
+	if now := r.bytes(r.buffer(r.stream.Download(x.block))); !bytes.Equal(now, x.image) {
+		at, n := differences(now, x.image)
 		r.Fatalf("the input %s %v changed in %d bytes, first at byte %d of its block", name, x.Buffer, n, at)
 	}
 }

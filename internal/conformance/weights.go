@@ -50,14 +50,15 @@ func (w stack) apply(e int, x []float64) []float64 {
 
 func dot(w []float32, x []float64) float64 {
 	var a, b, c, d float64 // four sums, which the processor runs side by side
-	for ; len(w) >= 4 && len(x) >= 4; w, x = w[4:], x[4:] {
-		a += float64(w[0]) * x[0]
-		b += float64(w[1]) * x[1]
-		c += float64(w[2]) * x[2]
-		d += float64(w[3]) * x[3]
+	i, x := 0, x[:len(w)]
+	for ; i < len(w)-3; i += 4 {
+		a += float64(w[i]) * x[i]
+		b += float64(w[i+1]) * x[i+1]
+		c += float64(w[i+2]) * x[i+2]
+		d += float64(w[i+3]) * x[i+3]
 	}
-	for i, v := range w {
-		a += float64(v) * x[i]
+	for ; i < len(w); i++ {
+		a += float64(w[i]) * x[i]
 	}
 	return a + b + c + d
 }
