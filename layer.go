@@ -28,6 +28,7 @@ type Layer struct {
 	hidden, topK int
 	ids, widest  int // of all pools, and of the largest
 	banks        []bank
+	chunkBytes   int // bounds the temporaries that the experts of the composed form take in one call
 
 	life    sync.RWMutex // held for reading during every call
 	forward form         // nil once closed
@@ -61,7 +62,7 @@ func load(dev *experts.Device, spec experts.Spec, build func(*Layer, experts.Spe
 	if err := spec.Validate(); err != nil {
 		return nil, err
 	}
-	l := &Layer{device: dev, hidden: spec.Hidden, topK: spec.Routers[0].TopK}
+	l := &Layer{device: dev, hidden: spec.Hidden, topK: spec.Routers[0].TopK, chunkBytes: 64 << 20}
 	if dev == nil {
 		if l.device, err = cpu.Open(cpu.Options{}); err != nil {
 			return nil, err

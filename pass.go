@@ -11,9 +11,6 @@ import (
 	"github.com/moe/moe/router"
 )
 
-// chunkBytes bounds the temporaries that the experts of a composed layer take in one call.
-const chunkBytes = 64 << 20
-
 // pass is one call of a composed layer. Its temporaries hold one chunk of tokens.
 type pass struct {
 	call
@@ -69,7 +66,7 @@ func (p *pass) reserve(tokens, slots int) int {
 			inner, outer = max(inner, slots*b.projections.width), slots*p.hidden
 		}
 	}
-	chunk := min(tokens, max(1, chunkBytes/experts.F32.Bytes(2*inner+outer+p.hidden+slots)))
+	chunk := min(tokens, max(1, p.chunkBytes/experts.F32.Bytes(2*inner+outer+p.hidden+slots)))
 	p.gates, p.ups = p.alloc(experts.F32, chunk*inner), p.alloc(experts.F32, chunk*inner)
 	p.rows, p.local = p.alloc(experts.F32, chunk*outer), p.alloc(experts.I32, chunk*slots)
 	p.total = p.alloc(experts.F32, chunk, p.hidden)

@@ -1,0 +1,42 @@
+package moe
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/models"
+)
+
+// FirstLayer stands for a checkpoint's first MoE layer.
+const FirstLayer = -1
+
+// Open loads one layer of a checkpoint, which is a folder or a GGUF file, as [New] does. The layer keeps
+// the checkpoint's files mapped until it is closed.
+func Open(dev *experts.Device, path string, layer int) (*Layer, error) {
+	model, err := models.Open(path, models.Options{})
+	if err != nil {
+		return nil, err
+	}
+	l, err := loadFrom(dev, model, layer)
+	if err != nil {
+		return nil, errors.Join(err, model.Close())
+	}
+	l.owned = append(closers{model}, l.owned...)
+	return l, nil
+}
+
+func loadFrom(dev *experts.Device, model *models.Model, layer int) (*Layer, error) {
+	if layer == FirstLayer {
+		layers := model.Layers()
+		if len(layers) == 0 {
+			return nil, fmt.Errorf("this %s checkpoint has no MoE layer", model.Family())
+		}
+		layer = layers[0]
+	}
+	spec, err := model.Layer(layer)
+	if err != nil {
+		return nil, err
+	}
+	return New(dev, spec)
+}
