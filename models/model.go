@@ -157,15 +157,16 @@ func spans(numbers []int) string {
 		return "none"
 	}
 	var parts []string
-	for first, last := 0, 0; first < len(numbers); first = last + 1 {
-		for last = first; last+1 < len(numbers) && numbers[last+1] == numbers[last]+1; {
+	for first := 0; first < len(numbers); {
+		last := first
+		for last+1 < len(numbers) && numbers[last+1] == numbers[last]+1 {
 			last++
 		}
 		part := strconv.Itoa(numbers[first])
 		if last > first {
 			part += "-" + strconv.Itoa(numbers[last])
 		}
-		parts = append(parts, part)
+		parts, first = append(parts, part), last+1
 	}
 	return strings.Join(parts, ", ")
 }
