@@ -82,5 +82,16 @@ func execute(ctx context.Context, args []string, c console) int {
 // note writes a line to standard error, which has nowhere to report a failure of its own.
 func (c console) note(format string, args ...any) { _, _ = fmt.Fprintf(c.err, format+"\n", args...) }
 
+// sparing refuses an output that would replace one of the inputs.
+func sparing(output string, inputs ...string) error {
+	target, _ := os.Stat(output)
+	for _, input := range inputs {
+		if source, _ := os.Stat(input); os.SameFile(target, source) {
+			return fmt.Errorf("--output would replace the input %s", input)
+		}
+	}
+	return nil
+}
+
 // closing adds the error of closing c to a function's own.
 func closing(err *error, c io.Closer) { *err = errors.Join(*err, c.Close()) }

@@ -25,6 +25,8 @@ Example:
   moe mulmat testdata/mulmat/f16_repeats.gguf --output out.safetensors`
 }
 
+func (cmd *mulmatCommand) Validate() error { return sparing(cmd.Output, cmd.Case) }
+
 func (cmd *mulmatCommand) Run(c console) (err error) {
 	file, err := dump.Open(cmd.Case)
 	if err != nil {

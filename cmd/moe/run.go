@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -28,7 +29,9 @@ Examples:
   moe run MODEL --top-k 4 --min-share 0.3 --min-slots 2 --ban 0,7`
 }
 
-func (cmd *runCommand) Validate() error { return cmd.passFlags.validate() }
+func (cmd *runCommand) Validate() error {
+	return cmp.Or(cmd.validate(), sparing(cmd.Output, cmd.Input, cmd.Model))
+}
 
 func (cmd *runCommand) Run(ctx context.Context, c console) error {
 	p, err := cmd.run(ctx, c, cmd.Model, runTokens)

@@ -16,7 +16,7 @@ import (
 
 // drawLayers puts a heat map of the loads above the curves of their concentration.
 func (r *Report) drawLayers(c draw.Canvas, title string) error {
-	const keyWidth = 0.9 * vg.Inch
+	const keyWidth = 1.2 * vg.Inch
 	split := (c.Max.Y - c.Min.Y) * 0.36
 	top := draw.Crop(c, 0, 0, split+margin, 0)
 	heat, key, err := r.heatMap(title)
@@ -63,6 +63,7 @@ func (r *Report) heatMap(title string) (heat, key *plot.Plot, err error) {
 	paint := func(p *plot.Plot, g plotter.GridXYZ) {
 		h := plotter.NewHeatMap(g, colors)
 		h.Min, h.Max = 0, most
+		_, h.Rasterized = g.(ramp) // as cells, it would show seams
 		p.Add(h)
 	}
 

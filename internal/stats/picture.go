@@ -10,7 +10,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/google/renameio/v2/maybe"
+	"github.com/moby/sys/atomicwriter"
 	"gonum.org/v1/plot"
 	"gonum.org/v1/plot/plotter"
 	"gonum.org/v1/plot/vg"
@@ -63,13 +63,16 @@ func (r *Report) Draw(path, title string) error {
 	if _, err := canvas.WriteTo(&data); err != nil {
 		return err
 	}
-	return maybe.WriteFile(path, data.Bytes(), 0o666)
+	if err := atomicwriter.WriteFile(path, data.Bytes(), 0o644); err != nil {
+		return fmt.Errorf("writing %s: %w", path, err)
+	}
+	return nil
 }
 
 func newPlot(title, x, y string) *plot.Plot {
 	p := plot.New()
 	p.Title.Text, p.X.Label.Text, p.Y.Label.Text = title, x, y
-	p.Title.Padding = vg.Points(8)
+	p.Title.Padding, p.Legend.Padding = vg.Points(8), vg.Points(3)
 	for _, style := range []*draw.TextStyle{&p.Title.TextStyle, &p.Legend.TextStyle, &p.X.Label.TextStyle, &p.Y.Label.TextStyle, &p.X.Tick.Label, &p.Y.Tick.Label} {
 		style.Font.Variant = "Sans"
 	}
@@ -119,7 +122,7 @@ func (r *Report) drawBars(c draw.Canvas, title string) error {
 		p.Legend.Add(fmt.Sprintf("%s: skew %.2f, entropy %.2f of %.2f bits", bank.Name, bank.Skew, bank.Entropy, bank.EvenEntropy), bars)
 	}
 	p.Legend.Add("even load", even)
-	headroom := 1 + 0.08*float64(len(l.Banks)+1) // for the legend
+	headroom := 1 + 0.09*float64(len(l.Banks)+1) // for the legend
 	p.Y.Min, p.Y.Max = 0, headroom*float64(max(slices.Max(l.Load), 1))
 	p.Draw(c)
 	return nil

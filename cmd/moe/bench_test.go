@@ -1,0 +1,43 @@
+package main
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/moe/moe/internal/bench"
+)
+
+func TestBench(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, device string) {
+		run := func(args ...string) string {
+			return succeed(t, append([]string{"bench", "--device", device, "--cache-kib", "8"}, args...)...)
+		}
+		const shape = "64x32x8x2"
+		assert.Regexp(t, `^moe,64x32x8x2,f16,1,\d+\.\d\nmoe,64x32x8x2,f16,20,\d+\.\d\n$`, run("--shape", shape, "--type", "F16", "--tokens", "1,20", "--csv"))
+		assert.Regexp(t, `^moe,64x32x8x2/mulmat,bf16,9,\d+\.\d\nclear,64x32x8x2/mulmat,bf16,9,\d+\.\d\n$`, run("--shape", shape, "--tokens", "9", "--op", "mulmat", "--masked", "1", "--csv"))
+		assert.Regexp(t, `µs +GB/s +TFLOP/s +path +error\n64x32x8x2 +f32 +9 .* `+device+`\S* +\d\.\de[-+]\d+\n$`, run("--shape", shape, "--type", "f32", "--tokens", "9"))
+
+		rows := decode[benchReport](t, run("--shape", shape, "--tokens", "64", "--masked", "0.5", "--json")).Rows
+		require.Len(t, rows, 1)
+		assert.InDelta(t, 4*3*64*32*2, rows[0].TouchedBytes, 1e-6)
+
+		rows = decode[benchReport](t, run(ernieVL, "--layer", "1", "--tokens", "1", "--json")).Rows
+		require.Len(t, rows, 1)
+		assert.Equal(t, "ernie4_5_vl_moe", rows[0].Shape)
+		assert.InDelta(t, (2*64+128)*3*96*2, rows[0].TouchedBytes, 1e-6, "two text experts and the shared one")
+	})
+}
+
+func TestBenchRefusesWhatCannotFit(t *testing.T) {
+	refuse(t, statusFailure, "it needs", "bench", "--device", "cpu", "--shape", "2048x2048x4x2", "--tokens", "2000000000")
+}
+
+func TestBenchFailsOnAMismatchAndWithholdsItsTime(t *testing.T) {
+	wrong := bench.Row{Shape: "qwen3", Tokens: 8, Mismatch: "row 2 is NaN"}
+	r := &benchReport{Op: "layer", Rows: []bench.Row{{}, wrong}}
+	assert.Empty(t, r.csvLines(wrong))
+	assert.Contains(t, r.tableLines(wrong), "MISMATCH: row 2 is NaN")
+	assert.EqualError(t, r.mismatch(), "1 of 2 results differ from the reference; first qwen3 at 8 tokens: row 2 is NaN")
+}

@@ -1,0 +1,218 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/moe/moe/internal/gputest"
+	"github.com/moe/moe/internal/tensorfile"
+)
+
+const (
+	ernieVL  = "../../testdata/models/ernie4_5_vl_moe"
+	longcat  = "../../testdata/models/longcat_flash"
+	mixtral  = "../../testdata/models/mixtral"
+	products = "../../testdata/mulmat/f16_repeats.gguf"
+)
+
+func fixture(name string) string { return filepath.Join("../../testdata/models", name) }
+
+func caseOf(model string) string { return filepath.Join(model, "case.safetensors") }
+
+type outcome struct {
+	status   int
+	out, err string
+}
+
+func invoke(t *testing.T, args ...string) outcome {
+	t.Helper()
+	var out, err bytes.Buffer
+	status := execute(t.Context(), args, console{&out, &err})
+	return outcome{status, out.String(), err.String()}
+}
+
+// succeed returns what a command prints.
+func succeed(t *testing.T, args ...string) string {
+	t.Helper()
+	o := invoke(t, args...)
+	require.Zero(t, o.status, "%v: %s", args, o.err)
+	return o.out
+}
+
+// refuse expects a status, no results, and one line that names the cause.
+func refuse(t *testing.T, status int, cause string, args ...string) {
+	t.Helper()
+	o := invoke(t, args...)
+	assert.Equal(t, status, o.status, "%v", args)
+	assert.Empty(t, o.out, "%v", args)
+	assert.Contains(t, o.err, cause, "%v", args)
+	assert.Equal(t, 1, strings.Count(o.err, "\n"), "%v: %s", args, o.err)
+}
+
+func decode[T any](t *testing.T, text string) (value T) {
+	t.Helper()
+	require.NoError(t, json.Unmarshal([]byte(text), &value), text)
+	return value
+}
+
+// onEachDevice skips cuda where there is no GPU.
+func onEachDevice(t *testing.T, test func(t *testing.T, device string)) {
+	for _, device := range []string{"reference", "cpu", "cuda"} {
+		t.Run(device, func(t *testing.T) {
+			if device == "cuda" {
+				gputest.Driver(t)
+			}
+			test(t, device)
+		})
+	}
+}
+
+// tensors is the contents of a file.
+type tensors map[string]tensorfile.Tensor
+
+func readTensors(t *testing.T, path string) tensors {
+	t.Helper()
+	file, err := tensorfile.Open(path)
+	require.NoError(t, err)
+	all := tensors{}
+	for _, name := range file.Names() {
+		tensor, err := file.Tensor(name)
+		require.NoError(t, err)
+		tensor.Data = bytes.Clone(tensor.Data)
+		all[name] = tensor
+	}
+	require.NoError(t, file.Close())
+	return all
+}
+
+func (all tensors) floats(t *testing.T, name string) []float32 {
+	t.Helper()
+	values, err := all[name].Float32s()
+	require.NoError(t, err)
+	return values
+}
+
+func (all tensors) ints(t *testing.T, name string) []int32 {
+	t.Helper()
+	values, err := all[name].Int32s()
+	require.NoError(t, err)
+	return values
+}
+
+func (all tensors) setFloats(name string, values []float32) {
+	all[name] = tensorfile.FromFloat32s(name, values, all[name].Shape...)
+}
+
+func (all tensors) setInts(name string, values []int32) {
+	all[name] = tensorfile.FromInt32s(name, values, all[name].Shape...)
+}
+
+// save writes the tensors but for those named.
+func (all tensors) save(t *testing.T, without ...string) string {
+	t.Helper()
+	var list []tensorfile.Tensor
+	for name, tensor := range all {
+		if !slices.Contains(without, name) {
+			list = append(list, tensor)
+		}
+	}
+	path := scratch(t, "in.safetensors")
+	require.NoError(t, tensorfile.Write(path, list...))
+	return path
+}
+
+func scratch(t *testing.T, name string) string { return filepath.Join(t.TempDir(), name) }
+
+func writeFile(t *testing.T, name, text string) string {
+	t.Helper()
+	path := scratch(t, name)
+	require.NoError(t, os.WriteFile(path, []byte(text), 0o600))
+	return path
+}
+
+func TestEveryCommandHasHelpWithAnExample(t *testing.T) {
+	assert.Contains(t, succeed(t, "--help"), "moe run testdata/models/ernie4_5_vl_moe")
+	for _, command := range []string{"run", "mulmat", "bench", "inspect", "check", "stats"} {
+		_, example, _ := strings.Cut(succeed(t, command, "--help"), "Example")
+		assert.Contains(t, example, "moe "+command+" ", command)
+	}
+}
+
+func TestWrongUsageExitsWithTwo(t *testing.T) {
+	for line, cause := range map[string]string{
+		"":                                      "expected one of",
+		"fly":                                   "fly",
+		"run":                                   "<model>",
+		"run M --frobnicate":                    "--frobnicate",
+		"run M --device tpu":                    "tpu",
+		"run M --layer -1":                      "--layer",
+		"run M --threads -2":                    "--threads",
+		"run M --replay":                        "--input",
+		"run M --keep attention_mask":           "--input",
+		"run M --input I --seed 3":              "--seed",
+		"run M --input I --pool-ids":            "--replay",
+		"run M --input I --replay --top-k 2":    "--top-k",
+		"run M --top-k 0":                       "--top-k",
+		"run M --min-share NaN":                 "--min-share",
+		"run M --min-slots 2":                   "--min-share",
+		"mulmat C":                              "--output",
+		"bench":                                 "--shape",
+		"bench M --shape qwen3":                 "either",
+		"bench M --type f32":                    "--type",
+		"bench --shape qwen":                    "longcat-lite",
+		"bench --shape qwen3 --type i32":        "i32",
+		"bench --shape qwen3 --type q9":         "q9",
+		"bench --shape qwen3 --tokens 1,0":      "--tokens",
+		"bench --shape qwen3 --masked 1.5":      "--masked",
+		"bench --shape qwen3 --layer 1":         "--layer",
+		"bench --shape qwen3 --csv --json":      "--csv",
+		"check M":                               "<case>",
+		"check M C --tie -1":                    "--tie",
+		"stats S --plot load.gif":               ".png",
+		"stats S --phase decode":                "trace",
+		"stats S --experts 4 --model M":         "--experts",
+		"stats " + mixtral + " --experts 4":     "file of ids",
+		"stats " + caseOf(mixtral) + " --ban 1": "checkpoint",
+
+		"run " + mixtral + " --device cpu --portable": "--portable",
+	} {
+		refuse(t, statusUsage, cause, strings.Fields(line)...)
+	}
+}
+
+func TestOutputNeverReplacesAnInput(t *testing.T) {
+	in := readTensors(t, caseOf(mixtral)).save(t)
+	refuse(t, statusUsage, "would replace", "run", mixtral, "--input", in, "--output", in)
+	refuse(t, statusUsage, "would replace", "mulmat", in, "--output", in)
+}
+
+func TestAutoSaysWhichDeviceItTookAndCUDANeverFallsBack(t *testing.T) {
+	auto := invoke(t, "run", mixtral, "--json")
+	require.Zero(t, auto.status, auto.err)
+	device := decode[runReport](t, auto.out).Device
+	assert.Contains(t, auto.err, "using "+device+", as ")
+	if strings.HasPrefix(device, "cpu") {
+		assert.Contains(t, auto.err, "no GPU is usable: ")
+		refuse(t, statusFailure, "--device cuda: ", "run", mixtral, "--device", "cuda")
+	}
+	chosen := invoke(t, "run", mixtral, "--device", "cpu", "--threads", "3")
+	assert.Empty(t, chosen.err)
+	assert.Contains(t, chosen.out, "3 threads")
+}
+
+func TestNamesFromFilesStayText(t *testing.T) {
+	hostile := tensors{"x": tensorfile.FromInt32s("a\x1b[2J\rb\u202e", []int32{1}, 1)}
+	refuse(t, statusFailure, `a\x1b[2J\rb\u202e`, "run", mixtral, "--input", hostile.save(t))
+
+	var p page
+	p.row("a\tb\n", "µ")
+	assert.Equal(t, `a\tb\n`+"\tµ\n", p.text.String())
+}
