@@ -5,6 +5,7 @@ package half
 import (
 	"encoding/binary"
 	"math"
+	"sync"
 
 	"github.com/x448/float16"
 )
@@ -31,10 +32,20 @@ func EncodeBF16(dst []byte, src []float32) {
 
 // DecodeF16 fills dst from the first 2·len(dst) bytes of src.
 func DecodeF16(dst []float32, src []byte) {
+	values := f16Values()
 	for i := range dst {
-		dst[i] = float16.Frombits(binary.LittleEndian.Uint16(src[2*i:])).Float32()
+		dst[i] = values[binary.LittleEndian.Uint16(src[2*i:])]
 	}
 }
+
+// f16Values spares each weight a call and its branches.
+var f16Values = sync.OnceValue(func() *[1 << 16]float32 {
+	var values [1 << 16]float32
+	for bits := range values {
+		values[bits] = float16.Frombits(uint16(bits)).Float32()
+	}
+	return &values
+})
 
 // EncodeF16 writes src to the first 2·len(src) bytes of dst.
 func EncodeF16(dst []byte, src []float32) {
