@@ -69,7 +69,7 @@ func (r *rig) run(name string, test func(*rig)) {
 	seed := fnv.New64a()
 	_, _ = seed.Write([]byte(path))
 	rng := rand.New(rand.NewPCG(seed.Sum64(), 0))
-	passed := r.T.Run(name, func(t *testing.T) {
+	passed := r.Run(name, func(t *testing.T) {
 		test(&rig{T: t, Options: r.Options, dev: r.dev, stream: r.stream, spare: r.spare, path: path, rng: rng})
 	})
 	if !passed {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"testing"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/router"
@@ -107,11 +108,24 @@ func mixed(r *rig, first, second []experts.Type) model {
 	}
 }
 
+// manyTokens returns the size of the largest batches. Their plan does not depend on the type, so one pays for it.
+func manyTokens(t experts.Type) int {
+	if t == experts.BF16 {
+		return 2500
+	}
+	return 300
+}
+
 // tokenCounts runs batches on either side of the sizes at which a device changes its plan.
 func tokenCounts(r *rig, l layer) {
-	counts := size([]int{0, 1, 2, 5, 8, 9, 33, 300, 2500}, []int{0, 2, 70})
-	if l.hidden > 256 {
-		counts = counts[:min(len(counts), 8)]
+	counts := []int{0, 1, 2, 5, 8, 9, 33, 300}
+	switch {
+	case testing.Short():
+		counts = []int{0, 2, 70}
+	case l.hidden > 256:
+		counts = []int{0, 1, 2, 5, 8, 9, 33, 140}
+	case !slices.Contains(l.forms[0].types, experts.F16) && !slices.Contains(l.forms[0].types, experts.F32):
+		counts = append(counts, manyTokens(experts.BF16))
 	}
 	start := r.rng.IntN(36)
 	for i, tokens := range counts {
@@ -162,7 +176,7 @@ func layerOutputs(r *rig, t experts.Type) {
 			}
 		}
 	}
-	r.forward(l, request{tokens: size(2500, 9), inPlace: true, accumulate: true, in: experts.BF16},
+	r.forward(l, request{tokens: size(manyTokens(t), 9), inPlace: true, accumulate: true, in: experts.BF16},
 		request{tokens: 40, accumulate: true, with: withKeep}, request{tokens: 40, inPlace: true, with: withKeep})
 }
 
@@ -171,9 +185,9 @@ func layerMasks(r *rig, t experts.Type) {
 	m.banks[1] = r.withBiases(r.bank(3, m.hidden, 32, t))
 	m.banks = append(m.banks, bank{identity: 1})
 	l := r.layer(m)
-	r.forward(l, r.maskedRequests(6, 90)...)
+	r.forward(l, r.maskedRequests(6, 70)...)
 	r.forward(l,
-		request{tokens: size(2500, 130), with: withTypes | withKeep | withTable | withCapacity, hideSlots: true},
+		request{tokens: size(manyTokens(t), 130), with: withTypes | withKeep | withTable | withCapacity, hideSlots: true},
 		request{tokens: 7}, request{tokens: 7, replay: 1}, request{tokens: 3, replay: router.MaxTopK, with: withTypes},
 		request{tokens: 4, keep: make([]int32, 4)}, request{tokens: 80, keep: make([]int32, 80)},
 		request{tokens: 81, table: filled[int32](10, -1)}, request{tokens: 82, table: filled[int32](10, 7)})

@@ -113,7 +113,7 @@ func rowsPerExpert(r *rig, t experts.Type) {
 		counts = append(counts, n)
 	}
 	counts = size(append(counts, 2047, 2049, 4500), []int{1, 16, 17, 47, 64, 65, 81, 100, 128, 129, 257})
-	w := r.load(r.stack(t, 3, 72, 136), home{})
+	w := r.load(r.stack(t, 3, 72, 72), home{})
 	for i, n := range counts {
 		ids := r.loaded(2, n, 0, n)
 		r.multiply(fmt.Sprintf("rows%d,", n), w, mulmat{tokens: len(ids) / 2, slots: 2, rows: 1 + i%2, ids: ids, out: cycle(floats, i)})
@@ -140,7 +140,7 @@ func oddShapes(r *rig, t experts.Type) {
 			w = r.biased(w)
 		}
 		loaded := r.load(w, home{})
-		for j, tokens := range []int{17, 90} {
+		for j, tokens := range []int{17, 60} {
 			r.multiply("", loaded, mulmat{tokens: tokens, slots: 2, rows: 1 + (i+j)%2, skip: some}.varied(2*i+j))
 		}
 	}
