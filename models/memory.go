@@ -83,37 +83,32 @@ func (b *Block) matrix(t tensorfile.Tensor, w window) experts.Matrix {
 	return experts.Matrix{Weights: buffer}
 }
 
-const tile = 64
-
 // gather copies a window into a dense matrix, a band of rows on each goroutine.
 func gather[T uint16 | uint32](data []byte, w window) []byte {
+	const bandRows = 256
 	size := int(unsafe.Sizeof(T(0)))
 	src := unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(data))), len(data)/size)
 	dst := make([]T, w.rows*w.cols)
 	var bands sync.WaitGroup
-	for top := 0; top < w.rows; top += tile {
-		band := window{w.start + top*w.rowStep, min(tile, w.rows-top), w.cols, w.rowStep, w.colStep}
+	for top := 0; top < w.rows; top += bandRows {
+		band := window{w.start + top*w.rowStep, min(bandRows, w.rows-top), w.cols, w.rowStep, w.colStep}
 		bands.Go(func() { gatherBand(dst[top*w.cols:], src, band) })
 	}
 	bands.Wait()
 	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(dst))), len(dst)*size)
 }
 
-// gatherBand turns each tile in a small buffer, so that both matrices are walked in whole cache lines.
-// Their pitches are often powers of two, which would put all of a column in one cache set.
+// gatherBand takes a few columns at a time, so that each cache line of the source serves all the rows
+// that it holds while it is still cached.
 func gatherBand[T any](dst, src []T, w window) {
-	var turned [tile][tile]T
-	rows := turned[:w.rows]
-	for left := 0; left < w.cols; left += tile {
-		width := min(tile, w.cols-left)
-		for j := range width {
-			column := src[w.start+(left+j)*w.colStep:]
-			for i := range rows {
-				rows[i][j] = column[i*w.rowStep]
+	const tileCols = 32
+	for left := 0; left < w.cols; left += tileCols {
+		for i := range w.rows {
+			row, at := dst[i*w.cols+left:][:min(tileCols, w.cols-left)], w.start+i*w.rowStep+left*w.colStep
+			for j := range row {
+				row[j] = src[at]
+				at += w.colStep
 			}
-		}
-		for i := range rows {
-			copy(dst[i*w.cols+left:], rows[i][:width])
 		}
 	}
 }

@@ -230,6 +230,29 @@ func TestDescribingALayerCopiesNoExpert(t *testing.T) {
 	assert.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(4*hidden*width), "the size of one matrix")
 }
 
+func TestInputMajorMatricesOfManyTilesAreTransposed(t *testing.T) {
+	const hidden, width = 300, 270
+	const block = "model.language_model.layers.1.mlp."
+	c := copyOf(t, "qwen3_vl_moe_published")
+	c.set(fmt.Sprintf(`"hidden_size": %d, "moe_intermediate_size": %d, "num_experts": 2`, hidden, width))
+	positions := make([]float32, 2*hidden*2*width)
+	for i := range positions {
+		positions[i] = float32(i)
+	}
+	c.save("model.safetensors", tensors{
+		block + "gate.weight": zeros(2, hidden), block + "experts.down_proj": zeros(2, width, hidden),
+		block + "experts.gate_up_proj": tensorfile.FromFloat32s("", positions, 2, hidden, 2*width),
+	})
+	var want []float32
+	for output := range width {
+		for input := range hidden {
+			want = append(want, float32((hidden+input)*2*width+width+output))
+		}
+	}
+	up := must[experts.Spec](t)(c.spec()).Banks[0].Experts[1].Up.Weights
+	assert.True(t, slices.Equal(want, must[[]float32](t)(up.Float32s())))
+}
+
 func TestWeightsAreClosedWithTheirModel(t *testing.T) {
 	for _, fixture := range []string{"mixtral", "gpt_oss", "gguf_olmoe"} {
 		c := copyOf(t, fixture)
