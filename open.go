@@ -3,12 +3,13 @@ package moe
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/models"
 )
 
-// FirstLayer stands for a checkpoint's first MoE layer.
+// FirstLayer stands for a checkpoint's first MoE layer that is on disk.
 const FirstLayer = -1
 
 // Open loads one layer of a checkpoint, which is a folder or a GGUF file, as [New] does. The layer keeps
@@ -28,7 +29,7 @@ func Open(dev *experts.Device, path string, layer int) (*Layer, error) {
 
 func loadFrom(dev *experts.Device, model *models.Model, layer int) (*Layer, error) {
 	if layer == FirstLayer {
-		layers := model.Layers()
+		layers := slices.Concat(model.Present(), model.Layers()) // with none on disk, loading says what is missing
 		if len(layers) == 0 {
 			return nil, fmt.Errorf("this %s checkpoint has no MoE layer", model.Family())
 		}

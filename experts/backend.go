@@ -20,7 +20,7 @@ type Backend interface {
 	// Host reports whether the back end computes in host memory, and so takes wrapped slices.
 	Host() bool
 	Alloc(bytes int) (Memory, error)
-	// LoadWeights loads one projection of a bank: at least one matrix, all of one shape and type.
+	// LoadWeights loads one projection of a bank: at least one matrix, all of one shape, type and Block.
 	LoadWeights(matrices []Matrix) (io.Closer, error)
 	// LoadRouters loads the routers of consecutive pools. It keeps none of their slices.
 	LoadRouters(routers []router.Router) (io.Closer, error)

@@ -11,6 +11,7 @@ const maxRank = 3
 
 // Buffer is a view of memory on the host or on a device: a type, up to three dimensions, and strides.
 // The last axis is contiguous. Buffers are small values; copies and views share the memory.
+// For a quantized type, shape and strides count weights, and rows are whole blocks.
 // The zero Buffer stands for an optional argument that is left out.
 type Buffer struct {
 	memory Memory
@@ -63,11 +64,14 @@ func dense(t Type, shape []int) (Buffer, error) {
 	size := 1
 	for axis := b.rank - 1; axis >= 0; axis-- {
 		n := shape[axis]
-		if n < 0 || n > math.MaxInt32 || n > math.MaxInt/t.Bytes(size) {
+		if n < 0 || n > math.MaxInt32 || n > math.MaxInt/4/size { // no element takes over 4 bytes
 			return Buffer{}, fmt.Errorf("%v has a dimension that is negative or too large", b)
 		}
 		b.stride[axis] = size
 		size *= max(n, 1)
+	}
+	if err := t.whole(shape[b.rank-1]); err != nil {
+		return Buffer{}, fmt.Errorf("the rows of %v: %w", b, err)
 	}
 	return b, nil
 }
@@ -128,6 +132,9 @@ func (b Buffer) String() string {
 func (b Buffer) Slice(axis, lo, hi int) (Buffer, error) {
 	if axis < 0 || axis >= b.rank || lo < 0 || hi < lo || hi > b.shape[axis] {
 		return Buffer{}, fmt.Errorf("%v has no positions [%d, %d) on axis %d", b, lo, hi, axis)
+	}
+	if block := b.typ.Block(); axis == b.rank-1 && (lo%block != 0 || hi%block != 0) {
+		return Buffer{}, fmt.Errorf("positions [%d, %d) cut the blocks of %v, which hold %d values", lo, hi, b, block)
 	}
 	b.shape[axis] = hi - lo
 	if b.Len() > 0 {

@@ -127,7 +127,7 @@ func (w *Weights) Close() error {
 	return w.close()
 }
 
-// LoadWeights loads one matrix for each expert, all of one shape and type.
+// LoadWeights loads one matrix for each expert, all of one shape, type and Block.
 func (d *Device) LoadWeights(matrices []Matrix) (*Weights, error) {
 	if err := d.enter(); err != nil {
 		return nil, err
@@ -138,7 +138,7 @@ func (d *Device) LoadWeights(matrices []Matrix) (*Weights, error) {
 	}
 	first := matrices[0].Weights
 	for id, m := range matrices {
-		if err := errors.Join(m.validate(first.Type(), first.Dim(0), first.Dim(1)), d.canLoad(m)); err != nil {
+		if err := errors.Join(m.validate(matrices[0], first.Dim(0), first.Dim(1)), d.canLoad(m)); err != nil {
 			return nil, fmt.Errorf("expert %d: %w", id, err)
 		}
 	}

@@ -43,7 +43,7 @@ func WrapBytes(t Type, data []byte, shape ...int) (Buffer, error) {
 	return b, err
 }
 
-// Encode returns a new host buffer that holds values, rounded to a floating-point type.
+// Encode returns a new host buffer that holds values, rounded or quantized as by [Type.Encode].
 func Encode(t Type, values []float32, shape ...int) (Buffer, error) {
 	data := make([]byte, t.Bytes(len(values)))
 	if err := t.Encode(data, values); err != nil {
@@ -74,12 +74,12 @@ func (b Buffer) Bytes() ([]byte, error) {
 	return data[b.typ.Bytes(b.offset):end:end], nil
 }
 
-// Float32s returns a dense copy of the values of a floating-point host buffer.
+// Float32s returns a dense copy of the values of a floating-point or quantized host buffer, as by [Type.Decode].
 func (b Buffer) Float32s() ([]float32, error) {
-	if !b.typ.float() {
+	if !b.typ.weight() {
 		return nil, fmt.Errorf("%v does not hold floating-point values", b)
 	}
-	return collect(b, types[b.typ].decode)
+	return collect(b, types[b.typ].Decode)
 }
 
 // Int32s returns a dense copy of the values of an I32 host buffer.

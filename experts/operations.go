@@ -16,8 +16,8 @@ const MaxSlots = 1 << 16
 //	dst[t][s] = W[ids[t][s]] · b[t][s mod R] + bias[ids[t][s]]
 //
 // with W [E, M, K], b [T, R, K], ids I32 [T, U] and dst [T, U, M]; R divides U. b and dst may each be
-// F32, F16 or BF16, and may not overlap. Sums are float32 or wider; with 16-bit weights, a device may
-// round b to 16 bits.
+// F32, F16 or BF16, and may not overlap. Sums are float32 or wider; with 16-bit or quantized weights, a device
+// may round b to 16 bits.
 //
 // A slot whose id is -1 reads no weights and no input, and its row is written as +0. So is the row of
 // any other id outside [0, E), which is also reported as a [*mask.IDError].

@@ -25,6 +25,10 @@ type Spec struct {
 	// WeightInput applies a slot's weight to its expert's input instead of its output.
 	// The routed experts must then have no biases.
 	WeightInput bool
+
+	// FP8Activations lets a device round activations to FP8 in products with F8E4M3 weights, which is faster on
+	// large batches. The limit of the layer's error is then 8e-2. Host devices ignore it.
+	FP8Activations bool
 }
 
 // Bank is a run of experts with one width, and one type for each projection; or a run of identity experts.
@@ -41,15 +45,6 @@ func (b Bank) Len() int { return len(b.Experts) + b.Identity }
 
 // Expert computes Down(activation(Gate(x), Up(x))). Gate and Up are [W, H], and Down is [H, W].
 type Expert struct{ Gate, Up, Down Matrix }
-
-// Matrix is one projection of one expert.
-type Matrix struct {
-	// Weights is [M, K], outputs by inputs. Weights in host memory are copied to a device that has its
-	// own; weights that the device can already reach are borrowed, and must outlive what loads them.
-	Weights Buffer
-	// Bias, [M] or nil, is added to the product.
-	Bias []float32
-}
 
 // Activation is the SwiGLU family. The zero value is silu(gate)·up.
 //
@@ -80,11 +75,12 @@ type Batch struct {
 	// row starts with the logits of its token's pool.
 	Logits Buffer
 	// ReplayIDs, I32 [T, U], and ReplayWeights, F32 [T, U], replace the routers' choice. Each id is -1 or in
-	// its token's pool. U is the caller's choice, up to [router.MaxTopK].
+	// its token's pool. U is the caller's choice, up to [router.MaxTopK]. They are checked before any mask,
+	// so those of a padding token are too, and so is its type.
 	ReplayIDs, ReplayWeights Buffer
 
-	// Keep, I32 [T], is 0 for padding. Such a token is not read: its ids are -1, its weights 0, the
-	// shared expert passes over it, and its result is zero.
+	// Keep, I32 [T], is 0 for padding. Such a token's input is not read, nor its type unless ids are replayed:
+	// its ids are -1, its weights 0, the shared expert passes over it, and its result is zero.
 	Keep Buffer
 	// Table, I32 with an entry for each id, replaces the chosen ids, as [mask.Table] does. Entries are -1
 	// or any id of the layer. Weights do not change.

@@ -27,6 +27,9 @@ func (d *Device) Adopt(newQueue func() (Queue, error)) (*Stream, error) {
 		return nil, err
 	}
 	defer d.leave()
+	if newQueue == nil {
+		return nil, errors.New("no queue was given")
+	}
 	queue, err := newQueue()
 	if err != nil {
 		return nil, err

@@ -73,7 +73,7 @@ func (e Expert) validate(like Expert, hidden int, usable func(Matrix) error) err
 		got, like  Matrix
 		rows, cols int
 	}{{"gate", e.Gate, like.Gate, width, hidden}, {"up", e.Up, like.Up, width, hidden}, {"down", e.Down, like.Down, hidden, width}} {
-		err := p.got.validate(p.like.Weights.Type(), p.rows, p.cols)
+		err := p.got.validate(p.like, p.rows, p.cols)
 		if err == nil {
 			err = usable(p.got)
 		}
@@ -83,21 +83,6 @@ func (e Expert) validate(like Expert, hidden int, usable func(Matrix) error) err
 	}
 	if width == 0 {
 		return errors.New("the width is 0")
-	}
-	return nil
-}
-
-func (m Matrix) validate(t Type, rows, cols int) error {
-	w := m.Weights
-	switch {
-	case w.rank != 2 || !w.typ.float():
-		return fmt.Errorf("weights are %v, want a floating-point matrix", w)
-	case w.typ != t || w.shape[0] != rows || w.shape[1] != cols:
-		return fmt.Errorf("weights are %v, want %v[%d %d]", w, t, rows, cols)
-	case w.freed():
-		return fmt.Errorf("the memory of weights %v is %w", w, ErrClosed)
-	case m.Bias != nil && len(m.Bias) != rows:
-		return fmt.Errorf("the bias has %d values, want %d", len(m.Bias), rows)
 	}
 	return nil
 }

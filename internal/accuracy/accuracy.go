@@ -17,6 +17,14 @@ func MulMatIDLimit(kind string, t experts.Type) float64 { return limitsOf(kind, 
 // LayerLimit returns the limit of a whole layer with weights of type t, on a kind of device.
 func LayerLimit(kind string, t experts.Type) float64 { return limitsOf(kind, t).layer }
 
+// FP8LayerLimit returns the limit of a layer with F8E4M3 weights and FP8Activations, which host devices ignore.
+func FP8LayerLimit(kind string) float64 {
+	if kind == "reference" || kind == "cpu" {
+		return LayerLimit(kind, experts.F8E4M3)
+	}
+	return 8e-2
+}
+
 type limits struct{ product, layer float64 }
 
 func limitsOf(kind string, t experts.Type) limits {
@@ -25,6 +33,8 @@ func limitsOf(kind string, t experts.Type) limits {
 		return limits{1e-6, 1e-5}
 	case t == experts.F16 || t == experts.BF16:
 		return limits{5e-3, 1e-2}
+	case t.Quantized():
+		return limits{1e-2, 2.5e-2}
 	}
 	return limits{1e-5, 1e-4}
 }

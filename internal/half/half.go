@@ -42,7 +42,7 @@ func DecodeF16(dst []float32, src []byte) {
 var f16Values = sync.OnceValue(func() *[1 << 16]float32 {
 	var values [1 << 16]float32
 	for bits := range values {
-		values[bits] = float16.Frombits(uint16(bits)).Float32()
+		values[bits] = FromF16(uint16(bits))
 	}
 	return &values
 })
@@ -50,6 +50,12 @@ var f16Values = sync.OnceValue(func() *[1 << 16]float32 {
 // EncodeF16 writes src to the first 2·len(src) bytes of dst.
 func EncodeF16(dst []byte, src []float32) {
 	for i, v := range src {
-		binary.LittleEndian.PutUint16(dst[2*i:], float16.Fromfloat32(v).Bits())
+		binary.LittleEndian.PutUint16(dst[2*i:], ToF16(v))
 	}
 }
+
+// FromF16 returns the value of one F16.
+func FromF16(bits uint16) float32 { return float16.Frombits(bits).Float32() }
+
+// ToF16 returns the bits of one F16.
+func ToF16(v float32) uint16 { return float16.Fromfloat32(v).Bits() }

@@ -19,7 +19,7 @@ type Product struct {
 
 	threads    int
 	matrices   []experts.Matrix
-	weights    []view
+	weights    []func(dst []float32, row int) error
 	input, dst view
 	inputRows  int
 }
@@ -37,7 +37,9 @@ func (p *Product) InputRow(s Slot) int { return s.Token*p.inputRows + s.Index%p.
 func (p *Product) Input(dst []float32, s Slot) { p.input.load(dst, s.Token, s.Index%p.inputRows) }
 
 // Weights fills dst, [K], with one row of an expert's matrix.
-func (p *Product) Weights(dst []float32, expert, row int) { p.weights[expert].load(dst, row, 0) }
+func (p *Product) Weights(dst []float32, expert, row int) {
+	_ = p.weights[expert](dst, row) // the stream has checked the shape
+}
 
 // Bias returns what an expert adds to one of its outputs.
 func (p *Product) Bias(expert, row int) float32 {
@@ -52,7 +54,7 @@ func (p *Product) Store(s Slot, first int, values []float32) {
 	p.dst.store(s.Token, s.Index, first, values)
 }
 
-// weights borrows the memory of its matrices, and has its own copy of their biases.
+// weights borrows the weights and scales of its matrices, and has its own copy of their biases.
 type weights struct {
 	collected
 	matrices []experts.Matrix
@@ -72,15 +74,15 @@ func (q *queue) MulMatID(dst experts.Buffer, loaded io.Closer, b, ids experts.Bu
 	s := slotIDs{ids: o.ints(ids), slots: ids.Dim(1)}
 	p := &Product{
 		Rows: dst.Dim(2), Cols: b.Dim(2), Experts: len(matrices),
-		threads: q.backend.threads, matrices: matrices, weights: make([]view, len(matrices)),
+		threads: q.backend.threads, matrices: matrices, weights: make([]func([]float32, int) error, len(matrices)),
 		input: o.view(b), dst: o.view(dst), inputRows: b.Dim(1),
 	}
 	if o.err != nil {
 		return o.err
 	}
 	for id, m := range matrices {
-		if p.weights[id] = o.view(m.Weights); o.err != nil {
-			return fmt.Errorf("the weights of expert %d, %w", id, o.err)
+		if p.weights[id], o.err = m.RowDecoder(); o.err != nil {
+			return fmt.Errorf("the weights of expert %d: %w", id, o.err)
 		}
 	}
 	s.check(0, ids.Dim(0), mask.Range{Hi: int32(p.Experts)})

@@ -68,14 +68,19 @@ func (q *queue) Route(loaded io.Closer, batch experts.Batch) error {
 		if types != nil {
 			pool = min(int(types[t]), len(r.pools)-1)
 		}
+		padding := keep != nil && keep[t] == 0
 		switch {
-		case keep != nil && keep[t] == 0:
+		case padding && replayIDs == nil:
 		case pool < 0:
 			r.fault = cmp.Or(r.fault, fmt.Errorf("token %d has type %d: %w", t, pool, experts.ErrTokenType))
 		case replayIDs != nil:
 			copy(r.ids[t*slots:][:slots], replayIDs[t*slots:])
-			copy(r.weights[t*slots:][:slots], replayWeights[t*slots:])
 			r.check(t, t+1, r.pools[pool])
+			if padding {
+				copy(r.ids[t*slots:], slices.Repeat([]int32{mask.Skip}, slots))
+			} else {
+				copy(r.weights[t*slots:][:slots], replayWeights[t*slots:])
+			}
 		default:
 			members[pool] = append(members[pool], t)
 		}
