@@ -8,6 +8,9 @@
 #include <string.h>
 #include <sys/mman.h>
 
+// Newer headers rename this to a symbol that older drivers lack. Drivers keep the first name, and we look that up.
+#undef cuEventElapsedTime
+
 #define REQUIRE(condition) if (!(condition)) return CUDA_ERROR_INVALID_VALUE
 #define IN_CONTEXT if (depth == 0 || !retained) return CUDA_ERROR_INVALID_CONTEXT
 #define HANDLE(type, n) ((type)(uintptr_t)(0x7f0000000000 + n))
