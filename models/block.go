@@ -27,24 +27,33 @@ func (b *Block) Hidden() int { return b.hidden }
 // Has reports whether the block has a tensor whose name starts with prefix.
 func (b *Block) Has(prefix string) bool { return b.first(prefix) != "" }
 
-// Floats returns the values of a tensor, such as a router or a bias. Its shape must match, apart from
-// axes of length 1.
+// Floats returns the values of a tensor, such as a router or a bias, dequantized if need be. Its shape must
+// match, apart from axes of length 1.
 func (b *Block) Floats(name string, shape ...int) []float32 {
-	t := b.tensor(name)
-	if !slices.Equal(squeeze(t.Shape), squeeze(shape)) {
-		b.misshapen(t, shape)
+	s := b.stored(name)
+	if !slices.Equal(squeeze(s.Shape), squeeze(shape)) {
+		b.misshapen(s.Tensor, shape)
+	}
+	decode := s.Float32s
+	if b.err == nil && s.typ.Quantized() {
+		last, rows := len(s.Shape)-1, 1
+		for _, n := range s.Shape[:last] {
+			rows *= n
+		}
+		s.Shape = []int{rows, s.Shape[last]}
+		decode = b.matrix(s, whole(0, rows)).Float32s
 	}
 	if b.err != nil {
 		return nil
 	}
-	values, err := t.Float32s()
+	values, err := decode()
 	b.fail(err)
 	return values
 }
 
-// Matrix returns a projection that is stored as [rows, cols], outputs by inputs.
+// Matrix returns a projection that is stored as [rows, cols], outputs by inputs, in any supported format.
 func (b *Block) Matrix(name string, rows, cols int) experts.Matrix {
-	return b.matrix(b.shaped(name, rows, cols), window{0, rows, cols, cols, 1})
+	return b.matrix(b.shaped(name, rows, cols), whole(0, rows))
 }
 
 // Expert returns the expert under prefix+"gate_proj.weight", "up_proj.weight" and "down_proj.weight".
@@ -94,11 +103,17 @@ func oneBank(r router.Router, list []experts.Expert) experts.Spec {
 
 // first returns the full name of the first tensor under a prefix, or nothing.
 func (b *Block) first(prefix string) string {
-	prefix = b.scope.prefix + prefix
-	if i, _ := slices.BinarySearch(b.scope.names, prefix); i < len(b.scope.names) && strings.HasPrefix(b.scope.names[i], prefix) {
-		return b.scope.names[i]
+	if names := b.under(prefix); len(names) > 0 {
+		return names[0]
 	}
 	return ""
+}
+
+// under returns the full names of the tensors under a prefix.
+func (b *Block) under(prefix string) []string {
+	start, _ := slices.BinarySearch(b.scope.names, b.scope.prefix+prefix)
+	end, _ := slices.BinarySearch(b.scope.names, b.scope.prefix+prefix+"\xff")
+	return b.scope.names[start:end]
 }
 
 // oneOf returns the only one of several names or prefixes that is present, or the first if none is.
@@ -118,37 +133,52 @@ func (b *Block) either(name, other string) string {
 	return b.oneOf(name, other)
 }
 
-var weightTypes = map[string]experts.Type{"F32": experts.F32, "F16": experts.F16, "BF16": experts.BF16}
+// holds reports whether the block has a tensor of just this name.
+func (b *Block) holds(name string) bool {
+	_, listed := b.store.paths[b.scope.prefix+name]
+	return listed
+}
+
+// holding is [Block.oneOf] for whole names.
+func (b *Block) holding(names ...string) string {
+	if found := slices.DeleteFunc(slices.Clone(names), func(name string) bool { return !b.holds(name) }); len(found) > 0 {
+		return b.oneOf(found...)
+	}
+	return names[0]
+}
 
 func (b *Block) tensor(name string) tensorfile.Tensor {
 	if b.err != nil {
 		return tensorfile.Tensor{}
 	}
-	name = b.scope.prefix + name
-	b.used[name] = true
-	t, err := b.store.tensor(name)
-	switch _, listed := b.store.paths[name]; {
-	case !listed && b.quantization != "":
-		b.fail(unsupportedf("%v: the checkpoint is quantized as %q, and only F32, F16 and BF16 weights are supported", err, b.quantization))
-	case err != nil:
-		b.fail(err)
-	case weightTypes[t.DType] == 0:
-		b.fail(unsupportedf("tensor %q is %s, and only F32, F16 and BF16 weights are supported", name, t.DType))
+	b.used[b.scope.prefix+name] = true
+	t, err := b.store.tensor(b.scope.prefix + name)
+	if method := b.quantization.method; !b.holds(name) && !slices.Contains(methods, method) {
+		err = unsupportedf("%v: the checkpoint is quantized as %q, and the supported methods are %s, and MLX's affine",
+			err, method, strings.Join(methods[1:], ", "))
+	}
+	b.fail(err)
+	if !t.Known() {
+		b.unsupported(t)
 	}
 	return t
 }
 
-func (b *Block) shaped(name string, shape ...int) tensorfile.Tensor {
-	t := b.tensor(name)
+func (b *Block) shaped(name string, shape ...int) stored {
+	s := b.stored(name)
+	b.checkShape(s.Tensor, shape...)
+	return s
+}
+
+func (b *Block) checkShape(t tensorfile.Tensor, shape ...int) {
 	if !slices.Equal(t.Shape, shape) {
 		b.misshapen(t, shape)
 	}
-	return t
 }
 
 // dim returns the length of a tensor's axis. The shape is checked when the tensor is read.
 func (b *Block) dim(name string, axis int) int {
-	if shape := b.tensor(name).Shape; axis < len(shape) {
+	if shape := b.stored(name).Shape; axis < len(shape) {
 		return shape[axis]
 	}
 	return 1
@@ -158,8 +188,12 @@ func (b *Block) misshapen(t tensorfile.Tensor, want []int) {
 	b.fail(fmt.Errorf("tensor %q has shape %v, want %v by %s", t.Name, t.Shape, want, b.sizesRead()))
 }
 
-// ignore excuses a tensor that the model's own code holds but never uses.
-func (b *Block) ignore(name string) { b.used[b.scope.prefix+name] = true }
+// ignore excuses the tensors under a prefix, which the model's own code holds but never uses.
+func (b *Block) ignore(prefix string) {
+	for _, name := range b.under(prefix) {
+		b.used[name] = true
+	}
+}
 
 func (b *Block) refuseUnused() {
 	unused := slices.DeleteFunc(slices.Clone(b.scope.names), func(name string) bool { return b.used[name] })

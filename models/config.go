@@ -29,7 +29,7 @@ var (
 type Config struct {
 	file         string
 	values       map[string]json.RawMessage
-	quantization string // the method, if the config names one
+	quantization quantization
 
 	sizes []string // those read so far, to explain a shape
 	err   error

@@ -2,7 +2,6 @@ package models
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -57,17 +56,12 @@ func readConfig(folder string) (Config, Family, error) {
 	if len(names) == 0 {
 		names = Setting[[]string](&outer, "architectures", nil)
 	}
-	text.quantization = cmp.Or(quantization(outer), quantization(text))
+	text.quantization = readQuantization(&outer, &text)
 	family, err := findFamily(names)
 	if err != nil {
 		outer.Failf("%w", err)
 	}
 	return text, family, cmp.Or(text.err, outer.err)
-}
-
-func quantization(c Config) string {
-	c.values = Setting[map[string]json.RawMessage](&c, "quantization_config", nil)
-	return Setting(&c, "quant_method", "")
 }
 
 // listShards takes the single file before the index, as transformers does: a merge can leave a stale index.

@@ -69,7 +69,7 @@ func (b *Block) bank(l layout) []experts.Expert {
 		stacks = l.prefix + "gate_proj."
 	}
 	fused := l.gateUp
-	if _, ok := b.store.paths[b.scope.prefix+l.down]; ok && !b.Has(fused) {
+	if (b.holds(l.down) || b.Has(l.down+"_")) && !b.Has(fused) {
 		fused = l.down
 	}
 	switch b.oneOf(separate, fused, stacks, l.mlx) {
@@ -100,8 +100,8 @@ func (b *Block) separate(l layout) []experts.Expert {
 		}
 	}
 	for id := l.count; id < l.count+l.spare; id++ {
-		b.ignore(names(id)[0] + ".weight")
-		b.ignore(names(id)[1] + ".weight")
+		b.ignore(names(id)[0] + ".")
+		b.ignore(names(id)[1] + ".")
 	}
 	return list
 }
@@ -121,27 +121,27 @@ func (b *Block) stacked(names projections, l layout) []experts.Expert {
 		}
 		for id := range list {
 			m := matrices(&list[id])[p]
-			*m = b.matrix(t, window{id * rows * cols, rows, cols, cols, 1})
+			*m = b.matrix(t, whole(id, rows))
 			m.Bias = pick(bias, id*rows, rows, 1)
 		}
 	}
 	return list
 }
 
-// orient checks the shapes of the fused tensors, and returns their orientation.
+// orient checks the shapes of the fused tensors, and returns the orientation of each.
 //
-// It departs from the family's only if both tensors fit the other one. A square tensor fits either, so
-// beside one, a single tensor that was transposed by mistake would pass for a transposed pair.
-func (b *Block) orient(l layout) orientation {
+// Packed weights show theirs. Otherwise it departs from the family's only if both tensors fit the other one.
+// A square tensor fits either, so beside one, a single tensor that was transposed by mistake would pass for
+// a transposed pair.
+func (b *Block) orient(l layout, gateUp, down stored) (majors [2]orientation) {
 	h, w := b.hidden, l.width
-	gateUp, down := b.tensor(l.gateUp), b.tensor(l.down)
-	stored := l.count
+	count := l.count
 	if b.dim(l.gateUp, 0) == l.count+l.spare {
-		stored += l.spare
+		count += l.spare
 	}
 	shapes := map[orientation][2][]int{
-		outputMajor: {{stored, 2 * w, h}, {l.count, h, w}},
-		inputMajor:  {{stored, h, 2 * w}, {l.count, w, h}},
+		outputMajor: {{count, 2 * w, h}, {l.count, h, w}},
+		inputMajor:  {{count, h, 2 * w}, {l.count, w, h}},
 	}
 	taken, other := outputMajor, inputMajor
 	if l.orientation == inputMajor {
@@ -153,22 +153,27 @@ func (b *Block) orient(l layout) orientation {
 		if gateUpFits && h != 2*w || downFits && h != w {
 			taken = other
 		}
-	case !gateUpFits || !downFits:
+	case !gateUpFits || !downFits || gateUp.major != eitherMajor || down.major != eitherMajor:
 	case h == w || h == 2*w:
 		b.fail(fmt.Errorf("the layout is ambiguous: of %q %v and %q %v, one is transposed, and the other is square and may be too",
 			gateUp.Name, gateUp.Shape, down.Name, down.Shape))
 	default:
 		taken = other
 	}
-	b.shaped(l.gateUp, shapes[taken][0]...)
-	b.shaped(l.down, shapes[taken][1]...)
-	return taken
+	for i, s := range []stored{gateUp, down} {
+		if majors[i] = s.major; s.major == eitherMajor {
+			majors[i] = taken
+		}
+		b.checkShape(s.Tensor, shapes[majors[i]][i]...)
+	}
+	return majors
 }
 
 // fused reads gate and up from one tensor, and down from another.
 func (b *Block) fused(l layout) []experts.Expert {
 	h, w := b.hidden, l.width
-	gateUp, down, taken := b.tensor(l.gateUp), b.tensor(l.down), b.orient(l)
+	gateUp, down := b.stored(l.gateUp), b.stored(l.down)
+	majors := b.orient(l, gateUp, down)
 	var gateUpBias, downBias []float32
 	if l.biased {
 		gateUpBias, downBias = b.Floats(biasOf(l.gateUp), l.count, 2*w), b.Floats(biasOf(l.down), l.count, h)
@@ -178,18 +183,14 @@ func (b *Block) fused(l layout) []experts.Expert {
 	if l.interleaved {
 		gap, step = 1, 2
 	}
-	output, input, downOutput, downInput := h, 1, w, 1
-	if taken == inputMajor {
-		output, input, downOutput, downInput = 1, 2*w, 1, h
-	}
 	list := make([]experts.Expert, l.count)
 	for id := range list {
 		e := &list[id]
 		for p, m := range matrices(e)[:2] {
-			*m = b.matrix(gateUp, window{id*2*w*h + p*gap*output, w, h, step * output, input})
+			*m = b.matrix(gateUp, cut{id, p * gap, step, w, majors[0]})
 			m.Bias = pick(gateUpBias, id*2*w+p*gap, w, step)
 		}
-		e.Down = b.matrix(down, window{id * h * w, h, w, downOutput, downInput})
+		e.Down = b.matrix(down, cut{id, 0, 1, h, majors[1]})
 		e.Down.Bias = pick(downBias, id*h, h, 1)
 	}
 	return list

@@ -6,7 +6,6 @@ import (
 	"unsafe"
 
 	"github.com/moe/moe/experts"
-	"github.com/moe/moe/internal/tensorfile"
 )
 
 // lifetime is that of a model's mappings.
@@ -50,51 +49,55 @@ func (m *memory) Free() error            { return nil }
 // window is a matrix inside a tensor: element (i, j) is number start + i·rowStep + j·colStep.
 type window struct{ start, rows, cols, rowStep, colStep int }
 
-// matrix returns a view of the mapping if the rows are contiguous, and else a copy that is made on first use.
-func (b *Block) matrix(t tensorfile.Tensor, w window) experts.Matrix {
-	if b.err != nil || w.rows == 0 || w.cols == 0 {
-		return experts.Matrix{}
+// buffer returns a view of the mapping if the rows are contiguous, and else a copy.
+func (b *Block) buffer(data []byte, typ experts.Type, w window) experts.Buffer {
+	if w.colStep != 1 || w.rowStep < w.cols {
+		transpose := map[int]func([]byte, window) []byte{1: gather[uint8], 2: gather[uint16], 4: gather[uint32]}[typ.Bytes(1)]
+		return b.copied(typ, w.rows, w.cols, func() []byte { return transpose(data, w) })
 	}
-	typ, life := weightTypes[t.DType], &b.store.life
-	m := &memory{life: life}
-	pitch, skip := w.cols, 0
-	if w.colStep == 1 {
-		pitch, skip = w.rowStep, w.start%w.rowStep
-		m.data = func() []byte { return t.Data[typ.Bytes(w.start-skip):][:m.size:m.size] }
-	} else {
-		m.data = sync.OnceValue(func() []byte {
-			life.copying.RLock()
-			defer life.copying.RUnlock()
-			switch {
-			case life.closed.Load():
-				return nil
-			case typ == experts.F32:
-				return gather[uint32](t.Data, w)
-			}
-			return gather[uint16](t.Data, w)
-		})
-	}
-	m.size = typ.Bytes(w.rows * pitch)
-	buffer, err := experts.NewBuffer(m, typ, w.rows, pitch)
+	skip, size := w.start%w.rowStep, typ.Bytes(w.rows*w.rowStep)
+	m := &memory{&b.store.life, size, func() []byte { return data[typ.Bytes(w.start-skip):][:size:size] }}
+	buffer, err := experts.NewBuffer(m, typ, w.rows, w.rowStep)
 	if err == nil {
 		buffer, err = buffer.Slice(1, skip, skip+w.cols)
 	}
 	b.fail(err)
-	return experts.Matrix{Weights: buffer}
+	return buffer
 }
 
-// gather copies a window into a dense matrix, a band of rows on each goroutine.
-func gather[T uint16 | uint32](data []byte, w window) []byte {
+// copied returns a dense matrix that is made from the mapping on first use.
+func (b *Block) copied(typ experts.Type, rows, cols int, build func() []byte) experts.Buffer {
+	life := &b.store.life
+	buffer, err := experts.NewBuffer(&memory{life, typ.Bytes(rows * cols), sync.OnceValue(func() []byte {
+		life.copying.RLock()
+		defer life.copying.RUnlock()
+		if life.closed.Load() {
+			return nil
+		}
+		return build()
+	})}, typ, rows, cols)
+	b.fail(err)
+	return buffer
+}
+
+// inBands gives a band of rows to each goroutine.
+func inBands(rows int, work func(top, rows int)) {
 	const bandRows = 256
+	var bands sync.WaitGroup
+	for top := 0; top < rows; top += bandRows {
+		bands.Go(func() { work(top, min(bandRows, rows-top)) })
+	}
+	bands.Wait()
+}
+
+// gather copies a window into a dense matrix.
+func gather[T uint8 | uint16 | uint32](data []byte, w window) []byte {
 	size := int(unsafe.Sizeof(T(0)))
 	src := unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(data))), len(data)/size)
 	dst := make([]T, w.rows*w.cols)
-	var bands sync.WaitGroup
-	for top := 0; top < w.rows; top += bandRows {
-		band := window{w.start + top*w.rowStep, min(bandRows, w.rows-top), w.cols, w.rowStep, w.colStep}
-		bands.Go(func() { gatherBand(dst[top*w.cols:], src, band) })
-	}
-	bands.Wait()
+	inBands(w.rows, func(top, rows int) {
+		gatherBand(dst[top*w.cols:], src, window{w.start + top*w.rowStep, rows, w.cols, w.rowStep, w.colStep})
+	})
 	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(dst))), len(dst)*size)
 }
 

@@ -3,7 +3,7 @@
 // A checkpoint is a folder with config.json and safetensors, or a GGUF file. Files are mapped, and a
 // layer touches only its own shards and pages. Loading is strict: a tensor of the layer that is missing,
 // misshapen or unused is an error that names it. What is well formed but cannot be run, such as a
-// quantized tensor, is an [errors.ErrUnsupported].
+// GPTQ tensor, is an [errors.ErrUnsupported].
 //
 // [Register] adds a family.
 package models
@@ -93,7 +93,7 @@ func (m *Model) present() []int {
 }
 
 // Layer describes MoE layer n. It reads the routers and biases; the experts' weights are read, and
-// transposed if need be, when something first uses them. They are read-only, and borrowed from the model.
+// rearranged if need be, when something first uses them. They are read-only, and borrowed from the model.
 func (m *Model) Layer(n int) (experts.Spec, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

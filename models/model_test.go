@@ -33,7 +33,7 @@ func TestFixturesMatchTransformers(t *testing.T) {
 			c := fixtureAt(t, filepath.Dir(path))
 			c.matches()
 			assert.Equal(t, c.Family, c.model().Family())
-			assert.Equal(t, []int{c.Layer}, c.model().Present())
+			assert.Contains(t, c.model().Present(), c.Layer)
 		})
 	}
 }

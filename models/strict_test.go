@@ -14,8 +14,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/moe/moe/internal/tensorfile"
 )
 
 // oneOfEachLayout covers every family, and every way of storing experts.
@@ -166,31 +164,6 @@ func TestAmbiguousLayoutsAreRefused(t *testing.T) {
 	c := copyOf(t, "qwen3_moe_stacked")
 	c.edit(func(all tensors) { all.transpose(block + "experts.down_proj") })
 	_ = c.refuses("ambiguous", block+"experts.down_proj", "square")
-}
-
-func TestQuantizedTensorsAreUnsupportedByName(t *testing.T) {
-	const name = "model.layers.0.mlp.experts.3.up_proj.weight"
-	for _, tensor := range []tensorfile.Tensor{
-		{DType: "F8_E4M3", Shape: []int{32, 64}, Data: make([]byte, 32*64)},
-		{DType: "U32", Shape: []int{32, 8}, Data: make([]byte, 32*32)},
-	} {
-		c := copyOf(t, "olmoe")
-		c.options.AllowUnused = true
-		c.edit(func(all tensors) { all[name] = tensor })
-		assert.ErrorIs(t, c.refuses(name, "is "+tensor.DType), errors.ErrUnsupported)
-	}
-
-	c := copyOf(t, "gpt_oss")
-	c.set(`"quantization_config": {"quant_method": "mxfp4"}`)
-	c.edit(func(all tensors) { all.rename("gate_up_proj", "gate_up_proj_blocks") })
-	assert.ErrorIs(t, c.refuses("experts.gate_up_proj", "mxfp4"), errors.ErrUnsupported)
-
-	// The type follows the name, the rank and the three dimensions.
-	c = copyOf(t, "gguf_granitemoe")
-	content := c.read(c.File)
-	content[strings.Index(string(content), "ffn_up_exps.weight")+len("ffn_up_exps.weight")+4+3*8] = 8
-	c.write(c.File, content)
-	assert.ErrorIs(t, c.refuses(`"blk.1.ffn_up_exps.weight" is Q8_0`), errors.ErrUnsupported)
 }
 
 func TestTheExpertsOfABankShareTheirTypes(t *testing.T) {

@@ -45,6 +45,9 @@ func ggmlName(id uint32) string {
 	return fmt.Sprintf("ggml type %d", id)
 }
 
+// Known reports whether the size of t's type is known, and so whether its data was held to its shape.
+func (t Tensor) Known() bool { return dtypes[t.DType].values > 0 }
+
 // size returns the bytes that t's type and shape call for. If the type is unknown it only checks the
 // shape, and returns -1.
 func (t Tensor) size() (int, error) {
