@@ -21,17 +21,18 @@ type benchCommand struct {
 	Model string `arg:"" help:"A checkpoint whose own layer to time, instead of --shape." optional:""`
 	layerFlags
 	Shape    []string `help:"${shapes}; all, for the first seven; or HIDDENxWIDTHxEXPERTSxTOPK." placeholder:"S"`
-	Type     string   `help:"The weight type of --shape (default: bf16)." placeholder:"W"`
+	Type     []string `help:"The weight types of --shape, such as bf16 (the default), q4_K or mxfp4; or all." placeholder:"W"`
 	Tokens   []int32  `help:"Token counts (default: 1,8,64, and on cuda 512,4096,16384 too)." placeholder:"T"`
 	Masked   float64  `help:"The share of experts, from the highest id down, whose slots are masked to -1." placeholder:"F"`
 	Op       string   `default:"layer" enum:"layer,mulmat" help:"What to time: the layer, or mulmat for MulMatID on the gate projection."`
 	CacheKiB uint32   `help:"The last-level cache that the weights must outgrow (default: the device's)." name:"cache-kib" placeholder:"N"`
 	CSV      bool     `help:"Print rows of moe,shape,type,tokens,microseconds." xor:"form"`
+	activationFlags
 	reportFlags
 	deviceFlags
 
-	shapes []bench.Shape
-	format experts.Type
+	shapes  []bench.Shape
+	formats []experts.Type
 }
 
 func (*benchCommand) Help() string {
@@ -40,6 +41,7 @@ func (*benchCommand) Help() string {
 Examples:
 
   moe bench --shape ernie,ernie-vl --type bf16 --tokens 1,8,64
+  moe bench --shape qwen3 --type q4_K,q8_0,mxfp4 --csv
   moe bench --shape ernie --tokens 64 --masked 1 --op mulmat
   moe bench MODEL --layer 3`
 }
@@ -50,24 +52,57 @@ func (cmd *benchCommand) Validate() (err error) {
 		return errors.New("give either MODEL or --shape")
 	case cmd.Model == "" && (cmd.Layer != nil || cmd.AllowUnused):
 		return errors.New("--layer and --allow-unused are for MODEL, not for --shape")
-	case cmd.Model != "" && cmd.Type != "":
+	case cmd.Model != "" && len(cmd.Type) > 0:
 		return errors.New("--type is for --shape: MODEL has its own")
+	case cmd.FP8Activations && cmd.Op != "layer":
+		return errors.New("--fp8-activations is for --op layer")
 	case !(cmd.Masked >= 0 && cmd.Masked <= 1):
 		return errors.New("--masked must be from 0 to 1")
 	case len(cmd.Tokens) > 0 && slices.Min(cmd.Tokens) < 1:
 		return errors.New("--tokens must be at least 1")
 	}
-	if cmd.format, err = experts.ParseType(cmp.Or(cmd.Type, "bf16")); err != nil || cmd.format == experts.I32 {
-		return fmt.Errorf("--type: %q is not a supported format for weights, such as bf16, f16 or f32", cmd.Type)
+	if cmd.shapes, err = bench.ParseShapes(cmd.Shape); err != nil {
+		return err
 	}
-	cmd.shapes, err = bench.ParseShapes(cmd.Shape)
-	return err
+	return cmd.parseTypes()
+}
+
+// parseTypes holds the types that are named to every shape. Those of "all" run on the shapes that take them.
+func (cmd *benchCommand) parseTypes() error {
+	all := slices.DeleteFunc(experts.Types(), func(t experts.Type) bool { return t == experts.I32 })
+	cmd.formats = nil
+	if len(cmd.Type) == 0 {
+		cmd.formats = []experts.Type{experts.BF16}
+	}
+	for _, name := range cmd.Type {
+		if strings.EqualFold(name, "all") {
+			cmd.formats = append(cmd.formats, all...)
+			continue
+		}
+		format, err := experts.ParseType(name)
+		if err != nil || format == experts.I32 {
+			return fmt.Errorf("--type: %q is not a supported format for weights: those are %v", name, all)
+		}
+		for _, shape := range cmd.shapes {
+			if err := shape.Takes(format); err != nil {
+				return fmt.Errorf("--type: %w", err)
+			}
+		}
+		cmd.formats = append(cmd.formats, format)
+	}
+	return nil
 }
 
 func (cmd *benchCommand) Run(ctx context.Context, c console) (err error) {
 	var subjects []func() (bench.Subject, error) // drawn one at a time
 	for _, shape := range cmd.shapes {
-		subjects = append(subjects, func() (bench.Subject, error) { return bench.Random(shape, cmd.format) })
+		for _, format := range cmd.formats {
+			if err := shape.Takes(format); err != nil {
+				c.note("moe: passing over %v, as %v", format, err)
+				continue
+			}
+			subjects = append(subjects, func() (bench.Subject, error) { return bench.Random(shape, format) })
+		}
 	}
 	if cmd.Model != "" {
 		model, loadErr := cmd.load(cmd.Model)
@@ -82,7 +117,7 @@ func (cmd *benchCommand) Run(ctx context.Context, c console) (err error) {
 		return err
 	}
 	defer closing(&err, device)
-	r := &benchReport{Device: device.String(), Op: cmd.Op, Masked: cmd.Masked, Rows: []bench.Row{}}
+	r := &benchReport{Device: device.String(), Op: cmd.Op, Masked: cmd.Masked, FP8Activations: cmd.FP8Activations, Rows: []bench.Row{}}
 	for _, next := range subjects {
 		subject, err := next()
 		if err != nil {
@@ -110,7 +145,7 @@ func (cmd *benchCommand) measure(ctx context.Context, c console, device *device,
 	loaded := device.loading(c, subject.UploadBytes())
 	b, err := bench.New(subject, bench.Options{
 		Device: device.Device, GPU: device.gpu, CacheBytes: cmp.Or(int(cmd.CacheKiB)<<10, cache),
-		Masked: cmd.Masked, MulMatID: cmd.Op == "mulmat",
+		Masked: cmd.Masked, MulMatID: cmd.Op == "mulmat", FP8Activations: cmd.FP8Activations,
 	})
 	loaded()
 	if err != nil {
@@ -140,10 +175,11 @@ func (cmd *benchCommand) measure(ctx context.Context, c console, device *device,
 }
 
 type benchReport struct {
-	Device string      `json:"device"`
-	Op     string      `json:"op"`
-	Masked float64     `json:"masked"`
-	Rows   []bench.Row `json:"rows"`
+	Device         string      `json:"device"`
+	Op             string      `json:"op"`
+	Masked         float64     `json:"masked"`
+	FP8Activations bool        `json:"fp8_activations"`
+	Rows           []bench.Row `json:"rows"`
 }
 
 // csvLines leaves out the time of a wrong result.
@@ -166,7 +202,7 @@ func (r *benchReport) tableLines(row bench.Row) string {
 		if r.Op == "mulmat" {
 			micros = fmt.Sprintf("%11s %9s", micros, clearing)
 		}
-		fmt.Fprintf(&text, "%-16v %-5v %6v %11s %8s %8s  %-21s %s\n", shape, format, tokens, micros, bandwidth, rate, path, off)
+		fmt.Fprintf(&text, "%-16v %-7v %6v %11s %8s %8s  %-21s %s\n", shape, format, tokens, micros, bandwidth, rate, path, off)
 	}
 	if len(r.Rows) == 1 {
 		fmt.Fprintf(&text, "%s on %s, %s of the experts masked\n", r.Op, r.Device, percent(r.Masked))
@@ -186,6 +222,6 @@ func (r *benchReport) mismatch() error {
 	if len(wrong) == 0 {
 		return nil
 	}
-	return fmt.Errorf("%d of %d results differ from the reference; first %s at %d tokens: %s",
-		len(wrong), len(r.Rows), wrong[0].Shape, wrong[0].Tokens, wrong[0].Mismatch)
+	return fmt.Errorf("%d of %d results differ from the reference; first %s in %s at %d tokens: %s",
+		len(wrong), len(r.Rows), wrong[0].Shape, wrong[0].Type, wrong[0].Tokens, wrong[0].Mismatch)
 }

@@ -6,6 +6,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/bench"
 )
 
@@ -35,9 +36,30 @@ func TestBenchRefusesWhatCannotFit(t *testing.T) {
 }
 
 func TestBenchFailsOnAMismatchAndWithholdsItsTime(t *testing.T) {
-	wrong := bench.Row{Shape: "qwen3", Tokens: 8, Mismatch: "row 2 is NaN"}
+	wrong := bench.Row{Shape: "qwen3", Type: "q4_K", Tokens: 8, Mismatch: "row 2 is NaN"}
 	r := &benchReport{Op: "layer", Rows: []bench.Row{{}, wrong}}
 	assert.Empty(t, r.csvLines(wrong))
 	assert.Contains(t, r.tableLines(wrong), "MISMATCH: row 2 is NaN")
-	assert.EqualError(t, r.mismatch(), "1 of 2 results differ from the reference; first qwen3 at 8 tokens: row 2 is NaN")
+	assert.EqualError(t, r.mismatch(), "1 of 2 results differ from the reference; first qwen3 in q4_K at 8 tokens: row 2 is NaN")
+}
+
+func TestBenchTakesEveryWeightType(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, device string) {
+		args := []string{"bench", "--device", device, "--cache-kib", "1", "--tokens", "1"}
+		assert.Regexp(t, `^moe,256x256x2x1,q4_K,1,.*\nmoe,256x256x2x1,mxfp4,1,.*\nmoe,256x256x2x1,f8_e4m3,1,.*\n$`,
+			succeed(t, append(args, "--shape", "256x256x2x1", "--type", "Q4_k,MXFP4,f8_e4m3", "--fp8-activations", "--csv")...))
+
+		o := invoke(t, append(args, "--shape", "256x256x2x1,96x32x2x1", "--type", "all", "--json")...)
+		require.Zero(t, o.status, o.err)
+		types := map[string][]string{}
+		for _, row := range decode[benchReport](t, o.out).Rows {
+			types[row.Shape] = append(types[row.Shape], row.Type)
+		}
+		assert.Len(t, types["256x256x2x1"], len(experts.Types())-1)
+		assert.Contains(t, types["96x32x2x1"], "q8_0")
+		assert.NotContains(t, types["96x32x2x1"], "q6_K")
+		assert.Contains(t, o.err, "passing over q6_K")
+	})
+	refuse(t, statusUsage, "rows of 2880, which are not whole q4_K blocks of 256", "bench", "--shape", "gpt-oss", "--type", "q4_K")
+	refuse(t, statusUsage, "--op layer", "bench", "--shape", "qwen3", "--op", "mulmat", "--fp8-activations")
 }

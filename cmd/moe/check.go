@@ -20,7 +20,7 @@ type checkCommand struct {
 	poolFlags
 	Tie          float64 `group:"Limits" help:"How close selection scores must be for a near-tie (default: 1e-6, or 4 float32 steps)." placeholder:"F"`
 	WeightsLimit float64 `group:"Limits" help:"How far a mixing weight may be off (default: 1e-5, or the rounding of its dtype)." placeholder:"F"`
-	OutputLimit  float64 `group:"Limits" help:"The output's relative error (default: 1e-2 for 16-bit weights, 1e-4 for float32)." placeholder:"F"`
+	OutputLimit  float64 `group:"Limits" help:"The output's relative error (default: 2.5e-2 for quantized weights, 1e-2 for 16-bit ones, 1e-4 for float32)." placeholder:"F"`
 	deviceFlags
 	reportFlags
 }

@@ -76,8 +76,7 @@ func (f deviceFlags) place(c console, spec experts.Spec) (placed, error) {
 	if err != nil {
 		return placed{}, err
 	}
-	defer d.loading(c, describe.Spec(spec).Bytes)()
-	layer, err := moe.New(d.Device, spec)
+	layer, err := d.load(c, spec)
 	if err != nil {
 		return placed{}, errors.Join(err, d.Close())
 	}
@@ -85,6 +84,11 @@ func (f deviceFlags) place(c console, spec experts.Spec) (placed, error) {
 }
 
 func (p placed) Close() error { return errors.Join(p.Layer.Close(), p.Device().Close()) }
+
+func (d *device) load(c console, spec experts.Spec) (*moe.Layer, error) {
+	defer d.loading(c, describe.Spec(spec).Bytes)()
+	return moe.New(d.Device, spec)
+}
 
 // loading shows the progress of a long upload, on a terminal only, until done is called.
 func (d *device) loading(c console, bytes int) (done func()) {

@@ -5,6 +5,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/moe/moe/internal/describe"
 )
 
 func TestInspectInWords(t *testing.T) {
@@ -30,4 +32,15 @@ func TestInspectCountsBytes(t *testing.T) {
 	require.Len(t, r.Banks, 2)
 	assert.Equal(t, 4*3*96*32*2, r.Banks[1].Bytes)
 	assert.Equal(t, (4*64+4*32+128)*3*96*2+8*(96+1)*4, r.Bytes)
+}
+
+func TestInspectCountsQuantizedBytesWithTheirScales(t *testing.T) {
+	for name, want := range map[string]describe.Expert{
+		"gguf_qwen3_moe_q4_k/model.gguf": {Width: 256, Formats: []string{"q4_K", "q4_K", "q6_K"}, Bytes: 6 * 256 * (144 + 144 + 210)},
+		"qwen3_moe_fp8":                  {Width: 32, Formats: []string{"f8_e4m3"}, Bytes: 4 * 3 * (32*256 + 2*4)},
+		"gpt_oss_mxfp4":                  {Width: 64, Formats: []string{"mxfp4"}, Bytes: 8 * (3*64*96/32*17 + (2*64+96)*4)},
+	} {
+		assert.Equal(t, want, decode[inspectReport](t, succeed(t, "inspect", fixture(name), "--json")).Banks[0].Expert, name)
+	}
+	assert.Contains(t, succeed(t, "inspect", fixture("gguf_qwen3_moe_q4_k/model.gguf")), "q4_K/q4_K/q6_K")
 }

@@ -13,6 +13,11 @@ type layerFlags struct {
 	AllowUnused bool    `help:"Load a layer even if it has tensors that its family does not use."`
 }
 
+// activationFlags chooses the precision of a layer's activations.
+type activationFlags struct {
+	FP8Activations bool `help:"Let the GPU round activations to FP8 in products with f8_e4m3 weights." name:"fp8-activations"`
+}
+
 // modelLayer is one layer of an open checkpoint.
 type modelLayer struct {
 	*models.Model

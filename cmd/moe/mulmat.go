@@ -7,6 +7,7 @@ import (
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/budget"
+	"github.com/moe/moe/internal/describe"
 	"github.com/moe/moe/internal/dump"
 )
 
@@ -50,7 +51,7 @@ func (cmd *mulmatCommand) Run(c console) (err error) {
 		return err
 	}
 	defer closing(&err, device)
-	loaded := device.loading(c, r.Experts*first.Type().Bytes(first.Len()))
+	loaded := device.loading(c, r.Experts*describe.MatrixBytes(p.Matrices[0]))
 	weights, err := device.LoadWeights(p.Matrices)
 	loaded()
 	if err != nil {

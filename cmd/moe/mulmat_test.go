@@ -51,6 +51,19 @@ func TestMulmat(t *testing.T) {
 	})
 }
 
+func TestMulmatOnQuantizedCases(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, device string) {
+		for name, format := range map[string]experts.Type{"q4_k_broadcast": experts.Q4_K, "q8_0_skips": experts.Q8_0} {
+			path := "../../testdata/mulmat/" + name + ".gguf"
+			want := readTensors(t, path)
+			got, text := multiplyOn(t, device, path)
+			assert.Contains(t, text, format.String())
+			_, err := accuracy.Check(got.floats(t, "output"), want.floats(t, "expected"), want["expected"].Shape[2], accuracy.MulMatIDLimit(device, format))
+			assert.NoError(t, err, name)
+		}
+	})
+}
+
 func TestMulmatRefusesBadCases(t *testing.T) {
 	with := func(tensor tensorfile.Tensor) string {
 		all := smallProduct(0, 1, 0, 1)
@@ -67,6 +80,7 @@ func TestMulmatRefusesBadCases(t *testing.T) {
 		"want [2 slots]":                with(tensorfile.FromInt32s("ids", make([]int32, 6), 3, 2)),
 		"want an integer":               with(tensorfile.FromFloat32s("ids", make([]float32, 4), 2, 2)),
 		"I32 is not a supported format": with(tensorfile.FromInt32s("weights", make([]int32, 4), 2, 1, 2)),
+		"U8 is not a supported format":  with(tensorfile.Tensor{Name: "weights", DType: "U8", Shape: []int{2, 1, 2}, Data: make([]byte, 4)}),
 		"0 experts":                     with(tensorfile.FromFloat32s("weights", nil, 0, 1, 2)),
 	} {
 		refuse(t, statusFailure, cause, "mulmat", path, "--output", out, "--device", "cpu")

@@ -30,6 +30,10 @@ type passFlags struct {
 	Capacity uint32 `group:"Routing" help:"Let an expert serve only its first N slots." placeholder:"N"`
 	Keep     string `group:"Routing" help:"Skip as padding the tokens for which this tensor of IN, such as attention_mask, is 0." placeholder:"TENSOR"`
 	deviceFlags
+
+	// Only run sets these.
+	quantizer      experts.Type
+	fp8Activations bool
 }
 
 // pass is a finished run of a layer.
@@ -41,6 +45,7 @@ type pass struct {
 	types  []int32
 	device string
 	took   time.Duration
+	cost   *quantization // nil without --quantize
 }
 
 func (f *passFlags) validate() error {
@@ -65,6 +70,7 @@ func (f *passFlags) run(ctx context.Context, c console, path string, tokens int)
 	}
 	defer closing(&err, model)
 	spec := model.spec
+	spec.FP8Activations = f.fp8Activations
 	if spec.Routers, err = f.apply(spec.Routers); err != nil {
 		return nil, err
 	}
@@ -80,7 +86,18 @@ func (f *passFlags) run(ctx context.Context, c console, path string, tokens int)
 		}
 	}
 
-	layer, err := f.place(c, spec)
+	device, err := f.open(c)
+	if err != nil {
+		return nil, err
+	}
+	defer closing(&err, device)
+	if f.quantizer != 0 {
+		if spec, p.cost, err = quantize(ctx, c, device, spec, f.quantizer, in); err != nil {
+			return nil, err
+		}
+		p.layer = describe.Spec(spec)
+	}
+	layer, err := device.load(c, spec)
 	if err != nil {
 		return nil, err
 	}
@@ -88,6 +105,9 @@ func (f *passFlags) run(ctx context.Context, c console, path string, tokens int)
 	start := time.Now()
 	p.Result, err = layer.Run(ctx, in)
 	p.took, p.device, p.types = time.Since(start), layer.Device().String(), in.Types
+	if err == nil && p.cost != nil {
+		p.cost.compare(p.Y, spec.Hidden)
+	}
 	return p, err
 }
 

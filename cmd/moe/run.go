@@ -13,8 +13,10 @@ import (
 const runTokens = 16
 
 type runCommand struct {
-	Model  string `arg:"" help:"A checkpoint folder or a .gguf file."`
-	Output string `help:"Write output [T,H], ids [T,U] and weights [T,U] to this safetensors file." placeholder:"OUT"`
+	Model    string `arg:"" help:"A checkpoint folder or a .gguf file."`
+	Output   string `help:"Write output [T,H], ids [T,U] and weights [T,U] to this safetensors file." placeholder:"OUT"`
+	Quantize string `help:"Quantize the float experts to q8_0, q4_0, q4_K, mxfp4 or f8_e4m3, and report the error that costs." placeholder:"TYPE"`
+	activationFlags
 	passFlags
 	reportFlags
 }
@@ -26,10 +28,17 @@ Examples:
 
   moe run testdata/models/ernie4_5_vl_moe
   moe run MODEL --layer 3 --input in.safetensors --output out.safetensors
+  moe run MODEL --quantize q4_K
   moe run MODEL --top-k 4 --min-share 0.3 --min-slots 2 --ban 0,7`
 }
 
-func (cmd *runCommand) Validate() error {
+func (cmd *runCommand) Validate() (err error) {
+	cmd.fp8Activations = cmd.FP8Activations
+	if cmd.Quantize != "" {
+		if cmd.quantizer, err = parseQuantizer(cmd.Quantize); err != nil {
+			return err
+		}
+	}
 	return cmp.Or(cmd.validate(), sparing(cmd.Output, cmd.Input, cmd.Model))
 }
 
@@ -48,14 +57,15 @@ func (cmd *runCommand) Run(ctx context.Context, c console) error {
 }
 
 type runReport struct {
-	Family       string    `json:"family"`
-	Layer        int       `json:"layer"`
-	Tokens       int       `json:"tokens"`
-	VisionTokens int       `json:"vision_tokens"`
-	Slots        int       `json:"slots_per_token"`
-	Banks        []bankUse `json:"banks"`
-	Skipped      int       `json:"skipped_slots"`
-	Unfilled     int       `json:"unfilled_tokens"`
+	Family       string        `json:"family"`
+	Layer        int           `json:"layer"`
+	Tokens       int           `json:"tokens"`
+	VisionTokens int           `json:"vision_tokens"`
+	Slots        int           `json:"slots_per_token"`
+	Banks        []bankUse     `json:"banks"`
+	Skipped      int           `json:"skipped_slots"`
+	Unfilled     int           `json:"unfilled_tokens"`
+	Quantization *quantization `json:"quantization,omitempty"`
 	timing
 	summary describe.Layer
 }
@@ -83,7 +93,7 @@ func (t timing) layout(p *page) {
 func newRunReport(p *pass) runReport {
 	r := runReport{
 		Family: p.family, Layer: p.index, Tokens: p.Tokens, Slots: p.Slots, Skipped: p.Skipped, Unfilled: p.Unfilled,
-		timing: timing{p.device, p.Path, p.took.Seconds() * 1e3}, summary: p.layer,
+		timing: timing{p.device, p.Path, p.took.Seconds() * 1e3}, summary: p.layer, Quantization: p.cost,
 	}
 	for _, kind := range p.types {
 		r.VisionTokens += int(min(kind, 1))
@@ -112,6 +122,9 @@ func (r runReport) layout(p *page) {
 	}
 	if shared := r.summary.Shared; shared != nil {
 		p.row("shared", fmt.Sprintf("one expert of width %d, outside the slots", shared.Width))
+	}
+	if r.Quantization != nil {
+		r.Quantization.layout(p)
 	}
 	r.timing.layout(p)
 }

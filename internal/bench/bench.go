@@ -35,6 +35,8 @@ type Options struct {
 	Masked float64
 	// MulMatID times the first bank's gate projection instead of the layer.
 	MulMatID bool
+	// FP8Activations sets that option of the layer, and judges it by the wider limit.
+	FP8Activations bool
 }
 
 // GPU is the driver behind a device, and the way from the device's streams and buffers to its handles.
@@ -103,6 +105,10 @@ type Bench struct {
 
 // New puts the subject's weights on the device.
 func New(subject Subject, opts Options) (*Bench, error) {
+	if opts.FP8Activations && opts.MulMatID {
+		return nil, errors.New("FP8 activations are an option of the layer, not of MulMatID")
+	}
+	subject.spec.FP8Activations = opts.FP8Activations
 	stream, err := opts.Device.NewStream()
 	if err != nil {
 		return nil, err

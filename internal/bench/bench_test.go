@@ -2,10 +2,14 @@ package bench
 
 import (
 	"context"
+	"errors"
+	"math"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"gonum.org/v1/gonum/blas/blas32"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/experts/cpu"
@@ -22,9 +26,14 @@ const expertBytes = 3 * 64 * 32 * 2
 
 func open(t *testing.T, shape Shape, opts Options) *Bench {
 	t.Helper()
+	return openAs(t, experts.BF16, shape, opts)
+}
+
+func openAs(t *testing.T, format experts.Type, shape Shape, opts Options) *Bench {
+	t.Helper()
 	device, err := cpu.Open(cpu.Options{Threads: 1})
 	require.NoError(t, err)
-	subject, err := Random(shape, experts.BF16)
+	subject, err := Random(shape, format)
 	require.NoError(t, err)
 	opts.Device = device
 	b, err := New(subject, opts)
@@ -71,6 +80,45 @@ func TestRatesCountOnlyTouchedExperts(t *testing.T) {
 	assert.Zero(t, none.TouchedBytes)
 	assert.Equal(t, 1, none.Copies)
 	assert.Empty(t, none.Mismatch)
+}
+
+func TestQuantizedSubjectsHaveDistinctMatricesOfTheRightSize(t *testing.T) {
+	shape := Shape{"wide", 512, []int{256}, 3, 0, 1}
+	for _, format := range experts.Types() {
+		if !format.Quantized() {
+			continue
+		}
+		c := openAs(t, format, shape, Options{}).copier()
+		spec, err := c.spec()
+		require.NoError(t, errors.Join(err, c.finish()), format)
+		starts := map[[64]float32]bool{}
+		for id, e := range spec.Banks[0].Experts {
+			source := c.subject.spec.Banks[0].Experts[id]
+			for copied, window := range map[*experts.Matrix]experts.Matrix{&e.Gate: source.Gate, &e.Up: source.Up, &e.Down: source.Down} {
+				got, gotErr := copied.Float32s()
+				want, wantErr := window.Float32s()
+				require.NoError(t, errors.Join(gotErr, wantErr), format)
+				assert.True(t, slices.Equal(want, got), format)
+				norm := blas32.Nrm2(blas32.Vector{N: len(got), Inc: 1, Data: got})
+				assert.InEpsilon(t, math.Sqrt(float64(window.Weights.Dim(0))), norm, 0.9, format)
+				starts[[64]float32(got)] = true
+			}
+		}
+		assert.Len(t, starts, 3*3, format)
+	}
+}
+
+func TestTouchedBytesIncludeScales(t *testing.T) {
+	const weights = 256 * 256
+	for format, bytes := range map[experts.Type]int{
+		experts.Q4_K: weights / 256 * 144, experts.F8E4M3: weights + 4*4, experts.U4: weights/2 + weights/64*2*2, experts.NVFP4: weights/64*36 + 4,
+	} {
+		for matrices, opts := range map[int]Options{3: {FP8Activations: true}, 1: {MulMatID: true}} {
+			row := measure(t, openAs(t, format, Shape{"square", 256, []int{256}, 2, 0, 1}, opts), 1)
+			assert.InDelta(t, matrices*bytes, row.TouchedBytes, 1e-6, format)
+			assert.Empty(t, row.Mismatch, format)
+		}
+	}
 }
 
 func TestMaskTakesTheHighestIDs(t *testing.T) {

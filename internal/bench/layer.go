@@ -8,6 +8,7 @@ import (
 	"github.com/moe/moe"
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/experts/reference"
+	"github.com/moe/moe/internal/describe"
 	"github.com/moe/moe/internal/parity"
 	"github.com/moe/moe/internal/synthetic"
 	"github.com/moe/moe/mask"
@@ -49,7 +50,7 @@ func (b *Bench) prepareLayer() (err error) {
 
 func costOf(matrices ...experts.Matrix) (c cost) {
 	for _, m := range matrices {
-		c.bytes += m.Weights.Type().Bytes(m.Weights.Len())
+		c.bytes += describe.MatrixBytes(m)
 		c.flops += 2 * m.Weights.Len()
 	}
 	return c
@@ -66,10 +67,11 @@ func (b *Bench) activationType() experts.Type {
 	return experts.BF16
 }
 
-func (l *layer) load() (call, error) {
+func (l *layer) load() (_ call, err error) {
 	c := l.copier()
+	defer func() { err = errors.Join(err, c.finish()) }()
 	spec, err := c.spec()
-	if err := errors.Join(err, c.finish()); err != nil {
+	if err := errors.Join(err, c.wait()); err != nil {
 		return nil, err
 	}
 	loaded, err := moe.New(l.Device, spec)

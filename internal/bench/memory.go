@@ -49,11 +49,14 @@ type copier struct {
 
 func (b *Bench) copier() *copier { return &copier{Bench: b, staged: map[uintptr]experts.Buffer{}} }
 
-// finish waits for the copies and frees the staged pools.
-func (c *copier) finish() error {
+// wait returns once the copies are made.
+func (c *copier) wait() error {
 	_, err := c.stream.Sync()
-	return errors.Join(err, c.passing.release())
+	return err
 }
+
+// finish frees the staged pools, once what was cut from them is loaded.
+func (c *copier) finish() error { return errors.Join(c.wait(), c.passing.release()) }
 
 // source returns the place to copy a matrix from.
 func (c *copier) source(matrix experts.Buffer) (source experts.Buffer, err error) {
@@ -72,30 +75,49 @@ func (c *copier) source(matrix experts.Buffer) (source experts.Buffer, err error
 		}
 		c.staged[block.Address()] = pool
 	}
-	return window(pool, offset/matrix.Type().Bytes(1), matrix.Dim(0), matrix.Dim(1))
+	t := matrix.Type()
+	return window(pool, offset/t.Bytes(t.Block())*t.Block(), matrix.Dim(0), matrix.Dim(1))
 }
 
-// separate points the matrices at a new dense buffer, [E, M, K], with the same values.
-func (c *copier) separate(matrices []*experts.Matrix) error {
+// separate makes sure that the matrices, once loaded, have memory of their own with the same values.
+func (c *copier) separate(matrices []*experts.Matrix) (err error) {
 	first := matrices[0].Weights
 	if c.subject.pools == nil && !c.Device.Reaches(first) {
 		return nil // loading a checkpoint's weights copies them
+	}
+	for _, m := range matrices {
+		if m.Weights, err = c.source(m.Weights); err != nil {
+			return err
+		}
+	}
+	if !c.Device.Reaches(first) && first.Type().Quantized() {
+		return nil // loading repacks them, scales and all
+	}
+	return errors.Join(
+		c.stack(matrices, func(m *experts.Matrix) *experts.Buffer { return &m.Weights }),
+		c.stack(matrices, func(m *experts.Matrix) *experts.Buffer { return &m.Scales }),
+		c.stack(matrices, func(m *experts.Matrix) *experts.Buffer { return &m.Offsets }))
+}
+
+// stack moves one buffer of each matrix, if they have it, into a new dense one, [E, rows, cols].
+func (c *copier) stack(matrices []*experts.Matrix, field func(*experts.Matrix) *experts.Buffer) error {
+	first := *field(matrices[0])
+	if first.IsZero() {
+		return nil
 	}
 	dense, err := c.own.buffer(c.Device.Alloc(first.Type(), len(matrices), first.Dim(0), first.Dim(1)))
 	if err != nil {
 		return err
 	}
 	for e, m := range matrices {
-		source, err := c.source(m.Weights)
+		place, err := dense.Index(0, e)
 		if err != nil {
 			return err
 		}
-		if m.Weights, err = dense.Index(0, e); err != nil {
+		if err := c.stream.Copy(place, *field(m)); err != nil {
 			return err
 		}
-		if err := c.stream.Copy(m.Weights, source); err != nil {
-			return err
-		}
+		*field(m) = place
 	}
 	return nil
 }

@@ -27,14 +27,15 @@ func (b *Bench) prepareProduct() error {
 	return b.maskHighest()
 }
 
-func (p *product) load() (call, error) {
+func (p *product) load() (_ call, err error) {
 	matrices := append([]experts.Matrix(nil), p.matrices...)
 	places := make([]*experts.Matrix, len(matrices))
 	for e := range matrices {
 		places[e] = &matrices[e]
 	}
 	c := p.copier()
-	if err := errors.Join(c.separate(places), c.finish()); err != nil {
+	defer func() { err = errors.Join(err, c.finish()) }()
+	if err := errors.Join(c.separate(places), c.wait()); err != nil {
 		return nil, err
 	}
 	weights, err := p.Device.LoadWeights(matrices)

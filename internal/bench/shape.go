@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"github.com/moe/moe/experts"
 )
 
 // Shape is the size of a routed layer without a shared expert.
@@ -15,6 +17,16 @@ type Shape struct {
 	Experts  int
 	Identity int
 	TopK     int
+}
+
+// Takes refuses a type whose blocks do not divide the rows of the shape's matrices.
+func (s Shape) Takes(t experts.Type) error {
+	for _, inputs := range append([]int{s.Hidden}, s.Widths...) {
+		if inputs%max(t.Block(), 1) != 0 {
+			return fmt.Errorf("shape %s has rows of %d, which are not whole %v blocks of %d", s.Name, inputs, t, t.Block())
+		}
+	}
+	return nil
 }
 
 // peerShapes are those that bench/torch_layer.py times too.

@@ -12,8 +12,8 @@ import (
 	"github.com/moe/moe/router"
 )
 
-// windowStep is the distance in values between the matrices of a pool. It keeps them aligned, and
-// its prime factor keeps one matrix's rows from being those of a near neighbour.
+// windowStep is the distance in values between the matrices of a pool. It keeps them aligned and on whole
+// blocks, and its prime factor keeps one matrix's rows from being those of a near neighbour.
 const windowStep = 17 * 256
 
 // Subject is a layer to time, with its weights in host memory.
@@ -35,9 +35,12 @@ func Layer(name string, spec experts.Spec) (Subject, error) {
 	return Subject{Name: name, spec: spec}, nil
 }
 
-// Random returns a layer of Gaussian weights, scaled by 1/sqrt(K), behind a normalised softmax router.
+// Random returns a layer of random weights, scaled by 1/sqrt(K), behind a normalised softmax router.
 // It takes little more host memory than a few of its matrices.
 func Random(shape Shape, t experts.Type) (Subject, error) {
+	if err := shape.Takes(t); err != nil {
+		return Subject{}, err
+	}
 	if err := budget.Host(2*len(shape.Widths), shape.Widths[0], t.Bytes(shape.Hidden)); err != nil {
 		return Subject{}, fmt.Errorf("drawing the weights of %s: %w", shape.Name, err)
 	}
@@ -83,24 +86,42 @@ func randomRouter(seed uint64, shape Shape) (router.Router, error) {
 // windows draws a new pool and cuts count different matrices from it.
 func (s *Subject) windows(t experts.Type, count, rows, cols int) ([]experts.Matrix, error) {
 	seed := math.MaxUint64 - uint64(len(s.pools))
-	pool, err := synthetic.Gaussian(seed, 1/math.Sqrt(float64(cols)), t, rows*cols+(count-1)*windowStep)
+	tall, err := synthetic.Matrix(seed, 1/math.Sqrt(float64(cols)), t, rows+((count-1)*windowStep+cols-1)/cols, cols)
 	if err != nil {
 		return nil, err
 	}
-	s.pools = append(s.pools, pool)
+	s.pools = append(s.pools, tall.Weights)
 	matrices := make([]experts.Matrix, count)
 	for i := range matrices {
-		if matrices[i].Weights, err = window(pool, i*windowStep, rows, cols); err != nil {
+		m := &matrices[i]
+		m.Block = tall.Block
+		var errs [3]error
+		m.Weights, errs[0] = window(tall.Weights, i*windowStep, rows, cols)
+		m.Scales, errs[1] = gridWindow(tall.Scales, tall.Block[0], rows, i)
+		m.Offsets, errs[2] = gridWindow(tall.Offsets, tall.Block[0], rows, i)
+		if err := errors.Join(errs[:]...); err != nil {
 			return nil, err
 		}
 	}
 	return matrices, nil
 }
 
-func window(pool experts.Buffer, start, rows, cols int) (experts.Buffer, error) {
-	run, err := pool.Slice(0, start, start+rows*cols)
-	if err != nil {
-		return experts.Buffer{}, err
+// gridWindow cuts the scales or offsets of matrix i from those of its pool. Any of them suit any codes.
+func gridWindow(grid experts.Buffer, blockRows, rows, i int) (experts.Buffer, error) {
+	if grid.IsZero() || blockRows == 0 {
+		return grid, nil
+	}
+	rows = (rows + blockRows - 1) / blockRows
+	return window(grid, i%(grid.Len()-rows*grid.Dim(1)+1), rows, grid.Dim(1))
+}
+
+// window returns the matrix that starts so many values into a dense pool.
+func window(pool experts.Buffer, start, rows, cols int) (run experts.Buffer, err error) {
+	if run, err = pool.Reshape(pool.Len()); err != nil {
+		return run, err
+	}
+	if run, err = run.Slice(0, start, start+rows*cols); err != nil {
+		return run, err
 	}
 	return run.Reshape(rows, cols)
 }

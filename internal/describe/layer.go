@@ -82,11 +82,19 @@ func weights(run ...experts.Expert) (sum Expert) {
 		sum.Width, sum.Formats = e.Gate.Weights.Dim(0), nil
 		for _, m := range []experts.Matrix{e.Gate, e.Up, e.Down} {
 			sum.Formats = append(sum.Formats, m.Weights.Type().String())
-			sum.Bytes += m.Weights.Type().Bytes(m.Weights.Len()) + experts.F32.Bytes(len(m.Bias))
+			sum.Bytes += MatrixBytes(m) + experts.F32.Bytes(len(m.Bias))
 		}
 	}
 	if same := slices.Compact(slices.Clone(sum.Formats)); len(same) == 1 {
 		sum.Formats = same
 	}
 	return sum
+}
+
+// MatrixBytes returns the size of a matrix's weights, with their scales and offsets.
+func MatrixBytes(m experts.Matrix) (bytes int) {
+	for _, b := range []experts.Buffer{m.Weights, m.Scales, m.Offsets} {
+		bytes += b.Type().Bytes(b.Len())
+	}
+	return bytes
 }

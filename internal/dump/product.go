@@ -77,7 +77,7 @@ func weightsOf(t tensorfile.Tensor) (experts.Buffer, error) {
 		return experts.Wrap(values, t.Shape...)
 	}
 	format, err := experts.ParseType(t.DType)
-	if err != nil || format == experts.I32 {
+	if err != nil || format == experts.I32 || format == experts.U8 { // U8 needs scales, which a case lacks
 		return experts.Buffer{}, fmt.Errorf("%s is not a supported format for weights", t.DType)
 	}
 	return experts.WrapBytes(format, t.Data, t.Shape...)
