@@ -52,7 +52,7 @@ func TestBufferErrors(t *testing.T) {
 		"dimensions, not 4":              second(Wrap([]float32{1}, 1, 1, 1, 1)),
 		"[-1 -1] has a dimension":        second(Wrap([]float32{1}, -1, -1)),
 		"negative or too large":          second(WrapBytes(F32, nil, math.MaxInt32, math.MaxInt32, math.MaxInt32)),
-		"unknown type(9)":                second(WrapBytes(9, nil, 0)),
+		"unknown type(99)":               second(WrapBytes(99, nil, 0)),
 		"needs memory":                   second(NewBuffer(nil, F32, 1)),
 		"[1, 3) on axis 0":               second(b.Slice(0, 1, 3)),
 		"[2, 1) on axis 1":               second(b.Slice(1, 2, 1)),

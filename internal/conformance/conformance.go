@@ -9,7 +9,10 @@ import (
 	"errors"
 	"hash/fnv"
 	"io"
+	"maps"
 	"math/rand/v2"
+	"slices"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -26,20 +29,30 @@ type Options struct {
 	// Ran, if set, gets [experts.Report.Path] after each MulMatID or layer run that computed a product.
 	// weights is 0 for a layer that mixes types. It is called from several goroutines at once.
 	Ran func(t *testing.T, weights experts.Type, path string)
+	// Groups names the subtests of [Run] to run. Nil means all.
+	Groups []string
 }
 
-// Run tests a device, in the subtests MulMatID, Router, Mask, Elementwise, Layer and Fixtures.
-// All of them have finished when it returns.
+var groups = map[string]func(*rig){
+	"MulMatID": testMulMatID, "Router": testRouter, "Mask": testMask, "Elementwise": testElementwise,
+	"Layer": testLayer, "Quantized": testQuantized, "Fixtures": testFixtures,
+}
+
+// Run tests a device, in the subtests MulMatID, Router, Mask, Elementwise, Layer, Quantized and Fixtures.
+// They run side by side, and all have finished when it returns.
 func Run(t *testing.T, dev *experts.Device, options Options) {
 	t.Helper()
 	options.Large = options.Large && !testing.Short()
-	root := &rig{T: t, Options: options, dev: dev}
-	root.run("MulMatID", testMulMatID)
-	root.run("Router", testRouter)
-	root.run("Mask", testMask)
-	root.run("Elementwise", testElementwise)
-	root.run("Layer", testLayer)
-	root.run("Fixtures", testFixtures)
+	names := slices.Sorted(maps.Keys(groups))
+	if options.Groups != nil {
+		require.Subset(t, names, options.Groups, "the suite has no such group")
+		names = options.Groups
+	}
+	var running sync.WaitGroup // t.Parallel would hold the groups back until Run's caller returns
+	for _, name := range names {
+		running.Go(func() { (&rig{T: t, Options: options, dev: dev}).run(name, groups[name]) })
+	}
+	running.Wait()
 }
 
 // maxFailures is the number of failed cases after which a family stops, to keep the log short.
@@ -77,8 +90,13 @@ func (r *rig) run(name string, test func(*rig)) {
 	}
 }
 
-// alone runs a subtest on a stream of its own.
+// largeCase is held by the one case of many gigabytes that may run.
+var largeCase sync.Mutex
+
+// alone runs a large case on a stream of its own.
 func (r *rig) alone(name string, test func(*rig)) {
+	largeCase.Lock()
+	defer largeCase.Unlock()
 	r.run(name, func(r *rig) {
 		r.openStream()
 		test(r)

@@ -57,13 +57,21 @@ func (f caseFile) ints(name string) ([]int32, []int) {
 	return values(f, name, tensorfile.Tensor.Int32s)
 }
 
-func productFile(r *rig) {
-	file := r.caseFile(r.testdata("mulmat", "f16_repeats.gguf"))
-	weights, w := file.floats("weights")
+// weights returns a tensor as it is stored.
+func (f caseFile) weights(name string) experts.Buffer {
+	tensor, err := f.Tensor(name)
+	f.r.ok(err)
+	t, err := experts.ParseType(tensor.DType)
+	f.r.ok(err)
+	return f.r.buffer(experts.WrapBytes(t, tensor.Data, tensor.Shape...))
+}
+
+func productFile(r *rig, path string) {
+	file := r.caseFile(path)
 	b, input := file.floats("input")
 	ids, slots := file.ints("ids")
 	want, _ := file.floats("expected")
-	r.multiply("f16_repeats,", r.load(stack{experts.F16, w[0], w[1], w[2], weights, nil}, home{}),
+	r.multiply(filepath.Base(path)+",", r.load(r.stored(r.split(file.weights("weights"))...), home{}),
 		mulmat{tokens: slots[0], slots: slots[1], rows: input[1], ids: ids, b: b, want: want})
 }
 

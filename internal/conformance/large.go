@@ -119,9 +119,6 @@ func largeGrid(r *rig) {
 	l := layer{m, r.forms(spec)}
 	p := r.prepare(m, request{tokens: 8})
 	for _, tokens := range []int{1, 4, 512} {
-		r.forward(l, request{
-			tokens: tokens, x: stretched(p.x, tokens*hidden), y: stretched(p.y, tokens*hidden),
-			want: choice{ids: stretched(p.want.ids, tokens*k), weights: stretched(p.want.weights, tokens*k)},
-		})
+		r.forward(l, p.stretched(tokens))
 	}
 }

@@ -235,41 +235,44 @@ func steady(t experts.Type, gate, up float32, down ...float32) bank {
 // returning returns experts that turn a token of 64 ones into the given values: silu(32)/32 is 1 to 14 digits.
 func returning(t experts.Type, values ...float32) bank { return steady(t, 32, 1.0/32, values...) }
 
-// knownLayers has results worked out by hand.
+// known runs one token, alone and in batches, whose slots and result are worked out by hand.
+func (r *rig) known(name string, m model, x, logits []float32, want choice, y []float32) {
+	m.hidden = len(x)
+	r.run(name, func(r *rig) {
+		l, one := r.layer(m), request{tokens: 1, x: x, logits: logits, y: y, want: want}
+		for _, n := range []int{1, 64, 512}[:size(3, 2)] {
+			r.forward(l, one.stretched(n))
+		}
+	})
+}
+
 func knownLayers(r *rig, t experts.Type) {
-	known := func(name string, m model, x, logits []float32, want choice, y []float32) {
-		m.hidden = len(x)
-		r.run(name, func(r *rig) {
-			l := r.layer(m)
-			for _, n := range []int{1, 64, 512}[:size(3, 2)] {
-				r.forward(l, request{
-					tokens: n, x: slices.Repeat(x, n), logits: slices.Repeat(logits, n), y: slices.Repeat(y, n),
-					want: choice{ids: slices.Repeat(want.ids, n), weights: slices.Repeat(want.weights, n)},
-				})
-			}
-		})
-	}
 	ones := filled[float32](64, 1)
 	for _, rule := range []router.Router{{}, {Score: router.Sigmoid, Normalize: router.SumPlus}} {
 		rule.Experts, rule.TopK, rule.Scale = 2, 2, 2.5
-		known(fmt.Sprintf("scale_once,normalize%d", rule.Normalize), model{pools: pools{rule}, banks: []bank{returning(t, 1, 1)}, shared: returning(t, 10)},
+		r.known(fmt.Sprintf("scale_once,normalize%d", rule.Normalize), model{pools: pools{rule}, banks: []bank{returning(t, 1, 1)}, shared: returning(t, 10)},
 			ones, []float32{1, 1}, choice{ids: []int32{0, 1}, weights: []float32{1.25, 1.25}}, filled[float32](64, 12.5))
 	}
 	zero := pools{{Experts: 4, TopK: 2, Scale: 6, Bias: []float32{0, 0, 1, 1}}}
 	for i, used := range []bank{returning(t, 1, 1), steady(t, nan, nan, nan, nan)} {
-		known([]string{"identity_is_scaled", "identity_runs_no_expert"}[i], model{pools: zero, banks: []bank{used, {identity: 2}}},
+		r.known([]string{"identity_is_scaled", "identity_runs_no_expert"}[i], model{pools: zero, banks: []bank{used, {identity: 2}}},
 			ramp(64, 1), logs(0.25, 0.25, 0.3, 0.2), choice{ids: []int32{2, 3}, weights: []float32{1.8, 1.2}}, ramp(64, 3))
 	}
 	single, only := pools{{Experts: 1, TopK: 1}}, choice{ids: []int32{0}, weights: []float32{1}}
-	known("limit_in_both", model{pools: single, banks: []bank{steady(t, 20, -20, 1)}, shared: steady(t, 20, -20, 2), activation: experts.Activation{Limit: 10}},
+	r.known("limit_in_both", model{pools: single, banks: []bank{steady(t, 20, -20, 1)}, shared: steady(t, 20, -20, 2), activation: experts.Activation{Limit: 10}},
 		ones, []float32{0}, only, filled[float32](64, 3*-99.99546))
 	// A weight of 1/2 on the input gives silu(32)·2; on the output it would give silu(64)·4/2.
-	known("weight_on_input", model{pools: pools{{Experts: 1, TopK: 1, Score: router.Sigmoid}}, banks: []bank{steady(t, 64, 4, 1)}, weightInput: true},
+	r.known("weight_on_input", model{pools: pools{{Experts: 1, TopK: 1, Score: router.Sigmoid}}, banks: []bank{steady(t, 64, 4, 1)}, weightInput: true},
 		ones, []float32{0}, choice{ids: []int32{0}, weights: []float32{0.5}}, filled[float32](64, 64))
-	// Gate and up are x/1024, and the result is their product over 16.
-	small := model{pools: single, banks: []bank{{gate: constant(t, 64, 256, 0x1p-10), up: constant(t, 64, 256, 0x1p-10), down: constant(t, 256, 64, 0x1p-10)}}}
-	known("input_beyond_f16", small, spikes(1, 256, 1e5), []float32{0}, only, filled[float32](256, 596.04645))
-	known("activation_beyond_f16", small, spikes(1, 256, 0x1p21), []float32{0}, only, filled[float32](256, 0x1p18))
+	layerBeyondF16(r, bank{gate: constant(t, 64, 256, 0x1p-10), up: constant(t, 64, 256, 0x1p-10), down: constant(t, 256, 64, 0x1p-10)})
+}
+
+// layerBeyondF16 takes one expert of width 64 whose weights are all 2^-10. Gate and up are x/1024, and the
+// result is their product over 16.
+func layerBeyondF16(r *rig, b bank) {
+	m, only := model{pools: pools{{Experts: 1, TopK: 1}}, banks: []bank{b}}, choice{ids: []int32{0}, weights: []float32{1}}
+	r.known("input_beyond_f16", m, spikes(1, 256, 1e5), []float32{0}, only, filled[float32](256, 596.04645))
+	r.known("activation_beyond_f16", m, spikes(1, 256, 0x1p21), []float32{0}, only, filled[float32](256, 0x1p18))
 }
 
 // padding holds real tokens to the same bits whether the tokens after them are zero or NaN.

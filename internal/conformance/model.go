@@ -45,6 +45,7 @@ type model struct {
 	sharedGate  []float32
 	activation  experts.Activation
 	weightInput bool
+	fp8         bool // FP8Activations
 	home        home
 }
 
@@ -92,7 +93,7 @@ func (r *rig) spec(m model) experts.Spec {
 		}
 		return list
 	}
-	spec := experts.Spec{Hidden: m.hidden, Routers: m.pools, SharedGate: m.sharedGate, Activation: m.activation, WeightInput: m.weightInput}
+	spec := experts.Spec{Hidden: m.hidden, Routers: m.pools, SharedGate: m.sharedGate, Activation: m.activation, WeightInput: m.weightInput, FP8Activations: m.fp8}
 	for i, b := range m.banks {
 		spec.Banks = append(spec.Banks, experts.Bank{Name: fmt.Sprint("bank", i), Experts: list(b), Identity: b.identity})
 	}
@@ -124,11 +125,15 @@ type form struct {
 	*moe.Layer
 	name  string
 	types []experts.Type
+	fp8   bool // it may round activations to FP8
 }
 
 // limit returns that of the coarsest of the layer's types.
 func (f form) limit(kind string) float64 {
 	limit := accuracy.LayerLimit(kind, experts.F32)
+	if f.fp8 {
+		limit = accuracy.FP8LayerLimit(kind)
+	}
 	for _, t := range f.types {
 		limit = max(limit, accuracy.LayerLimit(kind, t))
 	}
@@ -158,7 +163,7 @@ func (r *rig) forms(spec experts.Spec) []form {
 	r.own(fused, err)
 	composed, err := moe.Compose(r.dev, spec)
 	r.own(composed, err)
-	return []form{{fused, "New", weightTypes(spec)}, {composed, "Compose", weightTypes(spec)}}
+	return []form{{fused, "New", weightTypes(spec), spec.FP8Activations}, {composed, "Compose", weightTypes(spec), false}}
 }
 
 // pass is a complete request with the output that it should give.

@@ -31,7 +31,7 @@ func testMulMatID(r *rig) {
 	r.families("BadIDs", badIDs)
 	r.families("TopK", everyTopK)
 	r.families("KnownValues", knownProducts)
-	r.family("File", productFile)
+	r.family("File", func(r *rig) { productFile(r, r.testdata("mulmat", "f16_repeats.gguf")) })
 }
 
 var everySkip = []skips{none, some, all}
@@ -75,17 +75,25 @@ func manyRows(r *rig, t experts.Type) {
 
 // manySlots has more slots, or more tokens, than one axis of a grid of blocks can count.
 func manySlots(r *rig, t experts.Type) {
-	w := r.load(r.stack(t, 16, size(32, 8), size(32, 8)), home{})
+	w := r.load(r.stack(t, 16, size(32, 8), max(size(32, 8), t.Block())), home{})
 	for _, c := range []mulmat{
 		{tokens: 65537, slots: 1, rows: 1},
 		{tokens: 8191, slots: 8, rows: 1},
 		{tokens: 8192, slots: 8, rows: 8, skip: some, reruns: 1},
 		{tokens: 1, slots: 5000, rows: 4, skip: some},
 	} {
-		if r.sampled(3) {
+		if c.views = viewsFor(t); r.sampled(3) {
 			r.multiply("", w, c)
 		}
 	}
+}
+
+// viewsFor varies the cases that both kinds of type run: floating-point ones have guards, and quantized ones no slack.
+func viewsFor(t experts.Type) [3]layout {
+	if t.Quantized() {
+		return exact
+	}
+	return [3]layout{}
 }
 
 // manyExperts leaves most experts with one row or none. Across the three types, T takes every value to 141.
@@ -195,7 +203,7 @@ func productHomes(r *rig, t experts.Type) {
 func tailRows(r *rig, t experts.Type) {
 	for _, shape := range [][2]int{{70, 1024}, {70, 2048}, {64, 1024}, {72, 1024}, {128, 1024}, {200, 1024}} {
 		if r.sampled(3) {
-			r.multiply("", r.load(r.stack(t, 4, shape[0], shape[1]), home{}), mulmat{tokens: 1, slots: 2, rows: 1, reruns: size(99, 2)})
+			r.multiply("", r.load(r.stack(t, 4, shape[0], shape[1]), home{}), mulmat{tokens: 1, slots: 2, rows: 1, views: viewsFor(t), reruns: size(99, 2)})
 		}
 	}
 }
@@ -284,18 +292,30 @@ func everyTopK(r *rig, t experts.Type) {
 	}
 }
 
-// knownProducts has results worked out by hand.
-func knownProducts(r *rig, t experts.Type) {
+// sumsOfOnes takes two experts of 64 rows, all ones, whose K ends inside a tile.
+func sumsOfOnes(r *rig, load func(k int) projection) {
 	for _, k := range []int{32, 96, 160}[size(0, 2):] {
-		r.multiply("ones,", r.load(constant(t, 64, k, 1, 1), home{}), mulmat{
+		w := load(k)
+		r.multiply("ones,", w, mulmat{
 			tokens: 80, slots: 1, rows: 1, ids: append(filled[int32](40, 0), filled[int32](40, 1)...),
-			b: filled[float32](80*k, 1), want: filled(80*64, float32(k)),
+			b: filled[float32](80*k, 1), want: filled(80*64, float32(k)), views: viewsFor(w.typ),
 		})
 	}
-	w := r.load(constant(t, 32, 256, 0x1p-10), home{})
+}
+
+// beyondF16 takes one expert, 32×256, of 2^-10.
+func beyondF16(r *rig, w projection) {
 	for _, tokens := range []int{1, 64, 512}[:size(3, 2)] {
-		r.multiply("beyond_f16,", w, mulmat{tokens: tokens, slots: 1, rows: 1, b: spikes(tokens, 256, 1e5), want: filled[float32](tokens*32, 97.65625)})
+		r.multiply("beyond_f16,", w, mulmat{
+			tokens: tokens, slots: 1, rows: 1, b: spikes(tokens, 256, 1e5), want: filled[float32](tokens*32, 97.65625), views: viewsFor(w.typ),
+		})
 	}
+}
+
+// knownProducts has results worked out by hand.
+func knownProducts(r *rig, t experts.Type) {
+	sumsOfOnes(r, func(k int) projection { return r.load(constant(t, 64, k, 1, 1), home{}) })
+	beyondF16(r, r.load(constant(t, 32, 256, 0x1p-10), home{}))
 	if t != experts.F32 {
 		return
 	}

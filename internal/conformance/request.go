@@ -47,6 +47,21 @@ func (q request) varied(i int) request {
 	return q
 }
 
+// stretched repeats or cuts the tokens of a request that has its results, and no masks.
+func (q request) stretched(tokens int) request {
+	fit := func(values []float32) []float32 {
+		if values == nil {
+			return nil
+		}
+		return stretched(values, len(values)/q.tokens*tokens)
+	}
+	weights := fit(q.want.weights)
+	return request{
+		tokens: tokens, x: fit(q.x), logits: fit(q.logits), y: fit(q.y),
+		want: choice{ids: stretched(q.want.ids, len(weights)), weights: weights},
+	}
+}
+
 func (q request) String() string {
 	name := fmt.Sprintf("T%d,%v,%v", q.tokens, cmp.Or(q.in, experts.F32), q.view)
 	for i, part := range []string{"logits", "types", "keep", "table", "capacity"} {
@@ -160,7 +175,8 @@ func (r *rig) drawReplay(p pools, q request) request {
 	if q.replayWeights == nil {
 		q.replayWeights = r.values(experts.F32, len(q.replayIDs), 0.5)
 	}
-	q.want.ids, q.bad = checked(q.replayIDs, q.replay, pool)
+	ids, bad := checked(q.replayIDs, q.replay, pool)
+	q.want.ids, q.bad = ids, cmp.Or(q.bad, bad)
 	q.want.weights = slices.Clone(q.replayWeights)
 	for i, id := range q.want.ids {
 		if id == mask.Skip {

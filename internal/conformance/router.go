@@ -204,6 +204,15 @@ func badRequests(tokens int) (requests []request) {
 	negative := slices.Clone(types)
 	negative[last] = -1
 	add(request{types: negative, bad: experts.ErrTokenType})
+
+	// Replayed ids, and the type that gives their pool, are checked for padding too. Otherwise its type is not read.
+	keep, firstPool := filled[int32](tokens, 1), slices.Repeat([]int32{0, 3}, tokens)
+	keep[last] = 0
+	outside := slices.Clone(firstPool)
+	outside[2*last] = 7
+	add(request{types: types, keep: keep, replay: 2, replayIDs: outside})
+	add(request{types: negative, keep: keep, replay: 2, replayIDs: firstPool, bad: experts.ErrTokenType})
+	add(request{types: negative, keep: keep})
 	return requests
 }
 

@@ -28,12 +28,14 @@ func (l layout) String() string {
 }
 
 // frame returns the length of each guard, and the shape of the array of which the view is a corner.
-func (l layout) frame(shape []int) (guard int, outer []int) {
+// Guards and gaps are whole blocks of the type.
+func (l layout) frame(t experts.Type, shape []int) (guard int, outer []int) {
 	outer = slices.Clone(shape)
 	last := len(shape) - 1
 	if last == 2 {
 		outer[1] += [...]int{spaced: 8, padded: 1, shifted: 1, skewed: 1}[l]
 	}
+	outer[last] /= t.Block()
 	switch l {
 	case padded:
 		outer[last] = outer[last]&^7 + 8
@@ -41,7 +43,8 @@ func (l layout) frame(shape []int) (guard int, outer []int) {
 		outer[last] = (outer[last] + 2) | 1
 	default:
 	}
-	return [...]int{dense: 256, spaced: 256, padded: 256, shifted: 257, skewed: 259}[l], outer
+	outer[last] *= t.Block()
+	return t.Block() * [...]int{dense: 256, spaced: 256, padded: 256, shifted: 257, skewed: 259}[l], outer
 }
 
 // poison returns n elements that nothing may use: NaN, or an id far out of range.
@@ -62,7 +65,7 @@ type tensor struct {
 // onHost lays out src, a dense host buffer.
 func (r *rig) onHost(src experts.Buffer, l layout) tensor {
 	t, shape := src.Type(), src.Shape()
-	guard, outer := l.frame(shape)
+	guard, outer := l.frame(t, shape)
 	n := 2*guard + product(outer)
 	x := tensor{image: poison(t, n)}
 	x.block = r.buffer(experts.WrapBytes(t, x.image, n))
@@ -109,7 +112,7 @@ func (r *rig) reset(x tensor) {
 }
 
 func (r *rig) corner(block experts.Buffer, l layout, shape []int) experts.Buffer {
-	guard, outer := l.frame(shape)
+	guard, outer := l.frame(block.Type(), shape)
 	view := r.buffer(block.Slice(0, guard, guard+product(outer)))
 	view = r.buffer(view.Reshape(outer...))
 	for axis, n := range shape {

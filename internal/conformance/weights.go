@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/synthetic"
 )
 
 // stack is one projection of a bank, [E, M, K], in values that its type holds exactly.
@@ -11,13 +12,21 @@ type stack struct {
 	typ           experts.Type
 	n, rows, cols int
 	values        []float32
-	bias          []float32 // [E, M] or nil
+	bias          []float32        // [E, M] or nil
+	stored        []experts.Matrix // what the values were decoded from; nil if they only need rounding to typ
 }
 
 // stack returns random weights that keep the size of their input.
 func (r *rig) stack(t experts.Type, n, rows, cols int) stack {
-	return stack{t, n, rows, cols, r.values(t, n*rows*cols, float32(1/math.Sqrt(float64(max(cols, 1))))), nil}
+	if t.Quantized() {
+		return r.drawn(n, func(seed uint64) (experts.Matrix, error) {
+			return synthetic.Matrix(seed, deviation(cols), t, rows, cols)
+		})
+	}
+	return stack{typ: t, n: n, rows: rows, cols: cols, values: r.values(t, n*rows*cols, float32(deviation(cols)))}
 }
+
+func deviation(cols int) float64 { return 1 / math.Sqrt(float64(max(cols, 1))) }
 
 // constant returns weights in which expert e is filled with values[e].
 func constant(t experts.Type, rows, cols int, values ...float32) stack {
@@ -92,9 +101,18 @@ func (r *rig) matrices(w stack, h home) []experts.Matrix {
 	if h.borrowed {
 		place = r.onDevice
 	}
-	all := place(r.buffer(experts.Encode(w.typ, w.values, w.n, w.rows, w.cols)), h.layout)
+	all := place(r.encoded(w), h.layout)
 	r.finish(nil, nil) // loading does not wait for this stream
 	matrices := r.split(all.Buffer)
+	beside := func(b experts.Buffer) experts.Buffer {
+		if b.IsZero() {
+			return b
+		}
+		return r.onHost(b, h.layout).Buffer
+	}
+	for e, m := range w.stored {
+		matrices[e].Scales, matrices[e].Offsets, matrices[e].Block = beside(m.Scales), beside(m.Offsets), m.Block
+	}
 	if w.bias != nil {
 		for e := range matrices {
 			matrices[e].Bias = w.bias[e*w.rows:][:w.rows]
