@@ -1,6 +1,8 @@
 package moe
 
 import (
+	"encoding/json"
+	"os"
 	"path/filepath"
 	"testing"
 
@@ -25,6 +27,28 @@ func TestOpenGivesTheModelsOwnOutput(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, l.Close())
 	require.NoError(t, file.Close())
+}
+
+func TestFirstLayerIsTheFirstOnDisk(t *testing.T) {
+	const fixture, index = "testdata/models/qwen3_moe_sharded", "model.safetensors.index.json"
+	dir := t.TempDir()
+	require.NoError(t, os.CopyFS(dir, os.DirFS(fixture)))
+	var shards struct {
+		Files map[string]string `json:"weight_map"`
+	}
+	require.NoError(t, json.Unmarshal(must(os.ReadFile(filepath.Join(dir, index))), &shards))
+	shards.Files["model.layers.0.mlp.gate.weight"] = "absent.safetensors"
+	require.NoError(t, os.WriteFile(filepath.Join(dir, index), must(json.Marshal(shards)), 0o600))
+	_, err := Open(nil, dir, 0)
+	require.ErrorIs(t, err, os.ErrNotExist)
+
+	var outputs [2][]float32
+	for i, layer := range []int{FirstLayer, 1} {
+		l := must(Open(nil, dir, layer))
+		outputs[i] = must(l.Run(t.Context(), Input{X: noise(1, l.Hidden())})).Y
+		require.NoError(t, l.Close())
+	}
+	assert.Equal(t, outputs[1], outputs[0])
 }
 
 func TestOpenNamesWhatIsMissing(t *testing.T) {

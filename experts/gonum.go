@@ -26,7 +26,7 @@ func WrapGeneral(m blas32.General) (Buffer, error) {
 	return b, nil
 }
 
-// EncodeMatrix returns a new host buffer that holds m, rounded to a floating-point type.
+// EncodeMatrix returns a new host buffer that holds m, rounded or quantized as by [Type.Encode].
 func EncodeMatrix(t Type, m mat.Matrix) (Buffer, error) {
 	values, rows, cols, err := matrix.Flatten(m)
 	if err != nil {
@@ -35,7 +35,7 @@ func EncodeMatrix(t Type, m mat.Matrix) (Buffer, error) {
 	return Encode(t, values, rows, cols)
 }
 
-// Dense returns a copy of a floating-point host buffer, with a row for each run of its last axis.
+// Dense returns a copy of a floating-point or quantized host buffer, with a row for each run of its last axis.
 func (b Buffer) Dense() (*mat.Dense, error) {
 	values, err := b.Float32s()
 	if err != nil {

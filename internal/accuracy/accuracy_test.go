@@ -89,8 +89,16 @@ func TestLimits(t *testing.T) {
 		{"cpu", experts.F32, 1e-5, 1e-4},
 		{"cpu", experts.F16, 5e-3, 1e-2},
 		{"cuda", experts.BF16, 5e-3, 1e-2},
+		{"cuda", experts.Q4_K, 1e-2, 2.5e-2},
+		{"reference", experts.U4, 1e-6, 1e-5},
 	} {
 		assert.InEpsilon(t, c.product, accuracy.MulMatIDLimit(c.kind, c.weights), 1e-12, "%+v", c)
 		assert.InEpsilon(t, c.layer, accuracy.LayerLimit(c.kind, c.weights), 1e-12, "%+v", c)
+	}
+}
+
+func TestOnlyDevicesThatRoundToFP8GetItsLimit(t *testing.T) {
+	for kind, want := range map[string]float64{"cuda": 8e-2, "cpu": 2.5e-2, "reference": 1e-5} {
+		assert.InEpsilon(t, want, accuracy.FP8LayerLimit(kind), 1e-12, kind)
 	}
 }

@@ -11,7 +11,7 @@ import (
 )
 
 // distant makes a host back end behave as a GPU may: its memory cannot be addressed, its work and its errors
-// wait until something needs them, and with 16-bit weights it rounds b to bf16. It can also have a fault.
+// wait until something needs them, and unless the weights are F32 it rounds b to bf16. It can also have a fault.
 type distant struct {
 	experts.Backend
 	fault string

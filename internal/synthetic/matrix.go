@@ -45,6 +45,10 @@ func Scaled(seed uint64, deviation float64, t experts.Type, rows, cols int, bloc
 	}
 	m, middle := experts.Matrix{Block: block}, map[experts.Type]float32{experts.U4: 7.5, experts.U8: 127.5}[t]
 	next := varied(random, deviation/deviationOf(t, inner))
+	if grid[0]*grid[1] == 1 { // nothing would average its factor out
+		factor := (0.8 + 0.4*random.Float64()) * deviation / deviationOf(t, inner)
+		next = func() float32 { return float32(factor) }
+	}
 	scales, offsets := make([]float32, grid[0]*grid[1]), make([]float32, grid[0]*grid[1])
 	for i := range scales {
 		if scales[i] = next(); middle == 0 {
