@@ -228,11 +228,12 @@ func TestDamagedFoldersNameTheFileAndTheCause(t *testing.T) {
 
 // Whatever a config says, a layer that loads is a valid one.
 func FuzzConfig(f *testing.F) {
-	for i, fixture := range oneOfEachLayout {
+	folders := slices.Concat(oneOfEachLayout, oneOfEachFormat)
+	for i, fixture := range folders {
 		f.Add(uint8(i), fixtureAt(f, filepath.Join(fixtures, fixture)).read("config.json"))
 	}
 	f.Fuzz(func(t *testing.T, fixture uint8, config []byte) {
-		c := copyOf(t, oneOfEachLayout[int(fixture)%len(oneOfEachLayout)])
+		c := copyOf(t, folders[int(fixture)%len(folders)])
 		c.write("config.json", config)
 		if spec, err := c.spec(); err == nil {
 			require.NoError(t, spec.Validate())
