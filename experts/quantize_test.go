@@ -14,9 +14,9 @@ import (
 	"github.com/moe/moe/router"
 )
 
-// gaussianError is that of ggml's quantizers on normal values, rounded up to three digits; FP8's is that of its three bits.
+// gaussianError is that of ggml's quantizers on normal values, to three digits; FP8's is that of its three bits.
 var gaussianError = map[experts.Type]float64{
-	experts.Q8_0: 0.00537, experts.Q4_0: 0.0861, experts.Q4_K: 0.0715, experts.MXFP4: 0.115, experts.F8E4M3: 0.027,
+	experts.Q8_0: 0.00535, experts.Q4_0: 0.0859, experts.Q4_K: 0.0714, experts.MXFP4: 0.114, experts.F8E4M3: 0.027,
 }
 
 // floatLayer has one expert, an identity expert and a shared expert whose down is already quantized.

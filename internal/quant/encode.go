@@ -28,7 +28,7 @@ func inverse(scale float32) float32 {
 }
 
 // nearest rounds v to a code from 0 to top.
-func nearest(v float32, top int32) int32 { return int32(min(max(v, 0), float32(top)) + 0.5) }
+func nearest(v float32, top int32) int32 { return min(max(int32(v+0.5), 0), top) }
 
 func encodeQ8_0(b []byte, w []float32) {
 	per := inverse(putF16(b, abs(Peak(w))/127))
@@ -90,18 +90,20 @@ func (r ramp) try(w []float32) (miss float32, fitted ramp) {
 	return miss, ramp{max(scale, 0), max((scale*float32(sumQ)-sumV)/n, 0)}
 }
 
-// bestRamp starts from several ramps that about span w, and fits each by least squares.
+// bestRamp starts from several ramps that about span w from one of its ends, and fits each by least squares.
 func bestRamp(w []float32) (best ramp) {
 	low, high := float32(0), w[0]
 	for _, v := range w {
 		low, high = min(low, v), max(high, v)
 	}
 	least := float32(largestF32)
-	for _, steps := range [...]float32{15, 14.4, 14.7, 15.3, 15.6, 16} {
+	for _, steps := range [...]float32{14.2, 14.8, 15.4, 16} {
 		scale := (high - low) / steps
-		_, fitted := ramp{scale, max(7.5*scale-(high+low)/2, 0)}.try(w)
-		if miss, refitted := fitted.try(w); miss < least {
-			least, best = miss, refitted
+		for _, minimum := range [...]float32{-low, 15*scale - high} {
+			_, fitted := ramp{scale, max(minimum, 0)}.try(w)
+			if miss, refitted := fitted.try(w); miss < least {
+				least, best = miss, refitted
+			}
 		}
 	}
 	return best
