@@ -52,9 +52,16 @@ func compute(p *host.Product, slots []host.Slot) {
 	}
 }
 
-func dot(w, x []float32) (sum float64) {
-	for k := range w {
-		sum += float64(w[k]) * float64(x[k])
+// dot keeps two sums, which the processor runs side by side.
+func dot(w, x []float32) float64 {
+	var even, odd float64
+	k, x := 0, x[:len(w)]
+	for ; k < len(w)-1; k += 2 {
+		even += float64(w[k]) * float64(x[k])
+		odd += float64(w[k+1]) * float64(x[k+1])
 	}
-	return sum
+	if k < len(w) {
+		even += float64(w[k]) * float64(x[k])
+	}
+	return even + odd
 }
