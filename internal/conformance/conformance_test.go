@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -54,6 +55,18 @@ func TestSuiteAssumesNothingOfTheHost(t *testing.T) {
 	assert.Regexp(t, `(?s)f32 ran on cpu.* f16 ran on cpu.*bf16 ran on cpu`, log)
 }
 
+func TestOnlyTheChosenGroupsRun(t *testing.T) {
+	dev, err := cpu.Open(cpu.Options{})
+	require.NoError(t, err)
+	var ran atomic.Bool
+	conformance.Run(t, dev, conformance.Options{Groups: []string{"Mask", "Fixtures"}, Ran: func(t *testing.T, _ experts.Type, _ string) {
+		assert.Contains(t, t.Name(), "/Fixtures/")
+		ran.Store(true)
+	}})
+	assert.True(t, ran.Load())
+	require.NoError(t, dev.Close())
+}
+
 func TestSuiteFindsFaults(t *testing.T) {
 	for _, c := range []struct{ fault, cases, message string }{
 		{"unwritten_skip", "MulMatID/Skips/bf16", `token 0, slot 1 \(expert -1\), column 0: got NaN, want 0;.* 1 of 4 rows`},
@@ -63,6 +76,7 @@ func TestSuiteFindsFaults(t *testing.T) {
 		{"lost_error", "MulMatID/BadIDs/f32", `token 2, slot 1 holds the bad id 4`},
 		{"ties_go_up", "Router/KnownValues/^ties", `ids: token 0, slot 0: got 383, want 0`},
 		{"no_capacity", "Mask/KnownValues", `ids: token 1, slot 1: got 1, want -1`},
+		{"first_scales", "Quantized/f8_e4m3/Scales", `\(expert [12]\), column \d+: got .*limit 0.01`},
 		{"no_limit", "Layer/KnownValues/bf16/limit", `Output f32\[1 64\]: token 0, column 0: got -1200, want -299.98`},
 	} {
 		t.Run(c.fault, func(t *testing.T) {

@@ -80,6 +80,9 @@ func (d *distant) LoadWeights(matrices []experts.Matrix) (io.Closer, error) {
 	matrices = slices.Clone(matrices)
 	for i := range matrices {
 		expose(&matrices[i].Weights)
+		if d.fault == "first_scales" {
+			matrices[i].Scales = matrices[0].Scales
+		}
 	}
 	loaded, err := d.Backend.LoadWeights(matrices)
 	return weights{loaded, matrices[0].Weights.Type()}, err
