@@ -138,7 +138,7 @@ func (cmd *statsCommand) readCounts(layer int) (counts *stats.Counts, err error)
 	}
 	file, err := dump.Open(cmd.Source)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("%w (a trace is comma-separated, and named .csv or .csv.gz)", err)
 	}
 	defer closing(&err, file)
 	run, err := file.Routing()

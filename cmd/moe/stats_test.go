@@ -62,6 +62,7 @@ func TestStatsOfATrace(t *testing.T) {
 
 	for name, text := range map[string]string{
 		"route.csv.gz": gzipped(t, smallTrace),
+		"comments.csv": "# a,\"b\n\"# c, d\",,\n" + strings.Replace(smallTrace, "\n1,1,", "\n# e,\"f\n1,1,", 1),
 		"windows.CSV":  "\ufeff" + strings.ReplaceAll(smallTrace, "\n", "\r\n"),
 		"spaced.csv":   strings.ReplaceAll(strings.Replace(smallTrace, ",layer,", ",Layer ,", 1), ",", ", ") + "\n,,,,,\n",
 	} {
@@ -119,7 +120,14 @@ func TestStatsRefusesBadTraces(t *testing.T) {
 	picture := scratch(t, "load.png")
 	for text, cause := range map[string]string{
 		"":                                    "no slots",
-		"layer;expert\n0;1\n":                 `line 1: the header needs one comma-separated column "layer"`,
+		"layer;expert\n0;1\n":                 `line 1: the columns are separated by ';'`,
+		"# a\n\nlayer\texpert\n0\t1\n":        `line 3: the columns are separated by '\t'`,
+		"layer expert\n0 1\n":                 `separated by ' '`,
+		"layer,expert\r0,1\r":                 "lone carriage return",
+		"# n_expert=4\rlayer,expert\r0,1\r":   "lone carriage return",
+		"layer,id\n0,1\n":                     `line 1: the header needs one comma-separated column "expert"`,
+		"layer,expert,text\n0,1,\"a\n0,2,b\n": `line 2; parse error`,
+		gzipped(t, smallTrace):                "its name must end in .gz",
 		"layer,expert,expert\n0,1,2\n":        `column "expert"`,
 		"layer,expert\n0,1\n0,1.5\n":          `line 3: expert is "1.5"`,
 		"layer,expert,weight\n0,1,1\n0,1":     "line 3: it has 2 fields",
@@ -134,6 +142,8 @@ func TestStatsRefusesBadTraces(t *testing.T) {
 	whole := gzipped(t, smallTrace)
 	refuse(t, statusFailure, "unexpected EOF", "stats", writeFile(t, "cut.csv.gz", whole[:len(whole)-4]), "--plot", picture)
 	refuse(t, statusFailure, "gzip", "stats", writeFile(t, "plain.csv.gz", smallTrace))
+	refuse(t, statusFailure, "gzip", "stats", writeFile(t, "empty.csv.gz", ""))
+	refuse(t, statusFailure, "named .csv", "stats", writeFile(t, "route.tsv", "layer\texpert\n0\t1\n"))
 	refuse(t, statusFailure, "its layers are [3 7]", "stats", writeFile(t, "route.csv", smallTrace), "--layer", "4")
 	refuse(t, statusFailure, `no tensor "ids"`, "stats", readTensors(t, caseOf(mixtral)).save(t, "ids"))
 	assert.NoFileExists(t, picture)

@@ -1,6 +1,7 @@
 package stats
 
 import (
+	"bufio"
 	"compress/gzip"
 	"encoding/csv"
 	"errors"
@@ -12,6 +13,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -32,7 +34,7 @@ func hasExtension(path, extension string) bool {
 }
 
 // ReadTrace counts the rows of a CSV file, gzipped if its name ends in .gz, that has one row for each slot and
-// the columns layer and expert. Lines that start with # are comments, and one may declare n_expert=N.
+// the columns layer and expert. Lines that start with # are comments, and one above the header may declare n_expert=N.
 // Unless phase is [AnyPhase], only the rows with that value in the column phase count.
 func ReadTrace(path string, phase int) (_ *Counts, err error) {
 	file, err := os.Open(path)
@@ -43,11 +45,11 @@ func ReadTrace(path string, phase int) (_ *Counts, err error) {
 	var text io.Reader = file
 	if hasExtension(path, ".gz") {
 		if text, err = gzip.NewReader(file); err != nil {
-			return nil, fmt.Errorf("%s: %w", path, err)
+			return nil, fmt.Errorf("%s does not start as a gzip file does: %w", path, err)
 		}
 	}
 	t := trace{phase: phase}
-	if err := t.read(transform.NewReader(text, unicode.BOMOverride(transform.Nop))); err != nil {
+	if err := t.read(bufio.NewReader(transform.NewReader(text, unicode.BOMOverride(transform.Nop)))); err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	return &t.Counts, nil
@@ -60,20 +62,21 @@ type trace struct {
 	columns []int // of layer, expert and, if it matters, phase
 }
 
-func (t *trace) read(text io.Reader) error {
-	rows := csv.NewReader(text)
-	rows.FieldsPerRecord, rows.LazyQuotes, rows.TrimLeadingSpace, rows.ReuseRecord = -1, true, true, true
+func (t *trace) read(text *bufio.Reader) error {
+	header, above, err := t.readPreamble(text)
+	if err != nil {
+		return err
+	}
+	// Empty lines stand in for those already read, so that the reader counts lines as the file does.
+	rows := csv.NewReader(io.MultiReader(strings.NewReader(strings.Repeat("\n", above)+header), text))
+	rows.FieldsPerRecord, rows.Comment, rows.TrimLeadingSpace, rows.ReuseRecord = -1, '#', true, true
 	for {
 		row, err := rows.Read()
-		if errors.Is(err, io.EOF) {
-			return nil
-		}
-		if err != nil {
-			return err
-		}
 		switch {
-		case strings.HasPrefix(row[0], "#"):
-			err = t.readComment(strings.Join(row, ","))
+		case errors.Is(err, io.EOF):
+			return nil
+		case err != nil:
+			return err
 		case !slices.ContainsFunc(row, func(cell string) bool { return cell != "" }):
 		case t.header == nil:
 			err = t.readHeader(row)
@@ -83,6 +86,31 @@ func (t *trace) read(text io.Reader) error {
 		if err != nil {
 			line, _ := rows.FieldPos(0)
 			return fmt.Errorf("line %d: %w", line, err)
+		}
+	}
+}
+
+// readPreamble returns the header's line, and the number of lines above it. Comments are not CSV: a quote in
+// one must not run on into the rows.
+func (t *trace) readPreamble(text *bufio.Reader) (header string, above int, err error) {
+	for ; ; above++ {
+		line, err := text.ReadString('\n')
+		if err != nil && !errors.Is(err, io.EOF) {
+			return "", 0, err
+		}
+		content := strings.Trim(line, "\", \t\r\n") // a spreadsheet quotes and pads comments
+		comment := strings.HasPrefix(content, "#")
+		switch {
+		case !comment && !utf8.ValidString(content):
+			return "", 0, errors.New("it is not UTF-8 text; if it is gzipped, its name must end in .gz")
+		case strings.Contains(content, "\r"):
+			return "", 0, errors.New(`its lines end in a lone carriage return, want "\n" or "\r\n"`)
+		case comment:
+			if err := t.readComment(content); err != nil {
+				return "", 0, fmt.Errorf("line %d: %w", above+1, err)
+			}
+		case content != "" || line == "":
+			return line, above, nil
 		}
 	}
 }
@@ -97,6 +125,11 @@ func (t *trace) readComment(comment string) (err error) {
 }
 
 func (t *trace) readHeader(row []string) error {
+	if len(row) == 1 {
+		if i := strings.IndexAny(row[0], ";\t| "); i >= 0 {
+			return fmt.Errorf("the columns are separated by %q, want commas", row[0][i])
+		}
+	}
 	for _, name := range row {
 		t.header = append(t.header, strings.ToLower(strings.TrimSpace(name)))
 	}
