@@ -2,8 +2,6 @@ package moe
 
 import (
 	"errors"
-	"fmt"
-	"slices"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/models"
@@ -29,11 +27,7 @@ func Open(dev *experts.Device, path string, layer int) (*Layer, error) {
 
 func loadFrom(dev *experts.Device, model *models.Model, layer int) (*Layer, error) {
 	if layer == FirstLayer {
-		layers := slices.Concat(model.Present(), model.Layers()) // with none on disk, loading says what is missing
-		if len(layers) == 0 {
-			return nil, fmt.Errorf("this %s checkpoint has no MoE layer", model.Family())
-		}
-		layer = layers[0]
+		layer = model.First()
 	}
 	spec, err := model.Layer(layer)
 	if err != nil {

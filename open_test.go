@@ -56,6 +56,13 @@ func TestOpenNamesWhatIsMissing(t *testing.T) {
 	require.ErrorContains(t, err, "absent")
 	_, err = Open(nil, ernieVL, 99)
 	require.ErrorContains(t, err, "99")
+
+	const shard = "model-00002-of-00003.safetensors" // of layer 1, the only one that the index lists
+	dir := t.TempDir()
+	require.NoError(t, os.CopyFS(dir, os.DirFS("testdata/models/qwen3_moe_sharded")))
+	require.NoError(t, os.Remove(filepath.Join(dir, shard)))
+	_, err = Open(nil, dir, FirstLayer)
+	require.ErrorContains(t, err, shard)
 }
 
 func TestClosingTheCheckpointUnderALayerIsAnError(t *testing.T) {

@@ -2,6 +2,7 @@ package models
 
 import (
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/spans"
 	"github.com/moe/moe/router"
 )
 
@@ -23,9 +24,9 @@ func ernieVLLayers(c *Config) []int {
 	}
 	first, last := perPool(c, "moe_layer_start_index", 1), perPool(c, "moe_layer_end_index", -1)
 	text, vision := ernieLayers(c, first[0], last[0]), ernieLayers(c, first[1], last[1])
-	if spans(text) != spans(vision) {
+	if spans.Format(text) != spans.Format(vision) {
 		c.Failf("%w", unsupportedf("moe_layer_start_index and moe_layer_end_index give text experts to layers %s but vision experts to %s",
-			spans(text), spans(vision)))
+			spans.Format(text), spans.Format(vision)))
 	}
 	return text
 }

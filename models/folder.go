@@ -45,8 +45,8 @@ func openFolder(folder string, c *checkpoint) (err error) {
 func readConfig(folder string) (Config, Family, error) {
 	outer := Config{file: filepath.Join(folder, configFile)}
 	if err := readJSON(outer.file, &outer.values); err != nil {
-		if found, _ := fs.Glob(os.DirFS(folder), "*.gguf"); errors.Is(err, fs.ErrNotExist) && len(found) > 0 {
-			err = fmt.Errorf("%s has no %s: to open a GGUF, name the file, such as %s", folder, configFile, found[0])
+		if errors.Is(err, fs.ErrNotExist) {
+			err = fmt.Errorf("%w%s", err, nearby(folder))
 		}
 		return Config{}, Family{}, err
 	}
@@ -62,6 +62,17 @@ func readConfig(folder string) (Config, Family, error) {
 		outer.Failf("%w", err)
 	}
 	return text, family, cmp.Or(text.err, outer.err)
+}
+
+// nearby points to a checkpoint inside a folder that is not one itself.
+func nearby(folder string) string {
+	if found, _ := fs.Glob(os.DirFS(folder), "*.gguf"); len(found) > 0 {
+		return "; to open a GGUF, name the file, such as " + found[0]
+	}
+	if found, _ := fs.Glob(os.DirFS(folder), "snapshots/*"); len(found) > 0 {
+		return "; in a Hugging Face cache, name a snapshot, such as " + filepath.Join(folder, found[0])
+	}
+	return ""
 }
 
 // listShards takes the single file before the index, as transformers does: a merge can leave a stale index.

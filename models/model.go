@@ -12,11 +12,10 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/spans"
 )
 
 // Options changes how a checkpoint is read. The zero value is strict.
@@ -82,6 +81,13 @@ func (m *Model) Present() []int {
 	return m.present()
 }
 
+// First returns the first MoE layer that is on disk. If none is whole, it is the first that the files list,
+// so that [Model.Layer] names what that one lacks.
+func (m *Model) First() int {
+	listed := slices.DeleteFunc(m.Layers(), func(n int) bool { return len(m.blocks[n]) == 0 })
+	return slices.Concat(m.Present(), listed, m.layers)[0]
+}
+
 func (m *Model) present() []int {
 	return slices.DeleteFunc(m.Layers(), func(n int) bool {
 		s, err := chooseScope(m.blocks[n])
@@ -111,11 +117,11 @@ func (m *Model) layer(n int) (experts.Spec, error) {
 	s, err := chooseScope(m.blocks[n])
 	switch {
 	case !slices.Contains(m.layers, n) && err == nil && s.evidence() != "":
-		return experts.Spec{}, fmt.Errorf("%s makes the MoE layers %s, yet there is a tensor %q", m.config.file, spans(m.layers), s.evidence())
+		return experts.Spec{}, fmt.Errorf("%s makes the MoE layers %s, yet there is a tensor %q", m.config.file, spans.Format(m.layers), s.evidence())
 	case !slices.Contains(m.layers, n):
-		return experts.Spec{}, fmt.Errorf("it is not an MoE layer: the MoE layers are %s", spans(m.layers))
+		return experts.Spec{}, fmt.Errorf("it is not an MoE layer: the MoE layers are %s", spans.Format(m.layers))
 	case len(m.blocks[n]) == 0:
-		return experts.Spec{}, fmt.Errorf("%w; the MoE layers present are %s", m.store.missing(fmt.Sprintf(m.pattern, n)), spans(m.present()))
+		return experts.Spec{}, fmt.Errorf("%w; the MoE layers present are %s", m.store.missing(fmt.Sprintf(m.pattern, n)), spans.Format(m.present()))
 	case err != nil:
 		return experts.Spec{}, err
 	}
@@ -149,24 +155,4 @@ func (m *Model) Close() error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.store.close()
-}
-
-// spans writes rising numbers as "1-3, 5".
-func spans(numbers []int) string {
-	if len(numbers) == 0 {
-		return "none"
-	}
-	var parts []string
-	for first := 0; first < len(numbers); {
-		last := first
-		for last+1 < len(numbers) && numbers[last+1] == numbers[last]+1 {
-			last++
-		}
-		part := strconv.Itoa(numbers[first])
-		if last > first {
-			part += "-" + strconv.Itoa(numbers[last])
-		}
-		parts, first = append(parts, part), last+1
-	}
-	return strings.Join(parts, ", ")
 }

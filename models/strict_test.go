@@ -14,6 +14,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/moe/moe/models"
 )
 
 // oneOfEachLayout covers every family, and every way of storing experts.
@@ -239,4 +241,13 @@ func FuzzConfig(f *testing.F) {
 			require.NoError(t, spec.Validate())
 		}
 	})
+}
+
+func TestCacheFolderPointsToItsSnapshot(t *testing.T) {
+	dir := t.TempDir()
+	snapshot := filepath.Join(dir, "snapshots", "0da7a48b")
+	require.NoError(t, os.MkdirAll(snapshot, 0o755))
+	_, err := models.Open(dir, models.Options{})
+	require.ErrorIs(t, err, os.ErrNotExist)
+	assert.ErrorContains(t, err, snapshot)
 }

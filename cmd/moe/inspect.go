@@ -8,6 +8,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/moe/moe/internal/describe"
+	"github.com/moe/moe/internal/spans"
 )
 
 type inspectCommand struct {
@@ -44,9 +45,9 @@ type inspectReport struct {
 func (r inspectReport) layout(p *page) {
 	size := func(bytes int) string { return humanize.Bytes(uint64(bytes)) }
 	p.row("family", r.Family)
-	p.row("MoE layers", list(r.Layers))
+	p.row("MoE layers", spans.Format(r.Layers))
 	if len(r.Present) < len(r.Layers) {
-		p.row("on disk", list(r.Present))
+		p.row("on disk", spans.Format(r.Present))
 	}
 	p.row(fmt.Sprintf("layer %d", r.Index), fmt.Sprintf("hidden size %d, top-%d, %s", r.Hidden, r.TopK, size(r.Bytes)))
 	p.row()
@@ -69,12 +70,4 @@ func (r inspectReport) layout(p *page) {
 	for _, sentence := range r.Computation {
 		p.row(sentence)
 	}
-}
-
-// list shortens rising numbers that have no gaps.
-func list(numbers []int) string {
-	if last := len(numbers) - 1; last > 1 && numbers[last]-numbers[0] == last {
-		return fmt.Sprintf("%d-%d", numbers[0], numbers[last])
-	}
-	return strings.Trim(fmt.Sprint(numbers), "[]")
 }

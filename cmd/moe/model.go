@@ -34,7 +34,7 @@ func (f layerFlags) load(path string) (*modelLayer, error) {
 	if f.Layer != nil {
 		l.index = int(*f.Layer)
 	} else {
-		l.index = append(model.Present(), model.Layers()...)[0] // with none on disk, loading says what is missing
+		l.index = model.First()
 	}
 	if l.spec, err = model.Layer(l.index); err != nil {
 		return nil, errors.Join(err, model.Close())
