@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"reflect"
 	"strings"
 
 	"github.com/alecthomas/kong"
@@ -65,7 +66,9 @@ func execute(ctx context.Context, args []string, c console) int {
 	case err != nil:
 		err = usageError{err}
 	default:
-		err = command.Run()
+		if err = refuseEmpty(command); err == nil {
+			err = command.Run()
+		}
 	}
 	if err == nil {
 		return 0
@@ -82,12 +85,11 @@ func execute(ctx context.Context, args []string, c console) int {
 // note writes a line to standard error, which has nowhere to report a failure of its own.
 func (c console) note(format string, args ...any) { _, _ = fmt.Fprintf(c.err, format+"\n", args...) }
 
-// sparing refuses an output that would replace one of the inputs.
-func sparing(output string, inputs ...string) error {
-	target, _ := os.Stat(output)
-	for _, input := range inputs {
-		if source, _ := os.Stat(input); os.SameFile(target, source) {
-			return fmt.Errorf("--output would replace the input %s", input)
+// refuseEmpty catches an unset shell variable, which would otherwise pass for a flag that was left out.
+func refuseEmpty(command *kong.Context) error {
+	for _, step := range command.Path {
+		if f := step.Flag; f != nil && (f.Target.Kind() == reflect.String || f.IsSlice()) && f.Target.Len() == 0 {
+			return usageError{fmt.Errorf("--%s is empty", f.Name)}
 		}
 	}
 	return nil

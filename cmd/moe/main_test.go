@@ -160,6 +160,11 @@ func TestWrongUsageExitsWithTwo(t *testing.T) {
 		"run M --input I --seed 3":              "--seed",
 		"run M --input I --pool-ids":            "--replay",
 		"run M --input I --replay --top-k 2":    "--top-k",
+		"run M --capacity 0":                    "--capacity",
+		"run M --input=":                        "--input is empty",
+		"run M --output=":                       "--output is empty",
+		"run M --ban=":                          "--ban",
+		"stats S --plot=":                       "--plot is empty",
 		"run M --top-k 0":                       "--top-k",
 		"run M --min-share NaN":                 "--min-share",
 		"run M --min-slots 2":                   "--min-share",
@@ -192,6 +197,30 @@ func TestOutputNeverReplacesAnInput(t *testing.T) {
 	in := readTensors(t, caseOf(mixtral)).save(t)
 	refuse(t, statusUsage, "would replace", "run", mixtral, "--input", in, "--output", in)
 	refuse(t, statusUsage, "would replace", "mulmat", in, "--output", in)
+}
+
+func TestOutputNeverReplacesAFileOfTheCheckpoint(t *testing.T) {
+	for name, pattern := range map[string]string{"qwen3_moe_sharded": "[cm]o*", "gguf_qwen3_moe_split": "*.gguf"} {
+		dir := t.TempDir()
+		require.NoError(t, os.CopyFS(dir, os.DirFS(fixture(name))))
+		files, err := filepath.Glob(filepath.Join(dir, pattern))
+		require.NoError(t, err)
+		require.Greater(t, len(files), 2)
+		model := dir
+		if pattern == "*.gguf" {
+			model = files[0]
+		}
+		for _, file := range files {
+			refuse(t, statusUsage, "would replace", "run", model, "--output", file)
+		}
+		for range 2 {
+			succeed(t, "run", model, "--device", "cpu", "--output", filepath.Join(dir, "out.safetensors"))
+		}
+	}
+}
+
+func TestZeroRandomTokensAreNotTheDefault(t *testing.T) {
+	assert.Zero(t, decode[runReport](t, succeed(t, "run", ernieVL, "--tokens", "0", "--device", "cpu", "--json")).Tokens)
 }
 
 func TestAutoSaysWhichDeviceItTookAndCUDANeverFallsBack(t *testing.T) {

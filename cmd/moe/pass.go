@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,16 +18,16 @@ import (
 // passFlags describe one pass of tokens through a layer.
 type passFlags struct {
 	layerFlags
-	Input  string `help:"Safetensors with input [T,H] and, optionally, token_type [T] (default: random tokens)." placeholder:"IN"`
-	Tokens uint32 `help:"The number of random tokens (default: 16 for run, 1024 for stats)." placeholder:"T"`
-	Seed   uint64 `help:"The seed of the random tokens." placeholder:"N"`
+	Input  string  `help:"Safetensors with input [T,H] and, optionally, token_type [T] (default: random tokens)." placeholder:"IN"`
+	Tokens *uint32 `help:"The number of random tokens (default: 16 for run, 1024 for stats)." placeholder:"T"`
+	Seed   uint64  `help:"The seed of the random tokens." placeholder:"N"`
 
 	Replay bool `group:"Routing" help:"Take ids and weights from IN instead of the router."`
 	poolFlags
 	routerFlags
-	BanAfter []int  `group:"Routing" help:"Ban experts after top-k, so that their slots become -1." placeholder:"ID"`
-	Capacity uint32 `group:"Routing" help:"Let an expert serve only its first N slots." placeholder:"N"`
-	Keep     string `group:"Routing" help:"Skip as padding the tokens for which this tensor of IN, such as attention_mask, is 0." placeholder:"TENSOR"`
+	BanAfter []int   `group:"Routing" help:"Ban experts after top-k, so that their slots become -1." placeholder:"ID"`
+	Capacity *uint32 `group:"Routing" help:"Let an expert serve only its first N slots." placeholder:"N"`
+	Keep     string  `group:"Routing" help:"Skip as padding the tokens for which this tensor of IN, such as attention_mask, is 0." placeholder:"TENSOR"`
 	deviceFlags
 
 	// Only run sets these.
@@ -52,8 +51,10 @@ func (f *passFlags) validate() error {
 	switch {
 	case f.Input == "" && (f.Replay || f.Keep != ""):
 		return errors.New("--replay and --keep read from --input, which is missing")
-	case f.Input != "" && (f.Tokens != 0 || f.Seed != 0):
+	case f.Input != "" && (f.Tokens != nil || f.Seed != 0):
 		return errors.New("--tokens and --seed are for random tokens, not for --input")
+	case f.Capacity != nil && *f.Capacity == 0:
+		return errors.New("--capacity must be at least 1")
 	case f.PoolIDs && !f.Replay:
 		return errors.New("--pool-ids needs --replay")
 	case f.Replay && f.given():
@@ -75,11 +76,16 @@ func (f *passFlags) run(ctx context.Context, c console, path string, tokens int)
 		return nil, err
 	}
 	p = &pass{family: model.Family(), index: model.index, layer: describe.Spec(spec)}
-	in, err := f.input(spec, cmp.Or(int(f.Tokens), tokens))
+	if f.Tokens != nil {
+		tokens = int(*f.Tokens)
+	}
+	in, err := f.input(spec, tokens)
 	if err != nil {
 		return nil, err
 	}
-	in.Capacity = int(f.Capacity)
+	if f.Capacity != nil {
+		in.Capacity = int(*f.Capacity)
+	}
 	if len(f.BanAfter) > 0 {
 		if in.Table, err = mask.Ban(p.layer.IDs(), f.BanAfter...); err != nil {
 			return nil, fmt.Errorf("--ban-after: %w", err)

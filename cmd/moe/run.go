@@ -39,7 +39,7 @@ func (cmd *runCommand) Validate() (err error) {
 			return err
 		}
 	}
-	return cmp.Or(cmd.validate(), sparing(cmd.Output, cmd.Input, cmd.Model))
+	return cmp.Or(cmd.validate(), sparing(cmd.Output, cmd.Input), sparingCheckpoint(cmd.Output, cmd.Model))
 }
 
 func (cmd *runCommand) Run(ctx context.Context, c console) error {

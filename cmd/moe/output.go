@@ -1,0 +1,50 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/moe/moe/internal/dump"
+)
+
+// sparing refuses an output that would replace one of the inputs.
+func sparing(output string, inputs ...string) error {
+	target, _ := os.Stat(output)
+	for _, input := range inputs {
+		if source, _ := os.Stat(input); os.SameFile(target, source) {
+			return fmt.Errorf("--output would replace the input %s", input)
+		}
+	}
+	return nil
+}
+
+// sparingCheckpoint refuses an output that would replace a file of a checkpoint's folder, or a GGUF beside a
+// GGUF, which may be another part of it. An earlier result may be replaced.
+func sparingCheckpoint(output, model string) error {
+	if isResult(output) {
+		return nil
+	}
+	folder, suffix := model, ""
+	if info, err := os.Stat(model); err != nil || !info.IsDir() {
+		folder, suffix = filepath.Dir(model), ".gguf"
+	}
+	files := []string{model}
+	entries, _ := os.ReadDir(folder) // opening the checkpoint reports what is wrong with it
+	for _, entry := range entries {
+		if strings.HasSuffix(entry.Name(), suffix) {
+			files = append(files, filepath.Join(folder, entry.Name()))
+		}
+	}
+	return sparing(output, files...)
+}
+
+func isResult(path string) bool {
+	file, err := dump.Open(path)
+	if err != nil {
+		return false
+	}
+	found := file.Has("output")
+	return file.Close() == nil && found
+}
