@@ -3,12 +3,9 @@ package main
 import (
 	"errors"
 	"fmt"
-	"os"
 	"sync/atomic"
-	"time"
 
 	"github.com/schollz/progressbar/v3"
-	"golang.org/x/term"
 
 	"github.com/moe/moe"
 	"github.com/moe/moe/experts"
@@ -17,9 +14,6 @@ import (
 	"github.com/moe/moe/internal/bench"
 	"github.com/moe/moe/internal/describe"
 )
-
-// longLoad is the least number of bytes that is worth a progress bar.
-const longLoad = 256 << 20
 
 // deviceFlags chooses where the work runs.
 type deviceFlags struct {
@@ -88,24 +82,4 @@ func (p placed) Close() error { return errors.Join(p.Layer.Close(), p.Device().C
 func (d *device) load(c console, spec experts.Spec) (*moe.Layer, error) {
 	defer d.loading(c, describe.Spec(spec).Bytes)()
 	return moe.New(d.Device, spec)
-}
-
-// loading shows the progress of a long upload, on a terminal only, until done is called.
-func (d *device) loading(c console, bytes int) (done func()) {
-	if file, ok := c.err.(*os.File); !ok || !term.IsTerminal(int(file.Fd())) || d.gpu == nil || bytes < longLoad {
-		return func() {}
-	}
-	d.bar.Store(progressbar.NewOptions(bytes,
-		progressbar.OptionSetWriter(c.err),
-		progressbar.OptionSetDescription("loading weights"),
-		progressbar.OptionShowBytes(true),
-		progressbar.OptionThrottle(100*time.Millisecond),
-		progressbar.OptionClearOnFinish()))
-	return func() { _ = d.bar.Swap(nil).Finish() }
-}
-
-func (d *device) uploaded(bytes int) {
-	if bar := d.bar.Load(); bar != nil {
-		_ = bar.Add(bytes) // a bar that cannot be drawn is no reason to stop loading
-	}
 }

@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/alecthomas/kong"
+	"golang.org/x/term"
 
 	"github.com/moe/moe/internal/bench"
 )
@@ -35,7 +36,10 @@ type commands struct {
 func (commands) Help() string { return "Example:\n\n  moe run testdata/models/ernie4_5_vl_moe" }
 
 // console is where a command writes: results to out, progress and errors to err.
-type console struct{ out, err io.Writer }
+type console struct {
+	out, err io.Writer
+	terminal bool // err is one
+}
 
 // usageError is a fault in the command line that only shows once a command has started.
 type usageError struct{ error }
@@ -43,7 +47,7 @@ type usageError struct{ error }
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	context.AfterFunc(ctx, stop) // a second interrupt ends the process at once
-	os.Exit(execute(ctx, os.Args[1:], console{os.Stdout, os.Stderr}))
+	os.Exit(execute(ctx, os.Args[1:], console{os.Stdout, os.Stderr, term.IsTerminal(int(os.Stderr.Fd()))}))
 }
 
 // execute runs a command line and returns its exit status.

@@ -35,7 +35,7 @@ type outcome struct {
 func invoke(t *testing.T, args ...string) outcome {
 	t.Helper()
 	var out, err bytes.Buffer
-	status := execute(t.Context(), args, console{&out, &err})
+	status := execute(t.Context(), args, console{out: &out, err: &err})
 	return outcome{status, out.String(), err.String()}
 }
 

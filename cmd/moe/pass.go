@@ -108,6 +108,7 @@ func (f *passFlags) run(ctx context.Context, c console, path string, tokens int)
 		return nil, err
 	}
 	defer closing(&err, layer)
+	defer c.busy("running", p.layer.Bytes)() // the host reads mapped weights only now
 	start := time.Now()
 	p.Result, err = layer.Run(ctx, in)
 	p.took, p.device, p.types = time.Since(start), layer.Device().String(), in.Types

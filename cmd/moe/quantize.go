@@ -44,16 +44,9 @@ func parseQuantizer(name string) (experts.Type, error) {
 
 // quantize returns the layer with its float experts in type t. It runs the original once, to compare with.
 func quantize(ctx context.Context, c console, d *device, spec experts.Spec, t experts.Type, in moe.Input) (_ experts.Spec, q *quantization, err error) {
-	quantized, err := spec.Quantize(t)
+	quantized, q, err := quantizeWeights(ctx, c, spec, t)
 	if err != nil {
 		return spec, nil, err
-	}
-	q = &quantization{Type: t.String(), BytesBefore: describe.Spec(spec).Bytes, BytesAfter: describe.Spec(quantized).Bytes}
-	if q.WeightsError, err = parity.WeightsError(ctx, quantized, spec); err != nil {
-		return spec, nil, err
-	}
-	if q.BytesAfter == q.BytesBefore {
-		return spec, nil, errors.New("--quantize: the layer's experts are all quantized already")
 	}
 	spec.FP8Activations = false
 	layer, err := d.load(c, spec)
@@ -67,6 +60,21 @@ func quantize(ctx context.Context, c console, d *device, spec experts.Spec, t ex
 	}
 	q.unquantized = result.Y
 	return quantized, q, nil
+}
+
+// quantizeWeights is the part of quantize that needs no device.
+func quantizeWeights(ctx context.Context, c console, spec experts.Spec, t experts.Type) (experts.Spec, *quantization, error) {
+	q := &quantization{Type: t.String(), BytesBefore: describe.Spec(spec).Bytes}
+	defer c.busy("quantizing", q.BytesBefore)()
+	quantized, err := spec.Quantize(t)
+	if err != nil {
+		return spec, nil, err
+	}
+	if q.BytesAfter = describe.Spec(quantized).Bytes; q.BytesAfter == q.BytesBefore {
+		return spec, nil, errors.New("--quantize: the layer's experts are all quantized already")
+	}
+	q.WeightsError, err = parity.WeightsError(ctx, quantized, spec)
+	return quantized, q, err
 }
 
 // compare notes how far the quantized layer's output is from the original's.
