@@ -46,8 +46,8 @@ type bank struct {
 }
 
 // New loads a layer in its fused form if the device has one, and otherwise in the composed form.
-// A nil device stands for a CPU device of the layer's own. Weights that the device can reach as they are
-// stay borrowed until the layer is closed.
+// A nil device stands for a CPU device of the layer's own. The device may borrow weights, as [experts.Matrix] says,
+// until the layer is closed.
 func New(dev *experts.Device, spec experts.Spec) (*Layer, error) {
 	return load(dev, spec, (*Layer).fuse)
 }

@@ -9,14 +9,15 @@ import (
 // Matrix is one projection of one expert. The matrices of one projection of a bank share their shape, type and
 // Block, and all have Scales or none has.
 type Matrix struct {
-	// Weights is [M, K], outputs by inputs. Weights in host memory are copied to a device that has its
-	// own; weights that the device can already reach are borrowed, and must outlive what loads them.
+	// Weights is [M, K], outputs by inputs. A host device borrows them. A GPU copies host weights, always repacks
+	// quantized ones into memory of its own, and borrows only floating-point weights that it already holds.
+	// Borrowed weights must outlive what loads them.
 	Weights Buffer
 	// Bias, [M] or nil, is added to the product.
 	Bias []float32
 
 	// Scales and Offsets are floating-point host buffers with a value for each block, the last ones of which
-	// may be partial. They must outlive what loads them, as borrowed weights must.
+	// may be partial. A host device borrows them, and a GPU copies them.
 	//
 	//	weight(i, j) = Weights(i, j) · Scales[i/Block[0]][j/Block[1]] + Offsets[i/Block[0]][j/Block[1]]
 	//
