@@ -116,6 +116,9 @@ func TestHeavyLibrariesStayWithThoseWhoAskForThem(t *testing.T) {
 	for library, users := range map[string][]string{
 		"gorgonia.org/cu":   {"cuda/gorgoniacu", "examples/longcat-shortcut", "cmd/moe"},
 		"gonum.org/v1/plot": {"cmd/moe", "bench"},
+
+		"github.com/alecthomas/kong":     {"cmd/moe"},
+		"github.com/schollz/progressbar": {"cmd/moe"},
 	} {
 		inLibrary := func(imported string) bool { return isWithin(imported, library) }
 		for folder := range graph {
