@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 import transformers
-from compare import Subject
+from comparison import Subject
 from make_fixtures import Fixture
 from torch import nn
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from compare import Subject
+from comparison import Subject
 from huggingface_hub import snapshot_download
 from make_fixtures import FAMILIES, Fixture
 from torch import Tensor, nn
