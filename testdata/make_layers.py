@@ -1,20 +1,18 @@
 """Write GGUF fixtures whose expected values come from Hugging Face transformers.
 
-    make_layers.py OUT_DIR TABLE [--seed N]
+    make_layers.py OUT_DIR TABLE... [--seed N]
 
 The table is a JSON list of Layer objects. README.md describes the files written.
 """
 
 from __future__ import annotations
 
-import argparse
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
 import torch
-from make_fixtures import Fixture, Tensors, clear, draw, pop_stacks, write_case
+from make_fixtures import Fixture, Tensors, arguments, clear, draw, pop_stacks, read_tables, write_case
 
 # From the names of transformers, and of pop_stacks, to those of GGUF.
 NAMES = {
@@ -96,12 +94,8 @@ def write_layer(layer: Layer, folder: Path, seed: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("out_dir", type=Path)
-    parser.add_argument("table", type=Path)
-    parser.add_argument("--seed", type=int, default=1)
-    args = parser.parse_args()
-    for row in json.loads(args.table.read_text()):
+    args = arguments(__doc__).parse_args()
+    for row in read_tables(args.tables):
         layer = Layer(Fixture(**row.pop("fixture")), **row)
         write_layer(layer, args.out_dir / layer.fixture.name, args.seed)
         print(layer.fixture.name)

@@ -1,6 +1,6 @@
 """Write quantized safetensors fixtures. Expected values come from transformers, on the decoded weights.
 
-    make_quantized.py OUT_DIR TABLE [--seed N]
+    make_quantized.py OUT_DIR TABLE... [--seed N]
 
 A row of the table is a Fixture, the name of an encoder below, and its options. An encoder takes float32 views of the
 block's tensors, overwrites those that it quantizes with their decoded values, and returns the tensors to store.
@@ -8,7 +8,6 @@ block's tensors, overwrites those that it quantizes with their decoded values, a
 
 from __future__ import annotations
 
-import argparse
 import importlib
 import json
 import math
@@ -18,7 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from make_fixtures import Fixture, Tensors, draw, stored_views, write_folder
+from make_fixtures import Fixture, Tensors, arguments, draw, read_tables, stored_views, write_folder
 from torch import Tensor
 
 FP8_MAX = 448.0
@@ -155,12 +154,8 @@ ENCODERS = (fp8, mxfp4, compressed_tensors, modelopt, mlx)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("out_dir", type=Path)
-    parser.add_argument("table", type=Path)
-    parser.add_argument("--seed", type=int, default=1)
-    args = parser.parse_args()
-    for row in json.loads(args.table.read_text()):
+    args = arguments(__doc__).parse_args()
+    for row in read_tables(args.tables):
         write_fixture(row, args.out_dir, args.seed)
 
 
