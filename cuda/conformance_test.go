@@ -1,8 +1,10 @@
 package cuda
 
 import (
+	"flag"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 
@@ -11,7 +13,6 @@ import (
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/conformance"
 	"github.com/moe/moe/internal/gputest"
-	"github.com/moe/moe/kernels"
 )
 
 func open(t testing.TB, options Options) *Device {
@@ -23,56 +24,63 @@ func open(t testing.TB, options Options) *Device {
 	return d
 }
 
-func (d *Device) groupedPath() *path {
-	if d.backend.target == kernels.Hopper {
-		return hopperPath
-	}
-	return portablePath
-}
-
-// conform runs the suite, and holds each 16-bit type to exactly the given paths. The plain path is always
-// among them, for the suite's misaligned weights.
-func conform(t *testing.T, d *Device, large bool, paths ...*path) {
+// conform runs the suite, and holds each type to the paths that the device's settings allow. In a whole
+// run, the type must have taken all of them.
+func conform(t *testing.T, d *Device, options conformance.Options) {
 	var lock sync.Mutex
-	ran := map[experts.Type]map[string]bool{0: {}, experts.F32: {}, experts.F16: {}, experts.BF16: {}}
-	conformance.Run(t, d.Device, conformance.Options{Large: large, Ran: func(_ *testing.T, weights experts.Type, path string) {
+	ran := map[experts.Type]map[string]bool{}
+	options.Ran = func(_ *testing.T, weights experts.Type, path string) {
 		lock.Lock()
 		defer lock.Unlock()
+		if ran[weights] == nil {
+			ran[weights] = map[string]bool{}
+		}
 		ran[weights][path] = true
-	}})
-	want := []string{plainPath.name}
-	require.ElementsMatch(t, want, slices.Collect(maps.Keys(ran[experts.F32])))
-	for _, p := range paths {
-		want = append(want, p.name)
 	}
-	require.ElementsMatch(t, want, slices.Collect(maps.Keys(ran[experts.F16])))
-	require.ElementsMatch(t, want, slices.Collect(maps.Keys(ran[experts.BF16])))
+	conformance.Run(t, d.Device, options)
+
+	whole := !testing.Short() && !strings.Contains(flag.Lookup("test.run").Value.String(), "/") && flag.Lookup("test.skip").Value.String() == ""
+	delete(ran, 0) // layers that mix types
+	for typ, paths := range ran {
+		want := map[string]bool{}
+		for _, tokens := range []int{1, 1000} {
+			if typ != experts.F32 {
+				want[d.backend.newJob(tokens, 1, 1).path(format{typ: typ}).name] = true
+			}
+		}
+		if !typ.Quantized() {
+			want[plainPath.name] = true // for misaligned weights
+		} else {
+			delete(paths, plainPath.name) // for empty matrices, which have no format
+		}
+		got := slices.Collect(maps.Keys(paths))
+		require.Subset(t, slices.Collect(maps.Keys(want)), got, "%v", typ)
+		if whole {
+			require.Len(t, got, len(want), "%v took only %v", typ, got)
+		}
+	}
 }
 
 func TestConformance(t *testing.T) {
-	for name, portable := range map[string]bool{"Native": false, "Portable": true} {
-		t.Run(name+"/Default", func(t *testing.T) {
-			d := open(t, Options{Portable: portable})
-			conform(t, d, true, fewTokensPath, d.groupedPath())
-		})
-		t.Run(name+"/AlwaysGrouped", func(t *testing.T) {
-			d := open(t, Options{Portable: portable})
-			d.backend.tuning.fewTokens, d.backend.exactScratch = 0, true
-			conform(t, d, false, d.groupedPath())
+	products := []string{"MulMatID", "Layer", "Quantized", "Fixtures"}
+	for _, c := range []struct {
+		name    string
+		options Options
+		suite   conformance.Options
+		adjust  func(*backend)
+	}{
+		{"Default", Options{}, conformance.Options{Large: true}, func(*backend) {}},
+		{"AlwaysGrouped", Options{}, conformance.Options{Groups: products}, func(b *backend) { b.tuning.fewTokens, b.exactScratch = 0, true }},
+		{"FewTokensToTheLimit", Options{}, conformance.Options{Groups: products}, func(b *backend) { b.tuning.fewTokens, b.exactScratch = 16, true }},
+		{"AlwaysPlain", Options{}, conformance.Options{Groups: products[:2]}, func(b *backend) { b.tuning.plain = true }},
+		{"InParts", Options{ScratchLimit: 1 << 20}, conformance.Options{}, func(*backend) {}},
+		{"Portable", Options{Portable: true}, conformance.Options{Large: true}, func(*backend) {}},
+		{"PortableAlwaysGrouped", Options{Portable: true}, conformance.Options{Groups: products}, func(b *backend) { b.tuning.fewTokens, b.exactScratch = 0, true }},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			d := open(t, c.options)
+			c.adjust(d.backend)
+			conform(t, d, c.suite)
 		})
 	}
-	t.Run("Native/FewTokensToTheLimit", func(t *testing.T) {
-		d := open(t, Options{})
-		d.backend.tuning.fewTokens, d.backend.exactScratch = fewSlots, true
-		conform(t, d, false, fewTokensPath, d.groupedPath())
-	})
-	t.Run("Native/AlwaysPlain", func(t *testing.T) {
-		d := open(t, Options{})
-		d.backend.tuning.plain = true
-		conform(t, d, true)
-	})
-	t.Run("Native/InParts", func(t *testing.T) {
-		d := open(t, Options{ScratchLimit: 1 << 20})
-		conform(t, d, false, fewTokensPath, d.groupedPath())
-	})
 }

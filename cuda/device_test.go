@@ -210,3 +210,9 @@ func TestClosingReleasesEveryBlock(t *testing.T) {
 	_, err := r.WrapStream(0)
 	require.ErrorIs(t, err, experts.ErrClosed)
 }
+
+func TestRowsTooLongForTheKernelsAreRefused(t *testing.T) {
+	d := open(t, Options{})
+	_, err := d.LoadWeights([]experts.Matrix{{Weights: must(d.Alloc(experts.Q8_0, 1, maxCols+32))}})
+	require.ErrorContains(t, err, "the limit on CUDA is 67108864")
+}

@@ -9,17 +9,16 @@ import (
 	"unsafe"
 
 	"github.com/moe/moe/cuda/driver"
-	"github.com/moe/moe/experts"
 	"github.com/moe/moe/kernels"
 )
 
 // kernel is an entry point of an embedded module.
 type kernel struct {
-	module, name string
-	threads      int // of a block, unless a launch has fewer
-	sharedBytes  int // the most dynamic shared memory that it takes
-	typed        bool
-	index        int
+	module      string // empty if each weight format has its own
+	name        string
+	threads     int // of a block, unless a launch has fewer
+	sharedBytes int // the most dynamic shared memory that it takes
+	index       int
 }
 
 const maxKernels = 32
@@ -33,44 +32,44 @@ func declare(k kernel) *kernel {
 }
 
 var (
-	selectExperts   = declare(kernel{module: "select", name: "select_experts", threads: 256, sharedBytes: 99 << 10})
-	maskIDs         = declare(kernel{module: "masks", name: "mask_ids", threads: 256})
-	maskCapacity    = declare(kernel{module: "masks", name: "mask_capacity", threads: 1024})
-	admitIDs        = declare(kernel{module: "masks", name: "admit_ids", threads: 256})
-	countSlots      = declare(kernel{module: "plan", name: "count_slots", threads: 1024, sharedBytes: 33 << 10})
-	planSlots       = declare(kernel{module: "plan", name: "plan_slots", threads: 1024, sharedBytes: 65 << 10})
-	stageRows       = declare(kernel{module: "rows", name: "stage_rows", threads: 128})
-	activateRows    = declare(kernel{module: "rows", name: "activate_rows", threads: 256})
-	combineRows     = declare(kernel{module: "rows", name: "combine_rows", threads: 256})
-	combineAnyRows  = declare(kernel{module: "rows", name: "combine_any_rows", threads: 256})
-	plainProduct    = declare(kernel{module: "plain", name: "plain", threads: 256})
-	fewProduct      = declare(kernel{module: "few_tokens", name: "few_product", threads: 128, typed: true})
-	fewSum          = declare(kernel{module: "few_tokens", name: "few_sum", threads: 512, typed: true})
-	groupedHopper   = declare(kernel{module: "grouped_hopper", name: "grouped_hopper", threads: 384, sharedBytes: 223 << 10, typed: true})
-	groupedPortable = declare(kernel{module: "grouped_portable", name: "grouped_portable", threads: 256, sharedBytes: 83 << 10, typed: true})
+	selectExperts    = declare(kernel{module: "select", name: "select_experts", threads: 256, sharedBytes: 99 << 10})
+	maskIDs          = declare(kernel{module: "masks", name: "mask_ids", threads: 256})
+	maskCapacity     = declare(kernel{module: "masks", name: "mask_capacity", threads: 1024})
+	zeroSkipped      = declare(kernel{module: "masks", name: "zero_skipped", threads: 256})
+	countSlots       = declare(kernel{module: "plan", name: "count_slots", threads: 1024, sharedBytes: 33 << 10})
+	planSlots        = declare(kernel{module: "plan", name: "plan_slots", threads: 1024, sharedBytes: 65 << 10})
+	stageRows        = declare(kernel{module: "rows", name: "stage_rows", threads: 128})
+	stageE4M3        = declare(kernel{name: "stage_e4m3", threads: 128})
+	activateRows     = declare(kernel{module: "rows", name: "activate_rows", threads: 256})
+	combineRows      = declare(kernel{module: "rows", name: "combine_rows", threads: 256})
+	combineAnyRows   = declare(kernel{module: "rows", name: "combine_any_rows", threads: 256})
+	plainProduct     = declare(kernel{module: "plain", name: "plain", threads: 256})
+	packMatrix       = declare(kernel{name: "pack_matrix", threads: 256})
+	fewProduct       = declare(kernel{name: "few_product", threads: 384, sharedBytes: 99 << 10})
+	fewProductHopper = declare(kernel{name: "few_product", threads: 384, sharedBytes: 120 << 10})
+	fewSum           = declare(kernel{name: "few_sum", threads: 384, sharedBytes: 99 << 10})
+	groupedHopper    = declare(kernel{name: "grouped", threads: 384, sharedBytes: 227 << 10})
+	groupedPortable  = declare(kernel{name: "grouped", threads: 256, sharedBytes: 83 << 10})
 )
 
 // library loads each module when one of its kernels is first launched.
 type library struct {
-	functions [maxKernels][experts.BF16 + 1]atomic.Uintptr
+	functions [maxKernels][maxFormats]atomic.Uintptr
 	loading   sync.Mutex
 	modules   map[string]driver.Module
 }
 
-func (b *backend) function(k *kernel, weights experts.Type) (driver.Function, error) {
+func (b *backend) function(k *kernel, weights format) (driver.Function, error) {
 	l := &b.library
-	if !k.typed {
-		weights = 0
-	}
-	known := &l.functions[k.index][weights]
+	known := &l.functions[k.index][weights.index()]
 	if f := known.Load(); f != 0 {
 		return driver.Function(f), nil
 	}
 	l.loading.Lock()
 	defer l.loading.Unlock()
 	name := k.module
-	if k.typed {
-		name += "." + weights.String()
+	if name == "" {
+		name = weights.module()
 	}
 	module, ok := l.modules[name]
 	if !ok {
@@ -104,8 +103,8 @@ func (l *library) close(gpu driver.GPU) error {
 // grid is the size of a launch.
 type grid struct {
 	blocks, sharedBytes int
-	threads             int          // 0 means the kernel's own number
-	weights             experts.Type // for a typed kernel
+	threads             int    // 0 means the kernel's own number
+	weights             format // for a kernel that each format has
 }
 
 // launch queues a kernel, unless an earlier step of the operation failed.

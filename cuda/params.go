@@ -23,7 +23,8 @@ type matrix struct {
 	data, bias      pointer
 	pitch           int64
 	rows, cols, typ int32
-	_               [7]int32
+	factor          float32
+	_               [3]int64
 }
 
 type status struct {
@@ -43,19 +44,23 @@ const identityWork = -2
 type slots struct {
 	work             pointer
 	tokens, perToken int32
+	lo, hi           int32
 }
+
+func (s slots) count() int { return int(s.tokens) * int(s.perToken) }
 
 type activation struct{ alpha, limit, offset float32 }
 
 type product struct {
 	first, second       pointer
+	codebook            pointer
 	in, out             view
 	rowScale, slotScale pointer
 	rowsPerToken        int32
 	activation          activation
 }
 
-const runBytes, listHeaderBytes = 32, 16
+const runBytes, listHeaderBytes = 32, 20
 
 type workList struct {
 	header, runs, order, finished pointer
@@ -81,21 +86,21 @@ type combineParams struct {
 }
 
 type fewParams struct {
-	slots   slots
-	product product
+	slots           slots
+	product         product
+	selection       selectParams
+	parts, partCols int32
 }
 
 type fewSumParams struct {
-	slots           slots
-	product         product
-	sum             combineParams
-	parts, prefetch int32
+	few fewParams
+	sum combineParams
 }
 
 type logitsParams struct {
 	weights, bias, logits       pointer
 	in                          view
-	tokens, rows, hidden, parts int32
+	tokens, rows, hidden, terms int32
 }
 
 type pool struct {
@@ -117,6 +122,7 @@ type selectParams struct {
 	bankCount, shared, sharedGated        int32
 	poolCount, idCount, topK              int32
 	widest, wordsPerWarp, firstToken      int32
+	inRegisters                           int32
 }
 
 type maskParams struct {
@@ -132,11 +138,10 @@ type capacityParams struct {
 	slots, capacity, firstToken int32
 }
 
-type admitParams struct {
-	ids, out                   view
-	slots                      slots
-	status                     pointer
-	experts, width, firstToken int32
+type zeroParams struct {
+	ids, out                                              view
+	status                                                pointer
+	tokens, slots, experts, width, firstToken, behindPlan int32
 }
 
 type stageParams struct {
@@ -153,6 +158,14 @@ type activateParams struct {
 	activation           activation
 }
 
+type packParams struct {
+	from, to                         pointer
+	pitch                            int64
+	scales, offsets                  view
+	rows, cols, blockRows, blockCols int32
+	factor                           float32
+}
+
 // viewOf describes a buffer from the given token on. The zero Buffer gives an absent view.
 func viewOf(b experts.Buffer, token int) view {
 	t := b.Type()
@@ -163,7 +176,7 @@ func viewOf(b experts.Buffer, token int) view {
 	if b.Dim(2) > 0 && b.Dim(1) > 1 {
 		v.inner = int64(t.Bytes(b.Stride(1)))
 	}
-	v.aligned = flag((int64(v.data)|v.outer|v.inner)%16 == 0)
+	v.aligned = oneIf((int64(v.data)|v.outer|v.inner)%16 == 0)
 	v.data += pointer(int64(token) * v.outer)
 	return v
 }
@@ -188,7 +201,7 @@ func activationOf(a experts.Activation) activation {
 	return activation{cmp.Or(a.Alpha, 1), cmp.Or(a.Limit, float32(math.Inf(1))), a.Offset}
 }
 
-func flag(set bool) int32 {
+func oneIf(set bool) int32 {
 	if set {
 		return 1
 	}

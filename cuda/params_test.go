@@ -33,19 +33,46 @@ func TestStructsHaveTheKernelsSizes(t *testing.T) {
 		"FewParams": unsafe.Sizeof(fewParams{}), "FewSumParams": unsafe.Sizeof(fewSumParams{}),
 		"LogitsParams": unsafe.Sizeof(logitsParams{}), "SelectParams": unsafe.Sizeof(selectParams{}),
 		"MaskParams": unsafe.Sizeof(maskParams{}), "CapacityParams": unsafe.Sizeof(capacityParams{}),
-		"AdmitParams": unsafe.Sizeof(admitParams{}), "StageParams": unsafe.Sizeof(stageParams{}),
-		"ActivateParams": unsafe.Sizeof(activateParams{}),
+		"ZeroParams": unsafe.Sizeof(zeroParams{}), "StageParams": unsafe.Sizeof(stageParams{}),
+		"ActivateParams": unsafe.Sizeof(activateParams{}), "PackParams": unsafe.Sizeof(packParams{}),
 	})
 }
 
 func TestPathFollowsTypeSizeAndGPU(t *testing.T) {
-	choose := defaultTuning.choose
-	require.Same(t, fewTokensPath, choose(kernels.Hopper, experts.BF16, 1, 8))
-	require.Same(t, fewTokensPath, choose(kernels.Portable, experts.F16, 1, 8))
-	require.Same(t, hopperPath, choose(kernels.Hopper, experts.BF16, 64, 2))
-	require.Same(t, hopperPath, choose(kernels.Hopper, experts.BF16, 1, fewSlots+1))
-	require.Same(t, portablePath, choose(kernels.Portable, experts.BF16, 64, 2))
-	require.Same(t, plainPath, choose(kernels.Hopper, 0, 1, 8))
+	path := func(target kernels.Target, weights experts.Type, tokens, slots int) string {
+		b := backend{target: target, tuning: defaultTuning}
+		return b.newJob(tokens, slots, 1<<20).path(format{typ: weights}).name
+	}
+	require.Equal(t, fewTokensPath.name, path(kernels.Hopper, experts.BF16, 1, 8))
+	require.Equal(t, fewTokensPath.name, path(kernels.Portable, experts.Q4_K, 1, 8))
+	require.Equal(t, hopperPath.name, path(kernels.Hopper, experts.Q4_K, 64, 2))
+	require.Equal(t, hopperPath.name, path(kernels.Hopper, experts.BF16, 1, fewSlots+1))
+	require.Equal(t, portablePath.name, path(kernels.Portable, experts.BF16, 64, 2))
+	require.Equal(t, fewTokensPath.name, path(kernels.Hopper, experts.BF16, 4, 8))
+	require.False(t, (&backend{tuning: defaultTuning}).newJob(2, 8, 1<<24).few)
+	require.True(t, (&backend{tuning: defaultTuning}).newJob(1, 8, 1<<30).few)
+	require.Equal(t, plainPath.name, path(kernels.Hopper, 0, 1, 8))
+}
+
+func TestEveryWeightTypeHasKernelsAndStaysSmall(t *testing.T) {
+	for _, typ := range experts.Types() {
+		for _, block := range []int{32, 64, 128} {
+			if typ == experts.F32 || typ == experts.I32 {
+				continue
+			}
+			f := tensorFormat(typ, block)
+			for _, target := range []kernels.Target{kernels.Hopper, kernels.Portable} {
+				_, err := kernels.Image(f.module(), target)
+				require.NoError(t, err)
+			}
+			const rows, cols = 1536, 2560
+			stored := typ.Bytes(rows * cols)
+			if typ == experts.U4 || typ == experts.U8 {
+				stored += 2 * 2 * rows * cols / block // a 16-bit scale and offset for each group
+			}
+			require.LessOrEqual(t, float64(f.bytes(typ, rows, cols)), 1.1*float64(stored), "%v in groups of %d", typ, block)
+		}
+	}
 }
 
 func TestRouterWeightsLoseNoBits(t *testing.T) {

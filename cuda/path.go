@@ -1,7 +1,6 @@
 package cuda
 
 import (
-	"github.com/moe/moe/experts"
 	"github.com/moe/moe/kernels"
 )
 
@@ -14,51 +13,76 @@ type path struct {
 }
 
 var (
-	fewTokensPath = &path{name: "cuda/few-tokens", kernel: fewProduct}
-	hopperPath    = &path{"cuda/grouped-hopper", groupedHopper, 160, 2 * hopperBoxRows, 1}
-	portablePath  = &path{"cuda/grouped-portable", groupedPortable, 128, 256, 1}
-	plainPath     = &path{"cuda/plain", plainProduct, 32, 64, 3}
+	fewTokensPath    = &path{name: "cuda/few-tokens", kernel: fewProduct}
+	hopperPath       = &path{"cuda/grouped-hopper", groupedHopper, 160, 2 * hopperBoxRows, 1}
+	packedHopperPath = &path{hopperPath.name, groupedHopper, 144, 256, 1}
+	portablePath     = &path{"cuda/grouped-portable", groupedPortable, 128, 256, 1}
+	plainPath        = &path{"cuda/plain", plainProduct, 32, 64, 3}
 )
 
 // Limits that the kernels set.
 const (
 	hopperBoxRows, hopperBoxCols = 128, 64
 
-	fewSlots, fewRound    = 128, 128
-	fewSumWarps, fewParts = 16, 512
+	fewSlots, fewChoosing = 32, 4 // slots, and tokens that a product's kernel can route
+	fewJobs, fewLeastCols = 128, 256
 )
 
 // tuning holds the choices that measurement settles. Tests change them to force a path.
 type tuning struct {
-	fewTokens    int // the most tokens of the few-token path
-	fewResidents int // its blocks on each multiprocessor
-	fewPrefetch  int // rounds of down weights that each warp asks for while gate and up finish
-	plain        bool
+	fewTokens int // the most tokens of the few-token path
+	// fewWeights is the most weights that it takes for several tokens. It starts sooner than the grouped path,
+	// but streams more slowly, and reads an expert once for each slot.
+	fewWeights int
+	fp8Rows    int  // the least slots for each expert, on average, at which FP8 activations pay
+	plain      bool // take floating-point weights off the tensor cores
 }
 
-var defaultTuning = tuning{fewTokens: 8, fewResidents: 6, fewPrefetch: 2}
+var defaultTuning = tuning{fewTokens: 4, fewWeights: 96 << 20, fp8Rows: 56}
 
-// choose picks the path for weights of the given tensor-core type, which is 0 if they have none.
-func (t tuning) choose(target kernels.Target, weights experts.Type, tokens, slotsPerToken int) *path {
+// job is what the products of one operation share. Every part of its batch takes the same paths.
+type job struct {
+	few, hopper, plain bool
+	fp8                bool // round activations to FP8 where the weights allow
+	at                 parts
+}
+
+// newJob is for slots that each multiply up to so many weights.
+func (b *backend) newJob(tokens, slotsPerToken, weights int) job {
+	slots, t := tokens*slotsPerToken, b.tuning
+	few := tokens <= t.fewTokens && slots <= fewSlots && (tokens == 1 || weights <= t.fewWeights/slots)
+	return job{few: few, hopper: b.target == kernels.Hopper, plain: t.plain}
+}
+
+func (j job) path(f format) *path {
 	switch {
-	case weights == 0 || t.plain:
+	case f.plain() || j.plain && !f.packed():
 		return plainPath
-	case tokens <= t.fewTokens && tokens*slotsPerToken <= fewSlots:
+	case j.few:
 		return fewTokensPath
-	case target == kernels.Hopper:
-		return hopperPath
+	case !j.hopper:
+		return portablePath
+	case f.packed():
+		return packedHopperPath
 	}
-	return portablePath
+	return hopperPath
 }
 
 // planBlocks returns how many blocks sort the slots. One needs no counting launch ahead of it, and
 // each of several reads the counts of all.
 func planBlocks(slots, experts int) int {
-	if slots <= 8192 {
+	if slots <= 1024 {
 		return 1
 	}
-	return min(ceilDiv(slots, 2048), 32, ceilDiv(32768, experts))
+	return min(ceilDiv(slots, 512), 32, ceilDiv(32768, experts))
 }
 
-// sumParts returns how many warps share the columns of one matrix in the few-token sum.
-func sumParts(slots, cols int) int { return min(fewSumWarps, fewParts/slots, ceilDiv(cols, fewRound)) }
+// cut sizes a few-token launch. Each of so many tiles has `matrices` stretches of cols columns to cut into jobs,
+// and a block can take at most `most` tiles. It returns the blocks, and fills in the parts.
+func (p *fewParams) cut(multiprocessors, tiles, most, matrices, cols int) int {
+	blocks := max(min(multiprocessors, tiles), ceilDiv(tiles, min(most, fewJobs/matrices)))
+	parts := fewJobs / (ceilDiv(tiles, blocks) * matrices)
+	p.partCols = int32(roundUp(ceilDiv(cols, parts), fewLeastCols))
+	p.parts = int32(ceilDiv(cols, int(p.partCols)))
+	return blocks
+}

@@ -4,111 +4,163 @@ import (
 	"io"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/kernels"
 )
 
-// job is the grouped products of one operation. Every part of its batch takes the same path.
-type job struct {
-	path    *path
-	weights experts.Type // on tensor cores, else 0
-	experts int
+// step is a product with the weights that it reads.
+type step struct {
+	product
+	format     format
+	path       *path
+	rows, cols int // the largest
 }
 
-func (q *queue) newJob(weights experts.Type, count, tokens, slotsPerToken int) job {
-	j := job{q.backend.tuning.choose(q.backend.target, weights, tokens, slotsPerToken), weights, count}
-	if j.path == plainPath {
-		j.weights = 0
+func (j *job) step(w *projection, in, out view, rowsPerToken int) step {
+	s := step{product{first: w.table, codebook: w.codebook, in: in, out: out, rowsPerToken: int32(rowsPerToken)}, w.format, j.path(w.format), w.rows, w.cols}
+	if s.format.fp8 = j.fp8 && w.takesFP8; s.path == plainPath {
+		s.format = format{}
 	}
-	q.path = j.path.name
-	return j
+	return s
 }
 
-// need adds the work list for so many slots.
-func (j job) need(s *sizes, slots int) {
-	s[partWork] = 4 * slots
-	if j.path == fewTokensPath || j.experts == 0 {
-		return
-	}
-	runs := min(slots, j.experts)
-	s[partHeader], s[partRuns], s[partOrder] = listHeaderBytes, runBytes*runs, 4*slots
-	s[partFinished] = 4 * (slots/j.path.tileSlots + runs)
-	if blocks := planBlocks(slots, j.experts); blocks > 1 {
-		s[partCounts] = 4 * blocks * j.experts
+// needList adds the scratch memory for the work of so many slots, on any path.
+func needList(s *sizes, slots, experts int) {
+	runs := min(slots, experts)
+	s[partWork], s[partOrder] = 4*slots, 4*slots
+	s[partHeader], s[partRuns], s[partFinished] = listHeaderBytes, runBytes*runs, 4*(slots/plainPath.tileSlots+runs)
+	if experts > 0 && planBlocks(slots, experts) > 1 {
+		s[partCounts] = 4 * min(32*experts, 32768+experts)
 	}
 }
 
-// needInput adds a staged copy of the input, if the path cannot read it as it is.
-func (j job) needInput(s *sizes, in view, rows, width int) {
-	if j.weights == 0 || in.direct(j.weights, width) {
-		return
-	}
-	s[partInput] = rows * paddedBytes(j.weights, width)
-	if j.weights == experts.F16 {
-		s[partInputScale] = 4 * rows
+// staged reports whether a product needs a copy of its input, because it cannot read that as it is.
+func (j *job) staged(w *projection, in view) bool {
+	return j.path(w.format) != plainPath && (!in.direct(w.format.operand(), w.cols) || j.fp8 && w.takesFP8)
+}
+
+// needInput adds the scratch memory for that copy.
+func (j *job) needInput(s *sizes, w *projection, in view, rows int) {
+	if j.staged(w, in) {
+		s[partInput], s[partInputScale] = rows*paddedBytes(w.format.operand(), w.cols), 4*rows
 	}
 }
 
-// stage copies a product's input to out, if that has an address, and makes the product read the copy.
-func (q *queue) stage(s slots, p *product, out view, scales pointer) {
-	if out.data == 0 {
-		return
+// input returns the step that multiplies rows of the caller's, after queueing their copy if it needs one.
+func (q *queue) input(j *job, s slots, w *projection, in, out view, rowsPerToken int) step {
+	st := j.step(w, in, out, rowsPerToken)
+	if j.staged(w, in) {
+		q.stage(s, &st, paddedView(j.at[partInput], w.format.operand(), rowsPerToken, w.cols), j.at[partInputScale])
 	}
-	launch(q, stageRows, grid{blocks: ceilDiv(int(s.tokens*p.rowsPerToken), stageRows.threads/32)},
-		&stageParams{slots: s, readers: p.first, in: p.in, out: out, rowScale: scales, rowsPerToken: p.rowsPerToken})
-	p.in, p.rowScale = out, scales
+	return st
 }
 
-// plan builds the work list for the first count products of g.
-func (q *queue) plan(j job, g *groupedParams, count int, at *parts) {
-	if j.path == fewTokensPath {
-		return
+// stage copies a step's input to out, as its format wants it, and makes the step read the copy.
+func (q *queue) stage(s slots, st *step, out view, scales pointer) {
+	out.typ = int32(st.format.operand())
+	if !st.format.scalesInput() {
+		scales = 0
 	}
-	g.list = workList{at[partHeader], at[partRuns], at[partOrder], at[partFinished], int32(j.path.tileSlots), int32(j.path.tileRows)}
-	g.begin, g.end = 0, int32(count)
-	slots := int(g.slots.tokens * g.slots.perToken)
-	blocks := planBlocks(slots, j.experts)
-	p := planParams{grouped: *g, counts: at[partCounts], experts: int32(j.experts), slotsPerBlock: int32(ceilDiv(slots, blocks))}
+	k, size := stageRows, grid{blocks: ceilDiv(int(s.tokens*st.rowsPerToken), stageRows.threads/32)}
+	if st.format.fp8 {
+		k, size.weights = stageE4M3, st.format
+	}
+	launch(q, k, size,
+		&stageParams{slots: s, readers: st.first, in: st.in, out: out, rowScale: scales, rowsPerToken: st.rowsPerToken})
+	st.in, st.rowScale = out, scales
+}
+
+// plan builds the work list for one step, or for two on the same path.
+func (q *queue) plan(j *job, s slots, steps ...*step) groupedParams {
+	at, path := &j.at, steps[0].path
+	g := groupedParams{slots: s, end: int32(len(steps))}
+	if path == fewTokensPath {
+		return g
+	}
+	g.list = workList{at[partHeader], at[partRuns], at[partOrder], at[partFinished], int32(path.tileSlots), int32(path.tileRows)}
+	for i, st := range steps {
+		g.products[i] = st.product
+	}
+	count := int(s.hi - s.lo)
+	blocks := planBlocks(s.count(), count)
+	p := planParams{grouped: g, counts: at[partCounts], experts: int32(count), slotsPerBlock: int32(ceilDiv(s.count(), blocks))}
 	if blocks > 1 {
-		launch(q, countSlots, grid{blocks: blocks, sharedBytes: 4 * j.experts}, &p)
+		launch(q, countSlots, grid{blocks: blocks, sharedBytes: 4 * count}, &p)
 	}
-	launch(q, planSlots, grid{blocks: blocks, sharedBytes: 8 * j.experts}, &p)
+	launch(q, planSlots, grid{blocks: blocks, threads: min(roundUp(max(count, s.count()/2), 32), planSlots.threads), sharedBytes: 8 * count}, &p)
+	return g
 }
 
-// multiply launches products [begin, end) of g. Only the Hopper path takes two at once.
-func (q *queue) multiply(j job, g *groupedParams, begin, end int) {
-	multiprocessors := q.backend.properties.Multiprocessors
-	if j.path == fewTokensPath {
-		launch(q, fewProduct, grid{blocks: q.backend.tuning.fewResidents * multiprocessors, weights: j.weights}, &fewParams{g.slots, g.products[begin]})
+// multiply launches steps of a plan, from the given one on. Only the Hopper path takes two at once.
+func (q *queue) multiply(g *groupedParams, first int, steps ...*step) {
+	path := steps[0].path
+	size := grid{blocks: path.residents * q.backend.properties.Multiprocessors, weights: steps[0].format}
+	if path == fewTokensPath {
+		q.multiplyFew(g.slots, steps[0], selectParams{})
 		return
 	}
-	g.begin, g.end = int32(begin), int32(end)
-	k := j.path.kernel
-	launch(q, k, grid{blocks: j.path.residents * multiprocessors, sharedBytes: k.sharedBytes, weights: j.weights}, g)
+	for i, st := range steps {
+		g.products[first+i] = st.product
+	}
+	g.begin, g.end, size.sharedBytes = int32(first), int32(first+len(steps)), path.kernel.sharedBytes
+	launch(q, path.kernel, size, g)
+}
+
+// multiplyFew launches a step on the few-token path, which fills the slots itself if it gets a selection.
+func (q *queue) multiplyFew(s slots, st *step, selection selectParams) {
+	p := fewParams{slots: s, product: st.product, selection: selection}
+	sides := 1 + int(oneIf(st.second != 0))
+	blocks := p.cut(q.backend.properties.Multiprocessors, s.count()*ceilDiv(st.rows, 16), fewJobs, sides, st.cols)
+	k := fewProduct
+	if q.backend.target == kernels.Hopper {
+		k = fewProductHopper
+	}
+	launch(q, k, grid{blocks: blocks, sharedBytes: k.sharedBytes, weights: st.format}, &p)
+}
+
+// sumFew launches the last step of a layer on the few-token path, with the sum over its slots.
+func (q *queue) sumFew(s slots, st *step, selection selectParams, sum combineParams) {
+	p := fewSumParams{fewParams{slots: s, product: st.product, selection: selection}, sum}
+	most := fewSum.threads / 16 / int(s.tokens) // a thread for each value of the output
+	blocks := p.few.cut(q.backend.properties.Multiprocessors, ceilDiv(st.rows, 16), most, s.count(), st.cols)
+	launch(q, fewSum, grid{blocks: blocks, sharedBytes: fewSum.sharedBytes, weights: st.format}, &p)
+}
+
+// single plans and launches a step on its own.
+func (q *queue) single(j *job, s slots, st *step) {
+	g := q.plan(j, s, st)
+	q.multiply(&g, 0, st)
 }
 
 func (q *queue) MulMatID(dst experts.Buffer, loaded io.Closer, b, ids experts.Buffer) error {
 	w := loaded.(*weights)
 	tokens, perToken, rows := ids.Dim(0), ids.Dim(1), b.Dim(1)
-	j := q.newJob(w.tensorType, w.experts, tokens, perToken)
-	step, at, err := q.reserve(tokens, perToken, func(tokens int) (s sizes) {
-		j.need(&s, tokens*perToken)
-		j.needInput(&s, viewOf(b, 0), tokens*rows, w.cols)
+	j := q.backend.newJob(tokens, perToken, w.rows*w.cols)
+	part, at, err := q.reserve(tokens, perToken, func(tokens int) (s sizes) {
+		needList(&s, tokens*perToken, w.experts)
+		j.needInput(&s, &w.projection, viewOf(b, 0), tokens*rows)
 		return s
 	})
 	if err != nil {
 		return err
 	}
-	for first := 0; first < tokens; first += step {
-		count := min(step, tokens-first)
-		g := groupedParams{slots: slots{at[partWork], int32(count), int32(perToken)}}
-		p := &g.products[0]
-		*p = product{first: w.table, in: viewOf(b, first), out: viewOf(dst, first), rowsPerToken: int32(rows)}
-		launch(q, admitIDs, grid{blocks: ceilDiv(count*perToken, admitIDs.threads/32)}, &admitParams{
-			ids: viewOf(ids, first), out: p.out, slots: g.slots, status: q.status.pointer,
-			experts: int32(w.experts), width: int32(w.rows), firstToken: int32(first),
+	j.at, q.path = at, j.path(w.format).name
+	for first := 0; first < tokens; first += part {
+		s := slots{at[partWork], int32(min(part, tokens-first)), int32(perToken), 0, int32(w.experts)}
+		idView, out := viewOf(ids, first), viewOf(dst, first)
+		// Every kernel sees the slots through a mask, so bad ids do no harm, and dense ones need no copy.
+		if s.tokens == 1 || ids.Stride(0) == perToken {
+			s.work = idView.data
+		} else {
+			launch(q, maskIDs, grid{blocks: ceilDiv(s.count(), maskIDs.threads)},
+				&maskParams{in: idView, out: wordsView(s.work, perToken), tokens: s.tokens, slots: s.perToken, experts: s.hi, hi: s.hi})
+		}
+		st := q.input(&j, s, &w.projection, viewOf(b, first), out, rows)
+		plan := q.plan(&j, s, &st)
+		launch(q, zeroSkipped, grid{blocks: ceilDiv(s.count(), zeroSkipped.threads/32)}, &zeroParams{
+			ids: idView, out: out, status: q.status.pointer, tokens: s.tokens, slots: s.perToken, experts: s.hi,
+			width: int32(w.rows), firstToken: int32(first), behindPlan: oneIf(st.path != fewTokensPath),
 		})
-		q.stage(g.slots, p, paddedView(at[partInput], j.weights, rows, w.cols), at[partInputScale])
-		q.plan(j, &g, 1, &at)
-		q.multiply(j, &g, 0, 1)
+		q.multiply(&plan, 0, &st)
 	}
 	return q.done()
 }

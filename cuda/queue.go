@@ -21,7 +21,7 @@ type queue struct {
 
 	err    error // the first failure of the operation under way
 	launch driver.Launch
-	params [64]uint64
+	params [96]uint64
 }
 
 func (b *backend) NewQueue() (experts.Queue, error) {
@@ -82,7 +82,7 @@ func (s status) err() error {
 	case badTableEntry:
 		return fmt.Errorf("an entry of the table is bad: %w", id)
 	case badTokenType:
-		return fmt.Errorf("token %d has the negative type %d", s.token, s.value)
+		return fmt.Errorf("token %d has type %d: %w", s.token, s.value, experts.ErrTokenType)
 	}
 	return nil
 }
@@ -137,7 +137,7 @@ func (q *queue) Copy(dst, src experts.Buffer) error {
 
 // copyEach splits a copy of three dimensions along the shorter of its outer axes.
 func (q *queue) copyEach(dst, src experts.Buffer) error {
-	axis := int(flag(dst.Dim(1) < dst.Dim(0)))
+	axis := int(oneIf(dst.Dim(1) < dst.Dim(0)))
 	for i := range dst.Dim(axis) {
 		to, dstErr := dst.Index(axis, i)
 		from, srcErr := src.Index(axis, i)

@@ -16,7 +16,9 @@ func (q *queue) Route(loaded io.Closer, batch experts.Batch) error {
 		return err
 	}
 	for first := 0; first < tokens; first += step {
-		q.route(r, &batch, first, &at, selectParams{slots: slots{tokens: int32(min(step, tokens-first)), perToken: int32(topK)}})
+		p := selectParams{slots: slots{tokens: int32(min(step, tokens-first)), perToken: int32(topK)}}
+		q.startRouting(r, &batch, first, &at, &p)
+		q.finishRouting(&p, batch.Capacity, &at)
 	}
 	return q.done()
 }
@@ -42,8 +44,9 @@ func (r *routing) need(batch *experts.Batch, tokens int) (s sizes) {
 	return s
 }
 
-// route fills the slots of a part of a batch. p brings the size of the part, and the fields of a fused layer.
-func (q *queue) route(r *routing, batch *experts.Batch, first int, at *parts, p selectParams) {
+// startRouting queues the logits of a part of a batch, and fills in p. That brings the size of the part,
+// and the fields of a fused layer.
+func (q *queue) startRouting(r *routing, batch *experts.Batch, first int, at *parts, p *selectParams) {
 	tokens, topK := int(p.slots.tokens), r.slotsOf(batch)
 	if at[partLogits] != 0 {
 		q.logits(r, viewOf(batch.Input, first), tokens, at[partLogits])
@@ -56,13 +59,21 @@ func (q *queue) route(r *routing, batch *experts.Batch, first int, at *parts, p 
 	if at[partIDs] != 0 {
 		p.ids = wordsView(at[partIDs], topK)
 	}
-	words := 2*r.widest + 2*topK + r.groups
+	words := 128 + 2*topK // the layout of select.cu
+	if p.inRegisters = oneIf(r.inRegisters); !r.inRegisters {
+		words += 2*r.widest + r.groups
+	}
+	words = roundUp(words, 4)
 	p.poolCount, p.idCount, p.topK = int32(r.poolCount), int32(r.ids), int32(topK)
 	p.widest, p.wordsPerWarp, p.firstToken = int32(r.widest), int32(words), int32(first)
+}
+
+func (q *queue) finishRouting(p *selectParams, capacity int, at *parts) {
 	// Few tokens spread over the multiprocessors; many fill them, as far as 32 KB for a block allow.
+	tokens, words := int(p.slots.tokens), int(p.wordsPerWarp)
 	warps := max(min(selectExperts.threads/32, tokens/q.backend.properties.Multiprocessors, 8192/words), 1)
-	launch(q, selectExperts, grid{blocks: ceilDiv(tokens, warps), threads: 32 * warps, sharedBytes: 4 * words * warps}, &p)
-	q.limit(r.ids, batch.Capacity, capacityParams{ids: p.ids, mirror: p.slots, served: at[partServed], slots: p.topK, firstToken: p.firstToken})
+	launch(q, selectExperts, grid{blocks: ceilDiv(tokens, warps), threads: 32 * warps, sharedBytes: 4 * words * warps}, p)
+	q.limit(int(p.idCount), capacity, capacityParams{ids: p.ids, mirror: p.slots, served: at[partServed], slots: p.topK, firstToken: p.firstToken})
 }
 
 // limit applies a capacity, if there is one.
@@ -81,13 +92,20 @@ type logitsTile struct {
 }
 
 func declareLogits(name string, rows, tokens int, direct bool) logitsTile {
-	return logitsTile{declare(kernel{module: "logits", name: name, threads: 256}), rows, tokens, direct}
+	k := kernel{module: "logits", name: name, threads: 256}
+	if direct && rows >= 64 { // these read through a ring
+		k.sharedBytes = 96 << 10
+	}
+	return logitsTile{declare(k), rows, tokens, direct}
 }
 
 var logitsTiles = []logitsTile{
 	declareLogits("logits_16x8", 16, 8, true),
+	declareLogits("logits_32x16", 32, 16, true),
 	declareLogits("logits_32x32", 32, 32, true),
-	declareLogits("logits_64x64", 64, 64, true),
+	declareLogits("logits_64x32", 64, 32, true),
+	declareLogits("logits_64x128", 64, 128, true),
+	declareLogits("logits_128x128", 128, 128, true),
 	declareLogits("logits_any_16x8", 16, 8, false),
 	declareLogits("logits_any_64x32", 64, 32, false),
 }
@@ -103,9 +121,9 @@ func (q *queue) logits(r *routing, in view, tokens int, out pointer) {
 			best, least, blocks = tile.kernel, reads, n
 		}
 	}
-	launch(q, best, grid{blocks: blocks}, &logitsParams{
+	launch(q, best, grid{blocks: blocks, sharedBytes: best.sharedBytes}, &logitsParams{
 		weights: r.weights, bias: r.logitBias, logits: out, in: in,
-		tokens: int32(tokens), rows: int32(r.rows), hidden: int32(r.hidden), parts: int32(r.terms),
+		tokens: int32(tokens), rows: int32(r.rows), hidden: int32(r.hidden), terms: int32(r.terms),
 	})
 }
 

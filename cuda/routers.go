@@ -19,14 +19,17 @@ type routing struct {
 	rows, hidden       int
 	poolCount, ids     int
 	topK               int
-	widest, groups     int // the most that any pool has
+	widest, groups     int  // the most that any pool has
+	inRegisters        bool // a warp can choose without tables of the candidates
 }
 
 func (l *loader) routing(routers []router.Router, sharedGate []float32) routing {
 	r := routing{poolCount: len(routers), topK: routers[0].TopK, hidden: max(routers[0].Hidden(), len(sharedGate))}
 	var pools []pool
 	var weights, bias, logitBias []float32
-	orZeros := func(values []float32, n int) []float32 { return append(slices.Clip(values), make([]float32, n-len(values))...) }
+	orZeros := func(values []float32, n int) []float32 {
+		return append(slices.Clip(values), make([]float32, n-len(values))...)
+	}
 	for _, from := range routers {
 		pools = append(pools, pool{
 			first: int32(r.ids), experts: int32(from.Experts), score: int32(from.Score), normalize: int32(from.Normalize),
@@ -42,6 +45,9 @@ func (l *loader) routing(routers []router.Router, sharedGate []float32) routing 
 		r.ids += from.Experts
 		r.widest, r.groups = max(r.widest, from.Experts), max(r.groups, from.Groups.Count)
 	}
+	r.inRegisters = r.widest <= 384 && !slices.ContainsFunc(routers, func(from router.Router) bool {
+		return from.Groups.Keep < from.Groups.Count || from.Score == router.SqrtSoftplus
+	})
 	r.rows = r.ids
 	if sharedGate != nil {
 		weights, logitBias = append(weights, sharedGate...), append(logitBias, 0)
@@ -67,7 +73,7 @@ func splitTerms(rest []float32, cols int) [][]byte {
 	var terms [][]byte
 	rounded := make([]float32, cols)
 	for len(terms) == 0 || len(terms) < 3 && slices.ContainsFunc(rest, nonzero) {
-		term := make([]byte, roundUp(rows, 64)*pitch)
+		term := make([]byte, roundUp(rows, 128)*pitch)
 		for row := range rows {
 			values := rest[row*cols:][:cols]
 			half.EncodeBF16(term[row*pitch:], values)

@@ -20,7 +20,7 @@ func (q *queue) Combine(dst experts.Buffer, sum experts.Sum) error {
 	launch(q, combineAnyRows, overRows(combineAnyRows, dst.Dim(0), dst.Dim(1)), &combineParams{
 		out: viewOf(dst, 0), rows: viewOf(sum.Rows, 0), ids: viewOf(sum.IDs, 0), weights: viewOf(sum.Weights, 0),
 		tokens: int32(dst.Dim(0)), slots: int32(sum.Slots()), rowsPerToken: int32(sum.Rows.Dim(1)), width: int32(dst.Dim(1)),
-		accumulate: flag(sum.Accumulate),
+		accumulate: oneIf(sum.Accumulate),
 	})
 	return q.done()
 }

@@ -16,6 +16,7 @@ const (
 	partInput
 	partInputScale
 	partHidden
+	partUp
 	partHiddenScale
 	partRows
 	partHeader

@@ -11,7 +11,8 @@ import (
 type Matrix struct {
 	// Weights is [M, K], outputs by inputs. A host device borrows them. A GPU copies host weights, always repacks
 	// quantized ones into memory of its own, and borrows only floating-point weights that it already holds.
-	// Borrowed weights must outlive what loads them.
+	// Borrowed weights must outlive what loads them. Loading does not wait for streams, so work that writes
+	// quantized weights on a GPU must be complete.
 	Weights Buffer
 	// Bias, [M] or nil, is added to the product.
 	Bias []float32

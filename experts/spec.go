@@ -79,7 +79,7 @@ type Batch struct {
 	// so those of a padding token are too, and so is its type.
 	ReplayIDs, ReplayWeights Buffer
 
-	// Keep, I32 [T], is 0 for padding. Such a token's input is not read, nor its type unless ids are replayed:
+	// Keep, I32 [T], is 0 for padding. Such a token's input has no effect, nor its type unless ids are replayed:
 	// its ids are -1, its weights 0, the shared expert passes over it, and its result is zero.
 	Keep Buffer
 	// Table, I32 with an entry for each id, replaces the chosen ids, as [mask.Table] does. Entries are -1

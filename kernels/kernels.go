@@ -4,11 +4,16 @@
 // go generate rebuilds the images whose sources changed; a test fails while any is stale.
 package kernels
 
-import "embed"
+import (
+	"compress/gzip"
+	"embed"
+	"errors"
+	"io"
+)
 
 //go:generate go run ./internal/build
 
-//go:embed built/*.fatbin
+//go:embed built/*.fatbin.gz
 var built embed.FS
 
 // Target is the kind of GPU that an image is for.
@@ -20,8 +25,17 @@ const (
 	Portable Target = "portable" // sm_80 machine code, and PTX for every later GPU
 )
 
-// Image returns the fatbin of a module: the name of a source, and for sources that are built for
-// each weight type, a dot and that type. Which modules there are is private to package cuda.
+// Image returns the fatbin of a module: the name of a source in src, or of a weight format in
+// src/formats. Which modules there are is private to package cuda.
 func Image(module string, target Target) ([]byte, error) {
-	return built.ReadFile("built/" + module + "." + string(target) + ".fatbin")
+	file, err := built.Open("built/" + module + "." + string(target) + ".fatbin.gz")
+	if err != nil {
+		return nil, err
+	}
+	plain, err := gzip.NewReader(file)
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	image, err := io.ReadAll(plain)
+	return image, errors.Join(err, file.Close())
 }

@@ -50,7 +50,8 @@ type GPU interface {
 	// LoadModule loads a fatbin.
 	LoadModule(image []byte) (Module, error)
 	UnloadModule(m Module) error
-	// Function finds a kernel and allows it sharedBytes of dynamic shared memory.
+	// Function finds a kernel and allows it sharedBytes of dynamic shared memory. From 96 KB on, the kernel asks
+	// for all of a multiprocessor's to be set aside, so that a block of the next kernel can join it.
 	Function(m Module, name string, sharedBytes int) (Function, error)
 	// Launch queues a kernel. It keeps nothing of l, and several goroutines may call it at once.
 	Launch(s Stream, l *Launch) error

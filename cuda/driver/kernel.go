@@ -22,11 +22,16 @@ func (g *gpu) LoadModule(image []byte) (m Module, err error) {
 
 func (g *gpu) UnloadModule(m Module) error { return g.context.Do(libcuda.ModuleUnload, uintptr(m)) }
 
+const largeSharedBytes = 96 << 10
+
 func (g *gpu) Function(m Module, name string, sharedBytes int) (f Function, err error) {
 	text := []byte(name + "\x00")
 	err = g.context.Call(libcuda.ModuleGetFunction, uintptr(unsafe.Pointer(&f)), uintptr(m), uintptr(unsafe.Pointer(&text[0])))
 	if err == nil && sharedBytes > 0 {
 		err = g.context.Do(libcuda.FuncSetAttribute, uintptr(f), libcuda.FuncMaxDynamicSharedBytes, uintptr(min(sharedBytes, math.MaxInt32)))
+	}
+	if err == nil && sharedBytes >= largeSharedBytes {
+		err = g.context.Do(libcuda.FuncSetAttribute, uintptr(f), libcuda.FuncSharedCarveout, 100)
 	}
 	if err != nil {
 		return 0, fmt.Errorf("kernel %s with %d bytes of shared memory: %w", name, sharedBytes, err)

@@ -3,7 +3,8 @@
 //
 // A warp holds two 16-row accumulators. Lane 4g + q has, in sums[a][4j + 2h + i], row 8h + g of
 // accumulator a for column 8j + 2q + i. In a gated item they are gate and up of 16 channels. Otherwise
-// they interleave to 32 channels, 16h + 8a + g, so that a warp writes 64 bytes of a row in one piece.
+// they are 32 consecutive channels, so that a warp writes 64 bytes of a row in one piece: 16a + 8h + g for
+// packed weights, and 16h + 8a + g for dense ones, which is all that wgmma's strides can express.
 #pragma once
 #include "worklist.cuh"
 
@@ -17,6 +18,7 @@ template <int kColumns>
 INLINE void write_gated(const Product& p, const Item<kColumns>& item, const Sums<kColumns>& sums, int first, Staging& staging) {
     const int lane = lane_id(), g = lane / 4, q = lane % 4, rows = item.rows, columns = item.columns;
     const Activation activation = p.activation;
+    const float factor[] = {item.factor[0], item.factor[1]};
     float bias[2][2];
 #pragma unroll
     for (int i = 0; i < 4; i++) bias[i / 2][i % 2] = bias_at(item.bias[i / 2], first + i % 2 * 8 + g, rows);
@@ -32,7 +34,9 @@ INLINE void write_gated(const Product& p, const Item<kColumns>& item, const Sums
         for (int m = 0; m < 4; m++) {
             const int h = m % 2, at = base / 2 + 2 * m;
             float2 scale = *reinterpret_cast<const float2*>(&item.scale[base + m / 2 * 8 + 2 * q]);
-            auto value = [&](int i, float s) { return activate(activation, fmaf(sums[0][at + i], s, bias[0][h]), fmaf(sums[1][at + i], s, bias[1][h])); };
+            auto value = [&](int i, float s) {
+                return activate(activation, fmaf(sums[0][at + i], s * factor[0], bias[0][h]), fmaf(sums[1][at + i], s * factor[1], bias[1][h]));
+            };
             matrices[m] = first + 8 * h + g < rows ? pack(kBF16, value(0, scale.x), value(1, scale.y)) : 0;
         }
         store_transposed(to, matrices);
@@ -46,14 +50,15 @@ INLINE void write_gated(const Product& p, const Item<kColumns>& item, const Sums
 template <int kColumns>
 INLINE void write_linear(const Product& p, const Item<kColumns>& item, const Sums<kColumns>& sums, int first, Staging& staging) {
     const int lane = lane_id(), g = lane / 4, q = lane % 4, rows = item.rows, columns = item.columns;
+    const float factor = item.factor[0];
     float bias[4];
 #pragma unroll
     for (int m = 0; m < 4; m++) bias[m] = bias_at(item.bias[0], first + 8 * m + g, rows);
     // Channel 8m + g, for columns base + 2q and the next.
     auto values = [&](int base, int m) {
         float2 scale = *reinterpret_cast<const float2*>(&item.scale[base + 2 * q]);
-        const float* pair = &sums[m % 2][base / 2 + m / 2 * 2];
-        return float2{fmaf(pair[0], scale.x, bias[m]), fmaf(pair[1], scale.y, bias[m])};
+        const float* pair = Format::kPacked ? &sums[m / 2][base / 2 + m % 2 * 2] : &sums[m % 2][base / 2 + m / 2 * 2];
+        return float2{fmaf(pair[0], scale.x * factor, bias[m]), fmaf(pair[1], scale.y * factor, bias[m])};
     };
     const int channel = first + 8 * q;
 

@@ -1,74 +1,95 @@
 // The router's product, at float32 precision on tensor cores: a float32 value is a sum of BF16 terms.
-// A block takes one tile of rows and tokens, and its warps share out the columns. That split is the same
-// for every tile shape, so a token's logits do not depend on the batch.
+//
+// Every kernel here adds in one order, so a token's logits do not depend on the batch. The columns are cut into
+// eight equal spans. Within a span, the products of 32 columns are added one after the other, term by term from
+// the smallest; tensor cores truncate as they accumulate, so that long sum is kept outside them. Then the spans are added.
 #include "values.cuh"
 
 constexpr int kWarps = 8, kStep = 32;
 
-// Term `part` of eight values. Cutting off 8 bits at a time makes the three terms add up exactly.
-INLINE uint4 term_of(Eight e, int part) {
+struct Shape {
+    int span, first_row, first_token;
+    int64_t pitch, term_size;
+    const uint16_t* weights;
+
+    INLINE Shape(const LogitsParams& p, int rows, int tokens) {
+        const int row_blocks = ceil_div(p.rows, rows);
+        first_row = blockIdx.x % row_blocks * rows, first_token = blockIdx.x / row_blocks * tokens;
+        span = round_up(ceil_div(p.hidden, kWarps), 2 * kStep);
+        pitch = round_up(p.hidden, kStep), term_size = round_up(p.rows, 128) * pitch;
+        weights = p.weights + first_row * pitch;
+    }
+};
+
+INLINE void add_step(float (&sums)[4], uint4 upper, uint4 lower, uint4 b) {
+    float step[4] = {};
+    mma_rows<kBF16>(step, upper, lower, b);
+#pragma unroll
+    for (int i = 0; i < 4; i++) sums[i] += step[i];
+}
+
+// Value i of a lane's share of the 16×8 tile at (row, token).
+INLINE void write_logit(const LogitsParams& p, int row, int token, int i, float sum) {
+    row += lane_id() / 4 + i / 2 * 8, token += lane_id() % 4 * 2 + i % 2;
+    if (row < p.rows && token < p.tokens) p.logits[int64_t(token) * p.rows + row] = p.bias ? sum + p.bias[row] : sum;
+}
+
+// Term `term` of eight values. Cutting off 8 bits at a time makes the three terms add up exactly.
+INLINE uint4 term_of(Eight e, int term) {
 #pragma unroll
     for (float& v : e.v) {
         auto head = [](float x) { return __uint_as_float(__float_as_uint(x) & 0xffff0000); };
-        for (int i = 0; i < part; i++) v = isfinite(v) ? v - head(v) : 0;
+        for (int i = 0; i < term; i++) v = isfinite(v) ? v - head(v) : 0;
         if (!isnan(v)) v = head(v);
     }
     return pack(kBF16, e);
 }
 
-// kDirect: the input is BF16 that can be read 16 bytes at a time.
-template <int kRowTiles, int kTokenTiles, bool kDirect> INLINE void compute_logits(const LogitsParams& p) {
-    constexpr int kUnroll = !kDirect ? 1 : kRowTiles == 1 ? 6 : kRowTiles == 2 ? 3 : 1;
+// A warp for each span, reading straight into registers. kDirect: the input is BF16 that can be read 16 bytes
+// at a time, and a round has as many steps in flight as the registers hold.
+template <int kRowTiles, int kTokenTiles, bool kDirect> INLINE void logits_by_span(const LogitsParams& p) {
+    constexpr int kRound = !kDirect ? 1 : kTokenTiles == 1 ? 12 : kTokenTiles == 2 ? 6 : 4;
     __shared__ float partial[kWarps][kTokenTiles * 4][32];
-    const int warp = warp_id(), lane = lane_id(), g = lane / 4, q = lane % 4;
-    const int row_blocks = ceil_div(p.rows, 16 * kRowTiles);
-    const int first_row = blockIdx.x % row_blocks * 16 * kRowTiles, first_token = blockIdx.x / row_blocks * 8 * kTokenTiles;
-    const int64_t pitch = round_up(p.hidden, kStep), part_size = round_up(p.rows, 64) * pitch;
-    const uint16_t* weights = p.weights + first_row * pitch;
-
-    if (first_token == 0)
-        for (int part = 0; part < p.parts; part++)
-            for (int64_t i = threadIdx.x * 64; i < 16 * kRowTiles * pitch; i += blockDim.x * 64) prefetch_l2(weights + part * part_size + i);
-    wait_for_previous_kernel();
+    const Shape shape(p, 16 * kRowTiles, 8 * kTokenTiles);
+    const int warp = warp_id(), lane = lane_id(), begin = warp * shape.span + 8 * (lane % 4), end = min((warp + 1) * shape.span, p.hidden);
+    const int input_terms = p.in.type == kF32 ? 3 : p.in.type == kF16 ? 2 : 1;
 
     float sums[kRowTiles][kTokenTiles][4] = {};
-    auto add_products = [&](int weight_part, int input_part) {
-        const uint16_t* rows = weights + weight_part * part_size + g * pitch;
-        for (int base = warp * kStep; base < p.hidden; base += kUnroll * kWarps * kStep) {
-            uint4 a[kUnroll][2 * kRowTiles], b[kUnroll][kTokenTiles];
+    // Products of a later order than 2 are below float32's precision.
+    bool waited = false;
+#pragma unroll 1
+    for (int w = p.terms - 1; w >= 0; w--)
+#pragma unroll 1
+        for (int x = min(input_terms - 1, 2 - w); x >= 0; x--)
+#pragma unroll 1
+            for (int base = 0; base < shape.span; base += kRound * kStep) {
+                const uint16_t* rows = shape.weights + w * shape.term_size + lane / 4 * shape.pitch;
+                uint4 a[kRound][2 * kRowTiles], b[kRound][kTokenTiles];
 #pragma unroll
-            for (int u = 0; u < kUnroll; u++) {
-                int k = base + u * kWarps * kStep + 8 * q;
+                for (int u = 0; u < kRound; u++)
 #pragma unroll
-                for (int m = 0; m < 2 * kRowTiles; m++) a[u][m] = load_cached(rows + 8 * m * pitch + k, k < p.hidden);
+                    for (int m = 0, k = begin + base + u * kStep; m < 2 * kRowTiles; m++) a[u][m] = load_cached(rows + 8 * m * shape.pitch + k, k < end);
+                if (!waited) {
+                    // Later rounds find their weights in L2.
+                    for (int term = 0; term < p.terms && shape.first_token == 0 && (p.terms > 1 || shape.span > kRound * kStep); term++)
+                        if (warp == 0) prefetch_stretch(shape.weights + term * shape.term_size, 2 * 16 * kRowTiles * shape.pitch);
+                    wait_for_previous_kernel();
+                }
+                waited = true;
 #pragma unroll
-                for (int n = 0; n < kTokenTiles; n++) {
-                    int token = first_token + 8 * n + g, width = token < p.tokens ? p.hidden : 0;
-                    if constexpr (kDirect) b[u][n] = load_cached(p.in.row(token) + 2 * int64_t(k), k < width);
-                    else b[u][n] = term_of(load_eight(p.in, p.in.row(token), k, width), input_part);
+                for (int u = 0; u < kRound; u++)
+#pragma unroll
+                    for (int n = 0, k = begin + base + u * kStep; n < kTokenTiles; n++) {
+                        const int token = shape.first_token + 8 * n + lane / 4, width = token < p.tokens ? end : 0;
+                        if constexpr (kDirect) b[u][n] = load_cached(p.in.row(token) + 2u * k, k < width);
+                        else b[u][n] = term_of(load_eight(p.in, p.in.row(token), k, width), x);
+                    }
+#pragma unroll
+                for (int i = 0; i < kRound * kRowTiles * kTokenTiles; i++) {
+                    const int u = i / (kRowTiles * kTokenTiles), m = i / kTokenTiles % kRowTiles, n = i % kTokenTiles;
+                    add_step(sums[m][n], a[u][2 * m], a[u][2 * m + 1], b[u][n]);
                 }
             }
-            if (kUnroll > 1) __syncwarp();  // keeps all the loads ahead of the first product
-#pragma unroll
-            for (int u = 0; u < kUnroll; u++)
-#pragma unroll
-                for (int m = 0; m < kRowTiles; m++)
-#pragma unroll
-                    for (int n = 0; n < kTokenTiles; n++) {
-                        // Tensor cores truncate as they accumulate, so the long sum is kept outside them.
-                        float step[4] = {};
-                        mma_rows<kBF16>(step, a[u][2 * m], a[u][2 * m + 1], b[u][n]);
-#pragma unroll
-                        for (int i = 0; i < 4; i++) sums[m][n][i] += step[i];
-                    }
-        }
-    };
-    // Smallest products first. Those of a later order than 2 are below float32's precision.
-    const int input_parts = p.in.type == kF32 ? 3 : p.in.type == kF16 ? 2 : 1;
-#pragma unroll 1
-    for (int w = p.parts - 1; w >= 0; w--)
-#pragma unroll 1
-        for (int x = min(input_parts - 1, 2 - w); x >= 0; x--) add_products(w, x);
 
 #pragma unroll
     for (int m = 0; m < kRowTiles; m++) {
@@ -77,20 +98,82 @@ template <int kRowTiles, int kTokenTiles, bool kDirect> INLINE void compute_logi
         for (int i = 0; i < kTokenTiles * 4; i++) partial[warp][i][lane] = sums[m][i / 4][i % 4];
         __syncthreads();
         for (int i = warp; i < kTokenTiles * 4; i += kWarps) {
-            int row = first_row + 16 * m + g + i % 4 / 2 * 8, token = first_token + i / 4 * 8 + 2 * q + i % 2;
             float sum = 0;
 #pragma unroll
             for (int w = 0; w < kWarps; w++) sum += partial[w][i][lane];
-            if (row < p.rows && token < p.tokens) p.logits[int64_t(token) * p.rows + row] = p.bias ? sum + p.bias[row] : sum;
+            write_logit(p, shape.first_row + 16 * m, shape.first_token + i / 4 * 8, i % 4, sum);
         }
     }
 }
 
+// For many tokens of direct input: the warps share out the tile, and read it from a ring in shared memory.
+template <int kRows, int kTokens, int kStages> INLINE void logits_by_tile(const LogitsParams& p) {
+    constexpr int kRowWarps = kRows > 64 ? 2 : 4, kRowTiles = kRows / 16 / kRowWarps, kTokenTiles = kTokens / 8 / (kWarps / kRowWarps);
+    uint4* memory = shared_as<uint4>();
+    auto chunk = [&](uint32_t turn, int row, int i) { return &memory[(turn % kStages * (kRows + kTokens) + row) * 8 + (i ^ row % 2 * 4)]; };
+    const Shape shape(p, kRows, kTokens);
+    const int lane = lane_id(), first_row = warp_id() % kRowWarps * 16 * kRowTiles, first_token = warp_id() / kRowWarps * 8 * kTokenTiles;
+    const int span_turns = shape.span / (2 * kStep), turns_per_span = p.terms * span_turns;
+
+    const char* sources[(kRows + kTokens) / 32];
+#pragma unroll
+    for (int base = 0; base < kRows + kTokens; base += 32) {
+        const int row = base + threadIdx.x / 8;
+        sources[base / 32] = base < kRows ? reinterpret_cast<const char*>(shape.weights + row * shape.pitch) : p.in.row(min(shape.first_token + row - kRows, p.tokens - 1));
+    }
+    int next_base = 0, next_term = p.terms - 1, next_turn = 0;
+    auto fetch = [&](int turn) {
+        const int k = next_base + 2 * kStep * next_turn + 8 * (threadIdx.x % 8);
+        const int64_t offset = k < p.hidden ? 2u * k : 0, term_offset = offset + 2 * next_term * shape.term_size;
+        const uint32_t to = shared_address(chunk(turn, threadIdx.x / 8, threadIdx.x % 8));
+#pragma unroll
+        for (int base = 0; base < kRows + kTokens; base += 32)
+            if (next_base < p.hidden) copy_async(to + 128 * base, sources[base / 32] + (base < kRows ? term_offset : offset), k < p.hidden);
+        commit_copies();
+        if (++next_turn < span_turns) return;
+        next_turn = 0;
+        if (--next_term < 0) next_term = p.terms - 1, next_base += shape.span;
+    };
+    wait_for_previous_kernel();
+    for (int turn = 0; turn < kStages - 1; turn++) fetch(turn);
+
+    float totals[kRowTiles][kTokenTiles][4] = {};
+    for (int base = 0, turn = 0; base < p.hidden; base += shape.span) {
+        float sums[kRowTiles][kTokenTiles][4] = {};
+        for (const int end = turn + turns_per_span; turn < end; turn++) {
+            wait_copies<kStages - 2>();
+            __syncthreads();  // this turn has landed, and the one before it has been read
+            fetch(turn + kStages - 1);
+#pragma unroll
+            for (int step = 0; step < 2; step++) {
+                const int i = 4 * step + lane % 4;
+                uint4 b[kTokenTiles];
+#pragma unroll
+                for (int n = 0; n < kTokenTiles; n++) b[n] = *chunk(turn, kRows + first_token + 8 * n + lane / 4, i);
+#pragma unroll
+                for (int m = 0; m < kRowTiles; m++) {
+                    const uint4 upper = *chunk(turn, first_row + 16 * m + lane / 4, i), lower = *chunk(turn, first_row + 16 * m + 8 + lane / 4, i);
+#pragma unroll
+                    for (int n = 0; n < kTokenTiles; n++) add_step(sums[m][n], upper, lower, b[n]);
+                }
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < kRowTiles * kTokenTiles * 4; i++) (&totals[0][0][0])[i] += (&sums[0][0][0])[i];
+    }
+#pragma unroll
+    for (int i = 0; i < kRowTiles * kTokenTiles * 4; i++)
+        write_logit(p, shape.first_row + first_row + i / 4 / kTokenTiles * 16, shape.first_token + first_token + i / 4 % kTokenTiles * 8, i % 4, (&totals[0][0][0])[i]);
+}
+
 // Named for the rows and tokens of a tile.
 #define LOGITS(name, ...) \
-    KERNEL __launch_bounds__(32 * kWarps) name(const __grid_constant__ LogitsParams p) { compute_logits<__VA_ARGS__>(p); }
-LOGITS(logits_16x8, 1, 1, true)
-LOGITS(logits_32x32, 2, 4, true)
-LOGITS(logits_64x64, 4, 8, true)
-LOGITS(logits_any_16x8, 1, 1, false)
-LOGITS(logits_any_64x32, 4, 4, false)
+    KERNEL __launch_bounds__(32 * kWarps, 1) name(const __grid_constant__ LogitsParams p) { __VA_ARGS__(p); }
+LOGITS(logits_16x8, logits_by_span<1, 1, true>)
+LOGITS(logits_32x16, logits_by_span<2, 2, true>)
+LOGITS(logits_32x32, logits_by_span<2, 4, true>)
+LOGITS(logits_64x32, logits_by_tile<64, 32, 8>)
+LOGITS(logits_64x128, logits_by_tile<64, 128, 4>)
+LOGITS(logits_128x128, logits_by_tile<128, 128, 3>)
+LOGITS(logits_any_16x8, logits_by_span<1, 1, false>)
+LOGITS(logits_any_64x32, logits_by_span<4, 4, false>)

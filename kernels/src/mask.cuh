@@ -2,8 +2,6 @@
 #pragma once
 #include "ptx.cuh"
 
-INLINE int clamp(int x, int lo, int hi) { return min(max(x, lo), hi); }
-
 // Keeps [0, n). The first clamp keeps the subtraction from overflowing.
 INLINE int mask_below(int id, int n) {
     int x = clamp(id, kSkip, n);
@@ -13,9 +11,12 @@ INLINE int mask_below(int id, int n) {
 // Keeps [lo, hi), counted from 0.
 INLINE int mask_range(int id, int lo, int hi) { return mask_below(clamp(id, lo - 1, hi) - lo, hi - lo); }
 
-// Keeps the first fault to arrive.
+// A launch sees the slots through the mask of its own experts.
+INLINE int expert_of(const Slots& slots, int slot) { return mask_range(slots.work[slot], slots.lo, slots.hi); }
+
+// Keeps the first fault to arrive, if there is a status to keep it in.
 INLINE void report(Status* status, Fault fault, int token, int slot, int value, int lo, int hi) {
-    if (atomicCAS(&status->fault, kNoFault, fault) != kNoFault) return;
+    if (!status || atomicCAS(&status->fault, kNoFault, fault) != kNoFault) return;
     status->token = token, status->slot = slot, status->value = value, status->lo = lo, status->hi = hi;
 }
 

@@ -44,17 +44,23 @@ KERNEL __launch_bounds__(1024) mask_capacity(const __grid_constant__ CapacityPar
     }
 }
 
-// Turns the ids of a MulMatID into work, and zeroes the rows that get none. A warp for each slot.
-KERNEL __launch_bounds__(256) admit_ids(const __grid_constant__ AdmitParams p) {
-    wait_for_previous_kernel();
-    const int i = blockIdx.x * (blockDim.x / 32) + warp_id(), lane = lane_id();
-    if (i >= p.slots.count()) return;
-    int token = i / p.slots.per_token, slot = i % p.slots.per_token, id = 0;
-    if (lane == 0) p.slots.work[i] = id = checked(p.status, kBadID, p.first_token + token, slot, p.ids.at<int>(token, slot), 0, p.experts);
-    if (__shfl_sync(kAllLanes, id, 0) != kSkip) return;
+// Reports the bad ids of a MulMatID, and zeroes the rows of the slots that get no product. A warp for each slot.
+INLINE void zero_skipped_row(const ZeroParams& p) {
+    const int i = blockIdx.x * (blockDim.x / 32) + warp_id(), lane = lane_id(), token = i / p.slots, slot = i % p.slots;
+    if (token >= p.tokens) return;
+    if (checked(lane == 0 ? p.status : nullptr, kBadID, p.first_token + token, slot, p.ids.at<int>(token, slot), 0, p.experts) != kSkip) return;
 
     char* row = p.out.row(token, slot);
     const int per_store = 16 / size_of(p.out.type), stores = p.out.aligned ? p.width / per_store : 0;
     for (int j = lane; j < stores; j += 32) reinterpret_cast<uint4*>(row)[j] = {0, 0, 0, 0};
     for (int64_t j = stores * per_store + lane; j < p.width; j += 32) store(row, p.out.type, j, 0);
+}
+
+// Behind the kernel that plans the products, which touches neither the rows nor the status, it runs beside that one.
+// It still may not end first.
+KERNEL __launch_bounds__(256) zero_skipped(const __grid_constant__ ZeroParams p) {
+    if (p.behind_plan) let_next_kernel_in();
+    else wait_for_previous_kernel();
+    zero_skipped_row(p);
+    if (p.behind_plan && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
 }

@@ -3,7 +3,7 @@
 #pragma once
 #include <cstdint>
 
-enum Type : int32_t { kF32 = 1, kF16, kBF16 };
+enum Type : int32_t { kE4M3 = -1, kF32 = 1, kF16, kBF16 };  // no View has the first
 
 // Rows of a buffer: row r of token t starts at data + t·outer + r·inner. Null data means absent.
 struct View {
@@ -19,15 +19,16 @@ struct View {
 };
 static_assert(sizeof(View) == 32);
 
-// One projection of one expert, row-major. On the tensor-core paths rows start on 16 bytes, and can be
-// read up to a multiple of 8 columns, where they hold zeros.
+// One projection of one expert: row-major, or packed (packed.cuh). On the tensor-core paths rows start on
+// 16 bytes, and can be read up to a multiple of 8 columns, where they hold zeros.
 struct alignas(64) Matrix {
     uint64_t tensor_map[16];
     const char* data;
     const float* bias;  // or null
-    int64_t pitch;      // bytes
+    int64_t pitch;      // bytes from one row to the next, or from one packed tile to the next
     int32_t rows, cols;
     Type type;
+    float factor;  // on every weight
 };
 static_assert(sizeof(Matrix) == 192);
 
@@ -40,15 +41,16 @@ struct Status {
 };
 static_assert(sizeof(Status) == 32);
 
-// What each slot of a batch does: an index into the tables of matrices, or one of these.
+// What each slot of a batch does: an expert with weights, counted over all the banks, or one of these.
 constexpr int kSkip = -1, kIdentity = -2;
 struct Slots {
-    int32_t* work;  // [tokens, per_token]
+    int32_t* work;  // [tokens, per_token]; for a MulMatID, the caller's ids if they are dense
     int32_t tokens, per_token;
+    int32_t lo, hi;  // the experts of this launch; its tables of matrices start at lo
 
     __device__ int count() const { return tokens * per_token; }
 };
-static_assert(sizeof(Slots) == 16);
+static_assert(sizeof(Slots) == 24);
 
 struct Activation {
     float alpha, limit, offset;
@@ -57,17 +59,18 @@ struct Activation {
 // For each slot (t, s) with work e, and v = scale · in[t][s mod rows_per_token]:
 //   out[t][s] = first[e]·v + bias                                 without second
 //   out[t][s] = activation(first[e]·v + bias, second[e]·v + bias)  with it
-// On the tensor-core paths `in` has the weights' type and is padded as they are; a gated `out` is
-// BF16 and gets that padding.
+// On the tensor-core paths `in` has the format's operand type and is padded as the weights are, and a gated
+// `out` is BF16 and gets that padding.
 struct Product {
     const Matrix *first, *second;
+    const uint4* codebook;  // if their format has one
     View in, out;
     const float* row_scale;   // [tokens, rows_per_token] or null; a factor of scale
     const float* slot_scale;  // [tokens, per_token] or null; the other factor
     int32_t rows_per_token;
     Activation activation;
 };
-static_assert(sizeof(Product) == 112);
+static_assert(sizeof(Product) == 120);
 
 // The slots of one expert, which the work list keeps together.
 struct alignas(16) Run {
@@ -78,9 +81,9 @@ static_assert(sizeof(Run) == 32);
 
 struct ListHeader {
     int32_t runs, items[2];
-    int32_t next_item;  // for blocks that claim items as they go
+    int32_t claimed[2];  // by the launch that starts with each product
 };
-static_assert(sizeof(ListHeader) == 16);
+static_assert(sizeof(ListHeader) == 20);
 
 // A run is cut into tiles of at most tile_slots; an item is one tile times tile_rows rows of weights.
 struct WorkList {
@@ -99,14 +102,14 @@ struct GroupedParams {
     Product products[2];
     int32_t begin, end;  // the products of this launch
 };
-static_assert(sizeof(GroupedParams) == 288);
+static_assert(sizeof(GroupedParams) == 312);
 
 struct PlanParams {
     GroupedParams grouped;
     int32_t* counts;  // [blocks, experts], if there are several blocks
     int32_t experts, slots_per_block;
 };
-static_assert(sizeof(PlanParams) == 304);
+static_assert(sizeof(PlanParams) == 328);
 
 // out[t] (+)= Σ_s weights[t][s] · rows[t][s mod rows_per_token], over slots whose id is not negative.
 // If identity is present, slots whose id is kIdentity take identity[t].
@@ -116,28 +119,12 @@ struct CombineParams {
 };
 static_assert(sizeof(CombineParams) == 184);
 
-struct FewParams {
-    Slots slots;
-    Product product;
-};
-static_assert(sizeof(FewParams) == 128);
-
-// The product's rows go straight into the sum: product.out and sum.rows are unused.
-struct FewSumParams {
-    Slots slots;
-    Product product;
-    CombineParams sum;
-    int32_t parts;     // how many warps share the columns of a matrix
-    int32_t prefetch;  // rounds of weights that each warp asks for ahead of the previous kernel's end
-};
-static_assert(sizeof(FewSumParams) == 320);
-
 struct LogitsParams {
-    const uint16_t* weights;  // [parts, rows padded to 64, hidden padded to 32]: BF16 terms, largest first
+    const uint16_t* weights;  // [terms, rows padded to 128, hidden padded to 32]: BF16 terms, largest first
     const float* bias;        // [rows]
     float* logits;            // [tokens, rows]
     View in;
-    int32_t tokens, rows, hidden, parts;
+    int32_t tokens, rows, hidden, terms;
 };
 static_assert(sizeof(LogitsParams) == 72);
 
@@ -175,8 +162,24 @@ struct SelectParams {
     int32_t bank_count, shared, shared_gated;
     int32_t pool_count, id_count, top_k;
     int32_t widest, words_per_warp, first_token;
+    int32_t in_registers;  // no pool has groups, more than 384 experts, or the score kSqrtSoftplus
 };
-static_assert(sizeof(SelectParams) == 368);
+static_assert(sizeof(SelectParams) == 376);
+
+struct FewParams {
+    Slots slots;
+    Product product;
+    SelectParams select;       // if it has pools, the kernel fills the slots itself
+    int32_t parts, part_cols;  // how the columns of a tile are cut into jobs
+};
+static_assert(sizeof(FewParams) == 528);
+
+// The product's rows go straight into the sum: product.out and sum.rows are unused.
+struct FewSumParams {
+    FewParams few;
+    CombineParams sum;
+};
+static_assert(sizeof(FewSumParams) == 712);
 
 struct MaskParams {
     View in, out, keep;
@@ -192,24 +195,23 @@ struct CapacityParams {
     int32_t* served;  // for each id, in earlier parts of the batch; or null
     int32_t slots, capacity, first_token;
 };
-static_assert(sizeof(CapacityParams) == 72);
+static_assert(sizeof(CapacityParams) == 80);
 
-struct AdmitParams {
+struct ZeroParams {
     View ids, out;
-    Slots slots;
     Status* status;
-    int32_t experts, width, first_token;
+    int32_t tokens, slots, experts, width, first_token, behind_plan;
 };
-static_assert(sizeof(AdmitParams) == 104);
+static_assert(sizeof(ZeroParams) == 96);
 
 struct StageParams {
     Slots slots;
     const Matrix* readers;  // their columns give the length of each row
     View in, out;
-    float* row_scale;  // for F16
+    float* row_scale;  // for F16 and E4M3
     int32_t rows_per_token;
 };
-static_assert(sizeof(StageParams) == 104);
+static_assert(sizeof(StageParams) == 112);
 
 struct ActivateParams {
     View out, gate, up, scale;
@@ -217,3 +219,13 @@ struct ActivateParams {
     Activation activation;
 };
 static_assert(sizeof(ActivateParams) == 152);
+
+struct PackParams {
+    const uint8_t* from;
+    uint32_t* to;
+    int64_t pitch;
+    View scales, offsets;  // a row for each block_rows rows, and a value for each block_cols columns
+    int32_t rows, cols, block_rows, block_cols;
+    float factor;  // the matrix's own, which its scales leave out
+};
+static_assert(sizeof(PackParams) == 112);

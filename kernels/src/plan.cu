@@ -1,27 +1,26 @@
 // Builds the work list: a counting sort of the slots by expert, which leaves skipped slots out.
 // The order of an expert's slots varies from run to run. No result depends on it.
+#include "mask.cuh"
 #include "worklist.cuh"
-
-constexpr int kThreads = 1024;
 
 // Counts this block's share of the slots, for each expert.
 INLINE void count_share(const PlanParams& p, int* counts) {
     const Slots& slots = p.grouped.slots;
-    for (int e = threadIdx.x; e < p.experts; e += kThreads) counts[e] = 0;
+    for (int e = threadIdx.x; e < p.experts; e += blockDim.x) counts[e] = 0;
     __syncthreads();
     wait_for_previous_kernel();
     const int begin = blockIdx.x * p.slots_per_block, end = min(begin + p.slots_per_block, slots.count());
 #pragma unroll 4
-    for (int i = begin + threadIdx.x; i < end; i += kThreads)
-        if (int e = slots.work[i]; e >= 0) atomicAdd(&counts[e], 1);
+    for (int i = begin + threadIdx.x; i < end; i += blockDim.x)
+        if (int e = expert_of(slots, i); e >= 0) atomicAdd(&counts[e], 1);
     __syncthreads();
 }
 
 // Runs before plan_slots when that has several blocks.
-KERNEL __launch_bounds__(kThreads) count_slots(const __grid_constant__ PlanParams p) {
-    extern __shared__ int counts[];
+KERNEL __launch_bounds__(1024) count_slots(const __grid_constant__ PlanParams p) {
+    int* counts = shared_as<int>();
     count_share(p, counts);
-    for (int e = threadIdx.x; e < p.experts; e += kThreads) p.counts[blockIdx.x * p.experts + e] = counts[e];
+    for (int e = threadIdx.x; e < p.experts; e += blockDim.x) p.counts[blockIdx.x * p.experts + e] = counts[e];
 }
 
 enum { kSlots, kRuns, kTiles, kItems, kTotals = kItems + 2 };
@@ -44,23 +43,24 @@ INLINE void exclusive_scan(int (&values)[kTotals]) {
 }
 
 // Every block finds where each expert's run starts, and places its share of the slots. Block 0 writes the runs.
-KERNEL __launch_bounds__(kThreads) plan_slots(const __grid_constant__ PlanParams p) {
-    extern __shared__ int counts[];
+KERNEL __launch_bounds__(1024) plan_slots(const __grid_constant__ PlanParams p) {
+    int* counts = shared_as<int>();
     int* cursors = counts + p.experts;
     const GroupedParams& g = p.grouped;
     const WorkList& list = g.list;
-    for (int e = threadIdx.x; e < p.experts; e += kThreads) {
-        cursors[e] = 0;
-        for (int i = 0; i < g.end && blockIdx.x == 0; i++) prefetch_l2(&g.products[i].first[e].rows);
-    }
+    for (int e = threadIdx.x; e < p.experts; e += blockDim.x) cursors[e] = 0;
+    // Most threads have one expert, and look it up while the previous kernel runs.
+    const int share = ceil_div(p.experts, blockDim.x), begin = threadIdx.x * share, end = min(begin + share, p.experts);
+    auto look_up = [&](int i, int e) { return i < g.end && e < end && blockIdx.x == 0 ? weight_tiles(list, g.products[i], e) : 0; };
+    const int known[] = {look_up(0, begin), look_up(1, begin)};
     if (gridDim.x == 1) {
         count_share(p, counts);
     } else {
-        for (int e = threadIdx.x; e < p.experts; e += kThreads) counts[e] = 0;
+        for (int e = threadIdx.x; e < p.experts; e += blockDim.x) counts[e] = 0;
         __syncthreads();
         wait_for_previous_kernel();
 #pragma unroll 4
-        for (int i = threadIdx.x; i < gridDim.x * p.experts; i += kThreads) {
+        for (int i = threadIdx.x; i < gridDim.x * p.experts; i += blockDim.x) {
             int count = p.counts[i], e = i % p.experts;
             atomicAdd(&counts[e], count);
             if (i < blockIdx.x * p.experts) atomicAdd(&cursors[e], count);
@@ -68,18 +68,18 @@ KERNEL __launch_bounds__(kThreads) plan_slots(const __grid_constant__ PlanParams
         __syncthreads();
     }
 
-    const int share = ceil_div(p.experts, kThreads), begin = threadIdx.x * share, end = min(begin + share, p.experts);
     auto add_run = [&](int (&totals)[kTotals], int e) {
-        int tiles = ceil_div(counts[e], list.tile_slots);
+        const int tiles = counts[e] <= list.tile_slots ? 1 : ceil_div(counts[e], list.tile_slots);
         totals[kSlots] += counts[e], totals[kRuns]++, totals[kTiles] += tiles;
 #pragma unroll
-        for (int i = 0; i < 2; i++)
-            if (i < g.end && blockIdx.x == 0) totals[kItems + i] += tiles * weight_tiles(list, g.products[i], e);
+        for (int i = 0; i < 2; i++) totals[kItems + i] += tiles * (e == begin ? known[i] : look_up(i, e));
     };
     int totals[kTotals] = {};
+#pragma unroll 1
     for (int e = begin; e < end; e++)
         if (counts[e]) add_run(totals, e);
     exclusive_scan(totals);
+#pragma unroll 1
     for (int e = begin; e < end; e++) {
         if (!counts[e]) continue;
         cursors[e] += totals[kSlots];
@@ -88,13 +88,14 @@ KERNEL __launch_bounds__(kThreads) plan_slots(const __grid_constant__ PlanParams
         if (blockIdx.x > 0) continue;
         run.end_item[0] = totals[kItems], run.end_item[1] = totals[kItems + 1];
         list.runs[totals[kRuns] - 1] = run;
+#pragma unroll 1
         for (int tile = run.first_tile; tile < totals[kTiles]; tile++) list.finished[tile] = 0;
     }
-    if (blockIdx.x == 0 && threadIdx.x == kThreads - 1) *list.header = {totals[kRuns], {totals[kItems], totals[kItems + 1]}, 0};
+    if (blockIdx.x == 0 && threadIdx.x == blockDim.x - 1) *list.header = {totals[kRuns], {totals[kItems], totals[kItems + 1]}};
     __syncthreads();
 
     const int first = blockIdx.x * p.slots_per_block, last = min(first + p.slots_per_block, g.slots.count());
 #pragma unroll 4
-    for (int i = first + threadIdx.x; i < last; i += kThreads)
-        if (int e = g.slots.work[i]; e >= 0) list.order[atomicAdd(&cursors[e], 1)] = i;
+    for (int i = first + threadIdx.x; i < last; i += blockDim.x)
+        if (int e = expert_of(g.slots, i); e >= 0) list.order[atomicAdd(&cursors[e], 1)] = i;
 }

@@ -23,24 +23,32 @@ INLINE void wait_for_previous_kernel() {
 #endif
 }
 
+// For a kernel that waits only at its end. The next one may then read nothing but constants before its own wait.
+INLINE void let_next_kernel_in() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// The block's dynamic shared memory. It starts on 1024 bytes in a kernel that has no static shared memory.
+extern __shared__ __align__(1024) char dynamic_shared[];
+template <class T> INLINE T* shared_as() { return reinterpret_cast<T*>(dynamic_shared); }
+
 INLINE uint32_t shared_address(const void* p) { return static_cast<uint32_t>(__cvta_generic_to_shared(p)); }
 
 INLINE void prefetch_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
-INLINE uint64_t evict_first_policy() {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
-}
+INLINE void prefetch_l1(const void* p) { asm volatile("prefetch.global.L1 [%0];" ::"l"(p)); }
 
-// Loads 16 bytes that are read once, or gives zeros without touching memory.
-INLINE uint4 load_once(const void* p, bool wanted) {
-    uint4 v = {0, 0, 0, 0};
-    if (wanted)
-        asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
-                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                     : "l"(p), "l"(evict_first_policy()));
-    return v;
+INLINE int clamp(int x, int lo, int hi) { return min(max(x, lo), hi); }
+
+// A warp brings a stretch into L2. Its start and length are multiples of 16.
+INLINE void prefetch_stretch(const void* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    if (lane_id() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#else
+    for (int i = 64 * lane_id(); i < bytes; i += 64 * 32) prefetch_l2(static_cast<const char*>(start) + i);
+#endif
 }
 
 // Loads 16 bytes through the caches, or gives zeros without touching memory.
@@ -50,7 +58,8 @@ INLINE uint4 load_cached(const void* p, bool wanted) {
     return v;
 }
 
-// Starts copying 16 bytes to shared memory, or writing 16 zeros without reading.
+// Starts copying 16 bytes to shared memory, or writing 16 zeros without reading. It takes no cache policy:
+// with one, ptxas 12.9 can emit an illegal instruction.
 INLINE void copy_async(uint32_t dst, const void* src, bool wanted) {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(dst), "l"(src), "r"(wanted ? 16 : 0) : "memory");
 }

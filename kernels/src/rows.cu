@@ -1,39 +1,15 @@
 // Kernels that pass once over rows of activations.
-#include "values.cuh"
+#include "stage.cuh"
 
 // Copies the input rows that some slot needs into the type and padding that tensor cores read. F16 has
 // too little range for activations, so its rows are scaled by a power of two. A warp for each row;
 // in and out may be the same 16-bit rows.
 KERNEL __launch_bounds__(128) stage_rows(const __grid_constant__ StageParams p) {
     wait_for_previous_kernel();
-    const int index = blockIdx.x * (blockDim.x / 32) + warp_id(), lane = lane_id();
-    const int token = index / p.rows_per_token, r = index % p.rows_per_token;
-    if (token >= p.slots.tokens) return;
-    int reader = kSkip;
-    for (int64_t s = r + int64_t(lane) * p.rows_per_token; s < p.slots.per_token; s += 32 * p.rows_per_token)
-        reader = max(reader, p.slots.work[token * p.slots.per_token + s]);
-    reader = __reduce_max_sync(kAllLanes, reader);
-    if (reader < 0) return;
-
-    const int width = p.readers[reader].cols;
-    const char* row = p.in.row(token, r);
-    float factor = 1;
-    if (p.out.type == kF16) {
-        float largest = 0;
-#pragma unroll 2
-        for (int k = 8 * lane; k < width; k += 256)
-            for (float v : load_eight(p.in, row, k, width).v) largest = fmaxf(largest, fabsf(v));
-        // The largest value lands in [2^14, 2^15).
-        const int exponent = max(int(__float_as_uint(warp_max(largest)) >> 23) - 14, 1);
-        factor = __uint_as_float((254 - exponent) << 23);
-        if (lane == 0) p.row_scale[index] = __uint_as_float(exponent << 23);
-    }
-#pragma unroll 2
-    for (int k = 8 * lane; k < width; k += 256) {
-        Eight e = load_eight(p.in, row, k, width);
-        for (float& v : e.v) v *= factor;
-        reinterpret_cast<uint4*>(p.out.row(token, r))[k / 8] = pack(p.out.type, e);
-    }
+    const StagedRow row(p);
+    const float factor = row.width && p.out.type == kF16 ? row.normalize(14) : 1;
+#pragma unroll 4
+    for (int k = 8 * lane_id(); k < row.width; k += 256) reinterpret_cast<uint4*>(row.out)[k / 8] = pack(p.out.type, row.read(k, factor));
 }
 
 // The row and the first of the eight values of a thread, when threads cover rows of the given width.
@@ -72,7 +48,7 @@ template <bool kDirect> INLINE void combine(const CombineParams& p) {
     };
 
     if constexpr (kDirect) {
-        constexpr int kInFlight = 4;
+        constexpr int kInFlight = 8;
         for (int base = 0; base < p.slots; base += kInFlight) {
             int ids[kInFlight];
             float weights[kInFlight];

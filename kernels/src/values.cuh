@@ -87,15 +87,22 @@ INLINE float activate(const Activation& a, float gate, float up) {
 
 INLINE float bias_at(const float* bias, int row, int rows) { return bias && row < rows ? bias[row] : 0; }
 
-// One slot of a product: where its input and its result are, and the factor on its input.
+// Where one slot of a product has its input and its result.
 struct SlotRows {
     const char* in;
     char* out;
-    float scale;
 };
 
+// Rows are usually one for each token or one for each slot, which needs no division.
+INLINE int row_of_slot(const Product& p, int s) { return s < p.rows_per_token ? s : p.rows_per_token == 1 ? 0 : s % p.rows_per_token; }
+
 INLINE SlotRows rows_of(const Product& p, const Slots& slots, int slot) {
-    int token = slot / slots.per_token, s = slot % slots.per_token, r = s % p.rows_per_token;
-    float scale = p.row_scale ? p.row_scale[token * p.rows_per_token + r] : 1;
-    return {p.in.row(token, r), p.out.row(token, s), p.slot_scale ? scale * p.slot_scale[slot] : scale};
+    const int token = uint32_t(slot) / slots.per_token, s = slot - token * slots.per_token;
+    return {p.in.row(token, row_of_slot(p, s)), p.out.row(token, s)};
+}
+
+// The factor on a slot's input.
+INLINE float scale_of(const Product& p, const Slots& slots, int slot) {
+    const float scale = p.row_scale ? p.row_scale[slot / slots.per_token * p.rows_per_token + row_of_slot(p, slot % slots.per_token)] : 1;
+    return p.slot_scale ? scale * p.slot_scale[slot] : scale;
 }

@@ -14,7 +14,10 @@ template <int kMaxColumns> struct Item {
     char* out[kMaxColumns];
     alignas(8) float scale[kMaxColumns];
     const Matrix* matrix[2];  // the second is the first again unless the product is gated
+    const char* data[2];
+    int64_t pitch;  // of the first
     const float* bias[2];
+    float factor[2];
     int product, columns, first_channel, rows, cols;
     int tile, tiles_in_run;
     int inputs;  // items of the first product that write the tile's rows
@@ -26,46 +29,59 @@ struct ListReader {
     int product, run = 0;
 
     INLINE ListReader(const GroupedParams& p) : header(*p.list.header), product(p.begin) {
+        if (lane_id() * 4 < min(p.slots.count(), p.slots.hi - p.slots.lo)) prefetch_l1(&p.list.runs[lane_id() * 4]);
         if (p.begin > 0) header.items[0] = 0;
         if (p.end < 2) header.items[1] = 0;
     }
 
     INLINE int items() const { return header.items[0] + header.items[1]; }
 
-    template <int kMaxColumns> INLINE void read(const GroupedParams& p, int index, Item<kMaxColumns>& item) {
+    // Fills in all of an item but its columns, and returns their slots' place in the order.
+    template <int kMaxColumns> INLINE int locate(const GroupedParams& p, uint32_t index, Item<kMaxColumns>& item) {
         const bool second = index >= header.items[0];
         if (second) index -= header.items[0];
         if (second != product) product = second, run = 0;
         const Run r = find(p.list, index);
         const Product& work = p.products[product];
-
-        // Tiles go in bands, and a band takes one weight tile after the other, so that the items
-        // in flight share both their weights and their inputs in L2.
-        constexpr int kBand = 12;
-        const int first_item = second ? r.first_item[1] : r.first_item[0], end_item = second ? r.end_item[1] : r.end_item[0];
-        const int tiles = ceil_div(r.slots, p.list.tile_slots), band_items = (end_item - first_item) / tiles * kBand;
-        const int band = (index - first_item) / band_items, within = (index - first_item) % band_items;
-        const int band_tiles = min(kBand, tiles - band * kBand), tile = band * kBand + within % band_tiles;
-        const int width = round_up(ceil_div(r.slots, tiles), 16), columns = min(width, r.slots - tile * width);
-
         const Matrix *first = work.first + r.expert, *other = work.second ? work.second + r.expert : first;
-        int slots[ceil_div(kMaxColumns, 32)];
-#pragma unroll
-        for (int c = 0; c < kMaxColumns; c += 32)
-            if (c + lane_id() < columns) slots[c / 32] = p.list.order[r.first_slot + tile * width + c + lane_id()];
-        if (lane_id() == 0) {
-            item.matrix[0] = first, item.matrix[1] = other, item.bias[0] = first->bias, item.bias[1] = other->bias;
-            item.product = product, item.columns = columns, item.rows = first->rows, item.cols = first->cols;
-            item.first_channel = within / band_tiles * channels_per_item(p.list, work);
-            item.tile = r.first_tile + tile, item.tiles_in_run = tiles;
-            item.inputs = (r.end_item[0] - r.first_item[0]) / tiles;
+        const char* data[] = {first->data, other->data};
+        const float* bias[] = {first->bias, other->bias};
+        const float factor[] = {first->factor, other->factor};
+        const int rows = first->rows, cols = first->cols;
+        const int64_t pitch = first->pitch;
+
+        uint32_t tiles = 1, tile = 0, width = r.slots, weight_tile = index - (second ? r.first_item[1] : r.first_item[0]);
+        uint32_t inputs = r.end_item[0] - r.first_item[0];
+        if (r.slots > p.list.tile_slots) {
+            // Tiles go in bands, and a band takes one weight tile after the other, so that the items
+            // in flight share both their weights and their inputs in L2.
+            constexpr uint32_t kBand = 12;
+            tiles = ceil_div(r.slots, p.list.tile_slots), width = round_up(ceil_div(r.slots, tiles), 16);
+            const uint32_t band_items = (second ? r.end_item[1] - r.first_item[1] : inputs) / tiles * kBand;
+            const uint32_t band = weight_tile / band_items, within = weight_tile % band_items, band_tiles = min(kBand, tiles - band * kBand);
+            tile = band * kBand + within % band_tiles, weight_tile = within / band_tiles, inputs /= tiles;
         }
-#pragma unroll
-        for (int c = 0; c < kMaxColumns; c += 32)
-            if (int column = c + lane_id(); column < columns) {
-                SlotRows rows = rows_of(work, p.slots, slots[c / 32]);
-                item.in[column] = rows.in, item.out[column] = rows.out, item.scale[column] = rows.scale;
-            }
+        const int first_slot = r.first_slot + tile * width, columns = min(width, r.slots - tile * width);
+        if (32 * lane_id() < columns) prefetch_l1(&p.list.order[first_slot + 32 * lane_id()]);
+        if (lane_id() == 0) {
+            item.matrix[0] = first, item.matrix[1] = other, item.data[0] = data[0], item.data[1] = data[1], item.pitch = pitch;
+            item.bias[0] = bias[0], item.bias[1] = bias[1], item.factor[0] = factor[0], item.factor[1] = factor[1];
+            item.product = product, item.columns = columns, item.rows = rows, item.cols = cols;
+            item.first_channel = weight_tile * channels_per_item(p.list, work);
+            item.tile = r.first_tile + tile, item.tiles_in_run = tiles, item.inputs = inputs;
+        }
+        __syncwarp();
+        return first_slot;
+    }
+
+    template <int kMaxColumns> INLINE void spell_out(const GroupedParams& p, int first_slot, Item<kMaxColumns>& item) const {
+        const Product& work = p.products[product];
+#pragma unroll 1
+        for (int column = lane_id(); column < item.columns; column += 32) {
+            const int slot = p.list.order[first_slot + column];
+            const SlotRows rows = rows_of(work, p.slots, slot);
+            item.in[column] = rows.in, item.out[column] = rows.out, item.scale[column] = scale_of(work, p.slots, slot);
+        }
         __syncwarp();
     }
 
@@ -90,7 +106,7 @@ template <int kMaxColumns, class Compute> INLINE void for_each_item(const Groupe
     wait_for_previous_kernel();
     ListReader reader(p);
     for (int index = blockIdx.x; index < reader.items(); index += gridDim.x) {
-        if (warp_id() == 0) reader.read(p, index, item);
+        if (warp_id() == 0) reader.spell_out(p, reader.locate(p, index, item), item);
         __syncthreads();
         compute(p.products[p.begin]);
         __syncthreads();

@@ -131,6 +131,7 @@ CUresult cuModuleGetFunction(CUfunction *f, CUmodule m, const char *name) {
 }
 CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute attribute, int value) {
   IN_CONTEXT;
+  if (f == HANDLE(CUfunction, 4) && attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT && value == 100) return 0;
   REQUIRE(f == HANDLE(CUfunction, 4) && attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= 227 << 10);
   allowed_shared = value;
   return 0;

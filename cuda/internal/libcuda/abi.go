@@ -22,6 +22,7 @@ const (
 	MemoryDevice = 2
 
 	FuncMaxDynamicSharedBytes = 8 // CUfunction_attribute
+	FuncSharedCarveout        = 9
 	StreamNonBlocking         = 1 // CUstream_flags
 	CaptureRelaxed            = 2 // CUstreamCaptureMode
 	EventDefault              = 0 // CUevent_flags

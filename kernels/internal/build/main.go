@@ -7,6 +7,7 @@ package main
 
 import (
 	"bytes"
+	"compress/gzip"
 	"errors"
 	"flag"
 	"fmt"
@@ -18,60 +19,71 @@ import (
 	"strings"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/moe/moe/kernels"
 )
 
 func main() {
 	log.SetFlags(0)
 	check := flag.Bool("check", false, "verify the images instead of rebuilding them")
+	only := flag.String("only", "*", "rebuild only the images that match, such as 'q4_k.hopper.*'; the others stay stale")
 	flag.Parse()
 	folder, err := exec.Command("go", "list", "-f", "{{.Dir}}", "github.com/moe/moe/kernels").Output()
 	if err != nil {
 		log.Fatalf("finding the kernels: %v", err)
 	}
-	run := rebuild
-	if *check {
-		run = verify
+	if root := strings.TrimSpace(string(folder)); *check {
+		err = verify(root)
+	} else {
+		err = rebuild(root, *only)
 	}
-	if err := run(strings.TrimSpace(string(folder))); err != nil {
+	if err != nil {
 		log.Fatal(err)
 	}
 }
 
-func rebuild(root string) error {
+// rebuild builds the stale images whose names match a pattern.
+func rebuild(root, pattern string) error {
 	outdated, err := stale(root)
 	if err != nil {
 		return err
 	}
 	var group errgroup.Group
 	group.SetLimit(runtime.NumCPU())
+	var left []image
 	for _, im := range outdated {
-		group.Go(func() error { return im.compile(root, im.path(root)) })
+		if wanted, _ := filepath.Match(pattern, im.name()); !wanted {
+			left = append(left, im)
+			continue
+		}
+		group.Go(func() error {
+			fatbin, err := im.compile(root)
+			if err != nil {
+				return err
+			}
+			return im.write(root, fatbin)
+		})
 	}
 	if err := group.Wait(); err != nil {
 		return err
 	}
-	return writeManifest(root)
+	return writeManifest(root, left)
 }
 
-func verify(root string) (err error) {
+func verify(root string) error {
 	if err := current(root); err != nil {
 		return err
 	}
-	scratch, err := os.MkdirTemp("", "kernels")
-	if err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, os.RemoveAll(scratch)) }()
-	for _, im := range images() {
-		if im.weights != "bf16" {
+	for _, im := range images(root) {
+		if im.format != "bf16" && im.format != "q4_k" && im.source != "select" {
 			continue
 		}
-		if err := im.compile(root, filepath.Join(scratch, im.name())); err != nil {
+		fresh, err := im.compile(root)
+		if err != nil {
 			return err
 		}
-		fresh, freshErr := os.ReadFile(filepath.Join(scratch, im.name()))
-		committed, committedErr := os.ReadFile(im.path(root))
-		if err := errors.Join(freshErr, committedErr); err != nil {
+		committed, err := kernels.Image(im.module(), kernels.Target(im.target))
+		if err != nil {
 			return err
 		}
 		if !bytes.Equal(fresh, committed) {
@@ -81,12 +93,34 @@ func verify(root string) (err error) {
 	return nil
 }
 
-func (im image) compile(root, output string) error {
+// compile returns the image's fatbin.
+func (im image) compile(root string) (fatbin []byte, err error) {
 	log.Printf("compiling %s", im.name())
-	nvcc := exec.Command("nvcc", append(im.arguments(), "-o", output)...)
-	nvcc.Dir, nvcc.Stdout, nvcc.Stderr = filepath.Join(root, "src"), os.Stderr, os.Stderr
-	if err := nvcc.Run(); err != nil {
-		return fmt.Errorf("compiling %s: %w", im.name(), err)
+	scratch, err := os.MkdirTemp("", "kernels")
+	if err != nil {
+		return nil, err
 	}
-	return nil
+	defer func() { err = errors.Join(err, os.RemoveAll(scratch)) }()
+	output := filepath.Join(scratch, "fatbin")
+	nvcc := exec.Command("nvcc", append(im.arguments(), "-o", output)...)
+	nvcc.Dir = filepath.Join(root, "src")
+	// ptxas only remarks on serialised tensor-core instructions, though they halve a kernel's speed.
+	if remarks, err := nvcc.CombinedOutput(); err != nil || len(remarks) > 0 {
+		return nil, errors.Join(fmt.Errorf("compiling %s:\n%s", im.name(), remarks), err)
+	}
+	return os.ReadFile(output)
+}
+
+// write stores a fatbin. gzip makes it much smaller than nvcc's own compression does.
+func (im image) write(root string, fatbin []byte) error {
+	var packed bytes.Buffer
+	w, err := gzip.NewWriterLevel(&packed, gzip.BestCompression)
+	if err != nil {
+		return err
+	}
+	_, err = w.Write(fatbin)
+	if err := errors.Join(err, w.Close()); err != nil {
+		return err
+	}
+	return os.WriteFile(im.path(root), packed.Bytes(), 0o644)
 }

@@ -19,7 +19,7 @@ func manifestPath(root string) string { return filepath.Join(root, "built", "man
 // entry returns an image's line of the manifest: its name, the hash of its flags and sources, and its own hash.
 func (im image) entry(root string) (string, error) {
 	inputs := fmt.Append(nil, im.arguments())
-	for files, i := []string{im.source + ".cu"}, 0; i < len(files); i++ {
+	for files, i := im.roots(), 0; i < len(files); i++ {
 		text, err := os.ReadFile(filepath.Join(root, "src", files[i]))
 		if err != nil {
 			return "", err
@@ -45,7 +45,7 @@ func stale(root string) ([]image, error) {
 		return nil, err
 	}
 	var outdated []image
-	for _, im := range images() {
+	for _, im := range images(root) {
 		entry, err := im.entry(root)
 		if err != nil {
 			return nil, err
@@ -66,14 +66,17 @@ func current(root string) error {
 	return err
 }
 
-func writeManifest(root string) error {
+// writeManifest vouches for every image but those that were left stale.
+func writeManifest(root string, left []image) error {
 	var manifest []byte
-	for _, im := range images() {
+	for _, im := range images(root) {
 		entry, err := im.entry(root)
 		if err != nil {
 			return err
 		}
-		manifest = append(manifest, entry...)
+		if !slices.Contains(left, im) {
+			manifest = append(manifest, entry...)
+		}
 	}
 	return os.WriteFile(manifestPath(root), manifest, 0o644)
 }

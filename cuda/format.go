@@ -1,0 +1,96 @@
+package cuda
+
+import (
+	"strings"
+
+	"github.com/moe/moe/experts"
+)
+
+// format is how tensor cores read a projection. The zero format stands for weights that only the plain
+// kernel reads: float32, or borrowed rows that are not aligned.
+type format struct {
+	typ experts.Type
+	// wide is for types whose scales stand beside them: one scale serves 64 columns, not 32.
+	wide bool
+	// fp8 is for a product of wide F8E4M3 weights whose input is rounded to that type too.
+	fp8 bool
+}
+
+const maxFormats = 4 * 64
+
+// besideBytes is the size of a packed row's scale, for the types that have it beside their codes.
+var besideBytes = map[experts.Type]int{experts.F8E4M3: 2, experts.U4: 5, experts.U8: 5}
+
+func tensorFormat(t experts.Type, blockCols int) format {
+	return format{typ: t, wide: besideBytes[t] > 0 && blockCols%64 == 0}
+}
+
+// formatOf returns the format that all the matrices share.
+func formatOf(matrices []experts.Matrix) format {
+	var f format
+	for i, m := range matrices {
+		w := m.Weights
+		t, blockCols := w.Type(), m.Block[1]
+		if blockCols >= w.Dim(1) {
+			blockCols = 0
+		}
+		own := tensorFormat(t, blockCols)
+		readable := t != experts.F32 && w.Len() > 0 && (t.Quantized() || w.OnHost() || viewOf(w, 0).direct(t, w.Dim(1)))
+		if !readable || i > 0 && own.typ != f.typ {
+			return format{}
+		}
+		own.wide = own.wide && (i == 0 || f.wide)
+		f = own
+	}
+	return f
+}
+
+func (f format) plain() bool { return f.typ == 0 }
+
+func (f format) packed() bool { return f.typ.Quantized() }
+
+func (f format) index() int { return 4*int(f.typ) + int(2*oneIf(f.fp8)+oneIf(f.wide)) }
+
+func (f format) module() string {
+	if f.fp8 {
+		return "fp8_activations"
+	}
+	if f.wide {
+		return f.typ.String() + "_wide"
+	}
+	return strings.ToLower(f.typ.String())
+}
+
+// takesFP8 reports whether the kernel for FP8 activations can read the matrix.
+func takesFP8(m experts.Matrix) bool {
+	cols := m.Weights.Dim(1)
+	return m.Weights.Type() == experts.F8E4M3 && cols > 0 && cols%128 == 0 && (m.Block[1]%128 == 0 || m.Block[1] >= cols)
+}
+
+// scalesInput reports whether the format's input rows have so little range that each needs a scale.
+func (f format) scalesInput() bool { return f.fp8 || f.typ == experts.F16 }
+
+// operand is the type of the input rows that the format's kernels read. FP8 rows take the room of BF16 ones.
+func (f format) operand() experts.Type {
+	if f.typ == experts.F16 {
+		return experts.F16
+	}
+	return experts.BF16
+}
+
+// pitch returns the bytes of a padded row, or of a packed tile of 16 rows (kernels/src/packed.cuh).
+func (f format) pitch(t experts.Type, cols int) int {
+	if !f.packed() {
+		return t.Bytes(roundUp(cols, max(8, t.Block())))
+	}
+	cols = roundUp(cols, max(t.Block(), 64))
+	return 16 * (t.Bytes(cols) + besideBytes[t]*cols/(32<<oneIf(f.wide)))
+}
+
+// bytes returns the size of a matrix on the device.
+func (f format) bytes(t experts.Type, rows, cols int) int {
+	if f.packed() {
+		rows = ceilDiv(rows, 16)
+	}
+	return rows * f.pitch(t, cols)
+}
