@@ -13,6 +13,7 @@ import (
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/conformance"
 	"github.com/moe/moe/internal/gputest"
+	"github.com/moe/moe/kernels"
 )
 
 func open(t testing.TB, options Options) *Device {
@@ -41,6 +42,9 @@ func conform(t *testing.T, d *Device, options conformance.Options) {
 
 	whole := !testing.Short() && !strings.Contains(flag.Lookup("test.run").Value.String(), "/") && flag.Lookup("test.skip").Value.String() == ""
 	delete(ran, 0) // layers that mix types
+	if b := d.backend; whole && b.target == kernels.Hopper && ran[experts.F8E4M3] != nil {
+		require.Contains(t, b.library.modules, format{fp8: true}.module(), "no case took FP8 activations")
+	}
 	for typ, paths := range ran {
 		want := map[string]bool{}
 		for _, tokens := range []int{1, 1000} {
@@ -63,6 +67,7 @@ func conform(t *testing.T, d *Device, options conformance.Options) {
 
 func TestConformance(t *testing.T) {
 	products := []string{"MulMatID", "Layer", "Quantized", "Fixtures"}
+	alwaysGrouped := func(b *backend) { b.tuning.fewTokens, b.tuning.fp8Rows, b.exactScratch = 0, 0, true }
 	for _, c := range []struct {
 		name    string
 		options Options
@@ -70,12 +75,12 @@ func TestConformance(t *testing.T) {
 		adjust  func(*backend)
 	}{
 		{"Default", Options{}, conformance.Options{Large: true}, func(*backend) {}},
-		{"AlwaysGrouped", Options{}, conformance.Options{Groups: products}, func(b *backend) { b.tuning.fewTokens, b.exactScratch = 0, true }},
+		{"AlwaysGrouped", Options{}, conformance.Options{Groups: products}, alwaysGrouped},
 		{"FewTokensToTheLimit", Options{}, conformance.Options{Groups: products}, func(b *backend) { b.tuning.fewTokens, b.exactScratch = 16, true }},
 		{"AlwaysPlain", Options{}, conformance.Options{Groups: products[:2]}, func(b *backend) { b.tuning.plain = true }},
 		{"InParts", Options{ScratchLimit: 1 << 20}, conformance.Options{}, func(*backend) {}},
 		{"Portable", Options{Portable: true}, conformance.Options{Large: true}, func(*backend) {}},
-		{"PortableAlwaysGrouped", Options{Portable: true}, conformance.Options{Groups: products}, func(b *backend) { b.tuning.fewTokens, b.exactScratch = 0, true }},
+		{"PortableAlwaysGrouped", Options{Portable: true}, conformance.Options{Groups: products}, alwaysGrouped},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			d := open(t, c.options)

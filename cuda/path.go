@@ -1,8 +1,6 @@
 package cuda
 
-import (
-	"github.com/moe/moe/kernels"
-)
+import "github.com/moe/moe/kernels"
 
 // path is a kernel for grouped products, with the tiles that its work list is cut into.
 type path struct {
@@ -38,7 +36,7 @@ type tuning struct {
 	plain      bool // take floating-point weights off the tensor cores
 }
 
-var defaultTuning = tuning{fewTokens: 4, fewWeights: 96 << 20, fp8Rows: 56}
+var defaultTuning = tuning{fewTokens: 4, fewWeights: 96 << 20, fp8Rows: 192}
 
 // job is what the products of one operation share. Every part of its batch takes the same paths.
 type job struct {
@@ -66,6 +64,12 @@ func (j job) path(f format) *path {
 		return packedHopperPath
 	}
 	return hopperPath
+}
+
+// mostItems bounds the items that a step has in the work list of the slots.
+func (st *step) mostItems(s slots) int {
+	tiles := min(s.count(), s.count()/st.path.tileSlots+int(s.hi-s.lo))
+	return tiles * ceilDiv(st.rows, st.path.tileRows>>oneIf(st.second != 0))
 }
 
 // planBlocks returns how many blocks sort the slots. One needs no counting launch ahead of it, and

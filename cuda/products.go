@@ -93,16 +93,18 @@ func (q *queue) plan(j *job, s slots, steps ...*step) groupedParams {
 // multiply launches steps of a plan, from the given one on. Only the Hopper path takes two at once.
 func (q *queue) multiply(g *groupedParams, first int, steps ...*step) {
 	path := steps[0].path
-	size := grid{blocks: path.residents * q.backend.properties.Multiprocessors, weights: steps[0].format}
 	if path == fewTokensPath {
 		q.multiplyFew(g.slots, steps[0], selectParams{})
 		return
 	}
+	items := 0
 	for i, st := range steps {
 		g.products[first+i] = st.product
+		items += st.mostItems(g.slots)
 	}
-	g.begin, g.end, size.sharedBytes = int32(first), int32(first+len(steps)), path.kernel.sharedBytes
-	launch(q, path.kernel, size, g)
+	g.begin, g.end = int32(first), int32(first+len(steps))
+	blocks := min(items, path.residents*q.backend.properties.Multiprocessors)
+	launch(q, path.kernel, grid{blocks: blocks, sharedBytes: path.kernel.sharedBytes, weights: steps[0].format}, g)
 }
 
 // multiplyFew launches a step on the few-token path, which fills the slots itself if it gets a selection.

@@ -1,0 +1,47 @@
+package cuda
+
+import "github.com/moe/moe/experts"
+
+// logitsTile is a kernel for the router's product.
+type logitsTile struct {
+	kernel       *kernel
+	rows, tokens int
+	direct       bool // it takes only BF16 rows that it can read 16 bytes at a time
+}
+
+func declareLogits(name string, rows, tokens int, direct bool) logitsTile {
+	k := kernel{module: "logits", name: name, threads: 256}
+	if direct && rows >= 64 { // these read through a ring
+		k.sharedBytes = 96 << 10
+	}
+	return logitsTile{declare(k), rows, tokens, direct}
+}
+
+// logitsTiles is in order of preference.
+var logitsTiles = []logitsTile{
+	declareLogits("logits_16x8", 16, 8, true),
+	declareLogits("logits_32x16", 32, 16, true),
+	declareLogits("logits_32x32", 32, 32, true),
+	declareLogits("logits_64x32", 64, 32, true),
+	declareLogits("logits_64x128", 64, 128, true),
+	declareLogits("logits_128x128", 128, 128, true),
+	declareLogits("logits_any_16x8", 16, 8, false),
+	declareLogits("logits_any_64x32", 64, 32, false),
+}
+
+// logits takes the tile that leaves the busiest multiprocessor the least to read.
+func (q *queue) logits(r *routing, in view, tokens int, out pointer) {
+	var best logitsTile
+	least, blocks := maxInt, 0
+	for _, tile := range logitsTiles {
+		n := ceilDiv(r.rows, tile.rows) * ceilDiv(tokens, tile.tokens)
+		reads := ceilDiv(n, q.backend.properties.Multiprocessors) * (tile.rows + tile.tokens)
+		if tile.direct == in.direct(experts.BF16, r.hidden) && reads < least {
+			best, least, blocks = tile, reads, n
+		}
+	}
+	launch(q, best.kernel, grid{blocks: blocks, sharedBytes: best.kernel.sharedBytes}, &logitsParams{
+		weights: r.weights, bias: r.logitBias, logits: out, in: in,
+		tokens: int32(tokens), rows: int32(r.rows), hidden: int32(r.hidden), terms: int32(r.terms),
+	})
+}
