@@ -16,6 +16,13 @@ import (
 	"github.com/edsrzf/mmap-go"
 )
 
+// Limits on the header of either format.
+const (
+	maxHeaderBytes = 100_000_000 // the limit of safetensors itself
+	maxEntries     = 1 << 18     // of tensors, and of GGUF's keys
+	maxTextBytes   = 1<<16 - 1   // of a name; GGUF's own limit for a key
+)
+
 // File is an open file of tensors. Its methods other than Close are safe for concurrent use.
 type File struct {
 	path     string
@@ -89,7 +96,7 @@ func (f *File) Tensor(name string) (Tensor, error) {
 }
 
 // Metadata returns a GGUF file's keys, or nil for safetensors. Values are bool, string, int64, uint64,
-// float32, float64 or []any. Long arrays, such as a vocabulary, are left out.
+// float32, float64 or []any. Long arrays and strings, such as a vocabulary, are left out.
 func (f *File) Metadata() map[string]any { return f.metadata }
 
 // Close unmaps the file. Closing twice does nothing.

@@ -2,6 +2,7 @@ package tensorfile_test
 
 import (
 	"encoding/binary"
+	"fmt"
 	"io/fs"
 	"math"
 	"os"
@@ -130,6 +131,7 @@ func TestGGUFKeysAndQuantizedTensorsAreRead(t *testing.T) {
 		pack("bool", uint32(7), true), pack("text", uint32(8), "llama"), pack("f64", uint32(12), 0.1),
 		pack("list", uint32(9), uint32(5), uint64(2), []int32{-1, 3}),
 		pack("vocabulary", uint32(9), uint32(8), uint64(2000), slices.Repeat(pack("word"), 2000)),
+		pack("tokenizer", uint32(8), strings.Repeat("x", 1<<16)),
 		pack("nested", uint32(9), uint32(9), uint64(1), uint32(0), uint64(3), []byte{1, 2, 3}),
 	}, [][]byte{ggufTensor("k", 12, 0, 512, 3, 2), ggufTensor("new", 99, 1728, 64), ggufTensor("mx", 39, 1760, 64)}, 1760+34))
 	require.NoError(t, err)
@@ -170,6 +172,9 @@ func damagedFiles() map[string][]byte {
 		"cannot unmarshal number -8":       file(8, entry("a", "2", "-8,0")),
 		"[-2 -1] is negative or too large": file(8, entry("a", "-2,-1", "0,8")),
 		"4294967296] is negative or too":   file(0, entry("a", "4294967296,4294967296", "0,0")),
+		`"c" is listed twice`:              file(8, entry("c", "2", "0,8"), entry("c", "1,2", "0,8")),
+		"after its closing brace":          safetensors("{} {}", 0),
+		"not valid JSON: EOF":              safetensors("{", 0),
 		`"a" and "b" overlap`:              file(16, entry("a", "2", "0,8"), entry("b", "2", "4,12")),
 		"accounts for 8 bytes of data":     file(12, entry("a", "2", "4,12")),
 		"at offset 18446744073709551607":   file(8, entry("a", "2", "18446744073709551607,18446744073709551615")),
@@ -179,6 +184,7 @@ func damagedFiles() map[string][]byte {
 		"claims 1099511627776 tensors":   pack([]byte("GGUF"), uint32(3), uint64(1<<40), uint64(0)),
 		"18446744073709551615 × 1 bytes": keys(pack(uint64(math.MaxUint64))),
 		"2305843009213693952 × 8 bytes":  keys(pack("k", uint32(9), uint32(10), uint64(1<<61))),
+		"1000000000000 × 8 bytes":        keys(pack("k", uint32(9), uint32(8), uint64(1e12))),
 		"unknown value type 13":          keys(pack("k", uint32(13))),
 		"nested more than 8 deep":        keys(pack("k", uint32(9), slices.Repeat(pack(uint32(9), uint64(1)), 20))),
 		`key "k" is listed twice`:        keys(pack("k", uint32(7), true), pack("k", uint32(7), true)),
@@ -203,6 +209,35 @@ func TestDamagedFilesAreRefusedByNameAndCause(t *testing.T) {
 	assert.ErrorContains(t, err, "not a regular file")
 }
 
+func TestHeadersPastALimitAreRefused(t *testing.T) {
+	long := strings.Repeat("1,", 1<<15)
+	var lists [][]byte
+	for i := range 600 {
+		lists = append(lists, pack(fmt.Sprint(i), uint32(9), uint32(0), uint64(1024), make([]byte, 1024)))
+	}
+	for cause, content := range map[string][]byte{
+		"has a name of 65536 bytes":    safetensors(`{"`+long+`":{}}`, 0),
+		`"a" has an entry of`:          safetensors(`{"a":{"shape":[`+long+`1]}}`, 0),
+		"exceeded max depth":           safetensors(`{"a":`+strings.Repeat("[", 20000), 0),
+		"lists 262145 tensors":         safetensors("{"+strings.Repeat(`"a":{"data_offsets":[]},`, 1<<18+1), 0),
+		"limit of 16777216 bytes":      safetensors(`{"__metadata__":{"a":"`+strings.Repeat(long, 257)+`"}}`, 0),
+		"claims a name of 65536 bytes": gguf(nil, [][]byte{ggufTensor(long, 0, 0, 1)}, 4),
+		"limit of 33554432 bytes":      gguf(lists, nil, 0),
+	} {
+		_, err := open(t, content)
+		require.ErrorContains(t, err, cause)
+		assert.Less(t, len(err.Error()), 500)
+	}
+}
+
+func TestALengthThatFitsTheFileButNoHeaderIsRefused(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "sparse.gguf")
+	require.NoError(t, os.WriteFile(path, gguf([][]byte{pack("k", uint32(9), uint32(8), uint64(13e6))}, nil, 0), 0o644))
+	require.NoError(t, os.Truncate(path, 110e6))
+	_, err := tensorfile.Open(path)
+	assert.ErrorContains(t, err, "the limit is 100000000")
+}
+
 func TestEveryTruncationIsRefused(t *testing.T) {
 	for _, whole := range [][]byte{
 		safetensors(`{"__metadata__":{"format":"pt"},"a":{"dtype":"BF16","shape":[2],"data_offsets":[0,4]}}`, 4),
@@ -219,9 +254,12 @@ func FuzzOpen(f *testing.F) {
 	for _, content := range damagedFiles() {
 		f.Add(content)
 	}
+	f.Add(safetensors(`{"__metadata__":{},"a":{"dtype":"I64","shape":[1],"data_offsets":[0,8]},"b":{"dtype":"F16","shape":[],"data_offsets":[8,10]}}`, 10))
+	f.Add(gguf([][]byte{pack("k", uint32(9), uint32(8), uint64(1), "v")}, [][]byte{ggufTensor("a", 8, 0, 32), ggufTensor("b", 0, 64, 2)}, 72))
 	f.Fuzz(func(t *testing.T, content []byte) {
 		file, err := open(t, content)
 		if err != nil {
+			require.ErrorContains(t, err, "weights.bin: ")
 			return
 		}
 		total := 0

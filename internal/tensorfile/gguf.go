@@ -9,9 +9,10 @@ import (
 const (
 	defaultAlignment = 32
 	maxGGUFRank      = 4
-	maxGGUFEntries   = 1 << 18 // of keys, and of tensors
 	maxArrayDepth    = 8
 	maxKeptArray     = 1024
+	maxKeptBytes     = 32 << 20 // of the names and values that are copied out of a header
+	valueBytes       = 64       // what one value costs, here and in a config
 )
 
 // The types of GGUF's metadata values.
@@ -36,7 +37,7 @@ var scalarBytes = map[uint32]uint64{
 }
 
 func parseGGUF(file []byte) (map[string]Tensor, map[string]any, error) {
-	c := &cursor{rest: file[4:]}
+	c := &cursor{rest: file[4:], read: 4}
 	switch version := c.uint32(); {
 	case version == 2 || version == 3:
 	case bits.ReverseBytes32(version) <= 3:
@@ -45,8 +46,8 @@ func parseGGUF(file []byte) (map[string]Tensor, map[string]any, error) {
 		c.fail("it is GGUF version %d, and only 2 and 3 are read", version)
 	}
 	tensorCount, keyCount := c.uint(8), c.uint(8)
-	if max(tensorCount, keyCount) > maxGGUFEntries {
-		c.fail("its header claims %d tensors and %d keys, and the limit is %d of each", tensorCount, keyCount, maxGGUFEntries)
+	if max(tensorCount, keyCount) > maxEntries {
+		c.fail("its header claims %d tensors and %d keys, and the limit is %d of each", tensorCount, keyCount, maxEntries)
 	}
 	metadata := c.metadata(keyCount)
 	alignment := uint64(defaultAlignment)
@@ -62,15 +63,16 @@ func parseGGUF(file []byte) (map[string]Tensor, map[string]any, error) {
 	if c.err != nil {
 		return nil, nil, c.err
 	}
-	padding := -uint64(len(file)-len(c.rest)) & (alignment - 1)
+	padding := -c.read & (alignment - 1)
 	tensors, err := place(extents, c.rest[min(padding, uint64(len(c.rest))):])
 	return tensors, metadata, err
 }
 
 // cursor reads a GGUF header. After its first error it returns zeros.
 type cursor struct {
-	rest []byte
-	err  error
+	rest       []byte
+	read, kept uint64 // bytes
+	err        error
 }
 
 func (c *cursor) fail(format string, args ...any) {
@@ -79,14 +81,30 @@ func (c *cursor) fail(format string, args ...any) {
 	}
 }
 
-func (c *cursor) take(count, size uint64) []byte {
-	if count > uint64(len(c.rest))/size {
+// fits reports whether so many items of a size can follow.
+func (c *cursor) fits(count, size uint64) bool {
+	switch {
+	case count > uint64(len(c.rest))/size:
 		c.fail("the file is truncated, or its header is wrong: a field takes %d × %d bytes, but only %d follow", count, size, len(c.rest))
+	case c.read+count*size > maxHeaderBytes:
+		c.fail("its header claims %d bytes or more, and the limit is %d", c.read+count*size, maxHeaderBytes)
+	}
+	return c.err == nil
+}
+
+func (c *cursor) take(count, size uint64) []byte {
+	if !c.fits(count, size) {
 		return nil
 	}
 	taken := c.rest[:count*size]
-	c.rest = c.rest[count*size:]
+	c.rest, c.read = c.rest[count*size:], c.read+count*size
 	return taken
+}
+
+func (c *cursor) keep(bytes int) {
+	if c.kept += uint64(bytes); c.kept > maxKeptBytes {
+		c.fail("its names and short values take more than the limit of %d bytes", maxKeptBytes)
+	}
 }
 
 func (c *cursor) uint(size uint64) uint64 {
@@ -99,10 +117,20 @@ func (c *cursor) uint32() uint32 { return uint32(c.uint(4)) }
 
 func (c *cursor) text() []byte { return c.take(c.uint(8), 1) }
 
+func (c *cursor) name() string {
+	text := c.text()
+	if len(text) > maxTextBytes {
+		c.fail("its header claims a name of %d bytes, and the limit is %d", len(text), maxTextBytes)
+		return ""
+	}
+	c.keep(len(text))
+	return string(text)
+}
+
 func (c *cursor) metadata(count uint64) map[string]any {
 	metadata := map[string]any{}
 	for ; count > 0 && c.err == nil; count-- {
-		key := string(c.text())
+		key := c.name()
 		if _, repeated := metadata[key]; repeated {
 			c.fail("key %q is listed twice", key)
 		}
@@ -113,8 +141,9 @@ func (c *cursor) metadata(count uint64) map[string]any {
 	return metadata
 }
 
-// value returns nil for an array that is not kept.
+// value returns nil for an array or a string that is not kept.
 func (c *cursor) value(kind uint32) any {
+	c.keep(valueBytes)
 	size := scalarBytes[kind]
 	switch kind {
 	case ggufU8, ggufU16, ggufU32, ggufU64:
@@ -128,7 +157,11 @@ func (c *cursor) value(kind uint32) any {
 	case ggufBool:
 		return c.uint(size) != 0
 	case ggufString:
-		return string(c.text())
+		if text := c.text(); len(text) <= maxTextBytes {
+			c.keep(len(text))
+			return string(text)
+		}
+		return nil
 	case ggufArray:
 		return c.array()
 	}
@@ -154,6 +187,7 @@ func (c *cursor) skip(kind uint32, count uint64, depth int) {
 		c.take(count, size)
 		return
 	}
+	c.fits(count, 8) // a string or an array takes at least its length
 	for ; count > 0 && c.err == nil; count-- {
 		switch {
 		case kind == ggufString:
@@ -169,7 +203,7 @@ func (c *cursor) skip(kind uint32, count uint64, depth int) {
 }
 
 func (c *cursor) extent(alignment uint64) extent {
-	t := Tensor{Name: string(c.text())}
+	t := Tensor{Name: c.name()}
 	rank := c.uint32()
 	if rank > maxGGUFRank {
 		c.fail("tensor %q has %d dimensions, and the limit is %d", t.Name, rank, maxGGUFRank)

@@ -2,16 +2,19 @@ package tensorfile
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 
 	"github.com/moby/sys/atomicwriter"
 )
 
 const (
-	maxHeaderBytes = 100_000_000 // the format's own limit
-	metadataKey    = "__metadata__"
+	metadataKey      = "__metadata__"
+	maxMetadataBytes = 16 << 20
+	maxEntryBytes    = 4096 // of a tensor's type, shape and offsets
 )
 
 // entry is one tensor of a safetensors header.
@@ -32,20 +35,13 @@ func parseSafetensors(file []byte) (map[string]Tensor, error) {
 	if size > uint64(len(rest)) {
 		return nil, fmt.Errorf("the file is truncated: its header claims %d bytes, but only %d follow", size, len(rest))
 	}
-	var header map[string]json.RawMessage
-	if err := json.Unmarshal(rest[:size], &header); err != nil {
-		return nil, fmt.Errorf("its header is not valid JSON: %w", err)
+	extents, err := parseHeader(rest[:size])
+	if err != nil {
+		return nil, err
 	}
-	delete(header, metadataKey)
-
 	data, used := rest[size:], uint64(0)
-	extents := make([]extent, 0, len(header))
-	for name, text := range header {
-		e, err := parseEntry(name, text)
-		if err != nil {
-			return nil, err
-		}
-		extents, used = append(extents, e), used+e.size
+	for _, e := range extents {
+		used += e.size
 	}
 	tensors, err := place(extents, data)
 	if err == nil && used != uint64(len(data)) {
@@ -54,7 +50,50 @@ func parseSafetensors(file []byte) (map[string]Tensor, error) {
 	return tensors, err
 }
 
+// parseHeader takes one entry at a time, so as to stop at the first fault and to keep a name that is repeated.
+func parseHeader(header []byte) (extents []extent, err error) {
+	if count := bytes.Count(header, []byte(`"data_offsets"`)); count > maxEntries {
+		return nil, fmt.Errorf("its header lists %d tensors, and the limit is %d", count, maxEntries)
+	}
+	window := &io.LimitedReader{R: bytes.NewReader(header), N: maxMetadataBytes}
+	entries := json.NewDecoder(window)
+	_, err = entries.Token()
+	for err == nil && entries.More() {
+		var text json.RawMessage
+		key, keyErr := entries.Token()
+		if err = cmp.Or(keyErr, entries.Decode(&text)); err != nil {
+			break
+		}
+		window.N = maxMetadataBytes
+		switch name, _ := key.(string); {
+		case len(name) > maxTextBytes:
+			return nil, fmt.Errorf("its header has a name of %d bytes, and the limit is %d", len(name), maxTextBytes)
+		case name != metadataKey:
+			e, err := parseEntry(name, text)
+			if err != nil {
+				return nil, err
+			}
+			extents = append(extents, e)
+		}
+	}
+	if err == nil {
+		_, err = entries.Token()
+	}
+	switch {
+	case err != nil && window.N == 0:
+		return nil, fmt.Errorf("an entry of its header takes more than the limit of %d bytes", maxMetadataBytes)
+	case err != nil:
+		return nil, fmt.Errorf("its header is not valid JSON: %w", err)
+	case len(bytes.TrimSpace(header[entries.InputOffset():])) > 0:
+		return nil, errors.New("its header goes on after its closing brace")
+	}
+	return extents, nil
+}
+
 func parseEntry(name string, text []byte) (extent, error) {
+	if len(text) > maxEntryBytes {
+		return extent{}, fmt.Errorf("tensor %q has an entry of %d bytes, and the limit is %d", name, len(text), maxEntryBytes)
+	}
 	var e entry
 	if err := json.Unmarshal(text, &e); err != nil {
 		return extent{}, fmt.Errorf("tensor %q: %w", name, err)
