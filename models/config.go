@@ -14,6 +14,8 @@ import (
 const (
 	maxLayers = 4096
 	maxSize   = 1 << 24
+	// maxValueBytes is for a value that is read, unless it is an object.
+	maxValueBytes = 256 << 10
 )
 
 // The spellings in use, which every family accepts.
@@ -49,6 +51,10 @@ func (c *Config) fail(err error) {
 // Setting returns the value of a key, decoded as by encoding/json, or fallback if it is absent.
 func Setting[T any](c *Config, key string, fallback T) T {
 	if !c.has(key) {
+		return fallback
+	}
+	if text := c.values[key]; len(text) > maxValueBytes && text[0] != '{' {
+		c.Failf("%s takes %d bytes, and the limit is %d", key, len(text), maxValueBytes)
 		return fallback
 	}
 	var value T
@@ -151,7 +157,7 @@ func (c *Config) has(key string) bool { return c.values[key] != nil && !c.null(k
 
 // show returns a value on one short line.
 func (c *Config) show(key string) string {
-	return fmt.Sprintf("%.60s", strings.Join(strings.Fields(string(c.values[key])), " "))
+	return fmt.Sprintf("%.60s", strings.Join(strings.Fields(fmt.Sprintf("%.1000s", c.values[key])), " "))
 }
 
 func (c *Config) note(key string) {

@@ -5,14 +5,9 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
-	"regexp"
-	"strconv"
 )
 
-const maxJSONBytes = 64 << 20
-
-// pythonToken matches a string, so as to pass over it, or a number that Python writes and JSON lacks.
-var pythonToken = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|-?Infinity|NaN`)
+const maxJSONBytes = 128 << 20
 
 // readJSON decodes a file as Python or an editor may have saved it. Infinity and NaN become strings,
 // so they do harm only in a key that is read.
@@ -20,8 +15,10 @@ func readJSON(path string, value any) error {
 	switch info, err := os.Stat(path); {
 	case err != nil:
 		return err
-	case !info.Mode().IsRegular() || info.Size() > maxJSONBytes:
-		return fmt.Errorf("%s: it is not a regular file of at most %d bytes", path, maxJSONBytes)
+	case !info.Mode().IsRegular():
+		return fmt.Errorf("%s: it is not a regular file", path)
+	case info.Size() > maxJSONBytes:
+		return fmt.Errorf("%s: it has %d bytes, and the limit is %d", path, info.Size(), maxJSONBytes)
 	}
 	text, err := os.ReadFile(path)
 	if err != nil {
@@ -33,16 +30,36 @@ func readJSON(path string, value any) error {
 		return fmt.Errorf("%s: it is UTF-16: save it as UTF-8", path)
 	case bytes.HasPrefix(text, []byte("version https://git-lfs")):
 		return fmt.Errorf("%s: it is a Git LFS pointer, not the file itself: run git lfs pull", path)
-	case !json.Valid(text):
-		text = pythonToken.ReplaceAllFunc(text, func(token []byte) []byte {
-			if token[0] == '"' {
-				return token
-			}
-			return []byte(strconv.Quote(string(token)))
-		})
 	}
-	if err := json.Unmarshal(text, value); err != nil {
+	if err := json.Unmarshal(quoteNonFinite(text), value); err != nil {
 		return fmt.Errorf("%s: it is not the JSON expected: %w", path, err)
 	}
 	return nil
+}
+
+// quoteNonFinite makes strings of the numbers that Python writes and JSON lacks.
+func quoteNonFinite(text []byte) []byte {
+	var quoted []byte
+	copied, inString := 0, false
+	for i := 0; i < len(text); i++ {
+		switch c := text[i]; {
+		case c == '"':
+			inString = !inString
+		case c == '\\':
+			i++
+		case !inString && (c == 'N' || c == 'I' || c == '-'):
+			for _, word := range []string{"NaN", "Infinity", "-Infinity"} {
+				if bytes.HasPrefix(text[i:], []byte(word)) {
+					quoted = fmt.Appendf(quoted, `%s"%s"`, text[copied:i], word)
+					copied = i + len(word)
+					i = copied - 1
+					break
+				}
+			}
+		}
+	}
+	if quoted == nil {
+		return text
+	}
+	return append(quoted, text[copied:]...)
 }

@@ -71,8 +71,12 @@ func (s *store) missing(name string) error {
 	if len(s.gaps) > 0 {
 		err = fmt.Errorf("%w, and may be in a part that did not open", err)
 	}
-	for _, gap := range s.gaps {
+	const shown = 3
+	for _, gap := range s.gaps[:min(len(s.gaps), shown)] {
 		err = fmt.Errorf("%w; %w", err, gap)
+	}
+	if len(s.gaps) > shown {
+		err = fmt.Errorf("%w; and %d more", err, len(s.gaps)-shown)
 	}
 	return err
 }

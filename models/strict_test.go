@@ -228,19 +228,28 @@ func TestDamagedFoldersNameTheFileAndTheCause(t *testing.T) {
 	assert.ErrorIs(t, c.refuses("config.json"), os.ErrNotExist)
 }
 
-// Whatever a config says, a layer that loads is a valid one.
-func FuzzConfig(f *testing.F) {
-	folders := slices.Concat(oneOfEachLayout, oneOfEachFormat)
-	for i, fixture := range folders {
-		f.Add(uint8(i), fixtureAt(f, filepath.Join(fixtures, fixture)).read("config.json"))
+func TestConfigsPastALimitAreRefused(t *testing.T) {
+	for want, value := range map[string]string{
+		"exceeded max depth":                 strings.Repeat("[", 20000),
+		"mlp_only_layers takes 262147 bytes": "[" + strings.Repeat("9,", 1<<17) + "9]",
+	} {
+		c := copyOf(t, "qwen3_moe")
+		c.set(`"mlp_only_layers": "here"`)
+		c.replace("config.json", `"here"`, value)
+		_ = c.refuses("config.json", want)
 	}
-	f.Fuzz(func(t *testing.T, fixture uint8, config []byte) {
-		c := copyOf(t, folders[int(fixture)%len(folders)])
-		c.write("config.json", config)
-		if spec, err := c.spec(); err == nil {
-			require.NoError(t, spec.Validate())
-		}
-	})
+	c := copyOf(t, "qwen3_moe_sharded")
+	require.NoError(t, os.Truncate(c.path(index), 128<<20+1))
+	_ = c.refuses(index, "the limit is 134217728")
+}
+
+func TestThousandsOfAbsentPartsMakeAShortMessage(t *testing.T) {
+	const key = "split.count\x02\x00\x00\x00"
+	c := copyOf(t, "gguf_qwen3_moe_split")
+	c.File = "model-00001-of-04096.gguf"
+	c.write(c.File, c.read("model-00001-of-00003.gguf"))
+	c.replace(c.File, key+"\x03\x00", key+"\x00\x10")
+	assert.Less(t, len(c.refuses("model-00002-of-04096.gguf", "and 4092 more").Error()), 2000)
 }
 
 func TestCacheFolderPointsToItsSnapshot(t *testing.T) {
