@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"time"
@@ -28,7 +29,7 @@ Example:
 
 func (cmd *mulmatCommand) Validate() error { return sparing(cmd.Output, cmd.Case) }
 
-func (cmd *mulmatCommand) Run(c console) (err error) {
+func (cmd *mulmatCommand) Run(ctx context.Context, c console) (err error) {
 	file, err := dump.Open(cmd.Case)
 	if err != nil {
 		return err
@@ -61,7 +62,7 @@ func (cmd *mulmatCommand) Run(c console) (err error) {
 	if err != nil {
 		return err
 	}
-	if err := dump.WriteProduct(cmd.Output, output); err != nil {
+	if err := saving(ctx, func() error { return dump.WriteProduct(cmd.Output, output) }); err != nil {
 		return err
 	}
 	return cmd.print(c, r)

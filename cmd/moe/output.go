@@ -1,13 +1,28 @@
 package main
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"strings"
+	"syscall"
 
 	"github.com/moe/moe/internal/dump"
 )
+
+// saving writes an output, unless the command was interrupted. Signals wait for the write to end, since one that
+// ended the process would leave the temporary file behind.
+func saving(ctx context.Context, write func() error) error {
+	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	defer stop()
+	if err := context.Cause(ctx); err != nil {
+		return err
+	}
+	return cmp.Or(write(), context.Cause(ctx))
+}
 
 // sparing refuses an output that would replace one of the inputs.
 func sparing(output string, inputs ...string) error {

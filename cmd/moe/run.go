@@ -49,7 +49,7 @@ func (cmd *runCommand) Run(ctx context.Context, c console) error {
 	}
 	if cmd.Output != "" {
 		result := dump.Run{Tokens: p.Tokens, Hidden: p.layer.Hidden, Slots: p.Slots, IDs: p.IDs, Weights: p.Weights, Output: p.Y}
-		if err := result.WriteResult(cmd.Output); err != nil {
+		if err := saving(ctx, func() error { return result.WriteResult(cmd.Output) }); err != nil {
 			return err
 		}
 	}

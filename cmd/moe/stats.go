@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moby/sys/atomicwriter"
+
 	"github.com/moe/moe/internal/describe"
 	"github.com/moe/moe/internal/dump"
 	"github.com/moe/moe/internal/stats"
@@ -77,7 +79,7 @@ func (cmd *statsCommand) Run(ctx context.Context, c console) error {
 		return fmt.Errorf("%s: %w", cmd.Source, err)
 	}
 	if cmd.Plot != "" {
-		if err := r.Draw(cmd.Plot, printable(r.title())); err != nil {
+		if err := r.plot(ctx, cmd.Plot); err != nil {
 			return err
 		}
 	}
@@ -99,7 +101,7 @@ func (cmd *statsCommand) countRun(ctx context.Context, c console) (*stats.Counts
 	return &counts, p.layer.Banks, counts.AddIDs(p.index, p.IDs, p.Slots)
 }
 
-func (cmd *statsCommand) countFile(_ context.Context, c console) (counts *stats.Counts, banks []describe.Bank, err error) {
+func (cmd *statsCommand) countFile(ctx context.Context, c console) (counts *stats.Counts, banks []describe.Bank, err error) {
 	if !reflect.DeepEqual(cmd.passFlags, passFlags{layerFlags: cmd.layerFlags, deviceFlags: cmd.deviceFlags}) {
 		return nil, nil, usageError{errors.New("the flags for input and routing are for a checkpoint, not for a file of ids")}
 	}
@@ -117,7 +119,7 @@ func (cmd *statsCommand) countFile(_ context.Context, c console) (counts *stats.
 			return nil, nil, err
 		}
 	}
-	if counts, err = cmd.readCounts(layer); err != nil || banks != nil {
+	if counts, err = cmd.readCounts(ctx, layer); err != nil || banks != nil {
 		return counts, banks, err
 	}
 	known := cmp.Or(int(cmd.Experts), counts.Declared)
@@ -128,9 +130,9 @@ func (cmd *statsCommand) countFile(_ context.Context, c console) (counts *stats.
 }
 
 // readCounts reads a trace, or a run's ids as those of the given layer.
-func (cmd *statsCommand) readCounts(layer int) (counts *stats.Counts, err error) {
+func (cmd *statsCommand) readCounts(ctx context.Context, layer int) (counts *stats.Counts, err error) {
 	if stats.IsTrace(cmd.Source) {
-		if counts, err = stats.ReadTrace(cmd.Source, phases[cmd.Phase]); err != nil || cmd.Layer == nil {
+		if counts, err = stats.ReadTrace(ctx, cmd.Source, phases[cmd.Phase]); err != nil || cmd.Layer == nil {
 			return counts, err
 		}
 		counts.Declared = cmp.Or(counts.Declared, counts.Seen())
@@ -166,6 +168,14 @@ func (r statsReport) title() string {
 		return fmt.Sprintf("%s, layer %d: %d experts", r.Source, r.Layers[0].Index, r.Experts)
 	}
 	return fmt.Sprintf("%s: %d layers of %d experts", r.Source, len(r.Layers), r.Experts)
+}
+
+func (r statsReport) plot(ctx context.Context, path string) error {
+	picture, err := r.Draw(path, printable(r.title()))
+	if err != nil {
+		return err
+	}
+	return saving(ctx, func() error { return naming("writing "+path, atomicwriter.WriteFile(path, picture, 0o644)) })
 }
 
 func (r statsReport) layout(p *page) {

@@ -7,6 +7,7 @@ import (
 	"image/png"
 	"io"
 	"os"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -114,6 +115,22 @@ func TestStatsPictures(t *testing.T) {
 	}
 	require.NoError(t, xml.Unmarshal(data, &svg))
 	assert.Contains(t, svg.Texts, name+": 2 layers of 4 experts")
+}
+
+func TestTracesPastALimitAreRefused(t *testing.T) {
+	const header = "layer,expert\n"
+	for _, c := range [][2]string{{"", "a"}, {"", "\n"}, {"", "# a\n"}, {header, ","}, {header, ",\n"}, {header + `0,"`, "a\n"}} {
+		path := writeFile(t, "bomb.csv.gz", gzipped(t, c[0]+strings.Repeat(c[1], 2<<20)))
+		refuse(t, statusFailure, "bomb.csv.gz: it goes on for more than the limit of 1048576 bytes", "stats", path)
+	}
+	assert.Equal(t, 1<<19, statsOf(t, writeFile(t, "long.csv", header+strings.Repeat("0,1\n", 1<<19))).Layers[0].Slots)
+
+	layers := header
+	for layer := range 65 {
+		layers += strconv.Itoa(layer) + ",0\n"
+	}
+	refuse(t, statusFailure, "line 67: it has 65 layers of 8192 experts", "stats", writeFile(t, "wide.csv", layers+"0,8191\n"))
+	refuse(t, statusFailure, "65 layers of 8192 experts", "stats", writeFile(t, "wide.csv", layers), "--experts", "8192")
 }
 
 func TestStatsRefusesBadTraces(t *testing.T) {

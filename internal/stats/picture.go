@@ -10,7 +10,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/moby/sys/atomicwriter"
 	"gonum.org/v1/plot"
 	"gonum.org/v1/plot/plotter"
 	"gonum.org/v1/plot/vg"
@@ -42,11 +41,11 @@ func PictureFormat(path string) (string, error) {
 	return format, nil
 }
 
-// Draw saves a picture, whole or not at all: bars for one layer, and a heat map for several.
-func (r *Report) Draw(path, title string) error {
+// Draw returns a picture in the format that path asks for: bars for one layer, and a heat map for several.
+func (r *Report) Draw(path, title string) ([]byte, error) {
 	format, err := PictureFormat(path)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	height, paint := 4.5*vg.Inch, r.drawBars
 	if len(r.Layers) > 1 {
@@ -54,19 +53,14 @@ func (r *Report) Draw(path, title string) error {
 	}
 	canvas, err := draw.NewFormattedCanvas(pictureWidth, height, format)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if err := paint(draw.Crop(draw.New(canvas), margin, -margin, margin, -margin), title); err != nil {
-		return err
+		return nil, err
 	}
 	var data bytes.Buffer
-	if _, err := canvas.WriteTo(&data); err != nil {
-		return err
-	}
-	if err := atomicwriter.WriteFile(path, data.Bytes(), 0o644); err != nil {
-		return fmt.Errorf("writing %s: %w", path, err)
-	}
-	return nil
+	_, err = canvas.WriteTo(&data)
+	return data.Bytes(), err
 }
 
 func newPlot(title, x, y string) *plot.Plot {

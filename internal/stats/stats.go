@@ -16,8 +16,11 @@ import (
 	"github.com/moe/moe/router"
 )
 
-// maxLayers bounds the memory that a file can ask for.
-const maxLayers = 4096
+// These bound the memory that a file can ask for.
+const (
+	maxLayers = 4096
+	maxLoads  = 1 << 19 // layers times experts
+)
 
 // Counts is the number of slots that each layer gave to each id. The zero value is empty.
 type Counts struct {
@@ -25,6 +28,7 @@ type Counts struct {
 	Declared int
 	// layers holds for each layer the count of -1, and then those of the ids from 0.
 	layers map[int][]int
+	seen   int
 }
 
 // Add counts one slot.
@@ -39,7 +43,14 @@ func (c *Counts) Add(layer, id int) error {
 	}
 	counts := grown(c.layers[layer], id+2)
 	counts[id+1]++
-	c.layers[layer] = counts
+	c.layers[layer], c.seen = counts, max(c.seen, id+1)
+	return c.fits(c.seen)
+}
+
+func (c *Counts) fits(experts int) error {
+	if len(c.layers)*experts > maxLoads {
+		return fmt.Errorf("it has %d layers of %d experts, and the limit is %d experts in all", len(c.layers), experts, maxLoads)
+	}
 	return nil
 }
 
@@ -58,17 +69,12 @@ func (c *Counts) Only(layer int) error {
 	if c.layers[layer] == nil {
 		return fmt.Errorf("it has no layer %d: its layers are %v", layer, slices.Sorted(maps.Keys(c.layers)))
 	}
-	c.layers = map[int][]int{layer: c.layers[layer]}
+	c.layers, c.seen = map[int][]int{layer: c.layers[layer]}, len(c.layers[layer])-1
 	return nil
 }
 
 // Seen returns one more than the highest id.
-func (c *Counts) Seen() (ids int) {
-	for _, counts := range c.layers {
-		ids = max(ids, len(counts)-1)
-	}
-	return ids
-}
+func (c *Counts) Seen() int { return c.seen }
 
 func grown(counts []int, length int) []int {
 	return append(counts, make([]int, max(length-len(counts), 0))...)
@@ -113,6 +119,9 @@ func (c *Counts) Report(banks []describe.Bank) (*Report, error) {
 		return nil, errors.New("it has no slots to count")
 	case c.Seen() > r.Experts:
 		return nil, fmt.Errorf("it has the expert id %d, but there are only %d experts", c.Seen()-1, r.Experts)
+	}
+	if err := c.fits(r.Experts); err != nil {
+		return nil, err
 	}
 	for _, index := range slices.Sorted(maps.Keys(c.layers)) {
 		counts := grown(c.layers[index], r.Experts+1)

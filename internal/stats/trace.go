@@ -3,6 +3,7 @@ package stats
 import (
 	"bufio"
 	"compress/gzip"
+	"context"
 	"encoding/csv"
 	"errors"
 	"fmt"
@@ -24,6 +25,9 @@ import (
 // AnyPhase keeps every row of a trace.
 const AnyPhase = -1
 
+// maxRowBytes bounds a row together with the comments and blank rows above it.
+const maxRowBytes = 1 << 20
+
 var declaration = regexp.MustCompile(`\bn_expert=(\d+)`)
 
 // IsTrace reports whether a file is named as a trace is.
@@ -36,7 +40,7 @@ func hasExtension(path, extension string) bool {
 // ReadTrace counts the rows of a CSV file, gzipped if its name ends in .gz, that has one row for each slot and
 // the columns layer and expert. Lines that start with # are comments, and one above the header may declare n_expert=N.
 // Unless phase is [AnyPhase], only the rows with that value in the column phase count.
-func ReadTrace(path string, phase int) (_ *Counts, err error) {
+func ReadTrace(ctx context.Context, path string, phase int) (_ *Counts, err error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -48,8 +52,8 @@ func ReadTrace(path string, phase int) (_ *Counts, err error) {
 			return nil, fmt.Errorf("%s does not start as a gzip file does: %w", path, err)
 		}
 	}
-	t := trace{phase: phase}
-	if err := t.read(bufio.NewReader(transform.NewReader(text, unicode.BOMOverride(transform.Nop)))); err != nil {
+	t := trace{phase: phase, source: transform.NewReader(text, unicode.BOMOverride(transform.Nop))}
+	if err := t.read(ctx); err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
 	return &t.Counts, nil
@@ -57,12 +61,25 @@ func ReadTrace(path string, phase int) (_ *Counts, err error) {
 
 type trace struct {
 	Counts
+	source  io.Reader
+	pending int // the bytes read since the last row
 	phase   int
 	header  []string
 	columns []int // of layer, expert and, if it matters, phase
 }
 
-func (t *trace) read(text *bufio.Reader) error {
+// Read fails in the middle of a row that is too long, before anything holds all of it.
+func (t *trace) Read(p []byte) (int, error) {
+	if t.pending > maxRowBytes {
+		return 0, fmt.Errorf("it goes on for more than the limit of %d bytes without a whole row", maxRowBytes)
+	}
+	n, err := t.source.Read(p)
+	t.pending += n
+	return n, err
+}
+
+func (t *trace) read(ctx context.Context) error {
+	text := bufio.NewReader(t)
 	header, above, err := t.readPreamble(text)
 	if err != nil {
 		return err
@@ -70,7 +87,7 @@ func (t *trace) read(text *bufio.Reader) error {
 	// Empty lines stand in for those already read, so that the reader counts lines as the file does.
 	rows := csv.NewReader(io.MultiReader(strings.NewReader(strings.Repeat("\n", above)+header), text))
 	rows.FieldsPerRecord, rows.Comment, rows.TrimLeadingSpace, rows.ReuseRecord = -1, '#', true, true
-	for {
+	for ctx.Err() == nil {
 		row, err := rows.Read()
 		switch {
 		case errors.Is(err, io.EOF):
@@ -81,13 +98,14 @@ func (t *trace) read(text *bufio.Reader) error {
 		case t.header == nil:
 			err = t.readHeader(row)
 		default:
-			err = t.readSlot(row)
+			t.pending, err = 0, t.readSlot(row)
 		}
 		if err != nil {
 			line, _ := rows.FieldPos(0)
 			return fmt.Errorf("line %d: %w", line, err)
 		}
 	}
+	return context.Cause(ctx)
 }
 
 // readPreamble returns the header's line, and the number of lines above it. Comments are not CSV: a quote in
