@@ -24,8 +24,10 @@ var importOrder = [][]string{
 	{"mask", "kernels", "internal/tensorfile", "cuda/driver"},
 	{"router"},
 	{"experts"},
-	{"cuda", "experts/cpu", "experts/reference", "models"},
+	{"cuda", "experts/cpu", "experts/reference", "experts/webgpu", "models"},
 	{".", "cuda/gorgoniacu"},
+	{"offload", "parallel"},
+	{"parallel/mpi", "parallel/nccl"},
 	{"cmd/*", "examples/*", "bench", "bench/*"},
 	{"internal/conformance", "internal/gputest"}, // for tests only
 }

@@ -25,7 +25,8 @@ func (b *backend) Forward(ctx context.Context, on experts.Queue, loaded io.Close
 	q, f, tokens := on.(*queue), loaded.(*layer), batch.Input.Dim(0)
 	p := pass{layer: f, batch: &batch, perToken: f.routing.slotsOf(&batch) + int(oneIf(f.shared)), rowType: experts.F32}
 	p.job = b.newJob(tokens, p.perToken, 3*f.hidden*f.width)
-	p.fp8 = f.allowsFP8 && p.hopper && !p.few && tokens*p.perToken >= b.tuning.fp8Rows*f.routing.ids
+	p.few = p.few && !f.invariant
+	p.fp8 = f.allowsFP8 && p.hopper && !p.few && (f.invariant || tokens*p.perToken >= b.tuning.fp8Rows*f.routing.ids)
 	// The report names the plain path if any product takes it, since that is the slow one.
 	slowest := (*path)(nil)
 	for i := range f.segments {

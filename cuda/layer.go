@@ -20,6 +20,7 @@ type layer struct {
 	identity    bool // a bank has identity experts
 	weightInput bool
 	allowsFP8   bool
+	invariant   bool // every batch takes the same kernels
 	activation  activation
 }
 
@@ -33,7 +34,8 @@ type segment struct {
 func (b *backend) Fuse(spec experts.Spec) (io.Closer, error) {
 	f := &layer{
 		bankCount: len(spec.Banks), hidden: spec.Hidden, shared: spec.Shared != nil,
-		weightInput: spec.WeightInput, allowsFP8: spec.FP8Activations, activation: activationOf(spec.Activation),
+		weightInput: spec.WeightInput, allowsFP8: spec.FP8Activations, invariant: spec.BatchInvariant,
+		activation: activationOf(spec.Activation),
 	}
 	var matrices [3][]experts.Matrix
 	add := func(run ...experts.Expert) {

@@ -29,6 +29,9 @@ type Spec struct {
 	// FP8Activations lets a device round activations to FP8 in products with F8E4M3 weights, which is faster on
 	// large batches. The limit of the layer's error is then 8e-2. Host devices ignore it.
 	FP8Activations bool
+	// BatchInvariant gives a token the same ids and output bits alone and at any place in any batch, on one kind of
+	// device and with one release. A GPU gives up its fastest kernels for few tokens. Host devices always do so.
+	BatchInvariant bool
 }
 
 // Bank is a run of experts with one width, and one type for each projection; or a run of identity experts.
