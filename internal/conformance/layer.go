@@ -14,6 +14,7 @@ import (
 func testLayer(r *rig) {
 	if r.Large {
 		r.run("Large", largeLayers)
+		r.run("LargeInvariant", largeInvariance)
 	}
 	for _, design := range designs {
 		r.families(design.name, func(r *rig, t experts.Type) { tokenCounts(r, r.layer(design.model(r, t))) })
@@ -32,6 +33,7 @@ func testLayer(r *rig) {
 	r.families("KnownValues", knownLayers)
 	r.families("Padding", padding)
 	r.families("SameBits", layerReruns)
+	r.run("BatchInvariant", batchInvariance)
 	r.families("OneStream", layersOnOneStream)
 	r.families("ManyStreams", layerOnManyStreams)
 }

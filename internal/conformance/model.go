@@ -46,6 +46,7 @@ type model struct {
 	activation  experts.Activation
 	weightInput bool
 	fp8         bool // FP8Activations
+	invariant   bool // BatchInvariant
 	home        home
 }
 
@@ -93,7 +94,10 @@ func (r *rig) spec(m model) experts.Spec {
 		}
 		return list
 	}
-	spec := experts.Spec{Hidden: m.hidden, Routers: m.pools, SharedGate: m.sharedGate, Activation: m.activation, WeightInput: m.weightInput, FP8Activations: m.fp8}
+	spec := experts.Spec{
+		Hidden: m.hidden, Routers: m.pools, SharedGate: m.sharedGate, Activation: m.activation,
+		WeightInput: m.weightInput, FP8Activations: m.fp8, BatchInvariant: m.invariant,
+	}
 	for i, b := range m.banks {
 		spec.Banks = append(spec.Banks, experts.Bank{Name: fmt.Sprint("bank", i), Experts: list(b), Identity: b.identity})
 	}
