@@ -27,7 +27,7 @@ type benchCommand struct {
 	Op       string   `default:"layer" enum:"layer,mulmat" help:"What to time: the layer, or mulmat for MulMatID on the gate projection."`
 	CacheKiB uint32   `help:"The last-level cache that the weights must outgrow (default: the device's)." name:"cache-kib" placeholder:"N"`
 	CSV      bool     `help:"Print rows of moe,shape,type,tokens,microseconds." xor:"form"`
-	activationFlags
+	arithmeticFlags
 	reportFlags
 	deviceFlags
 
@@ -145,7 +145,7 @@ func (cmd *benchCommand) measure(ctx context.Context, c console, device *device,
 	loaded := device.loading(c, subject.UploadBytes())
 	b, err := bench.New(subject, bench.Options{
 		Device: device.Device, GPU: device.gpu, CacheBytes: cmp.Or(int(cmd.CacheKiB)<<10, cache),
-		Masked: cmd.Masked, MulMatID: cmd.Op == "mulmat", FP8Activations: cmd.FP8Activations,
+		Masked: cmd.Masked, MulMatID: cmd.Op == "mulmat", FP8Activations: cmd.FP8Activations, BatchInvariant: cmd.BatchInvariant,
 	})
 	loaded()
 	if err != nil {

@@ -13,9 +13,10 @@ type layerFlags struct {
 	AllowUnused bool    `help:"Load a layer even if it has tensors that its family does not use."`
 }
 
-// activationFlags chooses the precision of a layer's activations.
-type activationFlags struct {
+// arithmeticFlags chooses how a layer rounds.
+type arithmeticFlags struct {
 	FP8Activations bool `help:"Let the GPU round activations to FP8 in products with f8_e4m3 weights." name:"fp8-activations"`
+	BatchInvariant bool `help:"Give a token the same ids and output bits alone and in any batch."`
 }
 
 // modelLayer is one layer of an open checkpoint.

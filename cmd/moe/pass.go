@@ -31,8 +31,8 @@ type passFlags struct {
 	deviceFlags
 
 	// Only run sets these.
-	quantizer      experts.Type
-	fp8Activations bool
+	quantizer  experts.Type
+	arithmetic arithmeticFlags
 }
 
 // pass is a finished run of a layer.
@@ -71,7 +71,7 @@ func (f *passFlags) run(ctx context.Context, c console, path string, tokens int)
 	}
 	defer closing(&err, model)
 	spec := model.spec
-	spec.FP8Activations = f.fp8Activations
+	spec.FP8Activations, spec.BatchInvariant = f.arithmetic.FP8Activations, f.arithmetic.BatchInvariant
 	if spec.Routers, err = f.apply(spec.Routers); err != nil {
 		return nil, err
 	}

@@ -16,7 +16,7 @@ type runCommand struct {
 	Model    string `arg:"" help:"A checkpoint folder or a .gguf file."`
 	Output   string `help:"Write output [T,H], ids [T,U] and weights [T,U] to this safetensors file." placeholder:"OUT"`
 	Quantize string `help:"Quantize the float experts to q8_0, q4_0, q4_K, mxfp4 or f8_e4m3, and report the error that costs." placeholder:"TYPE"`
-	activationFlags
+	arithmeticFlags
 	passFlags
 	reportFlags
 }
@@ -33,7 +33,7 @@ Examples:
 }
 
 func (cmd *runCommand) Validate() (err error) {
-	cmd.fp8Activations = cmd.FP8Activations
+	cmd.arithmetic = cmd.arithmeticFlags
 	if cmd.Quantize != "" {
 		if cmd.quantizer, err = parseQuantizer(cmd.Quantize); err != nil {
 			return err

@@ -37,6 +37,7 @@ type Options struct {
 	MulMatID bool
 	// FP8Activations sets that option of the layer, and judges it by the wider limit.
 	FP8Activations bool
+	BatchInvariant bool
 }
 
 // GPU is the driver behind a device, and the way from the device's streams and buffers to its handles.
@@ -108,7 +109,7 @@ func New(subject Subject, opts Options) (*Bench, error) {
 	if opts.FP8Activations && opts.MulMatID {
 		return nil, errors.New("FP8 activations are an option of the layer, not of MulMatID")
 	}
-	subject.spec.FP8Activations = opts.FP8Activations
+	subject.spec.FP8Activations, subject.spec.BatchInvariant = opts.FP8Activations, opts.BatchInvariant
 	stream, err := opts.Device.NewStream()
 	if err != nil {
 		return nil, err
