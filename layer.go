@@ -58,6 +58,25 @@ func Compose(dev *experts.Device, spec experts.Spec) (*Layer, error) {
 	return load(dev, spec, (*Layer).compose)
 }
 
+// Form is a way to run a layer that another package provides, as package parallel does.
+type Form interface {
+	// Forward does what [Layer.Forward] describes. It checks its arguments, and is safe for concurrent use.
+	Forward(ctx context.Context, s *experts.Stream, batch experts.Batch) error
+	io.Closer
+}
+
+// Adopt returns the layer that a form runs on a device. It loads nothing, and reads only the sizes and names of spec.
+// Unless it fails, closing the layer closes the form.
+func Adopt(dev *experts.Device, spec experts.Spec, f Form) (*Layer, error) {
+	if dev == nil || f == nil {
+		return nil, errors.New("a device and a form are needed")
+	}
+	return load(dev, spec, func(l *Layer, _ experts.Spec) error {
+		l.forward, l.owned = f.Forward, closers{f}
+		return nil
+	})
+}
+
 func load(dev *experts.Device, spec experts.Spec, build func(*Layer, experts.Spec) error) (_ *Layer, err error) {
 	if err := spec.Validate(); err != nil {
 		return nil, err

@@ -8,12 +8,13 @@ import (
 	"slices"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/steps"
 	"github.com/moe/moe/router"
 )
 
 // pass is one call of a composed layer. Its temporaries hold one chunk of tokens.
 type pass struct {
-	call
+	steps.Call
 	*composed
 	gates, ups, rows, local experts.Buffer // flat, since each bank gives them another shape
 	total                   experts.Buffer // [chunk, H]
@@ -33,26 +34,26 @@ func (c *composed) run(ctx context.Context, s *experts.Stream, batch experts.Bat
 	case batch.Input.Dim(1) != c.hidden:
 		return fmt.Errorf("forward: Input is %v, want the shape [T %d]", batch.Input, c.hidden)
 	}
-	p := &pass{call: call{stream: s}, composed: c}
+	p := &pass{Call: steps.Call{Stream: s}, composed: c}
 	tokens, slots := batch.Input.Dim(0), c.topK
 	if !batch.ReplayIDs.IsZero() {
 		slots = min(batch.ReplayIDs.Dim(1), router.MaxTopK) // Route refuses more
 	}
 	if batch.IDs.IsZero() {
-		batch.IDs = p.alloc(experts.I32, tokens, slots)
+		batch.IDs = p.Alloc(experts.I32, tokens, slots)
 	}
 	if batch.Weights.IsZero() {
-		batch.Weights = p.alloc(experts.F32, tokens, slots)
+		batch.Weights = p.Alloc(experts.F32, tokens, slots)
 	}
-	p.do(func() error { return s.Route(c.routers, batch) })
-	if p.err == nil && tokens > 0 {
+	p.Do(func() error { return s.Route(c.routers, batch) })
+	if p.Err == nil && tokens > 0 {
 		chunk := p.reserve(tokens, slots)
-		for lo := 0; lo < tokens && p.err == nil; lo += chunk {
-			p.do(ctx.Err)
+		for lo := 0; lo < tokens && p.Err == nil; lo += chunk {
+			p.Do(ctx.Err)
 			p.chunk(batch, lo, min(lo+chunk, tokens))
 		}
 	}
-	return p.finish()
+	return p.Finish()
 }
 
 // reserve allocates the temporaries, and returns how many tokens they hold.
@@ -67,26 +68,26 @@ func (p *pass) reserve(tokens, slots int) int {
 		}
 	}
 	chunk := min(tokens, max(1, p.chunkBytes/experts.F32.Bytes(2*inner+outer+p.hidden+slots)))
-	p.gates, p.ups = p.alloc(experts.F32, chunk*inner), p.alloc(experts.F32, chunk*inner)
-	p.rows, p.local = p.alloc(experts.F32, chunk*outer), p.alloc(experts.I32, chunk*slots)
-	p.total = p.alloc(experts.F32, chunk, p.hidden)
+	p.gates, p.ups = p.Alloc(experts.F32, chunk*inner), p.Alloc(experts.F32, chunk*inner)
+	p.rows, p.local = p.Alloc(experts.F32, chunk*outer), p.Alloc(experts.I32, chunk*slots)
+	p.total = p.Alloc(experts.F32, chunk, p.hidden)
 	if p.shared != nil {
-		p.zeros = place(&p.call, "the shared expert's ids", make([]int32, chunk), chunk, 1)
+		p.zeros = steps.Place(&p.Call, "the shared expert's ids", make([]int32, chunk), chunk, 1)
 	}
 	if p.gate != nil {
-		p.gateLogits = place(&p.call, "the shared gate's logits", slices.Repeat([]float32{float32(math.Inf(-1))}, 2*chunk), chunk, 2)
-		p.gateIDs, p.gateWeights = p.alloc(experts.I32, chunk, 1), p.alloc(experts.F32, chunk, 1)
+		p.gateLogits = steps.Place(&p.Call, "the shared gate's logits", slices.Repeat([]float32{float32(math.Inf(-1))}, 2*chunk), chunk, 2)
+		p.gateIDs, p.gateWeights = p.Alloc(experts.I32, chunk, 1), p.Alloc(experts.F32, chunk, 1)
 	}
 	return chunk
 }
 
 // chunk computes the tokens from lo to hi. It writes Output last, since that may be Input.
 func (p *pass) chunk(batch experts.Batch, lo, hi int) {
-	part := func(b experts.Buffer) experts.Buffer { return p.slice(b, 0, lo, hi) }
-	x, ids, weights := p.single(part(batch.Input)), part(batch.IDs), part(batch.Weights)
-	total, local := p.slice(p.total, 0, 0, hi-lo), p.shaped(p.local, hi-lo, ids.Dim(1))
+	part := func(b experts.Buffer) experts.Buffer { return p.Slice(b, 0, lo, hi) }
+	x, ids, weights := p.Single(part(batch.Input)), part(batch.IDs), part(batch.Weights)
+	total, local := p.Slice(p.total, 0, 0, hi-lo), p.Shaped(p.local, hi-lo, ids.Dim(1))
 	for i, b := range p.routed {
-		p.do(func() error { return p.stream.Mask(local, ids, experts.Mask{Experts: p.ids, Range: &b.ids}) })
+		p.Do(func() error { return p.Stream.Mask(local, ids, experts.Mask{Experts: p.ids, Range: &b.ids}) })
 		sum := experts.Sum{Rows: x, IDs: local, Weights: weights, Accumulate: i > 0}
 		switch {
 		case b.projections == nil:
@@ -100,18 +101,18 @@ func (p *pass) chunk(batch experts.Batch, lo, hi int) {
 	if p.shared != nil {
 		p.addShared(total, x, part(batch.Keep))
 	}
-	p.combine(part(batch.Output), experts.Sum{Rows: p.single(total), Accumulate: batch.Accumulate})
+	p.combine(part(batch.Output), experts.Sum{Rows: p.Single(total), Accumulate: batch.Accumulate})
 }
 
 // apply returns what each slot's expert makes of x, [T, 1, H], times an optional scale.
 func (p *pass) apply(e *projections, x, ids, scale experts.Buffer) experts.Buffer {
 	tokens, slots := ids.Dim(0), ids.Dim(1)
-	gate, up := p.shaped(p.gates, tokens, slots, e.width), p.shaped(p.ups, tokens, slots, e.width)
-	rows := p.shaped(p.rows, tokens, slots, p.hidden)
+	gate, up := p.Shaped(p.gates, tokens, slots, e.width), p.Shaped(p.ups, tokens, slots, e.width)
+	rows := p.Shaped(p.rows, tokens, slots, p.hidden)
 	p.multiply(gate, e.gate, x, ids)
 	p.multiply(up, e.up, x, ids)
-	p.do(func() error {
-		return p.stream.Activate(gate, experts.Gated{Gate: gate, Up: up, Scale: scale, Activation: p.activation})
+	p.Do(func() error {
+		return p.Stream.Activate(gate, experts.Gated{Gate: gate, Up: up, Scale: scale, Activation: p.activation})
 	})
 	p.multiply(rows, e.down, gate, ids)
 	return rows
@@ -119,22 +120,22 @@ func (p *pass) apply(e *projections, x, ids, scale experts.Buffer) experts.Buffe
 
 func (p *pass) addShared(total, x, keep experts.Buffer) {
 	tokens := x.Dim(0)
-	part := func(b experts.Buffer) experts.Buffer { return p.slice(b, 0, 0, tokens) }
-	zeros, ids, weights := part(p.zeros), p.shaped(p.local, tokens, 1), part(p.gateWeights)
-	p.do(func() error { return p.stream.Mask(ids, zeros, experts.Mask{Experts: 1, Keep: keep}) })
+	part := func(b experts.Buffer) experts.Buffer { return p.Slice(b, 0, 0, tokens) }
+	zeros, ids, weights := part(p.zeros), p.Shaped(p.local, tokens, 1), part(p.gateWeights)
+	p.Do(func() error { return p.Stream.Mask(ids, zeros, experts.Mask{Experts: 1, Keep: keep}) })
 	if p.gate != nil {
 		gate := experts.Batch{Logits: part(p.gateLogits), IDs: part(p.gateIDs), Weights: weights}
-		p.multiply(p.single(p.slice(gate.Logits, 1, 0, 1)), p.gate, x, ids)
-		p.do(func() error { return p.stream.Route(p.sigmoid, gate) })
+		p.multiply(p.Single(p.Slice(gate.Logits, 1, 0, 1)), p.gate, x, ids)
+		p.Do(func() error { return p.Stream.Route(p.sigmoid, gate) })
 	}
 	rows := p.apply(p.shared, x, ids, experts.Buffer{})
 	p.combine(total, experts.Sum{Rows: rows, IDs: ids, Weights: weights, Accumulate: true})
 }
 
 func (p *pass) multiply(dst experts.Buffer, w *experts.Weights, b, ids experts.Buffer) {
-	p.do(func() error { return p.stream.MulMatID(dst, w, b, ids) })
+	p.Do(func() error { return p.Stream.MulMatID(dst, w, b, ids) })
 }
 
 func (p *pass) combine(dst experts.Buffer, sum experts.Sum) {
-	p.do(func() error { return p.stream.Combine(dst, sum) })
+	p.Do(func() error { return p.Stream.Combine(dst, sum) })
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/matrix"
+	"github.com/moe/moe/internal/steps"
 	"github.com/moe/moe/mask"
 )
 
@@ -66,16 +67,16 @@ func (l *Layer) Run(ctx context.Context, in Input) (*Result, error) {
 	}
 	defer l.streams.put(s)
 
-	c := &call{stream: s}
+	c := &steps.Call{Stream: s}
 	batch := l.batch(c, in, r.Tokens, r.Slots)
-	c.do(func() error { return l.forward(ctx, s, batch) })
+	c.Do(func() error { return l.forward(ctx, s, batch) })
 	// Sync runs even after a failure, so that the stream's next caller inherits neither a report nor an error.
 	report, err := s.Sync()
-	c.do(func() error { return err })
-	r.Y = fetch(c, batch.Output, experts.Buffer.Float32s)
-	r.IDs = fetch(c, batch.IDs, experts.Buffer.Int32s)
-	r.Weights = fetch(c, batch.Weights, experts.Buffer.Float32s)
-	if err := c.finish(); err != nil {
+	c.Do(func() error { return err })
+	r.Y = steps.Fetch(c, batch.Output, experts.Buffer.Float32s)
+	r.IDs = steps.Fetch(c, batch.IDs, experts.Buffer.Int32s)
+	r.Weights = steps.Fetch(c, batch.Weights, experts.Buffer.Float32s)
+	if err := c.Finish(); err != nil {
 		return nil, err
 	}
 	r.Unfilled, r.Path = report.Unfilled, report.Path
@@ -100,33 +101,23 @@ func (l *Layer) RunMatrix(ctx context.Context, x mat.Matrix, types []int32) (*ma
 }
 
 // batch puts in on the device, beside room for the results.
-func (l *Layer) batch(c *call, in Input, tokens, slots int) experts.Batch {
+func (l *Layer) batch(c *steps.Call, in Input, tokens, slots int) experts.Batch {
 	if in.X == nil {
 		in.X = []float32{}
 	}
 	return experts.Batch{
-		Input:         place(c, "X", in.X, tokens, l.hidden),
-		Types:         place(c, "Types", in.Types, tokens),
-		Logits:        place(c, "Logits", in.Logits, tokens, l.widest),
-		ReplayIDs:     place(c, "ReplayIDs", in.ReplayIDs, tokens, slots),
-		ReplayWeights: place(c, "ReplayWeights", in.ReplayWeights, tokens, slots),
-		Keep:          place(c, "Keep", in.Keep, tokens),
-		Table:         place(c, "Table", in.Table, l.ids),
+		Input:         steps.Place(c, "X", in.X, tokens, l.hidden),
+		Types:         steps.Place(c, "Types", in.Types, tokens),
+		Logits:        steps.Place(c, "Logits", in.Logits, tokens, l.widest),
+		ReplayIDs:     steps.Place(c, "ReplayIDs", in.ReplayIDs, tokens, slots),
+		ReplayWeights: steps.Place(c, "ReplayWeights", in.ReplayWeights, tokens, slots),
+		Keep:          steps.Place(c, "Keep", in.Keep, tokens),
+		Table:         steps.Place(c, "Table", in.Table, l.ids),
 		Capacity:      in.Capacity,
-		Output:        c.alloc(experts.F32, tokens, l.hidden),
-		IDs:           c.alloc(experts.I32, tokens, slots),
-		Weights:       c.alloc(experts.F32, tokens, slots),
+		Output:        c.Alloc(experts.F32, tokens, l.hidden),
+		IDs:           c.Alloc(experts.I32, tokens, slots),
+		Weights:       c.Alloc(experts.F32, tokens, slots),
 	}
-}
-
-// fetch returns the values of a buffer on any device.
-func fetch[T any](c *call, b experts.Buffer, read func(experts.Buffer) ([]T, error)) (values []T) {
-	host := c.buffer(func() (experts.Buffer, error) { return c.stream.Download(b) })
-	c.do(func() (err error) {
-		values, err = read(host)
-		return err
-	})
-	return values
 }
 
 func (r *Result) count(banks []bank) {
