@@ -43,6 +43,7 @@ var (
 	activateRows     = declare(kernel{module: "rows", name: "activate_rows", threads: 256})
 	combineRows      = declare(kernel{module: "rows", name: "combine_rows", threads: 256})
 	combineAnyRows   = declare(kernel{module: "rows", name: "combine_any_rows", threads: 256})
+	gatherRows       = declare(kernel{module: "rows", name: "gather_rows", threads: 256})
 	plainProduct     = declare(kernel{module: "plain", name: "plain", threads: 256})
 	packMatrix       = declare(kernel{name: "pack_matrix", threads: 256})
 	fewProduct       = declare(kernel{name: "few_product", threads: 384, sharedBytes: 99 << 10})

@@ -24,3 +24,13 @@ func (q *queue) Combine(dst experts.Buffer, sum experts.Sum) error {
 	})
 	return q.done()
 }
+
+// Gather serves package parallel, which vouches for its arguments: dst[t] = Σ_s rows[index[t][s]], over the entries
+// that are not negative.
+func (q *queue) Gather(dst, rows, index experts.Buffer, accumulate bool) error {
+	launch(q, gatherRows, overRows(gatherRows, dst.Dim(0), dst.Dim(1)), &combineParams{
+		out: viewOf(dst, 0), rows: viewOf(rows, 0), ids: viewOf(index, 0),
+		tokens: int32(dst.Dim(0)), slots: int32(index.Dim(1)), width: int32(dst.Dim(1)), accumulate: oneIf(accumulate),
+	})
+	return q.done()
+}

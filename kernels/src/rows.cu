@@ -80,3 +80,21 @@ template <bool kDirect> INLINE void combine(const CombineParams& p) {
 
 KERNEL __launch_bounds__(256) combine_rows(const __grid_constant__ CombineParams p) { combine<true>(p); }
 KERNEL __launch_bounds__(256) combine_any_rows(const __grid_constant__ CombineParams p) { combine<false>(p); }
+
+// out[t] = the sum of rows[ids[t][s]], in slot order, over the ids that are not negative.
+KERNEL __launch_bounds__(256) gather_rows(const __grid_constant__ CombineParams p) {
+    const Place place(p.width);
+    wait_for_previous_kernel();
+    if (place.row >= p.tokens) return;
+    const int token = place.row;
+    Eight sum = {};
+    auto add = [&](const View& from, int row) {
+        const Eight e = load_eight(from, from.row(row), place.first, p.width);
+#pragma unroll
+        for (int i = 0; i < 8; i++) sum.v[i] += e.v[i];
+    };
+    for (int s = 0; s < p.slots; s++)
+        if (const int row = p.ids.at<int>(token, s); row >= 0) add(p.rows, row);
+    if (p.accumulate) add(p.out, token);
+    store_eight(p.out, p.out.row(token), place.first, p.width, sum);
+}
