@@ -40,10 +40,15 @@ type GPU interface {
 	// Extent returns the bytes from p to the end of its allocation. It fails unless p is memory of this GPU.
 	// Where a caller's allocator carves up larger blocks, as PyTorch's does, the allocation is the whole block.
 	Extent(p Pointer) (int, error)
+	// Pin locks host memory in place, and returns the address at which kernels and CopyAsync reach it. The memory
+	// must stay mapped until Unpin, which does not wait for the work that uses it.
+	Pin(host []byte) (Pointer, error)
+	Unpin(host []byte) error
 	// Upload and Download are ordered on the stream and wait for it, so the host slice is done with when
 	// they return. Neither can be captured.
 	Upload(s Stream, dst Pointer, src []byte, rows Rows) error
 	Download(s Stream, dst []byte, src Pointer, rows Rows) error
+	// CopyAsync copies between addresses of the GPU, among which are those that Pin returns.
 	CopyAsync(s Stream, dst, src Pointer, rows Rows) error
 	MemsetAsync(s Stream, dst Pointer, value byte, bytes int) error
 
@@ -64,13 +69,21 @@ type GPU interface {
 	SyncStream(s Stream) error
 
 	NewEvent() (Event, error)
+	// NewFence returns an event that keeps no time, which costs less.
+	NewFence() (Event, error)
 	DestroyEvent(e Event) error
 	Record(e Event, s Stream) error
+	// Await holds a stream's later work back until the event's latest record is reached, and SyncEvent the caller.
+	// An event that was never recorded counts as reached.
+	Await(s Stream, e Event) error
+	SyncEvent(e Event) error
+	Reached(e Event) (bool, error)
 	// Elapsed waits for end, and returns the milliseconds between the two events.
 	Elapsed(start, end Event) (float32, error)
 
 	// BeginCapture starts recording a stream's work, in relaxed mode: any thread may end it.
 	BeginCapture(s Stream) error
+	Capturing(s Stream) (bool, error)
 	// EndCapture ends the recording and instantiates it.
 	EndCapture(s Stream) (Graph, error)
 	LaunchGraph(g Graph, s Stream) error

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	_ "embed"
 	"encoding/binary"
+	"errors"
 	"math/rand/v2"
 	"runtime"
 	"runtime/debug"
@@ -329,6 +330,47 @@ func TestGPUReplaysACapturedLaunchBetweenEvents(t *testing.T) {
 	assert.Positive(t, milliseconds)
 	assert.Equal(t, filled(5, 100), r.read(out, 400))
 	assert.NoError(t, r.DestroyGraph(graph))
+}
+
+func TestGPUKnowsWhetherAStreamIsBeingCaptured(t *testing.T) {
+	r := newRig(t)
+	capturing := func() bool {
+		answer, err := r.Capturing(r.stream)
+		require.NoError(t, err)
+		return answer
+	}
+	assert.False(t, capturing())
+	require.NoError(t, r.BeginCapture(r.stream))
+	assert.True(t, capturing())
+	graph, err := r.EndCapture(r.stream)
+	require.NoError(t, err)
+	assert.False(t, capturing())
+	assert.NoError(t, r.DestroyGraph(graph))
+}
+
+func TestGPUReachesPinnedMemoryBehindAFence(t *testing.T) {
+	r, other := newRig(t), newRig(t)
+	host := make([]byte, 1<<20)
+	pinned, err := r.Pin(host)
+	require.NoError(t, err)
+	fence, err := r.NewFence()
+	require.NoError(t, err)
+	copied := r.alloc(400)
+
+	require.NoError(t, r.Launch(r.stream, launchOf(r.fill(), fillParams{out: pinned, base: 5, count: 100})))
+	require.NoError(t, r.Record(fence, r.stream))
+	_, err = r.Reached(fence)
+	require.NoError(t, err, "work that is under way is no error")
+	require.NoError(t, r.Await(other.stream, fence))
+	require.NoError(t, r.CopyAsync(other.stream, copied, pinned, driver.Rows{Count: 1, Bytes: 400}))
+	assert.Equal(t, filled(5, 100), other.read(copied, 400))
+
+	require.NoError(t, r.SyncEvent(fence))
+	assert.Equal(t, filled(5, 100), host[:400])
+	reached, err := r.Reached(fence)
+	assert.True(t, reached)
+	assert.NoError(t, errors.Join(err, r.DestroyEvent(fence), r.Unpin(host)))
+	assert.ErrorContains(t, r.Unpin(host), "cuMemHostUnregister")
 }
 
 func TestGPUEncodesTensorMaps(t *testing.T) {

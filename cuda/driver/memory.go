@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"errors"
 	"fmt"
 	"runtime"
 	"unsafe"
@@ -34,6 +35,21 @@ func (g *gpu) Free(p Pointer) error {
 		return nil
 	}
 	return g.context.Do(libcuda.MemFree, uintptr(p))
+}
+
+func (g *gpu) Pin(host []byte) (p Pointer, err error) {
+	start := unsafe.Pointer(unsafe.SliceData(host))
+	if err := g.context.Call(libcuda.MemHostRegister, uintptr(start), uintptr(len(host)), libcuda.HostRegisterDeviceMap); err != nil {
+		return 0, err
+	}
+	if err := g.context.Call(libcuda.MemHostGetDevicePointer, uintptr(unsafe.Pointer(&p)), uintptr(start), 0); err != nil {
+		return 0, errors.Join(err, g.Unpin(host))
+	}
+	return p, nil
+}
+
+func (g *gpu) Unpin(host []byte) error {
+	return g.context.Call(libcuda.MemHostUnregister, uintptr(unsafe.Pointer(unsafe.SliceData(host))))
 }
 
 // Extent asks for neither the pointer's context, which memory from a pool or from cuMemMap lacks, nor for
@@ -125,7 +141,7 @@ func (g *gpu) copy(s Stream, dst, src side, rows Rows) error {
 		case dst.Host != nil:
 			err = g.context.Call(libcuda.MemcpyDtoHAsync, uintptr(unsafe.Add(dst.Host, to)), src.Device+from, n, uintptr(s))
 		default:
-			err = g.context.Do(libcuda.MemcpyDtoDAsync, dst.Device+to, src.Device+from, n, uintptr(s))
+			err = g.context.Do(libcuda.MemcpyAsync, dst.Device+to, src.Device+from, n, uintptr(s))
 		}
 	}
 	return err

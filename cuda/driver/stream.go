@@ -16,8 +16,12 @@ func (g *gpu) DestroyStream(s Stream) error { return g.context.Do(libcuda.Stream
 
 func (g *gpu) SyncStream(s Stream) error { return g.context.Do(libcuda.StreamSynchronize, uintptr(s)) }
 
-func (g *gpu) NewEvent() (e Event, err error) {
-	err = g.context.Call(libcuda.EventCreate, uintptr(unsafe.Pointer(&e)), libcuda.EventDefault)
+func (g *gpu) NewEvent() (Event, error) { return g.newEvent(libcuda.EventDefault) }
+
+func (g *gpu) NewFence() (Event, error) { return g.newEvent(libcuda.EventDisableTiming) }
+
+func (g *gpu) newEvent(flags uintptr) (e Event, err error) {
+	err = g.context.Call(libcuda.EventCreate, uintptr(unsafe.Pointer(&e)), flags)
 	return e, err
 }
 
@@ -27,8 +31,22 @@ func (g *gpu) Record(e Event, s Stream) error {
 	return g.context.Do(libcuda.EventRecord, uintptr(e), uintptr(s))
 }
 
+func (g *gpu) Await(s Stream, e Event) error {
+	return g.context.Do(libcuda.StreamWaitEvent, uintptr(s), uintptr(e), 0)
+}
+
+func (g *gpu) SyncEvent(e Event) error { return g.context.Do(libcuda.EventSynchronize, uintptr(e)) }
+
+func (g *gpu) Reached(e Event) (bool, error) {
+	err := g.context.Do(libcuda.EventQuery, uintptr(e))
+	if errors.Is(err, libcuda.ErrNotReady) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
 func (g *gpu) Elapsed(start, end Event) (milliseconds float32, err error) {
-	if err := g.context.Do(libcuda.EventSynchronize, uintptr(end)); err != nil {
+	if err := g.SyncEvent(end); err != nil {
 		return 0, err
 	}
 	err = g.context.Call(libcuda.EventElapsedTime, uintptr(unsafe.Pointer(&milliseconds)), uintptr(start), uintptr(end))
@@ -37,6 +55,12 @@ func (g *gpu) Elapsed(start, end Event) (milliseconds float32, err error) {
 
 func (g *gpu) BeginCapture(s Stream) error {
 	return g.context.Do(libcuda.StreamBeginCapture, uintptr(s), libcuda.CaptureRelaxed)
+}
+
+func (g *gpu) Capturing(s Stream) (bool, error) {
+	var status int32 // CUstreamCaptureStatus
+	err := g.context.Call(libcuda.StreamIsCapturing, uintptr(s), uintptr(unsafe.Pointer(&status)))
+	return status != 0, err
 }
 
 func (g *gpu) EndCapture(s Stream) (graph Graph, err error) {

@@ -15,6 +15,7 @@
 // cu values into the handles that package cuda borrows.
 //
 // Devices, contexts, memory, copies, streams, events, modules and plain launches go through cu. What it lacks goes
-// through the default driver: overlapping launches, allowances of shared memory, tensor maps, graphs, pointer
-// attributes and strided copies. (cu v0.9.6 declares the last two, but passes or follows a nil pointer in each.)
+// through the default driver: overlapping launches, allowances of shared memory, tensor maps, graphs, pinned memory,
+// queries of events, pointer attributes and strided copies.
+// (cu v0.9.6 declares the last two, but passes or follows a nil pointer in each.)
 package gorgoniacu

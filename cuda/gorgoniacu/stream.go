@@ -26,6 +26,10 @@ func (g *gpu) NewEvent() (driver.Event, error) {
 	return create[driver.Event](g, libcuda.EventCreate, func() (cu.Event, error) { return cu.MakeEvent(cu.DefaultEvent) })
 }
 
+func (g *gpu) NewFence() (driver.Event, error) {
+	return create[driver.Event](g, libcuda.EventCreate, func() (cu.Event, error) { return cu.MakeEvent(cu.DisableTiming) })
+}
+
 func (g *gpu) DestroyEvent(e driver.Event) error {
 	event := cast[cu.Event](e)
 	return g.in(libcuda.EventDestroy, func() error { return cu.DestroyEvent(&event) })
@@ -35,8 +39,16 @@ func (g *gpu) Record(e driver.Event, s driver.Stream) error {
 	return g.in(libcuda.EventRecord, func() error { return cast[cu.Event](e).Record(cast[cu.Stream](s)) })
 }
 
+func (g *gpu) Await(s driver.Stream, e driver.Event) error {
+	return g.in(libcuda.StreamWaitEvent, func() error { return cast[cu.Stream](s).Wait(cast[cu.Event](e), 0) })
+}
+
+func (g *gpu) SyncEvent(e driver.Event) error {
+	return g.in(libcuda.EventSynchronize, cast[cu.Event](e).Synchronize)
+}
+
 func (g *gpu) Elapsed(start, end driver.Event) (float32, error) {
-	if err := g.in(libcuda.EventSynchronize, cast[cu.Event](end).Synchronize); err != nil {
+	if err := g.SyncEvent(end); err != nil {
 		return 0, err
 	}
 	var milliseconds float64

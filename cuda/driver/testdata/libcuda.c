@@ -23,6 +23,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static __thread int depth;
 static _Atomic int retained, allowed_shared, capturing, events;
 static struct fill captured;
+static _Atomic CUevent pending;  // the latest to be recorded, until something waits
 
 static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
@@ -32,6 +33,23 @@ static struct block find(CUdeviceptr p) {
   for (int i = 0; i < BLOCKS; i++) if (p - blocks[i].start < blocks[i].size) found = blocks[i];
   pthread_mutex_unlock(&lock);
   return found;
+}
+
+static CUresult add(CUdeviceptr p, size_t n) {
+  pthread_mutex_lock(&lock);
+  int i = 0;
+  while (blocks[i].size) i++;
+  blocks[i] = (struct block){p, n};
+  pthread_mutex_unlock(&lock);
+  return 0;
+}
+
+static CUresult drop(CUdeviceptr p) {
+  REQUIRE(p && find(p).start == p);
+  pthread_mutex_lock(&lock);
+  for (int i = 0; i < BLOCKS; i++) if (blocks[i].start == p) blocks[i] = (struct block){0};
+  pthread_mutex_unlock(&lock);
+  return 0;
 }
 
 static int inside(CUdeviceptr p, size_t n) { struct block b = find(p); return n && p + n <= b.start + b.size; }
@@ -68,22 +86,18 @@ CUresult cuMemAlloc(CUdeviceptr *p, size_t n) {
   IN_CONTEXT; REQUIRE(n);
   if (n > 70ull << 30) return CUDA_ERROR_OUT_OF_MEMORY;
   *p = (CUdeviceptr)mmap(0, n, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  pthread_mutex_lock(&lock);
-  int i = 0;
-  while (blocks[i].size) i++;
-  blocks[i] = (struct block){*p, n};
-  pthread_mutex_unlock(&lock);
-  return 0;
+  return add(*p, n);
 }
 CUresult cuMemFree(CUdeviceptr p) {
   IN_CONTEXT;
-  struct block b = find(p);
-  REQUIRE(b.size && b.start == p);
-  pthread_mutex_lock(&lock);
-  for (int i = 0; i < BLOCKS; i++) if (blocks[i].start == p) blocks[i] = (struct block){0};
-  pthread_mutex_unlock(&lock);
-  return munmap((void *)p, b.size);
+  size_t n = find(p).size;
+  return drop(p) ?: munmap((void *)p, n);
 }
+CUresult cuMemHostRegister(void *p, size_t n, unsigned flags) {
+  IN_CONTEXT; REQUIRE(n && flags == CU_MEMHOSTREGISTER_DEVICEMAP); return add((CUdeviceptr)p, n);
+}
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *p, void *host, unsigned flags) { IN_CONTEXT; REQUIRE(!flags); *p = (CUdeviceptr)host; return 0; }
+CUresult cuMemHostUnregister(void *p) { IN_CONTEXT; return drop((CUdeviceptr)p); }
 CUresult cuPointerGetAttributes(unsigned n, CUpointer_attribute *attributes, void **data, CUdeviceptr p) {
   struct block b = find(p);
   for (unsigned i = 0; i < n; i++) switch (attributes[i]) {
@@ -100,9 +114,6 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr dst, const void *src, size_t n, CUstream 
 }
 CUresult cuMemcpyDtoHAsync(void *dst, CUdeviceptr src, size_t n, CUstream s) {
   ON_STREAM(s); REQUIRE(inside(src, n)); memcpy(dst, (void *)src, n); return 0;
-}
-CUresult cuMemcpyDtoDAsync(CUdeviceptr dst, CUdeviceptr src, size_t n, CUstream s) {
-  REQUIRE(inside(src, n)); return cuMemcpyHtoDAsync(dst, (void *)src, n, s);
 }
 CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t n, CUstream s) {
   return find(dst).size ? cuMemcpyHtoDAsync(dst, (void *)src, n, s) : cuMemcpyDtoHAsync((void *)dst, src, n, s);
@@ -169,14 +180,17 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
 CUresult cuStreamCreate(CUstream *s, unsigned flags) { IN_CONTEXT; REQUIRE(flags == CU_STREAM_NON_BLOCKING); *s = HANDLE(CUstream, 2); return 0; }
 CUresult cuStreamDestroy(CUstream s) { ON_STREAM(s); return 0; }
 CUresult cuStreamSynchronize(CUstream s) { ON_STREAM(s); return 0; }
-CUresult cuEventCreate(CUevent *e, unsigned flags) { IN_CONTEXT; REQUIRE(flags == CU_EVENT_DEFAULT); *e = HANDLE(CUevent, 100 + events++); return 0; }
-CUresult cuEventSynchronize(CUevent e) { IN_CONTEXT; REQUIRE(e >= HANDLE(CUevent, 100)); return 0; }
+CUresult cuEventCreate(CUevent *e, unsigned flags) { IN_CONTEXT; REQUIRE(!(flags & ~CU_EVENT_DISABLE_TIMING)); *e = HANDLE(CUevent, 100 + events++); return 0; }
+CUresult cuEventSynchronize(CUevent e) { IN_CONTEXT; REQUIRE(e >= HANDLE(CUevent, 100)); pending = 0; return 0; }
+CUresult cuEventQuery(CUevent e) { return e == pending ? CUDA_ERROR_NOT_READY : cuEventSynchronize(e); }
+CUresult cuStreamWaitEvent(CUstream s, CUevent e, unsigned flags) { ON_STREAM(s); REQUIRE(!flags && e >= HANDLE(CUevent, 100)); return 0; }
 CUresult cuEventDestroy(CUevent e) { return cuEventSynchronize(e); }
-CUresult cuEventRecord(CUevent e, CUstream s) { ON_STREAM(s); return cuEventSynchronize(e); }
+CUresult cuEventRecord(CUevent e, CUstream s) { ON_STREAM(s); REQUIRE(e >= HANDLE(CUevent, 100)); pending = e; return 0; }
 CUresult cuEventElapsedTime(float *ms, CUevent start, CUevent end) { IN_CONTEXT; *ms = 0.25f * ((char *)end - (char *)start); return 0; }
 CUresult cuStreamBeginCapture(CUstream s, CUstreamCaptureMode mode) {
   ON_STREAM(s); REQUIRE(mode == CU_STREAM_CAPTURE_MODE_RELAXED); capturing = 1; return 0;
 }
+CUresult cuStreamIsCapturing(CUstream s, CUstreamCaptureStatus *status) { ON_STREAM(s); *status = capturing; return 0; }
 CUresult cuStreamEndCapture(CUstream s, CUgraph *g) { ON_STREAM(s); REQUIRE(capturing); capturing = 0; *g = HANDLE(CUgraph, 5); return 0; }
 CUresult cuGraphInstantiate(CUgraphExec *e, CUgraph g, unsigned long long flags) {
   IN_CONTEXT; REQUIRE(g == HANDLE(CUgraph, 5) && !flags); *e = HANDLE(CUgraphExec, 6); return 0;

@@ -26,6 +26,10 @@ const (
 	StreamNonBlocking         = 1 // CUstream_flags
 	CaptureRelaxed            = 2 // CUstreamCaptureMode
 	EventDefault              = 0 // CUevent_flags
+	EventDisableTiming        = 2
+	HostRegisterDeviceMap     = 2
+
+	notReady = 600 // CUresult
 
 	TensorMapUint16         = 1 // CUtensorMapDataType
 	TensorMapNoInterleave   = 0 // CUtensorMapInterleave

@@ -12,6 +12,9 @@ import (
 // ErrClosed is the error of a call in a context that was closed.
 var ErrClosed = errors.New("the GPU is closed")
 
+// ErrNotReady is the answer to a query about work that is still under way.
+var ErrNotReady = errors.New("the GPU has not got that far")
+
 // Context makes calls with a CUcontext current. A context is current on an OS thread and goroutines
 // move between threads, so each call locks its thread, and pushes and pops the context.
 type Context struct {

@@ -46,10 +46,12 @@ var (
 	MemGetInfo              = entry("cuMemGetInfo_v2")
 	MemAlloc                = entry("cuMemAlloc_v2")
 	MemFree                 = entry("cuMemFree_v2")
+	MemHostRegister         = entry("cuMemHostRegister_v2")
+	MemHostUnregister       = entry("cuMemHostUnregister")
+	MemHostGetDevicePointer = entry("cuMemHostGetDevicePointer_v2")
 	PointerGetAttributes    = entry("cuPointerGetAttributes")
 	MemcpyHtoDAsync         = entry("cuMemcpyHtoDAsync_v2")
 	MemcpyDtoHAsync         = entry("cuMemcpyDtoHAsync_v2")
-	MemcpyDtoDAsync         = entry("cuMemcpyDtoDAsync_v2")
 	MemcpyAsync             = entry("cuMemcpyAsync")
 	Memcpy2DAsync           = entry("cuMemcpy2DAsync_v2")
 	MemsetD8Async           = entry("cuMemsetD8Async")
@@ -63,11 +65,14 @@ var (
 	StreamCreate            = entry("cuStreamCreate")
 	StreamDestroy           = entry("cuStreamDestroy_v2")
 	StreamSynchronize       = entry("cuStreamSynchronize")
+	StreamWaitEvent         = entry("cuStreamWaitEvent")
+	StreamIsCapturing       = entry("cuStreamIsCapturing")
 	StreamBeginCapture      = entry("cuStreamBeginCapture_v2")
 	StreamEndCapture        = entry("cuStreamEndCapture")
 	EventCreate             = entry("cuEventCreate")
 	EventDestroy            = entry("cuEventDestroy_v2")
 	EventRecord             = entry("cuEventRecord")
+	EventQuery              = entry("cuEventQuery")
 	EventSynchronize        = entry("cuEventSynchronize")
 	EventElapsedTime        = entry("cuEventElapsedTime")
 	GraphInstantiate        = entry("cuGraphInstantiateWithFlags")
@@ -114,8 +119,11 @@ func (e *Entry) Call(args ...uintptr) error { return e.Check(syscall(e.address, 
 
 // Check turns a CUresult of e into an error that names both.
 func (e *Entry) Check(result int32) error {
-	if result == 0 {
+	switch result {
+	case 0:
 		return nil
+	case notReady:
+		return ErrNotReady
 	}
 	return fmt.Errorf("%s: %s", strings.TrimSuffix(e.symbol, "_v2"), errorName(result))
 }
