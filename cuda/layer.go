@@ -31,17 +31,32 @@ type segment struct {
 	gate, up, down projection
 }
 
-func (b *backend) Fuse(spec experts.Spec) (io.Closer, error) {
-	f := &layer{
+func (b *backend) Fuse(spec experts.Spec) (_ io.Closer, err error) {
+	f, matrices := outlineLayer(spec)
+	f.blocks, err = b.load(func(l *loader) {
+		f.routing, f.banks = l.routing(spec.Routers, spec.SharedGate), upload(l, banksOf(spec))
+		for n := range f.segments {
+			s := &f.segments[n]
+			for i, p := range s.projections() {
+				*p = l.projection(matrices[i][s.lo:s.hi], p.format)
+			}
+		}
+	})
+	f.settle()
+	return f, err
+}
+
+// outlineLayer returns a layer of which nothing is loaded yet, and the matrices of its gates, ups and downs.
+func outlineLayer(spec experts.Spec) (f *layer, matrices [3][]experts.Matrix) {
+	f = &layer{
 		bankCount: len(spec.Banks), hidden: spec.Hidden, shared: spec.Shared != nil,
 		weightInput: spec.WeightInput, allowsFP8: spec.FP8Activations, invariant: spec.BatchInvariant,
 		activation: activationOf(spec.Activation),
 	}
-	var matrices [3][]experts.Matrix
 	add := func(run ...experts.Expert) {
 		next := segment{lo: f.experts, hi: f.experts + len(run)}
 		for _, e := range run {
-			for i, m := range [3]experts.Matrix{e.Gate, e.Up, e.Down} {
+			for i, m := range matricesOf(e) {
 				matrices[i] = append(matrices[i], m)
 			}
 		}
@@ -55,33 +70,40 @@ func (b *backend) Fuse(spec experts.Spec) (io.Closer, error) {
 			f.segments = append(f.segments, next)
 		}
 	}
-	var banks []bank
-	id := 0
 	for _, from := range spec.Banks {
-		entry := bank{lo: int32(id), hi: int32(id + from.Len()), first: int32(f.experts)}
 		if from.Identity > 0 {
-			entry.first, f.identity = identityWork, true
+			f.identity = true
 		} else {
 			add(from.Experts...)
 		}
-		banks, id = append(banks, entry), int(entry.hi)
 	}
 	if f.shared {
 		add(*spec.Shared)
 	}
-	var err error
-	f.blocks, err = b.load(func(l *loader) {
-		f.routing, f.banks = l.routing(spec.Routers, spec.SharedGate), upload(l, banks)
-		for n := range f.segments {
-			s := &f.segments[n]
-			for i, p := range s.projections() {
-				*p = l.projection(matrices[i][s.lo:s.hi], p.format)
-			}
-			s.gate.takesFP8 = s.gate.takesFP8 && (s.up.takesFP8 || !s.paired())
-			f.width = max(f.width, s.gate.rows)
+	return f, matrices
+}
+
+func matricesOf(e experts.Expert) [3]experts.Matrix { return [3]experts.Matrix{e.Gate, e.Up, e.Down} }
+
+func banksOf(spec experts.Spec) (banks []bank) {
+	var id, first int32
+	for _, from := range spec.Banks {
+		entry := bank{lo: id, hi: id + int32(from.Len()), first: first}
+		if from.Identity > 0 {
+			entry.first = identityWork
 		}
-	})
-	return f, err
+		banks, id, first = append(banks, entry), entry.hi, first+int32(len(from.Experts))
+	}
+	return banks
+}
+
+// settle fills in what follows from the loaded projections.
+func (f *layer) settle() {
+	for n := range f.segments {
+		s := &f.segments[n]
+		s.gate.takesFP8 = s.gate.takesFP8 && (s.up.takesFP8 || !s.paired())
+		f.width = max(f.width, s.gate.rows)
+	}
 }
 
 func (s *segment) projections() [3]*projection { return [3]*projection{&s.gate, &s.up, &s.down} }

@@ -25,22 +25,30 @@ type projection struct {
 	ragged     bool // some matrix's columns are no multiple of 8
 }
 
-func (l *loader) projection(matrices []experts.Matrix, f format) projection {
+// outline returns a projection that has no table yet.
+func (l *loader) outline(matrices []experts.Matrix, f format) projection {
 	p := projection{format: f, takesFP8: true, codebook: upload(l, quant.Codebook(f.typ.String()))}
-	copied := func(w experts.Buffer) int {
-		if !w.OnHost() && !f.packed() {
-			return 0
+	for _, m := range matrices {
+		t, rows, cols := m.Weights.Type(), m.Weights.Dim(0), m.Weights.Dim(1)
+		if l.err == nil && cols > maxCols {
+			l.err = fmt.Errorf("a row of %v weights has %d columns, and the limit on CUDA is %d", t, cols, maxCols)
 		}
-		return roundUp(f.bytes(w.Type(), w.Dim(0), w.Dim(1)), scratchAlignment)
+		p.takesFP8 = p.takesFP8 && takesFP8(m)
+		p.rows, p.cols, p.ragged = max(p.rows, rows), max(p.cols, cols), p.ragged || cols%8 != 0
 	}
+	return p
+}
+
+func (l *loader) projection(matrices []experts.Matrix, f format) projection {
+	p := l.outline(matrices, f)
+	borrowed := func(w experts.Buffer) bool { return !w.OnHost() && !f.packed() }
 	var biases []float32
 	total, largest := 0, 0
 	for _, m := range matrices {
-		total, largest = total+copied(m.Weights), max(largest, unpackedBytes(m))
-		biases = append(biases, m.Bias...)
-		if t, cols := m.Weights.Type(), m.Weights.Dim(1); l.err == nil && cols > maxCols {
-			l.err = fmt.Errorf("a row of %v weights has %d columns, and the limit on CUDA is %d", t, cols, maxCols)
+		if !borrowed(m.Weights) {
+			total += storedBytes(m.Weights, f)
 		}
+		largest, biases = max(largest, unpackedBytes(m)), append(biases, m.Bias...)
 	}
 	next, bias := l.alloc(&l.blocks, total), upload(l, biases)
 	var unpacked pointer
@@ -50,33 +58,54 @@ func (l *loader) projection(matrices []experts.Matrix, f format) projection {
 
 	table := make([]matrix, len(matrices))
 	for i, m := range matrices {
-		w, entry := m.Weights, &table[i]
-		t, rows, cols := w.Type(), w.Dim(0), w.Dim(1)
-		*entry = matrix{data: next, pitch: int64(f.pitch(t, cols)), rows: int32(rows), cols: int32(cols), typ: int32(t), factor: 1}
-		switch {
-		case f.packed():
-			l.pack(entry, m, f, unpacked)
-		case w.OnHost():
-			l.copyRows(next, int(entry.pitch), w)
-		default:
-			v := viewOf(w, 0)
+		entry := &table[i]
+		if *entry = entryOf(m, f, next); borrowed(m.Weights) {
+			v := viewOf(m.Weights, 0)
 			entry.data, entry.pitch = v.data, cmp.Or(v.outer, entry.pitch)
+		} else {
+			l.copyMatrix(entry, m, f, unpacked)
+			next += pointer(storedBytes(m.Weights, f))
 		}
-		next += pointer(copied(w))
 		if len(m.Bias) > 0 {
 			entry.bias = bias
 			bias += pointer(4 * len(m.Bias))
 		}
-		if !f.plain() && !f.packed() && l.backend.target == kernels.Hopper && l.err == nil {
-			entry.tensorMap, l.err = l.backend.gpu.EncodeTensorMap(driver.Tiling{
-				Data: entry.data, Rows: rows, Cols: cols, Pitch: int(entry.pitch), BoxRows: hopperBoxRows, BoxCols: hopperBoxCols,
-			})
+		if l.err == nil {
+			l.err = l.backend.mapTensor(entry, f)
 		}
-		p.takesFP8 = p.takesFP8 && takesFP8(m)
-		p.rows, p.cols, p.ragged = max(p.rows, rows), max(p.cols, cols), p.ragged || cols%8 != 0
 	}
 	p.table = upload(l, table)
 	return p
+}
+
+// storedBytes returns the room that our copy of a matrix takes.
+func storedBytes(w experts.Buffer, f format) int {
+	return roundUp(f.bytes(w.Type(), w.Dim(0), w.Dim(1)), scratchAlignment)
+}
+
+// entryOf describes a copy of a matrix at an address.
+func entryOf(m experts.Matrix, f format, data pointer) matrix {
+	t, rows, cols := m.Weights.Type(), m.Weights.Dim(0), m.Weights.Dim(1)
+	return matrix{data: data, pitch: int64(f.pitch(t, cols)), rows: int32(rows), cols: int32(cols), typ: int32(t), factor: 1}
+}
+
+// copyMatrix makes the copy that an entry describes. Only packing needs the room.
+func (l *loader) copyMatrix(entry *matrix, m experts.Matrix, f format, room pointer) {
+	if f.packed() {
+		l.pack(entry, m, f, room)
+	} else {
+		l.copyRows(entry.data, int(entry.pitch), m.Weights)
+	}
+}
+
+// mapTensor completes an entry whose kernel reads it through the tensor memory accelerator.
+func (b *backend) mapTensor(entry *matrix, f format) (err error) {
+	if !f.plain() && !f.packed() && b.target == kernels.Hopper {
+		entry.tensorMap, err = b.gpu.EncodeTensorMap(driver.Tiling{
+			Data: entry.data, Rows: int(entry.rows), Cols: int(entry.cols), Pitch: int(entry.pitch), BoxRows: hopperBoxRows, BoxCols: hopperBoxCols,
+		})
+	}
+	return err
 }
 
 // copyRows copies a host matrix into rows of the given pitch, padded with zeros.

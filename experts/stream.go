@@ -53,6 +53,19 @@ func (s *Stream) Queue() Queue {
 	return s.queue
 }
 
+// Do passes the back end's side of the stream to an operation of the back end's own, while the device is held open.
+// The operation must not call the device, or any of its streams.
+func (s *Stream) Do(operation func(Queue) error) error {
+	if err := s.enter(); err != nil {
+		return err
+	}
+	defer s.leave()
+	if operation == nil {
+		return errors.New("no operation was given")
+	}
+	return operation(s.queue)
+}
+
 // enter holds the device open until leave.
 func (s *Stream) enter() error {
 	if s == nil {
