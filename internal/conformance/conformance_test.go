@@ -26,9 +26,7 @@ func TestDistant(t *testing.T) {
 	if *fault == "" {
 		t.Skip("it needs -fault")
 	}
-	host, err := cpu.Open(cpu.Options{})
-	require.NoError(t, err)
-	dev := experts.NewDevice(&distant{host.Backend(), *fault})
+	dev := must(distantSubject(*fault).Open())
 	var paths sync.Map
 	conformance.Run(t, dev, conformance.Options{
 		Large: *large,
@@ -44,7 +42,12 @@ func TestDistant(t *testing.T) {
 
 func runSuite(t *testing.T, fault, cases string) (string, error) {
 	t.Helper()
-	args := []string{"-test.short", "-test.v", "-test.run=^TestDistant$/" + cases, "-fault=" + fault}
+	return runTests(t, fault, "^TestDistant$/"+cases)
+}
+
+func runTests(t *testing.T, fault, tests string) (string, error) {
+	t.Helper()
+	args := []string{"-test.short", "-test.v", "-test.run=" + tests, "-fault=" + fault}
 	log, err := exec.CommandContext(t.Context(), os.Args[0], args...).CombinedOutput()
 	return string(log), err
 }
@@ -84,5 +87,20 @@ func TestSuiteFindsFaults(t *testing.T) {
 			require.Error(t, err)
 			assert.Regexp(t, c.message, log)
 		})
+	}
+}
+
+func TestDrawnCasesAloneFindFaults(t *testing.T) {
+	t.Setenv("MOE_DRAWS", "40")
+	for _, c := range []struct{ fault, group, message string }{
+		{"unwritten_skip", "MulMatID", `\(expert -1\), column 0: got NaN`},
+		{"tail_write", "MulMatID", "was written outside its view"},
+		{"range_too_wide", "Mask", `ids: token \d+, slot \d+: got \d+, want -1`},
+		{"ties_go_up", "Router", `ids: token \d+, slot \d+: got`},
+		{"no_limit", "Layer", "Output .*limit"},
+	} {
+		log, err := runSuite(t, c.fault, c.group+"/Drawn")
+		require.Error(t, err, c.fault)
+		assert.Regexp(t, c.message, log)
 	}
 }

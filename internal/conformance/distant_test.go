@@ -5,22 +5,34 @@ import (
 	"io"
 	"math"
 	"slices"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/mask"
 )
 
 // distant makes a host back end behave as a GPU may: its memory cannot be addressed, its work and its errors
 // wait until something needs them, and unless the weights are F32 it rounds b to bf16. It can also have a fault.
 type distant struct {
 	experts.Backend
-	fault string
+	fault   string
+	account *account
 }
+
+// account is the bytes that devices hold, and how many more blocks they may take unless that is negative.
+type account struct{ held, ration atomic.Int64 }
 
 func (*distant) Name() (kind, hardware string) { return "distant", "none" }
 func (*distant) Host() bool                    { return false }
 
 func (d *distant) Alloc(bytes int) (experts.Memory, error) {
+	if ration := d.account.ration.Load(); ration == 0 || bytes > math.MaxInt32 && !*large {
+		return nil, errors.New("out of memory")
+	} else if ration > 0 {
+		d.account.ration.Add(-1)
+	}
+	d.account.held.Add(int64(bytes))
 	return &opaque{d, slices.Repeat([]byte{0xff}, bytes)}, nil
 }
 
@@ -32,7 +44,14 @@ type opaque struct {
 func (m *opaque) Size() int              { return len(m.data) }
 func (m *opaque) Owner() experts.Backend { return m.owner }
 func (m *opaque) Address() uintptr       { return uintptr(unsafe.Pointer(unsafe.SliceData(m.data))) }
-func (m *opaque) Free() error            { m.data = nil; return nil }
+
+func (m *opaque) Free() error {
+	if m.owner.fault != "leak" {
+		m.owner.account.held.Add(-int64(len(m.data)))
+	}
+	m.data = nil
+	return nil
+}
 
 // exposed is host memory that claims to be endless, so that a strided view can be cut from a larger array.
 type exposed struct{ opaque }
@@ -154,6 +173,9 @@ func (q *queue) Mask(dst, ids experts.Buffer, m experts.Mask) error {
 	expose(&dst, &ids, &m.Keep, &m.Table)
 	if q.fault == "no_capacity" {
 		m.Capacity = 0
+	}
+	if q.fault == "range_too_wide" && m.Range != nil {
+		m.Range = &mask.Range{Lo: m.Range.Lo, Hi: m.Range.Hi + 1}
 	}
 	return q.later(func() error { return q.Queue.Mask(dst, ids, m) })
 }

@@ -25,6 +25,7 @@ func testLayer(r *rig) {
 	r.family("MixedProjections", func(r *rig) { tokenCounts(r, r.layer(mixed(r, floats[1:], floats[1:]))) })
 	r.family("MixedBanks", func(r *rig) { tokenCounts(r, r.layer(mixed(r, floats[2:], floats[1:2]))) })
 	r.family("MixedWithF32", func(r *rig) { tokenCounts(r, r.layer(mixed(r, floats, floats[:1]))) })
+	r.family("Drawn", func(r *rig) { r.draws(drawnLayer) })
 	r.families("Grid", fusedGrid)
 	r.families("Outputs", layerOutputs)
 	r.families("Masks", layerMasks)

@@ -11,6 +11,7 @@ import (
 func testMask(r *rig) {
 	r.family("KnownValues", knownMasks)
 	r.family("Random", randomMasks)
+	r.family("Drawn", func(r *rig) { r.draws(drawnMask) })
 	r.family("BadValues", maskErrors)
 }
 

@@ -126,7 +126,7 @@ func weightTypes(spec experts.Spec) (types []experts.Type) {
 
 // form is one way to run a layer.
 type form struct {
-	*moe.Layer
+	Layer
 	name  string
 	types []experts.Type
 	fp8   bool // it may round activations to FP8

@@ -16,6 +16,7 @@ func testMulMatID(r *rig) {
 	for _, n := range []int{4, 8} {
 		r.families(fmt.Sprintf("MainGrid%d", n), func(r *rig, t experts.Type) { mainGrid(r, t, n) })
 	}
+	r.family("Drawn", func(r *rig) { r.draws(drawnProduct) })
 	r.families("ManyExperts", manyExperts)
 	r.families("ManyRows", manyRows)
 	r.families("ManySlots", manySlots)

@@ -118,7 +118,7 @@ func (r *rig) checkProduct(w projection, c mulmat) []float32 {
 	r.near(report.Path+": dst", dst.Buffer, got, c.want, accuracy.MulMatIDLimit(r.dev.Kind(), w.typ), clean)
 	r.unchanged("b", b)
 	r.unchanged("ids", ids)
-	if _, computed := differences(clean, filled[int32](len(clean), mask.Skip)); computed*w.rows*w.cols > 0 && bad == nil {
+	if computed(clean)*w.rows*w.cols > 0 && bad == nil {
 		r.ran(w.typ, report)
 	}
 	for run := range c.reruns {

@@ -16,6 +16,7 @@ func testRouter(r *rig) {
 	} {
 		r.family(fmt.Sprintf("Grid/E%d,U%d", s[0], s[1]), func(r *rig) { topKGrid(r, s[0], s[1], s[2]) })
 	}
+	r.family("Drawn", func(r *rig) { r.draws(drawnRoute) })
 	r.family("Wide", wideRouters)
 	r.families("FromInput", routeInput)
 	r.family("Rules", routingRules)

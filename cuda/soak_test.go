@@ -1,0 +1,108 @@
+package cuda
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/moe/moe"
+	"github.com/moe/moe/cuda/driver"
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/conformance"
+	"github.com/moe/moe/internal/gputest"
+)
+
+func subject(t testing.TB) conformance.Subject {
+	meter := gputest.NewMeter(t)
+	return conformance.Subject{
+		Open: func() (*experts.Device, error) {
+			d, err := Open(Options{Driver: meter})
+			if err != nil {
+				return nil, err
+			}
+			return d.Device, nil
+		},
+		Held: meter.Held, Ration: meter.Ration,
+	}
+}
+
+func TestSoak(t *testing.T) {
+	s, gpu := subject(t), open(t, Options{}).GPU()
+	free := func() int {
+		bytes, _, err := gpu.MemoryInfo()
+		require.NoError(t, err)
+		return bytes
+	}
+	t.Run("Composed", func(t *testing.T) {
+		t.Setenv("MOE_SOAK", "") // it allocates in every call, which is slow
+		s := s
+		s.Load = func(d *experts.Device, spec experts.Spec) (conformance.Layer, error) { return moe.Compose(d, spec) }
+		conformance.Soak(t, s)
+	})
+	before := free()
+	t.Run("Fused", func(t *testing.T) { conformance.Soak(t, s) })
+	require.Zero(t, s.Held())
+	if conformance.LongSoak() { // other processes would show in the driver's count
+		t.Logf("the GPU had %d bytes free, and has %d", before, free())
+		require.GreaterOrEqual(t, free(), before-4<<20)
+	}
+}
+
+func TestAFullGPUGivesErrorsUntilThereIsRoom(t *testing.T) {
+	if !conformance.LongSoak() {
+		t.Skip("it takes all of the GPU's memory: set MOE_SOAK=1")
+	}
+	r := newRig(t, Options{})
+	small, large := r.batch(1, 30), r.batch(2, 20000)
+	want := r.forward(small)
+	var ballast []experts.Buffer
+	for size := 1 << 30; size >= 1<<7; {
+		if b, err := r.Alloc(experts.F32, size); err == nil {
+			ballast = append(ballast, b)
+		} else {
+			size /= 4
+		}
+	}
+	_, err := r.Fuse(smallSpec())
+	require.ErrorContains(t, err, "OUT_OF_MEMORY")
+	require.ErrorContains(t, r.stream.Forward(t.Context(), r.layer, large), "OUT_OF_MEMORY")
+	require.Equal(t, want, r.forward(small))
+
+	for _, b := range ballast {
+		require.NoError(t, b.Free())
+	}
+	r.layer = must(r.Fuse(smallSpec()))
+	r.forward(large)
+	require.Equal(t, want, r.forward(small))
+}
+
+// turing is a driver whose one GPU is older than the kernels.
+type turing struct {
+	driver.Driver
+	gpu turingGPU
+}
+
+type turingGPU struct {
+	driver.GPU
+	closed bool
+}
+
+func (d *turing) Open(int, driver.Context) (driver.GPU, error) { return &d.gpu, nil }
+
+func (*turingGPU) Properties() driver.Properties {
+	return driver.Properties{Name: "Tesla T4", Major: 7, Minor: 5}
+}
+
+func (g *turingGPU) Close() error {
+	g.closed = true
+	return nil
+}
+
+func TestAnOldGPUIsToldWhatIsNeeded(t *testing.T) {
+	old := &turing{}
+	_, err := Open(Options{Driver: old})
+	require.EqualError(t, err, "Tesla T4 has compute capability 7.5, and 8.0 or later is needed")
+	require.True(t, old.gpu.closed)
+}
+
+func BenchmarkGrowth(b *testing.B) { conformance.Growth(b, subject(b), 2048, 768, 4096) }
