@@ -60,7 +60,7 @@ type product struct {
 	activation          activation
 }
 
-const runBytes, listHeaderBytes = 32, 20
+const runBytes, listHeaderBytes, boardBytes = 32, 20, 33024
 
 type workList struct {
 	header, runs, order, finished pointer
