@@ -16,7 +16,8 @@ type queue struct {
 	stream   driver.Stream
 	borrowed bool
 	status   *memory
-	scratch  blocks // the last is in use, and captured graphs may point into the others
+	board    *memory // where the blocks of a launch meet
+	scratch  blocks  // the last is in use, and captured graphs may point into the others
 	path     string
 
 	err    error // the first failure of the operation under way
@@ -38,6 +39,12 @@ func (b *backend) newQueue(stream driver.Stream, borrowed bool) (experts.Queue, 
 	var err error
 	if q.status, err = b.alloc(int(unsafe.Sizeof(status{}))); err == nil {
 		err = q.clearStatus()
+	}
+	if err == nil {
+		q.board, err = b.alloc(boardBytes)
+	}
+	if err == nil {
+		err = b.gpu.MemsetAsync(stream, q.board.pointer, 0, boardBytes)
 	}
 	if err != nil {
 		return nil, errors.Join(err, q.Close())
@@ -93,8 +100,10 @@ func (q *queue) Close() error {
 	if !q.borrowed {
 		err = errors.Join(q.backend.gpu.SyncStream(q.stream), q.backend.gpu.DestroyStream(q.stream))
 	}
-	if q.status != nil {
-		err = errors.Join(err, q.status.Free())
+	for _, block := range []*memory{q.status, q.board} {
+		if block != nil {
+			err = errors.Join(err, block.Free())
+		}
 	}
 	return errors.Join(err, q.scratch.Close())
 }
