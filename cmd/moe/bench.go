@@ -20,13 +20,21 @@ const leastHostCache = 16 << 20
 type benchCommand struct {
 	Model string `arg:"" help:"A checkpoint whose own layer to time, instead of --shape." optional:""`
 	layerFlags
-	Shape    []string `help:"${shapes}; all, for the first seven; or HIDDENxWIDTHxEXPERTSxTOPK." placeholder:"S"`
-	Type     []string `help:"The weight types of --shape, such as bf16 (the default), q4_K or mxfp4; or all." placeholder:"W"`
-	Tokens   []int32  `help:"Token counts (default: 1,8,64, and on cuda 512,4096,16384 too)." placeholder:"T"`
-	Masked   float64  `help:"The share of experts, from the highest id down, whose slots are masked to -1." placeholder:"F"`
-	Op       string   `default:"layer" enum:"layer,mulmat" help:"What to time: the layer, or mulmat for MulMatID on the gate projection."`
-	CacheKiB uint32   `help:"The last-level cache that the weights must outgrow (default: the device's)." name:"cache-kib" placeholder:"N"`
-	CSV      bool     `help:"Print rows of moe,shape,type,tokens,microseconds." xor:"form"`
+	Shape    []string  `help:"${shapes}; all, for the first seven; or HIDDENxWIDTHxEXPERTSxTOPK." placeholder:"S"`
+	Type     []string  `help:"The weight types of --shape, such as bf16 (the default), q4_K or mxfp4; or all." placeholder:"W"`
+	Tokens   []int32   `help:"Token counts (default: 1,8,64, and on cuda 512,4096,16384 too)." placeholder:"T"`
+	Masked   float64   `help:"The share of experts, from the highest id down, whose slots are masked to -1." placeholder:"F"`
+	Op       string    `default:"layer" enum:"layer,mulmat" help:"What to time: the layer, or mulmat for MulMatID on the gate projection."`
+	CacheKiB uint32    `help:"The last-level cache that the weights must outgrow (default: the device's)." name:"cache-kib" placeholder:"N"`
+	CSV      bool      `help:"Print rows of moe,shape,type,tokens,microseconds." xor:"form"`
+	Floor    bool      `help:"Add each cell's floor to the table, or as a row of the peer floor to --csv."`
+	Ceilings []float64 `default:"3.23,793" help:"The TB/s and TFLOP/s that set the floor (default: an H100's, ${default})." placeholder:"R"`
+	Overhead bool      `help:"Also measure a call's host time and allocations outside a graph, and its scratch memory."`
+	Brief    bool      `help:"Repeat each measurement for only about 30 ms."`
+	Skew     float64   `help:"Bias the experts' logits with this deviation; 1 is as uneven as trained routers are." placeholder:"F"`
+	Shared   uint16    `help:"Give each --shape a shared expert of this width." placeholder:"WIDTH"`
+	NoShared bool      `help:"Leave out the shared expert."`
+	Versus   bool      `help:"Time the plain layer, and then each of --skew, --batch-invariant and --no-shared on its own."`
 	arithmeticFlags
 	reportFlags
 	deviceFlags
@@ -43,6 +51,7 @@ Examples:
   moe bench --shape ernie,ernie-vl --type bf16 --tokens 1,8,64
   moe bench --shape qwen3 --type q4_K,q8_0,mxfp4 --csv
   moe bench --shape ernie --tokens 64 --masked 1 --op mulmat
+  moe bench --shape qwen3 --floor --versus --skew 1 --batch-invariant
   moe bench MODEL --layer 3`
 }
 
@@ -54,8 +63,20 @@ func (cmd *benchCommand) Validate() (err error) {
 		return errors.New("--layer and --allow-unused are for MODEL, not for --shape")
 	case cmd.Model != "" && len(cmd.Type) > 0:
 		return errors.New("--type is for --shape: MODEL has its own")
-	case cmd.FP8Activations && cmd.Op != "layer":
-		return errors.New("--fp8-activations is for --op layer")
+	case cmd.Model != "" && cmd.Shared > 0:
+		return errors.New("--shared is for --shape")
+	case cmd.Model == "" && cmd.NoShared && cmd.Shared == 0:
+		return errors.New("--no-shared needs MODEL or --shared: a shape has no shared expert")
+	case cmd.Op != "layer" && (cmd.FP8Activations || cmd.Shared > 0 || cmd.variant() != bench.Variant{}):
+		return errors.New("--fp8-activations, --batch-invariant, --skew, --shared and --no-shared are for --op layer")
+	case cmd.Versus && cmd.variant() == bench.Variant{}:
+		return errors.New("--versus needs --skew, --batch-invariant or --no-shared")
+	case !(cmd.Skew >= 0 && cmd.Skew <= 10):
+		return errors.New("--skew must be from 0 to 10")
+	case len(cmd.Ceilings) != 2 || !(slices.Min(cmd.Ceilings) >= 1e-6 && slices.Max(cmd.Ceilings) <= 1e6):
+		return errors.New("--ceilings takes TB/s and TFLOP/s, each from 1e-6 to 1e6, such as 3.23,793")
+	case cmd.Overhead && cmd.CSV:
+		return errors.New("--overhead is for the table or --json, not for --csv")
 	case !(cmd.Masked >= 0 && cmd.Masked <= 1):
 		return errors.New("--masked must be from 0 to 1")
 	case len(cmd.Tokens) > 0 && slices.Min(cmd.Tokens) < 1:
@@ -65,6 +86,24 @@ func (cmd *benchCommand) Validate() (err error) {
 		return err
 	}
 	return cmd.parseTypes()
+}
+
+func (cmd *benchCommand) variant() bench.Variant {
+	return bench.Variant{Skew: cmd.Skew, BatchInvariant: cmd.BatchInvariant, NoShared: cmd.NoShared}
+}
+
+// takes refuses a type that does not suit a shape or its shared expert.
+func (cmd *benchCommand) takes(shape bench.Shape, format experts.Type) error {
+	shape.Widths = append([]int{int(cmd.Shared)}, shape.Widths...)
+	return shape.Takes(format)
+}
+
+func (cmd *benchCommand) random(shape bench.Shape, format experts.Type) (bench.Subject, error) {
+	subject, err := bench.Random(shape, format)
+	if err == nil && cmd.Shared > 0 {
+		err = subject.AddShared(int(cmd.Shared))
+	}
+	return subject, err
 }
 
 // parseTypes holds the types that are named to every shape. Those of "all" run on the shapes that take them.
@@ -84,7 +123,7 @@ func (cmd *benchCommand) parseTypes() error {
 			return fmt.Errorf("--type: %q is not a supported format for weights: those are %v", name, all)
 		}
 		for _, shape := range cmd.shapes {
-			if err := shape.Takes(format); err != nil {
+			if err := cmd.takes(shape, format); err != nil {
 				return fmt.Errorf("--type: %w", err)
 			}
 		}
@@ -97,11 +136,11 @@ func (cmd *benchCommand) Run(ctx context.Context, c console) (err error) {
 	var subjects []func() (bench.Subject, error) // drawn one at a time
 	for _, shape := range cmd.shapes {
 		for _, format := range cmd.formats {
-			if err := shape.Takes(format); err != nil {
+			if err := cmd.takes(shape, format); err != nil {
 				c.note("moe: passing over %v, as %v", format, err)
 				continue
 			}
-			subjects = append(subjects, func() (bench.Subject, error) { return bench.Random(shape, format) })
+			subjects = append(subjects, func() (bench.Subject, error) { return cmd.random(shape, format) })
 		}
 	}
 	if cmd.Model != "" {
@@ -117,7 +156,10 @@ func (cmd *benchCommand) Run(ctx context.Context, c console) (err error) {
 		return err
 	}
 	defer closing(&err, device)
-	r := &benchReport{Device: device.String(), Op: cmd.Op, Masked: cmd.Masked, FP8Activations: cmd.FP8Activations, Rows: []bench.Row{}}
+	r := &benchReport{
+		Device: device.String(), Op: cmd.Op, Masked: cmd.Masked, FP8Activations: cmd.FP8Activations, Rows: []bench.Row{},
+		Ceilings: bench.Ceilings{TBPerS: cmd.Ceilings[0], TFLOPPerS: cmd.Ceilings[1]}, floor: cmd.Floor, versus: cmd.Versus,
+	}
 	for _, next := range subjects {
 		subject, err := next()
 		if err != nil {
@@ -133,7 +175,7 @@ func (cmd *benchCommand) Run(ctx context.Context, c console) (err error) {
 	return errors.Join(err, r.mismatch())
 }
 
-// measure times one subject at every token count, and prints each row as it comes.
+// measure times one subject in every variant and at every token count.
 func (cmd *benchCommand) measure(ctx context.Context, c console, device *device, subject bench.Subject, r *benchReport) (err error) {
 	cache, counts := max(cpuid.CPU.Cache.L3, leastHostCache), []int32{1, 8, 64}
 	if device.gpu != nil {
@@ -142,24 +184,42 @@ func (cmd *benchCommand) measure(ctx context.Context, c console, device *device,
 	if len(cmd.Tokens) > 0 {
 		counts = cmd.Tokens
 	}
+	variants := []bench.Variant{cmd.variant()}
+	if cmd.Versus {
+		variants = append([]bench.Variant{{}}, cmd.variant().Parts()...)
+	}
 	loaded := device.loading(c, subject.UploadBytes())
 	b, err := bench.New(subject, bench.Options{
 		Device: device.Device, GPU: device.gpu, CacheBytes: cmp.Or(int(cmd.CacheKiB)<<10, cache),
-		Masked: cmd.Masked, MulMatID: cmd.Op == "mulmat", FP8Activations: cmd.FP8Activations, BatchInvariant: cmd.BatchInvariant,
+		Masked: cmd.Masked, MulMatID: cmd.Op == "mulmat", FP8Activations: cmd.FP8Activations,
+		Variant: variants[0], Ceilings: r.Ceilings, Brief: cmd.Brief, Overhead: cmd.Overhead,
 	})
 	loaded()
 	if err != nil {
 		return err
 	}
 	defer closing(&err, b)
+	for _, variant := range variants {
+		if err := b.Vary(variant); err != nil {
+			return err
+		}
+		if err := cmd.rows(ctx, c, b, counts, r); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// rows prints each measurement as it comes.
+func (cmd *benchCommand) rows(ctx context.Context, c console, b *bench.Bench, counts []int32, r *benchReport) error {
 	for _, tokens := range counts {
 		row, err := b.Measure(ctx, int(tokens))
 		if err != nil {
-			return fmt.Errorf("%s at %d tokens: %w", subject.Name, tokens, err)
+			return fmt.Errorf("%s at %d tokens: %w", row.Shape, tokens, err)
 		}
 		r.Rows = append(r.Rows, row)
 		if row.RotatedBytes > 0 && row.RotatedBytes < 3*b.CacheBytes {
-			c.note("moe: %s is too small to outgrow the cache at %d tokens, even in %d copies", subject.Name, tokens, row.Copies)
+			c.note("moe: %s is too small to outgrow the cache at %d tokens, even in %d copies", row.Shape, tokens, row.Copies)
 		}
 		switch {
 		case cmd.CSV:
@@ -172,56 +232,4 @@ func (cmd *benchCommand) measure(ctx context.Context, c console, device *device,
 		}
 	}
 	return nil
-}
-
-type benchReport struct {
-	Device         string      `json:"device"`
-	Op             string      `json:"op"`
-	Masked         float64     `json:"masked"`
-	FP8Activations bool        `json:"fp8_activations"`
-	Rows           []bench.Row `json:"rows"`
-}
-
-// csvLines leaves out the time of a wrong result.
-func (r *benchReport) csvLines(row bench.Row) string {
-	const line = "%s,%s,%s,%d,%.1f\n"
-	switch {
-	case row.Mismatch != "":
-		return ""
-	case r.Op == "layer":
-		return fmt.Sprintf(line, "moe", row.Shape, row.Type, row.Tokens, row.Micros)
-	}
-	shape := row.Shape + "/" + r.Op
-	return fmt.Sprintf(line+line, "moe", shape, row.Type, row.Tokens, row.Micros, "clear", shape, row.Type, row.Tokens, row.ClearMicros)
-}
-
-// tableLines returns the latest row, after the heading if it is the first.
-func (r *benchReport) tableLines(row bench.Row) string {
-	var text strings.Builder
-	line := func(shape, format, tokens any, micros, clearing, bandwidth, rate, path, off string) {
-		if r.Op == "mulmat" {
-			micros = fmt.Sprintf("%11s %9s", micros, clearing)
-		}
-		fmt.Fprintf(&text, "%-16v %-7v %6v %11s %8s %8s  %-21s %s\n", shape, format, tokens, micros, bandwidth, rate, path, off)
-	}
-	if len(r.Rows) == 1 {
-		fmt.Fprintf(&text, "%s on %s, %s of the experts masked\n", r.Op, r.Device, percent(r.Masked))
-		line("shape", "type", "tokens", "µs", "clear µs", "GB/s", "TFLOP/s", "path", "error")
-	}
-	off := fmt.Sprintf("%.1e", row.Error)
-	if row.Mismatch != "" {
-		off = "MISMATCH: " + row.Mismatch
-	}
-	tenths := func(v float64) string { return fmt.Sprintf("%.1f", v) }
-	line(row.Shape, row.Type, row.Tokens, tenths(row.Micros), tenths(row.ClearMicros), tenths(row.GBPerS), fmt.Sprintf("%.3f", row.TFLOPPerS), row.Path, off)
-	return text.String()
-}
-
-func (r *benchReport) mismatch() error {
-	wrong := slices.DeleteFunc(slices.Clone(r.Rows), func(row bench.Row) bool { return row.Mismatch == "" })
-	if len(wrong) == 0 {
-		return nil
-	}
-	return fmt.Errorf("%d of %d results differ from the reference; first %s in %s at %d tokens: %s",
-		len(wrong), len(r.Rows), wrong[0].Shape, wrong[0].Type, wrong[0].Tokens, wrong[0].Mismatch)
 }

@@ -63,3 +63,33 @@ func TestBenchTakesEveryWeightType(t *testing.T) {
 	refuse(t, statusUsage, "rows of 2880, which are not whole q4_K blocks of 256", "bench", "--shape", "gpt-oss", "--type", "q4_K")
 	refuse(t, statusUsage, "--op layer", "bench", "--shape", "qwen3", "--op", "mulmat", "--fp8-activations")
 }
+
+func TestBenchComparesVariants(t *testing.T) {
+	onEachDevice(t, func(t *testing.T, device string) {
+		run := func(args ...string) string {
+			return succeed(t, append([]string{"bench", "--device", device, "--cache-kib", "8", "--tokens", "1", "--brief"}, args...)...)
+		}
+		rows := decode[benchReport](t, run("--shape", "64x32x8x2", "--type", "bf16,q8_0", "--shared", "96", "--versus", "--skew", "1", "--batch-invariant", "--no-shared", "--json")).Rows
+		require.Len(t, rows, 8)
+		for i, variant := range []string{"", "skew=1", "batch-invariant", "no-shared"} {
+			assert.Equal(t, variant, rows[i].Variant)
+		}
+		assert.InDelta(t, 3*64*96*2, rows[0].TouchedBytes-rows[3].TouchedBytes, 1e-6)
+		assert.InDelta(t, 3*64*96*2, rows[0].FLOPs-rows[3].FLOPs, 1e-6)
+
+		assert.Regexp(t, `^moe,ernie4_5_vl_moe,bf16,1,.*\nfloor,ernie4_5_vl_moe,bf16,1,147.5\nmoe,.*\nfloor,ernie4_5_vl_moe/no-shared,bf16,1,73.7\n$`,
+			run(ernieVL, "--layer", "1", "--versus", "--no-shared", "--csv", "--floor", "--ceilings", "0.001,1"))
+		assert.Regexp(t, `µs +floor µs +host µs +allocs +scratch MiB +GB/s`, run("--shape", "64x32x8x2", "--floor", "--overhead"))
+	})
+	for cause, args := range map[string][]string{
+		"--skew must":       {"--skew", "NaN"},
+		"--ceilings takes":  {"--ceilings", "3,0"},
+		"--versus needs":    {"--versus"},
+		"--no-shared needs": {"--no-shared"},
+		"--op layer":        {"--op", "mulmat", "--batch-invariant"},
+		"not for --csv":     {"--overhead", "--csv"},
+		"rows of 100":       {"--shared", "100", "--type", "q8_0"},
+	} {
+		refuse(t, statusUsage, cause, append([]string{"bench", "--shape", "qwen3"}, args...)...)
+	}
+}

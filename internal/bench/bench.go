@@ -37,8 +37,23 @@ type Options struct {
 	MulMatID bool
 	// FP8Activations sets that option of the layer, and judges it by the wider limit.
 	FP8Activations bool
-	BatchInvariant bool
+	// Variant is the one to start with.
+	Variant Variant
+	// Ceilings set the floor of each row. The zero value gives none.
+	Ceilings Ceilings
+	// Brief cuts the repeats of a measurement that would take long.
+	Brief bool
+	// Overhead adds that to each row.
+	Overhead bool
 }
+
+// Ceilings is the most that a device reads and computes.
+type Ceilings struct {
+	TBPerS    float64 `json:"tb_per_s"`
+	TFLOPPerS float64 `json:"tflop_per_s"`
+}
+
+var errLayerOption = errors.New("FP8 activations and variants are options of the layer, not of MulMatID")
 
 // GPU is the driver behind a device, and the way from the device's streams and buffers to its handles.
 type GPU struct {
@@ -50,13 +65,16 @@ type GPU struct {
 // Row is one measurement. Times and amounts are for one call.
 type Row struct {
 	Shape        string  `json:"shape"`
+	Variant      string  `json:"variant,omitempty"`
 	Type         string  `json:"type"`
 	Tokens       int     `json:"tokens"`
 	Micros       float64 `json:"microseconds"`
 	ClearMicros  float64 `json:"clear_microseconds,omitempty"` // of only clearing the output of MulMatID
+	FloorMicros  float64 `json:"floor_microseconds"`           // of the bytes or the FLOPs at the ceilings, whichever is longer
 	GBPerS       float64 `json:"gb_per_s"`
 	TFLOPPerS    float64 `json:"tflop_per_s"`
 	TouchedBytes float64 `json:"touched_bytes"`
+	FLOPs        float64 `json:"flops"`
 	// Calls were timed together, and read RotatedBytes of distinct weights from so many Copies.
 	Calls        int     `json:"calls"`
 	Copies       int     `json:"copies"`
@@ -64,25 +82,25 @@ type Row struct {
 	Path         string  `json:"path"`
 	Error        float64 `json:"error"`
 	// Mismatch, unless empty, says how the sampled tokens differ from the reference.
-	Mismatch string `json:"mismatch,omitempty"`
+	Mismatch string    `json:"mismatch,omitempty"`
+	Overhead *Overhead `json:"overhead,omitempty"`
 }
 
 // operation is what is timed.
 type operation interface {
 	// load returns a call that runs on a new copy of the weights.
 	load() (call, error)
-	// draw returns a batch with random input, and with the ids that it leads to.
-	draw(ctx context.Context, seed uint64, tokens int, own *holdings) (*batch, error)
+	// draw returns the rotation's nth batch, with random input and the ids that it leads to.
+	draw(ctx context.Context, n, tokens int, own *holdings) (*batch, error)
 	// verify returns the error of the samples' outputs, or how they differ from the reference.
 	verify(ctx context.Context, samples []sample) (float64, error)
 }
 
 type call func(context.Context, *batch) error
 
-// batch is the buffers of one call, and on the host what went into it.
+// batch is the buffers of one call, and on the host its token types and slots.
 type batch struct {
 	experts.Batch
-	x       experts.Buffer
 	types   []int32
 	ids     []int32
 	weights []float32
@@ -98,18 +116,20 @@ type Bench struct {
 	stream  *experts.Stream
 	op      operation
 	copies  []call
+	inputs  [maxBatches]experts.Buffer
 	table   mask.Table
 	costs   []cost // by id
 	shared  cost
 	own     holdings
+	loaded  holdings // the layers of the variant, which may borrow from own
 }
 
 // New puts the subject's weights on the device.
 func New(subject Subject, opts Options) (*Bench, error) {
-	if opts.FP8Activations && opts.MulMatID {
-		return nil, errors.New("FP8 activations are an option of the layer, not of MulMatID")
+	if opts.MulMatID && (opts.FP8Activations || opts.Variant != Variant{}) {
+		return nil, errLayerOption
 	}
-	subject.spec.FP8Activations, subject.spec.BatchInvariant = opts.FP8Activations, opts.BatchInvariant
+	subject.spec.FP8Activations = opts.FP8Activations
 	stream, err := opts.Device.NewStream()
 	if err != nil {
 		return nil, err
@@ -133,7 +153,9 @@ func (b *Bench) prepare() error {
 }
 
 // Close releases the weights.
-func (b *Bench) Close() error { return errors.Join(b.stream.Close(), b.own.release()) }
+func (b *Bench) Close() error {
+	return errors.Join(b.stream.Close(), b.loaded.release(), b.own.release())
+}
 
 // maskHighest sets the table that skips the masked share of the ids.
 func (b *Bench) maskHighest() (err error) {
@@ -167,7 +189,7 @@ func (b *Bench) Measure(ctx context.Context, tokens int) (row Row, err error) {
 		_, pending := b.stream.Sync() // queued work may still use the buffers
 		err = errors.Join(err, pending, own.release())
 	}()
-	row = Row{Shape: b.subject.Name, Type: b.subject.weightType().String(), Tokens: tokens}
+	row = Row{Shape: b.subject.Name, Variant: b.Variant.name(), Type: b.subject.weightType().String(), Tokens: tokens}
 	batches, err := b.rotation(ctx, &row, &own)
 	if err != nil {
 		return row, err
@@ -178,6 +200,11 @@ func (b *Bench) Measure(ctx context.Context, tokens int) (row Row, err error) {
 	samples, err := b.sample(batches)
 	if err != nil {
 		return row, err
+	}
+	if b.Overhead {
+		if row.Overhead, err = b.overhead(ctx, &row, batches); err != nil {
+			return row, err
+		}
 	}
 	relative, mismatch := b.op.verify(ctx, samples)
 	if !math.IsNaN(relative) && !math.IsInf(relative, 0) {
@@ -205,7 +232,7 @@ func (b *Bench) rotation(ctx context.Context, row *Row, own *holdings) ([]*batch
 	var batches []*batch
 	var ids []int32
 	for len(batches) < least || len(batches) < most && b.work(ids).bytes < min(need, reachable*3/4) {
-		next, err := b.op.draw(ctx, uint64(row.Tokens*maxBatches+len(batches)), row.Tokens, own)
+		next, err := b.op.draw(ctx, len(batches), row.Tokens, own)
 		if err != nil {
 			return nil, err
 		}
@@ -295,14 +322,17 @@ func (b *Bench) time(ctx context.Context, row *Row, batches []*batch) error {
 	report, err := b.stream.Sync()
 	row.Path, row.Micros = report.Path, took/float64(row.Calls)
 
-	var flops float64
+	row.TouchedBytes, row.FLOPs = 0, 0
 	for _, batch := range batches {
 		work := b.work(batch.ids)
 		row.TouchedBytes += float64(work.bytes) / float64(len(batches))
-		flops += float64(work.flops+row.Tokens*b.shared.flops) / float64(len(batches))
+		row.FLOPs += float64(work.flops+row.Tokens*b.shared.flops) / float64(len(batches))
 	}
 	if row.Micros > 0 {
-		row.GBPerS, row.TFLOPPerS = row.TouchedBytes/row.Micros/1e3, flops/row.Micros/1e6
+		row.GBPerS, row.TFLOPPerS = row.TouchedBytes/row.Micros/1e3, row.FLOPs/row.Micros/1e6
+	}
+	if b.Ceilings != (Ceilings{}) {
+		row.FloorMicros = max(row.TouchedBytes/b.Ceilings.TBPerS, row.FLOPs/b.Ceilings.TFLOPPerS) / 1e6
 	}
 	return err
 }

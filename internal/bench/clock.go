@@ -16,6 +16,9 @@ const (
 	timedRepeats   = 9
 	// hostBudget ends the repeats early on the host.
 	hostBudget = time.Second
+	// briefBudget ends a brief measurement early, on a GPU no sooner than after leastReplays.
+	briefBudget  = 30 * time.Millisecond
+	leastReplays = 4
 )
 
 // clock times work on one kind of device.
@@ -28,10 +31,13 @@ type clock interface {
 
 func (b *Bench) clock() (clock, error) {
 	if b.GPU == nil {
-		return hostClock{}, nil
+		if b.Brief {
+			return hostClock{briefBudget}, nil
+		}
+		return hostClock{hostBudget}, nil
 	}
 	handle, err := b.GPU.Handle(b.stream)
-	return graphClock{b.GPU, handle}, err
+	return graphClock{b.GPU, handle, b.Brief}, err
 }
 
 func median(times []float64) float64 {
@@ -40,14 +46,14 @@ func median(times []float64) float64 {
 }
 
 // hostClock needs no warm-up: copying the weights and drawing the batches has touched all the memory.
-type hostClock struct{}
+type hostClock struct{ budget time.Duration }
 
-func (hostClock) median(work, ready func() error) (float64, error) {
+func (c hostClock) median(work, ready func() error) (float64, error) {
 	if err := ready(); err != nil {
 		return 0, err
 	}
 	var times []float64
-	for begin := time.Now(); len(times) == 0 || len(times) < timedRepeats && time.Since(begin) < hostBudget; {
+	for begin := time.Now(); len(times) == 0 || len(times) < timedRepeats && time.Since(begin) < c.budget; {
 		start := time.Now()
 		if err := work(); err != nil {
 			return 0, err
@@ -73,6 +79,7 @@ func (hostClock) fill(b experts.Buffer, value byte) error {
 type graphClock struct {
 	gpu    *GPU
 	stream driver.Stream
+	brief  bool
 }
 
 func (c graphClock) median(work, ready func() error) (micros float64, err error) {
@@ -90,9 +97,18 @@ func (c graphClock) median(work, ready func() error) (micros float64, err error)
 		}
 		own = append(own, func() error { return c.gpu.DestroyEvent(events[i]) })
 	}
-	times := make([]float64, untimedReplays+timedRepeats)
-	for i := range times {
-		if i == untimedReplays {
+	first, err := c.replay(graph, events[0], events[1])
+	if err != nil {
+		return 0, err
+	}
+	replays, untimed := untimedReplays+timedRepeats, untimedReplays
+	if affordable := float64(briefBudget.Microseconds()) / first; c.brief && affordable < float64(replays) {
+		replays = max(int(affordable), leastReplays)
+		untimed = replays / leastReplays
+	}
+	times := make([]float64, replays)
+	for i := 1; i < replays; i++ {
+		if i == untimed {
 			if err := ready(); err != nil {
 				return 0, err
 			}
@@ -101,7 +117,7 @@ func (c graphClock) median(work, ready func() error) (micros float64, err error)
 			return 0, err
 		}
 	}
-	return median(times[untimedReplays:]), nil
+	return median(times[untimed:]), nil
 }
 
 // capture runs the work once, which loads its kernels and sizes its scratch, and then records it.

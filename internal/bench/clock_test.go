@@ -59,3 +59,14 @@ func TestGraphClockEndsACaptureThatFails(t *testing.T) {
 	require.ErrorIs(t, err, failure)
 	assert.Equal(t, []string{"sync", "begin", "end", "-graph"}, r.calls)
 }
+
+func TestBriefGraphClockStopsNearItsBudget(t *testing.T) {
+	for first, want := range map[float32]struct{ replays, micros float64 }{1: {12, 8000}, 5: {6, 8000}, 100: {4, 102000}} {
+		r := &recorder{replays: first - 1}
+		micros, err := graphClock{gpu: &GPU{GPU: r}, brief: true}.median(func() error { return nil }, func() error { return r.note("poison") })
+		require.NoError(t, err)
+		assert.InDelta(t, want.replays, r.replays-first+1, 0)
+		assert.InDelta(t, want.micros, micros, 1e-9)
+		assert.Contains(t, r.calls, "poison")
+	}
+}

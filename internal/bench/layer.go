@@ -17,8 +17,12 @@ import (
 // layer is the whole layer, from the router to the weighted sum.
 type layer struct {
 	*Bench
-	oracle      *moe.Layer // on the reference device, over the subject's own memory
 	deviceTable experts.Buffer
+	source      *copier
+	separated   []experts.Spec // the copies of the subject, which outlast a variant
+
+	spec   experts.Spec // the variant of the subject
+	oracle *moe.Layer   // on the reference device, over the subject's own memory
 }
 
 func (b *Bench) prepareLayer() (err error) {
@@ -29,22 +33,29 @@ func (b *Bench) prepareLayer() (err error) {
 		}
 		b.costs = append(b.costs, make([]cost, bank.Identity)...)
 	}
-	if e := spec.Shared; e != nil {
-		b.shared = costOf(e.Gate, e.Up, e.Down)
-	}
 	if err := b.maskHighest(); err != nil {
 		return err
 	}
-	l := &layer{Bench: b}
+	l := &layer{Bench: b, source: b.copier()}
 	b.op = l
+	b.own = append(b.own, l.source.passing.release)
 	if b.Masked > 0 {
 		if l.deviceTable, err = b.stageInts(b.table, &b.own, len(b.table)); err != nil {
 			return err
 		}
 	}
+	return l.begin()
+}
+
+// begin takes up the variant, of which no copy is loaded yet.
+func (l *layer) begin() (err error) {
+	l.spec, l.shared = l.Variant.apply(l.subject.spec), cost{}
+	if e := l.spec.Shared; e != nil {
+		l.shared = costOf(e.Gate, e.Up, e.Down)
+	}
 	device := reference.Open()
-	b.own.keep(device)
-	l.oracle, err = moe.New(device, spec)
+	l.loaded.keep(device)
+	l.oracle, err = moe.New(device, l.spec)
 	return err
 }
 
@@ -67,29 +78,27 @@ func (b *Bench) activationType() experts.Type {
 	return experts.BF16
 }
 
-func (l *layer) load() (_ call, err error) {
-	c := l.copier()
-	defer func() { err = errors.Join(err, c.finish()) }()
-	spec, err := c.spec()
-	if err := errors.Join(err, c.wait()); err != nil {
-		return nil, err
+func (l *layer) load() (call, error) {
+	if len(l.separated) == len(l.copies) {
+		spec, err := l.source.spec()
+		if err := errors.Join(err, l.source.wait()); err != nil {
+			return nil, err
+		}
+		l.separated = append(l.separated, spec)
 	}
-	loaded, err := moe.New(l.Device, spec)
+	loaded, err := moe.New(l.Device, l.Variant.apply(l.separated[len(l.copies)]))
 	if err != nil {
 		return nil, err
 	}
-	l.own.keep(loaded)
+	l.loaded.keep(loaded)
 	return func(ctx context.Context, in *batch) error { return loaded.Forward(ctx, l.stream, in.Batch) }, nil
 }
 
-func (l *layer) draw(ctx context.Context, seed uint64, tokens int, own *holdings) (in *batch, err error) {
+func (l *layer) draw(ctx context.Context, n, tokens int, own *holdings) (in *batch, err error) {
 	spec, format := &l.subject.spec, l.activationType()
 	in = &batch{Batch: experts.Batch{Table: l.deviceTable}, types: synthetic.Types(tokens, len(spec.Routers))}
-	if in.x, err = synthetic.Gaussian(seed, 1, format, tokens, spec.Hidden); err != nil {
-		return nil, err
-	}
 	var errs [3]error
-	in.Input, errs[0] = l.stage(in.x, own)
+	in.Input, errs[0] = l.input(n, tokens, own)
 	in.Types, errs[1] = l.stageInts(in.types, own, tokens)
 	in.Output, errs[2] = own.buffer(l.Device.Alloc(format, tokens, spec.Hidden))
 	if err := errors.Join(errs[:]...); err != nil {
@@ -101,7 +110,7 @@ func (l *layer) draw(ctx context.Context, seed uint64, tokens int, own *holdings
 // probe runs a batch once to learn its slots. The timed calls do not ask for them.
 func (l *layer) probe(ctx context.Context, in *batch, own *holdings) error {
 	asking := *in
-	tokens, slots := in.x.Dim(0), l.subject.spec.Routers[0].TopK
+	tokens, slots := in.Input.Dim(0), l.subject.spec.Routers[0].TopK
 	var idsErr, weightsErr error
 	asking.IDs, idsErr = own.buffer(l.Device.Alloc(experts.I32, tokens, slots))
 	asking.Weights, weightsErr = own.buffer(l.Device.Alloc(experts.F32, tokens, slots))
@@ -120,7 +129,7 @@ func (l *layer) probe(ctx context.Context, in *batch, own *holdings) error {
 }
 
 func (l *layer) verify(ctx context.Context, samples []sample) (float64, error) {
-	spec := l.subject.spec
+	spec := l.spec
 	return judge(samples, spec.Hidden, parity.OutputLimit(l.Device.Kind(), spec), func(s sample) ([]float32, error) {
 		token, err := parity.NewToken(spec.Routers, s.x, s.kind)
 		if err != nil {

@@ -48,20 +48,21 @@ func (p *product) load() (_ call, err error) {
 	}, nil
 }
 
-func (p *product) draw(_ context.Context, seed uint64, tokens int, own *holdings) (in *batch, err error) {
+func (p *product) draw(_ context.Context, n, tokens int, own *holdings) (in *batch, err error) {
 	in = &batch{}
-	random := synthetic.Source(seed, 1)
+	random := synthetic.Source(uint64(n), 1)
 	for range tokens {
 		for _, id := range random.Perm(len(p.matrices))[:p.slots] {
 			in.ids = append(in.ids, p.table[id])
 		}
 	}
 	first := p.matrices[0].Weights
-	if in.x, err = synthetic.Gaussian(seed, 1, p.activationType(), tokens, 1, first.Dim(1)); err != nil {
+	x, err := p.input(n, tokens, own)
+	if err != nil {
 		return nil, err
 	}
 	var errs [3]error
-	in.Input, errs[0] = p.stage(in.x, own)
+	in.Input, errs[0] = x.Reshape(tokens, 1, first.Dim(1))
 	in.IDs, errs[1] = p.stageInts(in.ids, own, tokens, p.slots)
 	in.Output, errs[2] = own.buffer(p.Device.Alloc(experts.F32, tokens, p.slots, first.Dim(0)))
 	return in, errors.Join(errs[:]...)

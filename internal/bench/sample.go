@@ -25,7 +25,7 @@ func (s sample) String() string { return fmt.Sprintf("token %d of batch %d", s.t
 
 // sample reads the first token of the first batch, the last of the last, and some between.
 func (b *Bench) sample(batches []*batch) ([]sample, error) {
-	tokens := batches[0].x.Dim(0)
+	tokens := batches[0].Input.Dim(0)
 	slots, last := len(batches[0].ids)/tokens, tokens*len(batches)-1
 	samples := make([]sample, min(sampled, last+1))
 	for i := range samples {
@@ -33,7 +33,7 @@ func (b *Bench) sample(batches []*batch) ([]sample, error) {
 		s := sample{batch: place / tokens, token: place % tokens}
 		from := batches[s.batch]
 		var xErr, outputErr error
-		s.x, xErr = b.token(from.x, s.token)
+		s.x, xErr = b.token(from.Input, s.token)
 		s.output, outputErr = b.token(from.Output, s.token)
 		if err := errors.Join(xErr, outputErr); err != nil {
 			return nil, err

@@ -70,6 +70,24 @@ func Random(shape Shape, t experts.Type) (Subject, error) {
 	return s, s.spec.Validate()
 }
 
+// AddShared gives a random layer a shared expert of that width.
+func (s *Subject) AddShared(width int) error {
+	t, hidden := s.weightType(), s.spec.Hidden
+	if err := budget.Host(2, width, t.Bytes(hidden)); err != nil {
+		return fmt.Errorf("drawing the shared expert of %s: %w", s.Name, err)
+	}
+	inward, err := s.windows(t, 2, width, hidden)
+	if err != nil {
+		return err
+	}
+	outward, err := s.windows(t, 1, hidden, width)
+	if err != nil {
+		return err
+	}
+	s.spec.Shared = &experts.Expert{Gate: inward[0], Up: inward[1], Down: outward[0]}
+	return s.spec.Validate()
+}
+
 func randomRouter(seed uint64, shape Shape) (router.Router, error) {
 	r := router.Router{Experts: shape.Experts + shape.Identity, TopK: shape.TopK, Normalize: router.SumAtLeast}
 	if err := r.Validate(); err != nil {
