@@ -44,7 +44,7 @@ func openFolder(folder string, c *checkpoint) (err error) {
 
 func readConfig(folder string) (Config, Family, error) {
 	outer := Config{file: filepath.Join(folder, configFile)}
-	if err := readJSON(outer.file, &outer.values); err != nil {
+	if err := readJSON(outer.file, configLimits, &outer.values); err != nil {
 		if errors.Is(err, fs.ErrNotExist) {
 			err = fmt.Errorf("%w%s", err, nearby(folder))
 		}
@@ -85,7 +85,7 @@ func listShards(folder string, s *store) error {
 		Shards map[string]string `json:"weight_map"`
 	}
 	path := filepath.Join(folder, indexFile)
-	switch err := readJSON(path, &index); {
+	switch err := readJSON(path, indexLimits, &index); {
 	case errors.Is(err, fs.ErrNotExist):
 		return fmt.Errorf("%s has neither %s nor %s", folder, weightsFile, indexFile)
 	case err != nil:
@@ -96,7 +96,7 @@ func listShards(folder string, s *store) error {
 	for name, shard := range index.Shards {
 		// The name is judged, not its target: a Hugging Face snapshot is all links to files outside it.
 		if !filepath.IsLocal(strings.ReplaceAll(shard, `\`, "/")) {
-			return fmt.Errorf("%s: the shard %q of tensor %q is not inside the folder", path, shard, name)
+			return fmt.Errorf("%s: the shard %.300q of tensor %.300q is not inside the folder", path, shard, name)
 		}
 		s.paths[name] = filepath.Join(folder, shard)
 	}

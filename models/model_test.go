@@ -3,6 +3,7 @@ package models_test
 import (
 	"cmp"
 	"context"
+	"encoding/binary"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -92,6 +93,7 @@ func TestConfigsAreReadAsPeopleSaveThem(t *testing.T) {
 		"CRLF": func(c *checkpoint) {
 			c.write("config.json", []byte(strings.ReplaceAll(string(c.read("config.json")), "\n", "\r\n")))
 		},
+		"sorted keys on one line": func(c *checkpoint) { c.editJSON("config.json", func(map[string]any) {}) },
 		"Python's numbers": func(c *checkpoint) {
 			c.replace("config.json", "{", `{"limit": [-Infinity, Infinity], "note": "a \" NaN", "loss": NaN,`)
 		},
@@ -154,6 +156,23 @@ func TestFusedTensorsMayBothBeTransposed(t *testing.T) {
 		_ = c.refuses(block + `experts.down_proj" has shape`)
 		c.edit(func(all tensors) { all.transpose(block + "experts.gate_up_proj") })
 		c.matches()
+	}
+}
+
+// Safetensors does not promise that a tensor is aligned.
+func TestTensorsMayStartAtAnyByte(t *testing.T) {
+	for _, fixture := range []string{"qwen3_moe", "qwen3_moe_fp8", "qwen3_moe_mlx_4bit", "gpt_oss"} {
+		c := copyOf(t, fixture)
+		run := func() []float32 {
+			layer := must[*moe.Layer](t)(moe.Open(nil, c.dir, c.Layer))
+			defer layer.Close()
+			x := must[[]float32](t)(c.tensors("case.safetensors")["input"].Float32s())
+			return must[*moe.Result](t)(layer.Run(t.Context(), moe.Input{X: x})).Y
+		}
+		want, file := run(), c.read("model.safetensors")
+		size := binary.LittleEndian.Uint64(file)
+		c.write("model.safetensors", slices.Concat(binary.LittleEndian.AppendUint64(nil, size+1), file[8:8+size], []byte(" "), file[8+size:]))
+		assert.Equal(t, want, run(), fixture)
 	}
 }
 

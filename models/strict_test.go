@@ -213,6 +213,7 @@ func TestDamagedFoldersNameTheFileAndTheCause(t *testing.T) {
 		index + ": weight_map is missing":       func(c *checkpoint) { c.write(index, []byte("{}")) },
 		"neither model.safetensors nor":         func(c *checkpoint) { c.remove(index) },
 		"config.json: it is not the JSON":       func(c *checkpoint) { c.write("config.json", c.read("config.json")[:40]) },
+		"JSON expected: line 3: invalid":        func(c *checkpoint) { c.write("config.json", []byte("{\n\"a\": NaN,\n}")) },
 		"config.json: it is UTF-16":             func(c *checkpoint) { c.write("config.json", []byte("\xff\xfe{\x00}\x00")) },
 		`config.json: hidden_size is "Infinity`: func(c *checkpoint) { c.replace("config.json", `"hidden_size": 64`, `"hidden_size": Infinity`) },
 		shard + ": it is not a GGUF file":       func(c *checkpoint) { c.File = shard },
@@ -230,6 +231,8 @@ func TestDamagedFoldersNameTheFileAndTheCause(t *testing.T) {
 
 func TestConfigsPastALimitAreRefused(t *testing.T) {
 	for want, value := range map[string]string{
+		"and the limit is 131072":            "{" + strings.Repeat(`"a":0,`, 1<<17) + `"a":0}`,
+		"and the limit is 12582912":          strconv.Quote(strings.Repeat(" ", 12<<20)),
 		"exceeded max depth":                 strings.Repeat("[", 20000),
 		"mlp_only_layers takes 262147 bytes": "[" + strings.Repeat("9,", 1<<17) + "9]",
 	} {
@@ -241,6 +244,8 @@ func TestConfigsPastALimitAreRefused(t *testing.T) {
 	c := copyOf(t, "qwen3_moe_sharded")
 	require.NoError(t, os.Truncate(c.path(index), 128<<20+1))
 	_ = c.refuses(index, "the limit is 134217728")
+	c.write(index, []byte(`{"weight_map":{`+strings.Repeat(`"a":"b",`, 1<<21)))
+	_ = c.refuses(index, "the limit is 2097152")
 }
 
 func TestThousandsOfAbsentPartsMakeAShortMessage(t *testing.T) {

@@ -45,7 +45,7 @@ func (cmd *mulmatCommand) Run(ctx context.Context, c console) (err error) {
 		Tokens: p.IDs.Dim(0), Slots: p.IDs.Dim(1), Skipped: p.Skipped,
 	}
 	if err := budget.Host(2, r.Tokens, r.Slots, experts.F32.Bytes(r.Outputs)); err != nil {
-		return fmt.Errorf("the output: %w", err)
+		return fmt.Errorf("%s: the output: %w", cmd.Case, err)
 	}
 	device, err := cmd.open(c)
 	if err != nil {
@@ -56,11 +56,11 @@ func (cmd *mulmatCommand) Run(ctx context.Context, c console) (err error) {
 	weights, err := device.LoadWeights(p.Matrices)
 	loaded()
 	if err != nil {
-		return err
+		return naming(cmd.Case, err)
 	}
 	output, err := r.multiply(device.Device, weights, p)
 	if err != nil {
-		return err
+		return naming(cmd.Case, err)
 	}
 	if err := saving(ctx, func() error { return dump.WriteProduct(cmd.Output, output) }); err != nil {
 		return err

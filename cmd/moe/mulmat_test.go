@@ -81,9 +81,12 @@ func TestMulmatRefusesBadCases(t *testing.T) {
 		"want an integer":               with(tensorfile.FromFloat32s("ids", make([]float32, 4), 2, 2)),
 		"I32 is not a supported format": with(tensorfile.FromInt32s("weights", make([]int32, 4), 2, 1, 2)),
 		"U8 is not a supported format":  with(tensorfile.Tensor{Name: "weights", DType: "U8", Shape: []int{2, 1, 2}, Data: make([]byte, 4)}),
+		"negative or too large":         tensors{"weights": smallProduct(0, 1, 0, 1)["weights"], "input": tensorfile.FromFloat32s("input", nil, 0, 1, 2), "ids": tensorfile.FromInt32s("ids", nil, 0, 1<<40)}.save(t),
 		"0 experts":                     with(tensorfile.FromFloat32s("weights", nil, 0, 1, 2)),
 	} {
-		refuse(t, statusFailure, cause, "mulmat", path, "--output", out, "--device", "cpu")
+		for _, part := range []string{cause, path} {
+			refuse(t, statusFailure, part, "mulmat", path, "--output", out, "--device", "cpu")
+		}
 		assert.NoFileExists(t, out)
 	}
 }

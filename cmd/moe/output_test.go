@@ -4,14 +4,20 @@ package main
 
 import (
 	"context"
+	"errors"
 	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/moe/moe/internal/tensorfile"
 )
 
 // asCommand makes the test binary stand in for the command.
@@ -58,4 +64,50 @@ func TestAnInterruptedCommandWritesNothing(t *testing.T) {
 	keepsTheOldOutput(t, func(args []string) {
 		assert.Equal(t, statusFailure, execute(ctx, args, console{out: io.Discard, err: io.Discard}), args)
 	})
+}
+
+// stoppedWhileWriting starts a command and stops it while a temporary file lies beside its output, if it is quick enough.
+func stoppedWhileWriting(t *testing.T, input, output string) (cmd *exec.Cmd, caught bool) {
+	cmd = exec.CommandContext(t.Context(), os.Args[0], "mulmat", input, "--device", "cpu", "--output", output)
+	cmd.Env = append(os.Environ(), asCommand+"=1")
+	require.NoError(t, cmd.Start())
+	writing := func() bool {
+		entries, err := os.ReadDir(filepath.Dir(output))
+		return err == nil && len(entries) > 0 && entries[0].Name() != filepath.Base(output)
+	}
+	require.Eventually(t, func() bool {
+		_, err := os.Stat(output)
+		return writing() || err == nil
+	}, time.Minute, 200*time.Microsecond)
+	require.NoError(t, cmd.Process.Signal(syscall.SIGSTOP))
+	var status syscall.WaitStatus
+	_, err := syscall.Wait4(cmd.Process.Pid, &status, syscall.WUNTRACED, nil)
+	require.NoError(t, err)
+	return cmd, status.Stopped() && writing()
+}
+
+func TestASignalDuringAWriteLeavesAWholeFileAndNoOther(t *testing.T) {
+	const tokens, outputs = 512, 1 << 14
+	input := tensors{
+		"weights": tensorfile.FromFloat32s("weights", make([]float32, outputs), 1, outputs, 1),
+		"input":   tensorfile.FromFloat32s("input", make([]float32, tokens), tokens, 1, 1),
+		"ids":     tensorfile.FromInt32s("ids", slices.Repeat([]int32{-1}, tokens), tokens, 1),
+	}.save(t)
+	for _, signal := range []syscall.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP} {
+		for attempt, caught := 0, false; !caught; attempt++ {
+			require.Less(t, attempt, 20, "every write ended too soon")
+			output := scratch(t, "out.safetensors")
+			var cmd *exec.Cmd
+			cmd, caught = stoppedWhileWriting(t, input, output)
+			err := errors.Join(cmd.Process.Signal(signal), cmd.Process.Signal(syscall.SIGCONT))
+			ended := cmd.Wait()
+			if caught {
+				require.NoError(t, err)
+				entries, err := os.ReadDir(filepath.Dir(output))
+				require.NoError(t, err)
+				assert.Len(t, entries, 1, "%v, then %v", signal, ended)
+				assert.Equal(t, []int{tokens, 1, outputs}, readTensors(t, output)["output"].Shape)
+			}
+		}
+	}
 }

@@ -44,7 +44,10 @@ func (f *File) Product() (*Product, error) {
 	var inputErr, idsErr error
 	p.Input, inputErr = experts.Wrap(x, shape...)
 	p.IDs, idsErr = experts.Wrap(ids, idsShape...)
-	return p, errors.Join(inputErr, idsErr)
+	if err := errors.Join(inputErr, idsErr); err != nil {
+		return nil, fmt.Errorf("%s: %w", f.path, err)
+	}
+	return p, nil
 }
 
 func (f *File) matrices() ([]experts.Matrix, error) {
@@ -59,7 +62,7 @@ func (f *File) matrices() ([]experts.Matrix, error) {
 	matrices := make([]experts.Matrix, t.Shape[0])
 	for e := range matrices {
 		if matrices[e].Weights, err = stack.Index(0, e); err != nil {
-			return nil, err
+			return nil, fmt.Errorf("%s: tensor %q: %w", f.path, t.Name, err)
 		}
 	}
 	return matrices, nil

@@ -21,7 +21,8 @@ var dtypes = map[string]struct {
 	"U64": {safetensorsOnly, block{1, 8}}, "U32": {safetensorsOnly, block{1, 4}}, "U16": {safetensorsOnly, block{1, 2}},
 	"U8": {safetensorsOnly, block{1, 1}}, "BOOL": {safetensorsOnly, block{1, 1}},
 	"F8_E4M3": {safetensorsOnly, block{1, 1}}, "F8_E5M2": {safetensorsOnly, block{1, 1}},
-	"F8_E8M0": {safetensorsOnly, block{1, 1}},
+	"F8_E4M3FNUZ": {safetensorsOnly, block{1, 1}}, "F8_E5M2FNUZ": {safetensorsOnly, block{1, 1}},
+	"F8_E8M0": {safetensorsOnly, block{1, 1}}, "C64": {safetensorsOnly, block{1, 8}},
 
 	"Q1_0": {41, block{128, 18}}, "Q2_0": {42, block{64, 18}}, "Q4_0": {2, block{32, 18}}, "Q4_1": {3, block{32, 20}},
 	"Q5_0": {6, block{32, 22}}, "Q5_1": {7, block{32, 24}}, "Q8_0": {8, block{32, 34}},

@@ -20,6 +20,7 @@ import (
 const (
 	maxHeaderBytes = 100_000_000 // the limit of safetensors itself
 	maxEntries     = 1 << 18     // of tensors, and of GGUF's keys
+	maxKeptBytes   = 32 << 20    // of the names and values that are copied out of it
 	maxTextBytes   = 1<<16 - 1   // of a name; GGUF's own limit for a key
 )
 

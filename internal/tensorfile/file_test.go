@@ -149,6 +149,22 @@ func TestGGUFKeysAndQuantizedTensorsAreRead(t *testing.T) {
 	}
 }
 
+func TestPaddingThatTheFormatsAllowIsRead(t *testing.T) {
+	value := pack(float32(1.5))
+	files := [][]byte{pack("  \n"+`{"__metadata__":null,"a":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}}  `, value)}
+	for _, alignment := range []int{1, 8, 24, 4096} {
+		header := pack([]byte("GGUF"), uint32(2), uint64(1), uint64(1), "general.alignment", uint32(4), uint32(alignment), ggufTensor("a", 0, uint64(alignment), 1))
+		files = append(files, pack(header, make([]byte, (alignment-len(header)%alignment)%alignment+alignment), value))
+	}
+	for _, content := range files {
+		f, err := open(t, content)
+		require.NoError(t, err)
+		a, err := f.Tensor("a")
+		require.NoError(t, err)
+		assert.Equal(t, value, a.Data)
+	}
+}
+
 func damagedFiles() map[string][]byte {
 	entry := func(name, shape, offsets string) string {
 		return `"` + name + `":{"dtype":"F32","shape":[` + shape + `],"data_offsets":[` + offsets + `]}`
@@ -173,6 +189,8 @@ func damagedFiles() map[string][]byte {
 		"[-2 -1] is negative or too large": file(8, entry("a", "-2,-1", "0,8")),
 		"4294967296] is negative or too":   file(0, entry("a", "4294967296,4294967296", "0,0")),
 		`"c" is listed twice`:              file(8, entry("c", "2", "0,8"), entry("c", "1,2", "0,8")),
+		"__metadata__ is listed twice":     file(0, `"__metadata__":{}`, `"__metadata__":{}`),
+		`"d" needs a dtype`:                file(8, `"d":{"dtype":"F32","shape":[2],"DATA_OFFSETS":[0,8]}`),
 		"after its closing brace":          safetensors("{} {}", 0),
 		"not valid JSON: EOF":              safetensors("{", 0),
 		`"a" and "b" overlap`:              file(16, entry("a", "2", "0,8"), entry("b", "2", "4,12")),
@@ -180,6 +198,11 @@ func damagedFiles() map[string][]byte {
 		"at offset 18446744073709551607":   file(8, entry("a", "2", "18446744073709551607,18446744073709551615")),
 
 		"GGUF version 1":                 pack([]byte("GGUF"), uint32(1)),
+		"GGUF version 0":                 pack([]byte("GGUF"), uint32(0)),
+		"boolean value is 2":             keys(pack("k", uint32(7), uint8(2))),
+		"general.alignment is 12":        keys(pack("general.alignment", uint32(4), uint32(12))),
+		"quantization_version is 3":      gguf([][]byte{pack("general.quantization_version", uint32(4), uint32(3))}, [][]byte{ggufTensor("a", 8, 0, 32)}, 34),
+		"C64[2] takes 16 bytes, not 8":   safetensors(`{"a":{"dtype":"C64","shape":[2],"data_offsets":[0,8]}}`, 8),
 		"big-endian":                     pack([]byte("GGUF"), []byte{0, 0, 0, 3}),
 		"claims 1099511627776 tensors":   pack([]byte("GGUF"), uint32(3), uint64(1<<40), uint64(0)),
 		"18446744073709551615 × 1 bytes": keys(pack(uint64(math.MaxUint64))),
@@ -221,6 +244,7 @@ func TestHeadersPastALimitAreRefused(t *testing.T) {
 		"exceeded max depth":           safetensors(`{"a":`+strings.Repeat("[", 20000), 0),
 		"lists 262145 tensors":         safetensors("{"+strings.Repeat(`"a":{"data_offsets":[]},`, 1<<18+1), 0),
 		"limit of 16777216 bytes":      safetensors(`{"__metadata__":{"a":"`+strings.Repeat(long, 257)+`"}}`, 0),
+		"names and shapes take more":   safetensors("{"+strings.Repeat(`"`+long[2:]+`":{"dtype":"U8","shape":[0],"data_offsets":[0,0]},`, 513), 0),
 		"claims a name of 65536 bytes": gguf(nil, [][]byte{ggufTensor(long, 0, 0, 1)}, 4),
 		"limit of 33554432 bytes":      gguf(lists, nil, 0),
 	} {

@@ -4,15 +4,16 @@ import (
 	"fmt"
 	"math"
 	"math/bits"
+	"slices"
 )
 
 const (
 	defaultAlignment = 32
+	blockVersion     = "2"
 	maxGGUFRank      = 4
 	maxArrayDepth    = 8
 	maxKeptArray     = 1024
-	maxKeptBytes     = 32 << 20 // of the names and values that are copied out of a header
-	valueBytes       = 64       // what one value costs, here and in a config
+	valueBytes       = 64 // what one value costs, here and in a config
 )
 
 // The types of GGUF's metadata values.
@@ -40,7 +41,7 @@ func parseGGUF(file []byte) (map[string]Tensor, map[string]any, error) {
 	c := &cursor{rest: file[4:], read: 4}
 	switch version := c.uint32(); {
 	case version == 2 || version == 3:
-	case bits.ReverseBytes32(version) <= 3:
+	case version != 0 && bits.ReverseBytes32(version) <= 3:
 		c.fail("it is a big-endian GGUF file, and only little-endian ones are read")
 	default:
 		c.fail("it is GGUF version %d, and only 2 and 3 are read", version)
@@ -52,18 +53,24 @@ func parseGGUF(file []byte) (map[string]Tensor, map[string]any, error) {
 	metadata := c.metadata(keyCount)
 	alignment := uint64(defaultAlignment)
 	if value, ok := metadata["general.alignment"]; ok {
-		if alignment, _ = value.(uint64); bits.OnesCount64(alignment) != 1 {
-			c.fail("general.alignment is %v, want an unsigned power of two", value)
+		// The specification allows multiples of 8, and ggml powers of two.
+		alignment, _ = value.(uint64)
+		if alignment == 0 || alignment > math.MaxUint32 || alignment%8 != 0 && 8%alignment != 0 {
+			c.fail("general.alignment is %v, want an unsigned multiple of 8 or power of two", value)
 		}
 	}
 	var extents []extent
 	for ; tensorCount > 0 && c.err == nil; tensorCount-- {
 		extents = append(extents, c.extent(alignment))
 	}
+	quantized := slices.ContainsFunc(extents, func(e extent) bool { return dtypes[e.DType].values > 1 })
+	if version, ok := metadata["general.quantization_version"]; ok && quantized && fmt.Sprint(version) != blockVersion {
+		c.fail("general.quantization_version is %v, and only blocks of version %s are read", version, blockVersion)
+	}
 	if c.err != nil {
 		return nil, nil, c.err
 	}
-	padding := -c.read & (alignment - 1)
+	padding := (alignment - c.read%alignment) % alignment
 	tensors, err := place(extents, c.rest[min(padding, uint64(len(c.rest))):])
 	return tensors, metadata, err
 }
@@ -155,7 +162,11 @@ func (c *cursor) value(kind uint32) any {
 	case ggufF64:
 		return math.Float64frombits(c.uint(size))
 	case ggufBool:
-		return c.uint(size) != 0
+		b := c.uint(size)
+		if b > 1 {
+			c.fail("a boolean value is %d, want 0 or 1", b)
+		}
+		return b == 1
 	case ggufString:
 		if text := c.text(); len(text) <= maxTextBytes {
 			c.keep(len(text))

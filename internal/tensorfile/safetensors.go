@@ -17,6 +17,8 @@ const (
 	maxEntryBytes    = 4096 // of a tensor's type, shape and offsets
 )
 
+var offsetsKey = []byte(`"data_offsets"`)
+
 // entry is one tensor of a safetensors header.
 type entry struct {
 	DType   string   `json:"dtype"`
@@ -25,7 +27,7 @@ type entry struct {
 }
 
 func parseSafetensors(file []byte) (map[string]Tensor, error) {
-	if len(file) < 9 || file[8] != '{' {
+	if len(file) < 9 || !bytes.HasPrefix(bytes.TrimLeft(file[8:min(len(file), 64)], " \t\r\n"), []byte("{")) {
 		return nil, fmt.Errorf("it is neither safetensors nor GGUF: it starts with %q", file[:min(len(file), 16)])
 	}
 	size, rest := le.Uint64(file), file[8:]
@@ -52,11 +54,12 @@ func parseSafetensors(file []byte) (map[string]Tensor, error) {
 
 // parseHeader takes one entry at a time, so as to stop at the first fault and to keep a name that is repeated.
 func parseHeader(header []byte) (extents []extent, err error) {
-	if count := bytes.Count(header, []byte(`"data_offsets"`)); count > maxEntries {
+	if count := bytes.Count(header, offsetsKey); count > maxEntries {
 		return nil, fmt.Errorf("its header lists %d tensors, and the limit is %d", count, maxEntries)
 	}
 	window := &io.LimitedReader{R: bytes.NewReader(header), N: maxMetadataBytes}
 	entries := json.NewDecoder(window)
+	kept, described := 0, false
 	_, err = entries.Token()
 	for err == nil && entries.More() {
 		var text json.RawMessage
@@ -68,10 +71,17 @@ func parseHeader(header []byte) (extents []extent, err error) {
 		switch name, _ := key.(string); {
 		case len(name) > maxTextBytes:
 			return nil, fmt.Errorf("its header has a name of %d bytes, and the limit is %d", len(name), maxTextBytes)
-		case name != metadataKey:
+		case name == metadataKey && described:
+			return nil, fmt.Errorf("%s is listed twice", name)
+		case name == metadataKey:
+			described = true
+		default:
 			e, err := parseEntry(name, text)
 			if err != nil {
 				return nil, err
+			}
+			if kept += len(name) + len(e.DType) + 8*len(e.Shape); kept > maxKeptBytes {
+				return nil, fmt.Errorf("its names and shapes take more than the limit of %d bytes", maxKeptBytes)
 			}
 			extents = append(extents, e)
 		}
@@ -98,7 +108,8 @@ func parseEntry(name string, text []byte) (extent, error) {
 	if err := json.Unmarshal(text, &e); err != nil {
 		return extent{}, fmt.Errorf("tensor %q: %w", name, err)
 	}
-	if e.DType == "" || e.Shape == nil || len(e.Offsets) != 2 || e.Offsets[0] > e.Offsets[1] {
+	// The decoder takes a key in any case, but tensors were counted by its exact spelling.
+	if !bytes.Contains(text, offsetsKey) || e.DType == "" || e.Shape == nil || len(e.Offsets) != 2 || e.Offsets[0] > e.Offsets[1] {
 		return extent{}, fmt.Errorf("tensor %q needs a dtype, a shape and two rising data_offsets", name)
 	}
 	t, size := Tensor{Name: name, DType: e.DType, Shape: e.Shape}, e.Offsets[1]-e.Offsets[0]
