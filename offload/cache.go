@@ -1,0 +1,151 @@
+// Package offload runs layers whose experts outgrow a GPU's memory.
+//
+// The layers of a model share one budget. Their routers and shared experts stay on the GPU, and the rest of the budget
+// is a cache of the experts that are most in demand. For a few tokens, the CPU computes the absent experts while the GPU
+// computes the others. For many, the absent experts that the batch uses pass through the cache in waves, each
+// uploaded while the one before it is computed.
+//
+// An offloaded layer is an ordinary [moe.Layer], with three differences. A call waits for the router's choice, so it
+// cannot be captured in a graph. Calls on the layers of one cache run one after the other. And the last bits of a result
+// depend on where each expert was computed. A layer whose experts all stay on the GPU has none of these.
+package offload
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/moe/moe"
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/paging"
+)
+
+// Options configures a cache. The zero value fits it to the GPU.
+type Options struct {
+	// Memory is the most bytes of the GPU that the layers take, beside what a stream needs for its batches.
+	// 0 means what is free, less a tenth of that or 4 GiB, whichever is smaller.
+	Memory int
+	// Pinned is the most bytes of host memory for pinned copies of experts, which upload several times faster than
+	// the weights themselves. 0 means half of the machine's memory, and a negative number none.
+	Pinned int
+	// Place, if set, is asked once about each expert that has weights. layer counts the descriptions given to [New].
+	Place func(layer, id int) Place
+
+	// CPU is the host device that computes absent experts. It must outlive the cache. Nil means one of the cache's own.
+	CPU *experts.Device
+	// CPUTokens is the largest batch whose absent experts the CPU computes; those of larger ones are uploaded.
+	// 0 means 16, and a negative number none.
+	CPUTokens int
+}
+
+const defaultCPUTokens = 16
+
+// Place says where an expert is computed.
+type Place int
+
+// The places.
+const (
+	Cached Place = iota // wherever the cache finds best
+	OnGPU               // always on the GPU, out of the budget
+	OnCPU               // always on the CPU
+)
+
+// Stats counts what the offloaded layers of a cache have done. Layers that are wholly on the GPU count nothing.
+type Stats struct {
+	// Hits and Misses are the slots whose expert was, and was not, on the GPU when the call began.
+	// Skipped and identity slots are neither.
+	Hits, Misses int
+	// CPUSlots is the misses that the CPU computed.
+	CPUSlots int
+	// Uploads and UploadedBytes are the experts that were sent to the GPU after loading.
+	Uploads, UploadedBytes int
+}
+
+// HitRate returns the share of the slots that were hits, or 1 if there were none.
+func (s Stats) HitRate() float64 {
+	if s.Misses == 0 {
+		return 1
+	}
+	return float64(s.Hits) / float64(s.Hits+s.Misses)
+}
+
+// Cache is the layers of a model under one budget. It and they are safe for concurrent use.
+type Cache struct {
+	device        *experts.Device
+	backend       paging.Backend
+	layers        []*moe.Layer
+	room, experts int
+	cpuTokens     int
+
+	mutex   sync.Mutex // held during every call of an offloaded layer
+	stats   Stats
+	demand  demand
+	uploads *experts.Stream
+	staging experts.Buffer // the room that storing an expert needs
+	workspace
+	owned []func() error // what to release, the last one first
+}
+
+// New loads the layers of a model on a device. If they fit the budget, or the device is one that cannot offload and
+// no budget or places are given, each is just what [moe.New] returns. Otherwise the experts must be in host
+// memory, such as a mapped checkpoint, and the cache borrows them until it is closed.
+func New(dev *experts.Device, specs []experts.Spec, options Options) (*Cache, error) {
+	c := &Cache{device: dev, cpuTokens: cmp.Or(options.CPUTokens, defaultCPUTokens)}
+	if err := c.load(specs, options); err != nil {
+		return nil, errors.Join(err, c.Close())
+	}
+	return c, nil
+}
+
+// Need returns the least and the most bytes of a device that the layers can use: with no routed expert on it, and with all.
+func Need(dev *experts.Device, specs []experts.Spec) (least, most int, err error) {
+	backend, err := pagingOf(dev)
+	if err != nil {
+		return 0, 0, err
+	}
+	p, err := newPlan(backend, specs, nil)
+	if err != nil {
+		return 0, 0, err
+	}
+	return p.least, p.most, nil
+}
+
+func pagingOf(dev *experts.Device) (paging.Backend, error) {
+	backend, ok := dev.Backend().(paging.Backend)
+	if !ok {
+		return nil, fmt.Errorf("offloading from %v: %w", dev, errors.ErrUnsupported)
+	}
+	return backend, nil
+}
+
+// Layers returns a layer for each description. Closing the cache closes them.
+func (c *Cache) Layers() []*moe.Layer { return slices.Clone(c.layers) }
+
+// Room returns how many routed experts the device has room for, and how many the layers have.
+func (c *Cache) Room() (fit, all int) { return c.room, c.experts }
+
+// Stats returns the counts so far.
+func (c *Cache) Stats() Stats {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	return c.stats
+}
+
+// Close waits for calls in progress, and releases the layers and the cache. The devices that it was given stay open.
+func (c *Cache) Close() (err error) {
+	if c == nil {
+		return nil
+	}
+	for _, l := range c.layers {
+		err = errors.Join(err, l.Close())
+	}
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	for _, release := range slices.Backward(c.owned) {
+		err = errors.Join(err, release())
+	}
+	c.owned = nil
+	return err
+}

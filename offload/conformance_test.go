@@ -1,0 +1,77 @@
+package offload_test
+
+import (
+	"errors"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/moe/moe"
+	"github.com/moe/moe/cuda"
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/conformance"
+	"github.com/moe/moe/internal/gputest"
+	"github.com/moe/moe/internal/paging/mock"
+	"github.com/moe/moe/offload"
+)
+
+// alone is a layer that has a cache to itself.
+type alone struct {
+	*moe.Layer
+	cache *offload.Cache
+}
+
+func (a alone) Close() error { return a.cache.Close() }
+
+// conform gives each layer room for half of its experts.
+func conform(t *testing.T, s conformance.Subject) {
+	with := func(options offload.Options) conformance.Subject {
+		s.Load = func(dev *experts.Device, spec experts.Spec) (_ conformance.Layer, err error) {
+			specs, options := []experts.Spec{spec}, options
+			if options.Memory, err = budget(dev, specs, 1, 2); err != nil {
+				return nil, err
+			}
+			cache, err := offload.New(dev, specs, options)
+			if err != nil {
+				return nil, err
+			}
+			return alone{cache.Layers()[0], cache}, nil
+		}
+		return s
+	}
+	t.Run("Default", func(t *testing.T) { conformance.Properties(t, with(offload.Options{})) })
+	t.Run("Uploaded", func(t *testing.T) { conformance.Properties(t, with(ways["uploaded"])) })
+	t.Run("Soak", func(t *testing.T) { conformance.Soak(t, with(offload.Options{})) })
+	assert.Zero(t, s.Held())
+}
+
+func TestConformanceOnTheMock(t *testing.T) {
+	ration := -1
+	backend := &mock.Backend{Fail: func() error {
+		if ration == 0 {
+			return errors.New("the ration is spent: OUT_OF_MEMORY")
+		}
+		if ration > 0 {
+			ration--
+		}
+		return nil
+	}}
+	conform(t, conformance.Subject{
+		Open: func() (*experts.Device, error) { return backend.Open(), nil },
+		Held: backend.Held, Ration: func(n int) { ration = n },
+	})
+}
+
+func TestConformanceOnTheGPU(t *testing.T) {
+	meter := gputest.NewMeter(t)
+	conform(t, conformance.Subject{
+		Open: func() (*experts.Device, error) {
+			dev, err := cuda.Open(cuda.Options{Driver: meter})
+			if err != nil {
+				return nil, err
+			}
+			return dev.Device, nil
+		},
+		Held: meter.Held, Ration: meter.Ration,
+	})
+}

@@ -1,0 +1,280 @@
+package offload
+
+import (
+	"cmp"
+	"container/heap"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/pbnjay/memory"
+
+	"github.com/moe/moe"
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/experts/cpu"
+	"github.com/moe/moe/internal/paging"
+	"github.com/moe/moe/internal/steps"
+	"github.com/moe/moe/router"
+)
+
+func (c *Cache) load(specs []experts.Spec, options Options) (err error) {
+	switch {
+	case c.device == nil:
+		return errors.New("no device was given")
+	case options.Memory < 0:
+		return fmt.Errorf("the budget is %d bytes", options.Memory)
+	case options.CPU != nil && (options.CPU.Backend() == nil || !options.CPU.Backend().Host()):
+		return fmt.Errorf("Options.CPU is %v, which does not compute in host memory", options.CPU)
+	}
+	p := &plan{layers: make([][]*expert, len(specs))}
+	if c.backend, err = pagingOf(c.device); err == nil {
+		p, err = c.plan(specs, options)
+	} else if options.Memory == 0 && options.Place == nil {
+		err = nil
+	}
+	if err != nil {
+		return err
+	}
+	if slices.ContainsFunc(p.layers, func(layer []*expert) bool { return !whole(layer) }) {
+		if err := c.open(p, options.CPU); err != nil {
+			return err
+		}
+	}
+	var paged []*layer
+	for i, spec := range specs {
+		count := 0
+		for _, bank := range spec.Banks {
+			count += len(bank.Experts)
+		}
+		c.experts += count
+		var loaded *moe.Layer
+		if whole(p.layers[i]) {
+			c.room += count
+			loaded, err = moe.New(c.device, spec)
+		} else {
+			l := &layer{Cache: c, index: i, hidden: spec.Hidden, topK: spec.Routers[0].TopK, members: p.layers[i]}
+			paged = append(paged, l)
+			loaded, err = l.load(spec)
+		}
+		if err != nil {
+			return within(i, len(specs), err)
+		}
+		c.layers = append(c.layers, loaded)
+	}
+	if paged == nil {
+		return nil
+	}
+	return c.fill(p.pools, paged, cmp.Or(options.Pinned, int(min(memory.TotalMemory()/2, math.MaxInt))))
+}
+
+// within names the layer of an error, if there are several.
+func within(layer, layers int, err error) error {
+	if layers == 1 {
+		return err
+	}
+	return fmt.Errorf("layer %d: %w", layer, err)
+}
+
+func (c *Cache) plan(specs []experts.Spec, options Options) (*plan, error) {
+	p, err := newPlan(c.backend, specs, options.Place)
+	if err != nil {
+		return nil, err
+	}
+	if options.Memory == 0 {
+		free, err := c.backend.FreeBytes()
+		if err != nil {
+			return nil, err
+		}
+		options.Memory = free - int(min(int64(free/10), 4<<30))
+	}
+	return p, p.divide(options.Memory)
+}
+
+// open makes what the offloaded layers share.
+func (c *Cache) open(p *plan, host *experts.Device) (err error) {
+	if host == nil {
+		if host, err = cpu.Open(cpu.Options{}); err != nil {
+			return err
+		}
+		c.owned = append(c.owned, host.Close)
+	}
+	if c.hostStream, err = host.NewStream(); err != nil {
+		return err
+	}
+	c.owned = append(c.owned, c.hostStream.Close)
+	if c.uploads, err = c.device.NewStream(); err != nil {
+		return err
+	}
+	c.owned = append(c.owned, c.uploads.Close, c.workspace.free)
+	if c.staging, err = c.device.Alloc(experts.I32, p.staging/4); err != nil {
+		return err
+	}
+	c.owned = append(c.owned, c.staging.Free)
+	c.demand.clocks = make([]float64, len(p.layers))
+	fences := []*paging.Fence{&c.routed, &c.done}
+	for i := range c.waves {
+		fences = append(fences, &c.waves[i].done)
+	}
+	return c.newFences(fences...)
+}
+
+func (c *Cache) newFences(fences ...*paging.Fence) error {
+	return c.uploads.Do(func(experts.Queue) (err error) {
+		for _, f := range fences {
+			if *f, err = c.backend.NewFence(); err != nil {
+				return err
+			}
+			c.owned = append(c.owned, (*f).Close)
+		}
+		return nil
+	})
+}
+
+// load loads all of a layer but its routed experts.
+func (l *layer) load(spec experts.Spec) (_ *moe.Layer, err error) {
+	if err := cmp.Or(offloadable(spec), l.newFences(&l.arrived)); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, l.Close())
+		}
+	}()
+	if l.routers, err = l.device.LoadRouters(spec.Routers...); err != nil {
+		return nil, err
+	}
+	// Both sides replay the slots. They have one pool, since a batch's Table may lead out of a token's own.
+	part := spec
+	part.Routers = []router.Router{{Experts: len(l.members), TopK: l.topK}}
+	if err := l.uploads.Do(func(experts.Queue) (err error) {
+		l.gpu, err = l.backend.Hollow(part)
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	part.Shared, part.SharedGate = nil, nil
+	if l.cpu, err = moe.New(l.hostStream.Device(), part); err != nil {
+		return nil, err
+	}
+	l.widest = max(l.widest, len(l.members))
+	l.alwaysCPU = slices.ContainsFunc(l.members, func(e *expert) bool { return e != nil && e.place == OnCPU })
+	l.precise = slices.ContainsFunc(l.members, func(e *expert) bool { return e != nil && e.weights.Down.Weights.Type() == experts.F32 })
+	return moe.Adopt(l.device, spec, l)
+}
+
+// tenant is an expert with its layer.
+type tenant struct {
+	*expert
+	layer *layer
+}
+
+// fill makes the slots and the pinned copies. Both go to the lowest ids of every layer first.
+func (c *Cache) fill(pools []*pool, layers []*layer, pinned int) error {
+	var all []tenant
+	for _, l := range layers {
+		for _, e := range l.members {
+			if e != nil && e.place != OnCPU {
+				all, c.demand.all = append(all, tenant{e, l}), append(c.demand.all, e)
+			}
+		}
+	}
+	slices.SortStableFunc(all, func(a, b tenant) int { return cmp.Compare(a.id, b.id) })
+	run := &steps.Call{Stream: c.uploads}
+	for _, p := range pools {
+		placed := func(place Place) []tenant {
+			return slices.DeleteFunc(slices.Clone(all), func(t tenant) bool { return t.pool != p || t.place != place })
+		}
+		fixed, cached := placed(OnGPU), placed(Cached)
+		block := run.Buffer(func() (experts.Buffer, error) { return c.device.Alloc(experts.I32, p.size+len(fixed), p.bytes/4) })
+		c.owned, c.room = append(c.owned, block.Free), c.room+p.size+len(fixed)
+		for i := range p.size {
+			heap.Push(&p.idle, &slot{memory: run.Slice(block, 0, i, i+1)})
+		}
+		for i, t := range fixed {
+			t.slot = &slot{memory: run.Slice(block, 0, p.size+i, p.size+i+1), holder: t.expert, index: -1}
+		}
+		pinned -= c.pin(run, p, cached, pinned)
+		for _, t := range cached[:p.size] {
+			t.claim()
+		}
+		for _, t := range slices.Concat(fixed, cached[:p.size]) {
+			queue(run, func(q experts.Queue) error { return t.layer.send(q, t.expert) })
+			t.release()
+		}
+	}
+	for _, l := range layers {
+		queue(run, l.gpu.Publish)
+	}
+	_, err := c.uploads.Sync()
+	return errors.Join(run.Err, err)
+}
+
+// pin makes pinned copies of a pool's experts, by way of one of its slots, and returns the bytes that they take.
+// Experts that are the very same in several layers share a copy.
+func (c *Cache) pin(run *steps.Call, p *pool, tenants []tenant, limit int) int {
+	images, originals := map[identity]*image{}, []*expert(nil)
+	for _, t := range tenants {
+		key := identityOf(t.weights)
+		if images[key] == nil && len(images) < limit/p.bytes {
+			images[key], originals = &image{}, append(originals, t.expert)
+		}
+		t.image = images[key]
+	}
+	if len(images) == 0 {
+		return 0
+	}
+	var block experts.Buffer
+	queue(run, func(experts.Queue) error {
+		_, pinned, err := c.backend.Pin(len(images) * p.bytes)
+		if err != nil {
+			return fmt.Errorf("%w (Options.Pinned can lower that)", err)
+		}
+		c.owned = append(c.owned, pinned.Free)
+		block, err = experts.NewBuffer(pinned, experts.I32, len(images), p.bytes/4)
+		return err
+	})
+	through := p.idle[0].memory
+	for i, e := range originals {
+		e.image.memory = run.Slice(block, 0, i, i+1)
+		queue(run, func(q experts.Queue) (err error) {
+			if e.image.layout, err = c.backend.Store(q, e.weights, through, c.staging); err != nil {
+				return err
+			}
+			return q.Copy(e.image.memory, through)
+		})
+	}
+	return len(images) * p.bytes
+}
+
+// identity is equal for experts that are views of the same memory.
+type identity [3]struct {
+	views [3]view
+	bias  *float32
+	block [2]int
+}
+
+type view struct {
+	start              *byte
+	typ                experts.Type
+	rows, cols, stride int
+}
+
+func identityOf(e experts.Expert) (key identity) {
+	for i, m := range [...]experts.Matrix{e.Gate, e.Up, e.Down} {
+		for j, b := range [...]experts.Buffer{m.Weights, m.Scales, m.Offsets} {
+			if data, _ := b.Bytes(); len(data) > 0 { // absent buffers have none
+				key[i].views[j] = view{&data[0], b.Type(), b.Dim(0), b.Dim(1), b.Stride(0)}
+			}
+		}
+		if key[i].block = m.Block; len(m.Bias) > 0 {
+			key[i].bias = &m.Bias[0]
+		}
+	}
+	return key
+}
+
+// queue runs an operation of the back end as a step.
+func queue(run *steps.Call, operation func(experts.Queue) error) {
+	run.Do(func() error { return run.Stream.Do(operation) })
+}
