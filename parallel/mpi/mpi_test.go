@@ -1,0 +1,109 @@
+package mpi
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/experts/reference"
+	"github.com/moe/moe/internal/mpitest"
+	"github.com/moe/moe/parallel"
+	"github.com/moe/moe/parallel/internal/ranktest"
+)
+
+var role = flag.String("role", "", "act as a rank")
+
+func TestMain(m *testing.M) {
+	if flag.Parse(); *role == "" {
+		os.Exit(m.Run())
+	}
+	if err := act(context.Background()); err != nil {
+		fmt.Println(err)
+		os.Exit(1)
+	}
+}
+
+func act(ctx context.Context) error {
+	switch *role {
+	case "absent":
+		time.Sleep(time.Hour)
+	case "impatient":
+		var cancel func()
+		ctx, cancel = context.WithTimeout(ctx, time.Second)
+		defer cancel()
+	}
+	world, err := Open(ctx)
+	if err != nil {
+		return err
+	}
+	dev := reference.Open()
+	switch *role {
+	case "batches":
+		pieceBytes = 10_000
+		return errors.Join(ranktest.Batches(ctx, dev, world), world.Close(ctx))
+	case "misuse":
+		misuse(ctx, world, ranktest.Must(dev.NewStream()))
+		return nil
+	}
+	err = errors.Join(ranktest.Survive(ctx, dev, world, time.Second, *role == "stall"), world.Close(ctx))
+	if *role == "stall" {
+		return errors.Join(err, errors.New("failing, so that mpirun ends the stalled rank"))
+	}
+	return err
+}
+
+func misuse(ctx context.Context, world *World, s *experts.Stream) {
+	square := ranktest.Must(experts.Wrap(make([]int32, 4), 2, 2))
+	for _, m := range []parallel.Message{{Peer: 1, Data: square}, {}, {Data: ranktest.Must(square.Slice(1, 0, 1))}} {
+		fmt.Println(world.Exchange(ctx, s, []parallel.Message{m}, nil))
+	}
+	fmt.Println(Open(ctx))
+	fmt.Println(world.Close(ctx), world.Close(ctx))
+	fmt.Println(world.Exchange(ctx, s, nil, nil))
+}
+
+func TestRanksMatchOneProcess(t *testing.T) {
+	for _, ranks := range []string{"1", "3"} {
+		out, notes, err := mpitest.Run(t, "-n", ranks, os.Args[0], "-role", "batches")
+		require.NoError(t, err, "%s%s", out, notes)
+	}
+}
+
+func TestAKilledRankGivesTheOthersAnError(t *testing.T) {
+	out, notes, _ := mpitest.Run(t, "--enable-recovery", "-n", "3", os.Args[0], "-role", "kill") // or mpirun would end them first
+	assert.Equal(t, 2, strings.Count(out, "survives"), "%s%s", out, notes)
+	assert.Contains(t, out, "exchanging results: waiting for rank 2")
+}
+
+func TestAStalledRankGivesTheOtherAnError(t *testing.T) {
+	out, notes, err := mpitest.Run(t, "-n", "2", os.Args[0], "-role", "stall")
+	assert.Error(t, err)
+	assert.Regexp(t, "rank 0 survives.*exchanging results: waiting for rank 1: no answer within 1s", out, notes)
+}
+
+func TestOpenGivesUpOnARankThatNeverStartsMPI(t *testing.T) {
+	out, notes, err := mpitest.Run(t, "-n", "1", os.Args[0], "-role", "impatient", ":", "-n", "1", os.Args[0], "-role", "absent")
+	assert.Error(t, err)
+	assert.Contains(t, out, "starting MPI: context deadline exceeded", notes)
+}
+
+func TestMisuseIsRefused(t *testing.T) {
+	out, notes, err := mpitest.Run(t, "-n", "1", os.Args[0], "-role", "misuse")
+	require.NoError(t, err, notes)
+	assert.Equal(t, `a message names rank 1, but there are 1 ranks
+the message for rank 0 is no buffer, want a dense buffer that is not empty
+the message for rank 0 is i32[2 1], want a dense buffer that is not empty
+<nil> this process has initialised MPI before
+<nil> <nil>
+MPI is closed
+`, out)
+}

@@ -1,0 +1,192 @@
+// Package nccl is a [parallel.Transport] over NVIDIA's NCCL, between GPUs. Rows never leave device memory on our side.
+//
+// It loads libnccl.so.2 at run time, so nothing is needed to build it. NCCL's own environment variables apply.
+package nccl
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"slices"
+	"time"
+
+	"github.com/moe/moe/cuda"
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/parallel"
+	"github.com/moe/moe/parallel/internal/native"
+)
+
+// abortGrace is how long a failed call waits for NCCL to release the communicator.
+const abortGrace = 5 * time.Second
+
+// ID names a communicator. One rank makes it, and hands it to the others by any means, such as MPI.
+type ID [128]byte
+
+// NewID returns a new ID. Its process listens for the ranks until all have called [Open].
+func NewID() (id ID, err error) {
+	if err := load(); err != nil {
+		return id, err
+	}
+	err = check(lib.uniqueID(&id))
+	return id, err
+}
+
+// Communicator is one rank of an NCCL communicator. It serves one goroutine at a time.
+type Communicator struct {
+	device      *experts.Device
+	context     uintptr // CUcontext
+	comm        uintptr // 0 once released
+	rank, ranks int
+	err         error // why it is closed or broken
+}
+
+// Open joins a communicator, and waits for the other ranks until the context ends. Each rank needs a CUDA device of
+// its own, in the GPU's primary context, as [cuda.Open] gives by default. Close the communicator before the device.
+func Open(ctx context.Context, dev *experts.Device, id ID, rank, ranks int) (*Communicator, error) {
+	switch {
+	case rank < 0 || rank >= ranks || ranks != int(int32(ranks)):
+		return nil, fmt.Errorf("there is no rank %d of %d", rank, ranks)
+	case dev.Kind() != "cuda":
+		return nil, fmt.Errorf("NCCL needs a cuda device, not %v", dev)
+	}
+	if err := load(); err != nil {
+		return nil, err
+	}
+	c := &Communicator{device: dev, rank: rank, ranks: ranks}
+	if err := c.findContext(); err != nil {
+		return nil, err
+	}
+	if err := c.guarded(func() error {
+		var comm uintptr
+		result := lib.initRank(&comm, int32(ranks), uniqueID{bytes: id}, int32(rank), nonblocking())
+		c.comm = comm
+		return c.settle(ctx, result)
+	}); err != nil {
+		return nil, fmt.Errorf("starting NCCL: %w", err)
+	}
+	return c, nil
+}
+
+func (c *Communicator) findContext() error {
+	s, err := c.device.NewStream()
+	if err != nil {
+		return err
+	}
+	stream, err := cuda.Handle(s)
+	if err == nil {
+		err = checkCUDA("cuStreamGetCtx", lib.streamContext(uintptr(stream), &c.context))
+	}
+	return errors.Join(err, s.Close())
+}
+
+// Rank returns this rank's number, and how many there are.
+func (c *Communicator) Rank() (rank, ranks int) { return c.rank, c.ranks }
+
+// Exchange does what [parallel.Transport] describes. A failure aborts the communicator, which ends its kernels.
+func (c *Communicator) Exchange(ctx context.Context, s *experts.Stream, sends, receives []parallel.Message) error {
+	all := slices.Concat(sends, receives)
+	stream, err := cuda.Handle(s)
+	if err := cmp.Or(c.err, err, native.Check(c.ranks, all)); err != nil || len(all) == 0 {
+		return err
+	}
+	addresses := make([]uintptr, len(all))
+	for i, m := range all {
+		if s.Device() != c.device || !c.device.Reaches(m.Data) {
+			return fmt.Errorf("the stream and %v must be on the communicator's device", m.Data)
+		}
+		address, err := cuda.Address(m.Data)
+		if addresses[i] = uintptr(address); err != nil {
+			return err
+		}
+	}
+	return c.guarded(func() error {
+		if err := check(lib.groupStart()); err != nil {
+			return err
+		}
+		var err error
+		for i := 0; i < len(all) && err == nil; i++ {
+			transfer := lib.recv
+			if i < len(sends) {
+				transfer = lib.send
+			}
+			err = check(transfer(addresses[i], uintptr(native.Size(all[i])), byteType, int32(all[i].Peer), c.comm, uintptr(stream)))
+		}
+		if result := lib.groupEnd(); err == nil {
+			err = c.settle(ctx, result) // only then are the kernels on the stream
+		}
+		if err != nil {
+			return err
+		}
+		return native.Poll(ctx, func() (bool, error) {
+			result := lib.streamQuery(uintptr(stream))
+			if _, err := c.ready(); err != nil || result == cudaNotReady {
+				return false, err
+			}
+			return true, checkCUDA("cuStreamQuery", result)
+		})
+	})
+}
+
+// settle waits until a call that returned the result has taken effect.
+func (c *Communicator) settle(ctx context.Context, result int32) error {
+	if err := check(result); err != nil {
+		return err
+	}
+	return native.Poll(ctx, c.ready)
+}
+
+func (c *Communicator) ready() (bool, error) {
+	var state int32
+	if err := check(lib.asyncError(c.comm, &state)); err != nil {
+		return false, err
+	}
+	return state == 0, check(state)
+}
+
+// current runs f on one thread with the device's context current. NCCL finds its GPU that way, and keeps a group of calls by thread.
+func (c *Communicator) current(f func() error) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := checkCUDA("cuCtxPushCurrent", lib.pushContext(c.context)); err != nil {
+		return err
+	}
+	var popped uintptr
+	return cmp.Or(f(), checkCUDA("cuCtxPopCurrent", lib.popContext(&popped)))
+}
+
+// guarded is current, and aborts the communicator if f fails.
+func (c *Communicator) guarded(f func() error) error {
+	if c.err = c.current(f); c.err == nil || c.comm == 0 {
+		return c.err
+	}
+	comm, aborted := c.comm, make(chan error, 1)
+	c.comm = 0
+	go func() { aborted <- c.current(func() error { return check(lib.abort(comm)) }) }()
+	select {
+	case err := <-aborted:
+		return errors.Join(c.err, err)
+	case <-time.After(abortGrace): // it stops the kernels first, and may then hang on a peer
+		return c.err
+	}
+}
+
+// Close releases the communicator, which waits for the other ranks until the context ends.
+func (c *Communicator) Close(ctx context.Context) error {
+	if c == nil || c.comm == 0 {
+		return nil
+	}
+	err := c.guarded(func() error {
+		if err := c.settle(ctx, lib.finalize(c.comm)); err != nil {
+			return err
+		}
+		comm := c.comm
+		c.comm = 0
+		return check(lib.destroy(comm))
+	})
+	if c.err = fmt.Errorf("the communicator is %w", experts.ErrClosed); err != nil {
+		return fmt.Errorf("finalising NCCL: %w", err)
+	}
+	return nil
+}
