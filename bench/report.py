@@ -78,7 +78,7 @@ def measure(args: argparse.Namespace, path: Path) -> bool:
 
 
 def micros(value: float | None) -> str:
-    return "" if value is None else f"{value:.{1 if value < 99.95 else 0}f}"
+    return "" if value is None else f"{value:.{1 if abs(value) < 99.95 else 0}f}"
 
 
 def table(title: str, heading: list[str], rows: list[list[str]], words: int = 1) -> str:

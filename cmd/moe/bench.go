@@ -149,6 +149,9 @@ func (cmd *benchCommand) Run(ctx context.Context, c console) (err error) {
 			return loadErr
 		}
 		defer closing(&err, model)
+		if cmd.NoShared && model.spec.Shared == nil {
+			return fmt.Errorf("--no-shared: layer %d has no shared expert", model.index)
+		}
 		subjects = append(subjects, func() (bench.Subject, error) { return bench.Layer(model.Family(), model.spec) })
 	}
 	device, err := cmd.open(c)

@@ -81,6 +81,7 @@ func TestBenchComparesVariants(t *testing.T) {
 			run(ernieVL, "--layer", "1", "--versus", "--no-shared", "--csv", "--floor", "--ceilings", "0.001,1"))
 		assert.Regexp(t, `µs +floor µs +host µs +allocs +scratch MiB +GB/s`, run("--shape", "64x32x8x2", "--floor", "--overhead"))
 	})
+	refuse(t, statusFailure, "has no shared expert", "bench", fixture("olmoe"), "--no-shared")
 	for cause, args := range map[string][]string{
 		"--skew must":       {"--skew", "NaN"},
 		"--ceilings takes":  {"--ceilings", "3,0"},
