@@ -69,6 +69,11 @@ func Open(options Options) (*Device, error) {
 	if p.Major == 9 && p.Minor == 0 && !options.Portable {
 		b.target = kernels.Hopper
 	}
+	// Past 8.x the driver compiles the portable kernels' PTX, which must not be newer than it.
+	if v := p.DriverVersion; b.target == kernels.Portable && p.Major > 8 && v < 12090 {
+		return nil, errors.Join(fmt.Errorf("on %s an NVIDIA driver for CUDA 12.9 or later (release 575 or later) is needed, but this one is for CUDA %d.%d",
+			p.Name, v/1000, v%1000/10), gpu.Close())
+	}
 	return &Device{experts.NewDevice(b), b}, nil
 }
 

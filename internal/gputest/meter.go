@@ -4,6 +4,7 @@ import (
 	"errors"
 	"sync"
 	"testing"
+	"unsafe"
 
 	"github.com/moe/moe/cuda/driver"
 )
@@ -22,7 +23,7 @@ func NewMeter(t testing.TB) *Meter {
 	return &Meter{Driver: Driver(t), held: map[any]int{}, ration: -1}
 }
 
-// Held returns the bytes that are allocated, plus one for each stream, event, module and open GPU.
+// Held returns the bytes that are allocated or pinned, plus one for each stream, event, module and open GPU.
 func (m *Meter) Held() (total int) {
 	m.lock.Lock()
 	defer m.lock.Unlock()
@@ -89,3 +90,18 @@ func (g metered) UnloadModule(m driver.Module) error  { return g.GPU.UnloadModul
 func (g metered) DestroyStream(s driver.Stream) error { return g.GPU.DestroyStream(give(g.meter, s)) }
 func (g metered) DestroyEvent(e driver.Event) error   { return g.GPU.DestroyEvent(give(g.meter, e)) }
 func (g metered) Close() error                        { return give(g.meter, g.GPU).Close() }
+
+func (g metered) NewFence() (driver.Event, error) { return take(g.meter, 1, g.GPU.NewFence) }
+
+func (g metered) Pin(host []byte) (p driver.Pointer, err error) {
+	_, err = take(g.meter, len(host), func() (*byte, error) {
+		p, err = g.GPU.Pin(host)
+		return unsafe.SliceData(host), err
+	})
+	return p, err
+}
+
+func (g metered) Unpin(host []byte) error {
+	give(g.meter, unsafe.SliceData(host))
+	return g.GPU.Unpin(host)
+}
