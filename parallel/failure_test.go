@@ -15,7 +15,7 @@ import (
 	"github.com/moe/moe/experts/reference"
 	"github.com/moe/moe/mask"
 	"github.com/moe/moe/parallel"
-	. "github.com/moe/moe/parallel/internal/ranktest" //nolint:staticcheck // the tests' own vocabulary
+	. "github.com/moe/moe/parallel/internal/ranktest"
 )
 
 // forward runs tokens of a type through a layer on the host, and reports whether that wrote the output.

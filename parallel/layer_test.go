@@ -24,7 +24,7 @@ import (
 	"github.com/moe/moe/mask"
 	"github.com/moe/moe/models"
 	"github.com/moe/moe/parallel"
-	. "github.com/moe/moe/parallel/internal/ranktest" //nolint:staticcheck // the tests' own vocabulary
+	. "github.com/moe/moe/parallel/internal/ranktest"
 )
 
 var nan = float32(math.NaN())

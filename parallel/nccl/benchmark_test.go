@@ -12,7 +12,7 @@ import (
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/synthetic"
 	"github.com/moe/moe/parallel"
-	. "github.com/moe/moe/parallel/internal/ranktest" //nolint:staticcheck // the tests' own vocabulary
+	. "github.com/moe/moe/parallel/internal/ranktest"
 	"github.com/moe/moe/router"
 )
 
