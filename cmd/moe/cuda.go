@@ -10,10 +10,19 @@ func (d *device) openCUDA(f deviceFlags) error {
 	if err != nil {
 		return err
 	}
-	gpu, err := cuda.Open(cuda.Options{Driver: driver, Portable: f.Portable, Uploaded: d.uploaded})
+	gpu, err := cuda.Open(cuda.Options{Ordinal: f.ordinal, Driver: driver, Portable: f.Portable, Uploaded: d.uploaded})
 	if err != nil {
 		return err
 	}
 	d.Device, d.gpu = gpu.Device, &bench.GPU{GPU: gpu.GPU(), Handle: cuda.Handle, Address: cuda.Address}
+	d.cacheBytes = d.gpu.Properties().L2Bytes
 	return nil
+}
+
+func countCUDA() (int, error) {
+	driver, err := loadDriver()
+	if err != nil {
+		return 0, err
+	}
+	return driver.Count()
 }

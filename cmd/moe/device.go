@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 
 	"github.com/schollz/progressbar/v3"
@@ -15,40 +16,63 @@ import (
 	"github.com/moe/moe/internal/describe"
 )
 
+// deviceKind is a back end, as --device names it.
+type deviceKind struct {
+	name  string
+	open  func(*device, deviceFlags) error
+	count func() (int, error) // of its GPUs; nil on the host
+}
+
+// deviceKinds is the list of devices.
+var deviceKinds = []deviceKind{
+	{"cuda", (*device).openCUDA, countCUDA},
+	{"cpu", (*device).openCPU, nil},
+	{"reference", (*device).openReference, nil},
+}
+
+func kindNames() (names []string) {
+	for _, kind := range deviceKinds {
+		names = append(names, kind.name)
+	}
+	return names
+}
+
+func kindNamed(name string) deviceKind { return deviceKinds[slices.Index(kindNames(), name)] }
+
 // deviceFlags chooses where the work runs.
 type deviceFlags struct {
-	Device   string `default:"${device=auto}" enum:"auto,cuda,cpu,reference" group:"Device" help:"Where to run: ${enum}."`
-	Threads  uint16 `group:"Device" help:"Threads of the cpu device (default: all cores)." placeholder:"N"`
-	Portable bool   `group:"Device" help:"On cuda, use the kernels for sm_80 and later even on Hopper."`
+	Device   string  `default:"${device=auto}" enum:"auto,${devices}" group:"Device" help:"Where to run: ${enum}."`
+	GPU      *uint16 `group:"Device" help:"Which GPU of cuda or webgpu, as moe devices numbers them (default: 0)." placeholder:"N"`
+	Threads  uint16  `group:"Device" help:"Threads of the cpu device (default: all cores)." placeholder:"N"`
+	Portable bool    `group:"Device" help:"On cuda, use the kernels for sm_80 and later even on Hopper."`
+
+	ordinal int // of the GPU, unless the flag is given
 }
 
 // device is an open device.
 type device struct {
 	*experts.Device
-	gpu *bench.GPU // nil on the host
-	bar atomic.Pointer[progressbar.ProgressBar]
+	gpu        *bench.GPU // nil but on cuda
+	cacheBytes int        // of a GPU's last-level cache; 0 where the CPU does the work
+	bar        atomic.Pointer[progressbar.ProgressBar]
 }
 
 func (f deviceFlags) open(c console) (d *device, err error) {
-	if f.Portable && f.Device != "auto" && f.Device != "cuda" {
+	auto := f.Device == "auto"
+	if f.Portable && !auto && f.Device != "cuda" {
 		return nil, usageError{errors.New("--portable is for --device cuda")}
 	}
+	if f.GPU != nil {
+		if auto || kindNamed(f.Device).count == nil {
+			return nil, usageError{errors.New("--gpu is for --device cuda or webgpu")}
+		}
+		f.ordinal = int(*f.GPU)
+	}
 	d = &device{}
-	switch f.Device {
-	case "reference":
-		d.Device = reference.Open()
-	case "cpu":
-		err = d.openCPU(f)
-	case "cuda":
-		err = d.openCUDA(f)
-	default:
-		why := "a GPU is usable"
-		if err = d.openCUDA(f); err != nil {
-			why, err = "no GPU is usable: "+err.Error(), d.openCPU(f)
-		}
-		if err == nil {
-			c.note("moe: using %v, as %s", d.Device, printable(why))
-		}
+	if auto {
+		err = d.openBest(c, f)
+	} else {
+		err = kindNamed(f.Device).open(d, f)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("--device %s: %w", f.Device, err)
@@ -56,9 +80,26 @@ func (f deviceFlags) open(c console) (d *device, err error) {
 	return d, nil
 }
 
+// openBest never takes webgpu, which runs only some types of weights.
+func (d *device) openBest(c console, f deviceFlags) (err error) {
+	why := "a GPU is usable"
+	if err = d.openCUDA(f); err != nil {
+		why, err = "no GPU is usable: "+err.Error(), d.openCPU(f)
+	}
+	if err == nil {
+		c.note("moe: using %v, as %s", d.Device, printable(why))
+	}
+	return err
+}
+
 func (d *device) openCPU(f deviceFlags) (err error) {
 	d.Device, err = cpu.Open(cpu.Options{Threads: int(f.Threads)})
 	return err
+}
+
+func (d *device) openReference(deviceFlags) error {
+	d.Device = reference.Open()
+	return nil
 }
 
 // placed is a layer on a device of its own.

@@ -30,6 +30,7 @@ type commands struct {
 	Inspect inspectCommand `cmd:"" help:"Describe a checkpoint's MoE layers."`
 	Check   checkCommand   `cmd:"" help:"Compare a port's ids, weights and output with ours." set:"device=reference"`
 	Stats   statsCommand   `cmd:"" help:"Measure how routing spreads over the experts."`
+	Devices devicesCommand `cmd:"" help:"List this machine's devices, and why any is unavailable."`
 }
 
 // Help is the long help of the whole command.
@@ -59,7 +60,7 @@ func execute(ctx context.Context, args []string, c console) int {
 		kong.Writers(c.out, c.err),
 		kong.Exit(func(int) { helped = true }),
 		kong.WithHyphenPrefixedParameters(true),
-		kong.Vars{"shapes": bench.ShapeNames()},
+		kong.Vars{"shapes": bench.ShapeNames(), "devices": strings.Join(kindNames(), ",")},
 		kong.BindTo(ctx, (*context.Context)(nil)),
 		kong.Bind(c),
 	)

@@ -1,0 +1,67 @@
+package main
+
+import "errors"
+
+type devicesCommand struct{ reportFlags }
+
+func (*devicesCommand) Help() string {
+	return `Opens each device, and says why if it cannot. --device takes the first of a kind, and --gpu another.
+
+Example:
+
+  moe devices`
+}
+
+// devicesReport has at least one entry for each kind.
+type devicesReport []deviceEntry
+
+type deviceEntry struct {
+	Kind        string `json:"kind"`
+	GPU         int    `json:"gpu"`
+	Hardware    string `json:"hardware,omitempty"`
+	Unavailable string `json:"unavailable,omitempty"`
+}
+
+func (cmd *devicesCommand) Run(c console) error {
+	var r devicesReport
+	for _, kind := range deviceKinds {
+		count, err := 1, error(nil)
+		if kind.count != nil {
+			count, err = kind.count()
+		}
+		if err != nil {
+			r = append(r, deviceEntry{Kind: kind.name, Unavailable: err.Error()})
+			continue
+		}
+		for ordinal := range max(count, 1) {
+			r = append(r, kind.try(ordinal))
+		}
+	}
+	return cmd.print(c, r)
+}
+
+func (k deviceKind) try(ordinal int) deviceEntry {
+	entry, d := deviceEntry{Kind: k.name, GPU: ordinal}, &device{}
+	err := k.open(d, deviceFlags{ordinal: ordinal})
+	if err == nil {
+		_, entry.Hardware = d.Backend().Name()
+	}
+	if err := errors.Join(err, d.Close()); err != nil {
+		entry.Unavailable = err.Error()
+	}
+	return entry
+}
+
+func (r devicesReport) layout(p *page) {
+	p.row("device", "gpu", "hardware")
+	for _, entry := range r {
+		switch {
+		case entry.Unavailable != "":
+			p.row(entry.Kind, "", "unavailable: "+entry.Unavailable)
+		case kindNamed(entry.Kind).count == nil:
+			p.row(entry.Kind, "", entry.Hardware)
+		default:
+			p.row(entry.Kind, entry.GPU, entry.Hardware)
+		}
+	}
+}
