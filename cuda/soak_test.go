@@ -27,25 +27,25 @@ func subject(t testing.TB) conformance.Subject {
 }
 
 func TestSoak(t *testing.T) {
-	s, gpu := subject(t), open(t, Options{}).GPU()
-	free := func() int {
-		bytes, _, err := gpu.MemoryInfo()
-		require.NoError(t, err)
-		return bytes
-	}
-	t.Run("Composed", func(t *testing.T) {
-		t.Setenv("MOE_SOAK", "") // it allocates in every call, which is slow
-		s := s
-		s.Load = func(d *experts.Device, spec experts.Spec) (conformance.Layer, error) { return moe.Compose(d, spec) }
-		conformance.Soak(t, s)
-	})
-	before := free()
-	t.Run("Fused", func(t *testing.T) { conformance.Soak(t, s) })
-	require.Zero(t, s.Held())
-	if conformance.LongSoak() { // other processes would show in the driver's count
+	fused, gpu, long := subject(t), open(t, Options{}).GPU(), conformance.LongSoak()
+	composed := fused
+	composed.Load = func(d *experts.Device, spec experts.Spec) (conformance.Layer, error) { return moe.Compose(d, spec) }
+	t.Setenv("MOE_SOAK", "")
+	t.Run("Composed", func(t *testing.T) { conformance.Soak(t, composed) })
+	t.Run("Fused", func(t *testing.T) { conformance.Soak(t, fused) })
+	if long { // only now that the context is warm, and no other process runs, does the driver's own count tell
+		t.Setenv("MOE_SOAK", "1")
+		free := func() int {
+			bytes, _, err := gpu.MemoryInfo()
+			require.NoError(t, err)
+			return bytes
+		}
+		before := free()
+		t.Run("Long", func(t *testing.T) { conformance.Soak(t, fused) })
 		t.Logf("the GPU had %d bytes free, and has %d", before, free())
 		require.GreaterOrEqual(t, free(), before-4<<20)
 	}
+	require.Zero(t, fused.Held())
 }
 
 func TestAFullGPUGivesErrorsUntilThereIsRoom(t *testing.T) {
