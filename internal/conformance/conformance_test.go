@@ -13,12 +13,13 @@ import (
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/experts/cpu"
+	"github.com/moe/moe/experts/reference"
 	"github.com/moe/moe/internal/conformance"
 )
 
 var (
 	fault = flag.String("fault", "", "run the suite on a distant device with this fault, or with none")
-	large = flag.Bool("large", false, "with -fault, add the large cases")
+	large = flag.Bool("large", false, "run the cases of many gigabytes on the host devices, or with -fault on the distant one")
 )
 
 // TestDistant is the process that the other tests start, since a failed suite fails whatever test ran it.
@@ -38,6 +39,18 @@ func TestDistant(t *testing.T) {
 		}
 	}
 	require.NoError(t, dev.Close())
+}
+
+func TestLargeCasesOnTheHost(t *testing.T) {
+	if !*large {
+		t.Skip("it needs -large, and 40 GB")
+	}
+	for _, dev := range []*experts.Device{must(onCPU.Open()), reference.Open()} {
+		t.Run(dev.Kind(), func(t *testing.T) {
+			conformance.Run(t, dev, conformance.Options{Large: true, Groups: []string{"MulMatID", "Layer"}})
+		})
+		require.NoError(t, dev.Close())
+	}
 }
 
 func runSuite(t *testing.T, fault, cases string) (string, error) {
