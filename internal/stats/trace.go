@@ -40,23 +40,31 @@ func hasExtension(path, extension string) bool {
 // ReadTrace counts the rows of a CSV file, gzipped if its name ends in .gz, that has one row for each slot and
 // the columns layer and expert. Lines that start with # are comments, and one above the header may declare n_expert=N.
 // Unless phase is [AnyPhase], only the rows with that value in the column phase count.
-func ReadTrace(ctx context.Context, path string, phase int) (_ *Counts, err error) {
+func ReadTrace(ctx context.Context, path string, phase int) (*Counts, error) {
+	t := trace{phase: phase}
+	if err := t.readFile(ctx, path); err != nil {
+		return nil, err
+	}
+	return &t.Counts, nil
+}
+
+func (t *trace) readFile(ctx context.Context, path string) (err error) {
 	file, err := os.Open(path)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer func() { err = errors.Join(err, file.Close()) }()
 	var text io.Reader = file
 	if hasExtension(path, ".gz") {
 		if text, err = gzip.NewReader(file); err != nil {
-			return nil, fmt.Errorf("%s does not start as a gzip file does: %w", path, err)
+			return fmt.Errorf("%s does not start as a gzip file does: %w", path, err)
 		}
 	}
-	t := trace{phase: phase, source: transform.NewReader(text, unicode.BOMOverride(transform.Nop))}
+	t.source = transform.NewReader(text, unicode.BOMOverride(transform.Nop))
 	if err := t.read(ctx); err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
+		return fmt.Errorf("%s: %w", path, err)
 	}
-	return &t.Counts, nil
+	return nil
 }
 
 type trace struct {
@@ -66,6 +74,8 @@ type trace struct {
 	phase   int
 	header  []string
 	columns []int // of layer, expert and, if it matters, phase
+	// counted, if set, is called with each row that counts.
+	counted func(row []string, layer, id int) error
 }
 
 // Read fails in the middle of a row that is too long, before anything holds all of it.
@@ -172,12 +182,23 @@ func (t *trace) readSlot(row []string) error {
 	values := [3]int{2: AnyPhase}
 	for i, column := range t.columns {
 		var err error
-		if values[i], err = strconv.Atoi(strings.TrimSpace(row[column])); err != nil {
-			return fmt.Errorf("%s is %.40q, want a whole number", t.header[column], row[column])
+		if values[i], err = t.number(row, column); err != nil {
+			return err
 		}
 	}
 	if values[2] != t.phase {
 		return nil
 	}
-	return t.Add(values[0], values[1])
+	if err := t.Add(values[0], values[1]); err != nil || t.counted == nil {
+		return err
+	}
+	return t.counted(row, values[0], values[1])
+}
+
+func (t *trace) number(row []string, column int) (int, error) {
+	n, err := strconv.Atoi(strings.TrimSpace(row[column]))
+	if err != nil {
+		return 0, fmt.Errorf("%s is %.40q, want a whole number", t.header[column], row[column])
+	}
+	return n, nil
 }

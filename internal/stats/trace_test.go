@@ -34,6 +34,9 @@ func FuzzTrace(f *testing.F) {
 		if decodeOnly {
 			phase = 1
 		}
+		if _, err := stats.ReadCalls(t.Context(), path); err != nil {
+			require.ErrorContains(t, err, path)
+		}
 		counts, err := stats.ReadTrace(t.Context(), path, phase)
 		if err != nil {
 			require.ErrorContains(t, err, path)
