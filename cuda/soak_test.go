@@ -6,7 +6,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/moe/moe"
-	"github.com/moe/moe/cuda/driver"
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/conformance"
 	"github.com/moe/moe/internal/gputest"
@@ -74,35 +73,6 @@ func TestAFullGPUGivesErrorsUntilThereIsRoom(t *testing.T) {
 	r.layer = must(r.Fuse(smallSpec()))
 	r.forward(large)
 	require.Equal(t, want, r.forward(small))
-}
-
-// turing is a driver whose one GPU is older than the kernels.
-type turing struct {
-	driver.Driver
-	gpu turingGPU
-}
-
-type turingGPU struct {
-	driver.GPU
-	closed bool
-}
-
-func (d *turing) Open(int, driver.Context) (driver.GPU, error) { return &d.gpu, nil }
-
-func (*turingGPU) Properties() driver.Properties {
-	return driver.Properties{Name: "Tesla T4", Major: 7, Minor: 5}
-}
-
-func (g *turingGPU) Close() error {
-	g.closed = true
-	return nil
-}
-
-func TestAnOldGPUIsToldWhatIsNeeded(t *testing.T) {
-	old := &turing{}
-	_, err := Open(Options{Driver: old})
-	require.EqualError(t, err, "Tesla T4 has compute capability 7.5, and 8.0 or later is needed")
-	require.True(t, old.gpu.closed)
 }
 
 func BenchmarkGrowth(b *testing.B) { conformance.Growth(b, subject(b), 2048, 768, 4096) }

@@ -6,14 +6,22 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/moe/moe/internal/bench"
+	"github.com/moe/moe/experts"
 )
 
+// somewhere is a back end that says only where it computes.
+type somewhere struct {
+	experts.Backend
+	host bool
+}
+
+func (p somewhere) Host() bool { return p.host }
+
 func TestOnlyLongLoadsOnATerminalShowProgress(t *testing.T) {
-	for _, gpu := range []*bench.GPU{nil, {}} {
+	for _, host := range []bool{true, false} {
 		shown := func(terminal bool, bytes int) string {
 			var text strings.Builder
-			d := device{gpu: gpu}
+			d := device{Device: experts.NewDevice(somewhere{host: host})}
 			done := d.loading(console{err: &text, terminal: terminal}, bytes)
 			d.uploaded(bytes / 2)
 			done()

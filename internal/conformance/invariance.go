@@ -24,7 +24,7 @@ func batchInvariance(r *rig) {
 		r.family(t.String(), func(r *rig) {
 			hidden, down := fitted(t, 128), t
 			if t.Block() > 32 { // narrow experts keep host devices quick
-				down = experts.Q5_0
+				down = experts.Q4_0
 			}
 			r.invariant(model{
 				hidden: hidden, pools: r.unequalPools(6, 4, 3, hidden),
