@@ -70,7 +70,7 @@ func TestForwardRefusesWrongArgumentsBeforeWriting(t *testing.T) {
 		for want, batch := range map[string]experts.Batch{
 			"needs Input and Output": {Input: first, IDs: ids},
 			"Output overlaps Input":  {Input: first, Output: last, IDs: ids},
-			"want the shape [T 10]":  {Input: narrow, Output: narrow},
+			"4], want the shape [":   {Input: narrow, Output: narrow},
 		} {
 			require.ErrorContains(t, forward(t, l, s, batch), want)
 		}

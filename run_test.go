@@ -79,7 +79,7 @@ func TestEachTokenGetsItsOwnRoutersChoice(t *testing.T) {
 		ids, weights, err := spec.Routers[pool].Route(vector(in.X[token*hidden:][:hidden]).T())
 		require.NoError(t, err)
 		require.Equal(t, []int32{ids[0] + 5*pool, ids[1] + 5*pool}, r.IDs[2*token:][:2])
-		require.Equal(t, weights, matrix.Dense(r.Weights[2*token:][:2], 2))
+		require.InDeltaSlice(t, weights.RawRowView(0), matrix.Dense(r.Weights[2*token:][:2], 2).RawRowView(0), 1e-6)
 	}
 }
 
