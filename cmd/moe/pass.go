@@ -33,6 +33,7 @@ type passFlags struct {
 	// Only run sets these.
 	quantizer  experts.Type
 	arithmetic arithmeticFlags
+	rank       *rank // nil without --parallel
 }
 
 // pass is a finished run of a layer.
@@ -45,6 +46,7 @@ type pass struct {
 	device string
 	took   time.Duration
 	cost   *quantization // nil without --quantize
+	ranks  []rankUse     // nil without --parallel
 }
 
 func (f *passFlags) validate() error {
@@ -97,6 +99,10 @@ func (f *passFlags) run(ctx context.Context, c console, path string, tokens int)
 		return nil, err
 	}
 	defer closing(&err, device)
+	p.device, p.types = device.String(), in.Types
+	if f.rank != nil {
+		return p, f.rank.run(ctx, c, device, spec, in, p)
+	}
 	if f.quantizer != 0 {
 		if spec, p.cost, err = quantize(ctx, c, device, spec, f.quantizer, in); err != nil {
 			return nil, err
@@ -111,7 +117,7 @@ func (f *passFlags) run(ctx context.Context, c console, path string, tokens int)
 	defer c.busy("running", p.layer.Bytes)() // the host reads mapped weights only now
 	start := time.Now()
 	p.Result, err = layer.Run(ctx, in)
-	p.took, p.device, p.types = time.Since(start), layer.Device().String(), in.Types
+	p.took = time.Since(start)
 	if err == nil && p.cost != nil {
 		p.cost.compare(p.Y, spec.Hidden)
 	}

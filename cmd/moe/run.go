@@ -18,6 +18,7 @@ type runCommand struct {
 	Quantize string `help:"Quantize the float experts to q8_0, q4_0, q4_K, mxfp4 or f8_e4m3, and report the error that costs." placeholder:"TYPE"`
 	arithmeticFlags
 	passFlags
+	parallelFlags
 	reportFlags
 }
 
@@ -29,7 +30,8 @@ Examples:
   moe run testdata/models/ernie4_5_vl_moe
   moe run MODEL --layer 3 --input in.safetensors --output out.safetensors
   moe run MODEL --quantize q4_K
-  moe run MODEL --top-k 4 --min-share 0.3 --min-slots 2 --ban 0,7`
+  moe run MODEL --top-k 4 --min-share 0.3 --min-slots 2 --ban 0,7
+  mpirun -n 4 moe run MODEL --parallel mpi --output out.safetensors`
 }
 
 func (cmd *runCommand) Validate() (err error) {
@@ -39,12 +41,16 @@ func (cmd *runCommand) Validate() (err error) {
 			return err
 		}
 	}
-	return cmp.Or(cmd.validate(), sparing(cmd.Output, cmd.Input), sparingCheckpoint(cmd.Output, cmd.Model))
+	return cmp.Or(cmd.validate(), cmd.validateParallel(), sparing(cmd.Output, cmd.Input, cmd.Balance), sparingCheckpoint(cmd.Output, cmd.Model))
 }
 
 func (cmd *runCommand) Run(ctx context.Context, c console) error {
-	p, err := cmd.run(ctx, c, cmd.Model, runTokens)
-	if err != nil {
+	run := cmd.run
+	if cmd.Parallel != "" {
+		run = cmd.runAsRank
+	}
+	p, err := run(ctx, c, cmd.Model, runTokens)
+	if err != nil || p == nil {
 		return err
 	}
 	if cmd.Output != "" {
@@ -66,6 +72,7 @@ type runReport struct {
 	Skipped      int           `json:"skipped_slots"`
 	Unfilled     int           `json:"unfilled_tokens"`
 	Quantization *quantization `json:"quantization,omitempty"`
+	Ranks        []rankUse     `json:"ranks,omitempty"`
 	timing
 	summary describe.Layer
 }
@@ -93,7 +100,7 @@ func (t timing) layout(p *page) {
 func newRunReport(p *pass) runReport {
 	r := runReport{
 		Family: p.family, Layer: p.index, Tokens: p.Tokens, Slots: p.Slots, Skipped: p.Skipped, Unfilled: p.Unfilled,
-		timing: timing{p.device, p.Path, p.took.Seconds() * 1e3}, summary: p.layer, Quantization: p.cost,
+		timing: timing{p.device, p.Path, p.took.Seconds() * 1e3}, summary: p.layer, Quantization: p.cost, Ranks: p.ranks,
 	}
 	for _, kind := range p.types {
 		r.VisionTokens += int(min(kind, 1))
@@ -116,6 +123,7 @@ func (r runReport) layout(p *page) {
 		p.row(b.Name, idRange(b.Bank), width(r.summary, b.Bank), b.Slots, b.Masked)
 	}
 	p.row()
+	layoutRanks(p, r.Ranks)
 	p.row("skipped", fmt.Sprintf("%d of %d slots went to no bank", r.Skipped, r.Tokens*r.Slots))
 	if r.Unfilled > 0 {
 		p.row("unfilled", fmt.Sprintf("%d tokens found fewer experts than they have slots", r.Unfilled))
