@@ -78,8 +78,11 @@ func (cmd *runCommand) runAsRank(ctx context.Context, c console, path string, to
 	if r.index > 0 {
 		c = console{out: io.Discard, err: io.Discard}
 	}
-	if cmd.rank, cmd.ordinal = r, localGPU(); cmd.Parallel == "nccl" {
+	if cmd.rank = r; cmd.Parallel == "nccl" {
 		cmd.Device = "cuda"
+	}
+	if cmd.Device == "cuda" || cmd.Device == "auto" {
+		cmd.ordinal = localGPU()
 	}
 	if p, err = cmd.run(ctx, c, path, tokens); err != nil {
 		return nil, err
@@ -90,13 +93,9 @@ func (cmd *runCommand) runAsRank(ctx context.Context, c console, path string, to
 	return p, nil
 }
 
-// localGPU gives the ranks of one machine its GPUs in turn. Opening the device reports what is wrong with the driver.
+// localGPU gives the ranks of one machine its CUDA GPUs in turn.
 func localGPU() int {
-	driver, err := loadDriver()
-	if err != nil {
-		return 0
-	}
-	count, _ := driver.Count()
+	count, _ := countCUDA() // opening the device reports what is wrong with the driver
 	turn, _ := strconv.Atoi(os.Getenv("OMPI_COMM_WORLD_LOCAL_RANK"))
 	return turn % max(count, 1)
 }
