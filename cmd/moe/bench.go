@@ -17,6 +17,8 @@ import (
 // leastHostCache stands in for the last-level cache of a CPU that reports less, or none.
 const leastHostCache = 16 << 20
 
+func hostCacheBytes() int { return max(cpuid.CPU.Cache.L3, leastHostCache) }
+
 type benchCommand struct {
 	Model string `arg:"" help:"A checkpoint whose own layer to time, instead of --shape." optional:""`
 	layerFlags
@@ -35,6 +37,7 @@ type benchCommand struct {
 	Shared   uint16    `help:"Give each --shape a shared expert of this width." placeholder:"WIDTH"`
 	NoShared bool      `help:"Leave out the shared expert."`
 	Versus   bool      `help:"Time the plain layer, and then each of --skew, --batch-invariant and --no-shared on its own."`
+	benchOffloadFlags
 	arithmeticFlags
 	reportFlags
 	deviceFlags
@@ -52,6 +55,7 @@ Examples:
   moe bench --shape qwen3 --type q4_K,q8_0,mxfp4 --csv
   moe bench --shape ernie --tokens 64 --masked 1 --op mulmat
   moe bench --shape qwen3 --floor --versus --skew 1 --batch-invariant
+  moe bench --shape qwen3 --type q4_K --gpu-memory 4GiB,50% --trace routes.csv
   moe bench MODEL --layer 3`
 }
 
@@ -81,6 +85,9 @@ func (cmd *benchCommand) Validate() (err error) {
 		return errors.New("--masked must be from 0 to 1")
 	case len(cmd.Tokens) > 0 && slices.Min(cmd.Tokens) < 1:
 		return errors.New("--tokens must be at least 1")
+	}
+	if err := cmd.validateOffload(); err != nil {
+		return err
 	}
 	if cmd.shapes, err = bench.ParseShapes(cmd.Shape); err != nil {
 		return err
@@ -180,7 +187,7 @@ func (cmd *benchCommand) Run(ctx context.Context, c console) (err error) {
 
 // measure times one subject in every variant and at every token count.
 func (cmd *benchCommand) measure(ctx context.Context, c console, device *device, subject bench.Subject, r *benchReport) (err error) {
-	cache, counts := max(cpuid.CPU.Cache.L3, leastHostCache), []int32{1, 8, 64}
+	cache, counts := hostCacheBytes(), []int32{1, 8, 64}
 	if device.gpu != nil {
 		cache, counts = device.gpu.Properties().L2Bytes, append(counts, 512, 4096, 16384)
 	}
@@ -191,12 +198,16 @@ func (cmd *benchCommand) measure(ctx context.Context, c console, device *device,
 	if cmd.Versus {
 		variants = append([]bench.Variant{{}}, cmd.variant().Parts()...)
 	}
-	loaded := device.loading(c, subject.UploadBytes())
-	b, err := bench.New(subject, bench.Options{
+	options := bench.Options{
 		Device: device.Device, GPU: device.gpu, CacheBytes: cmp.Or(int(cmd.CacheKiB)<<10, cache),
 		Masked: cmd.Masked, MulMatID: cmd.Op == "mulmat", FP8Activations: cmd.FP8Activations,
 		Variant: variants[0], Ceilings: r.Ceilings, Brief: cmd.Brief, Overhead: cmd.Overhead,
-	})
+	}
+	if len(cmd.GPUMemory) > 0 {
+		return cmd.measureOffloaded(ctx, c, subject, options, counts, r)
+	}
+	loaded := device.loading(c, subject.UploadBytes())
+	b, err := bench.New(subject, options)
 	loaded()
 	if err != nil {
 		return err
@@ -220,19 +231,23 @@ func (cmd *benchCommand) rows(ctx context.Context, c console, b *bench.Bench, co
 		if err != nil {
 			return fmt.Errorf("%s at %d tokens: %w", row.Shape, tokens, err)
 		}
-		r.Rows = append(r.Rows, row)
 		if row.RotatedBytes > 0 && row.RotatedBytes < 3*b.CacheBytes {
 			c.note("moe: %s is too small to outgrow the cache at %d tokens, even in %d copies", row.Shape, tokens, row.Copies)
 		}
-		switch {
-		case cmd.CSV:
-			_, err = fmt.Fprint(c.out, r.csvLines(row))
-		case !cmd.JSON:
-			_, err = fmt.Fprint(c.out, r.tableLines(row))
-		}
-		if err != nil {
+		if err := cmd.add(c, r, row); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (cmd *benchCommand) add(c console, r *benchReport, row bench.Row) (err error) {
+	r.Rows = append(r.Rows, row)
+	switch {
+	case cmd.CSV:
+		_, err = fmt.Fprint(c.out, r.csvLines(row))
+	case !cmd.JSON:
+		_, err = fmt.Fprint(c.out, r.tableLines(row))
+	}
+	return err
 }

@@ -21,6 +21,9 @@ type benchReport struct {
 
 // shape tells a row from the other variants of its run.
 func (r *benchReport) shape(row bench.Row) string {
+	if p := row.Placement; p != nil && p.Budget != "" {
+		return row.Shape + "/" + p.Budget
+	}
 	if r.versus && row.Variant != "" {
 		return row.Shape + "/" + row.Variant
 	}
@@ -44,6 +47,9 @@ func (r *benchReport) csvLines(row bench.Row) string {
 	if r.floor {
 		others += line("floor", row.FloorMicros)
 	}
+	if p := row.Placement; p != nil && p.Way != bench.Offloaded {
+		return line(p.Way, row.Micros)
+	}
 	return line("moe", row.Micros) + others
 }
 
@@ -61,6 +67,9 @@ func (r *benchReport) tableLines(row bench.Row) string {
 	column("shape", -shapeWidth, "%s", r.shape(row))
 	column("type", -7, "%s", row.Type)
 	column("tokens", 6, "%d", row.Tokens)
+	if p := row.Placement; p != nil {
+		column("way", -9, "%s", p.Way)
+	}
 	column("µs", 11, "%.1f", row.Micros)
 	if r.Op == "mulmat" {
 		column("clear µs", 9, "%.1f", row.ClearMicros)
@@ -72,6 +81,12 @@ func (r *benchReport) tableLines(row bench.Row) string {
 		column("host µs", 9, "%.1f", o.HostMicros)
 		column("allocs", 6, "%.1f", o.Allocations)
 		column("scratch MiB", 11, "%d", o.ScratchBytes>>20)
+	}
+	if p := row.Placement; p != nil {
+		column("room", 6, "%s", percent(p.Room))
+		column("hits", 6, "%s", percent(p.HitRate))
+		column("uploads", 7, "%.2f", p.Uploads)
+		column("transfer µs", 11, "%.1f", p.TransferMicros)
 	}
 	column("GB/s", 8, "%.1f", row.GBPerS)
 	column("TFLOP/s", 8, "%.3f", row.TFLOPPerS)

@@ -82,8 +82,9 @@ type Row struct {
 	Path         string  `json:"path"`
 	Error        float64 `json:"error"`
 	// Mismatch, unless empty, says how the sampled tokens differ from the reference.
-	Mismatch string    `json:"mismatch,omitempty"`
-	Overhead *Overhead `json:"overhead,omitempty"`
+	Mismatch  string     `json:"mismatch,omitempty"`
+	Overhead  *Overhead  `json:"overhead,omitempty"`
+	Placement *Placement `json:"placement,omitempty"`
 }
 
 // operation is what is timed.
@@ -125,7 +126,9 @@ type Bench struct {
 }
 
 // New puts the subject's weights on the device.
-func New(subject Subject, opts Options) (*Bench, error) {
+func New(subject Subject, opts Options) (*Bench, error) { return withCopies(subject, opts, 1) }
+
+func withCopies(subject Subject, opts Options, copies int) (*Bench, error) {
 	if opts.MulMatID && (opts.FP8Activations || opts.Variant != Variant{}) {
 		return nil, errLayerOption
 	}
@@ -135,13 +138,13 @@ func New(subject Subject, opts Options) (*Bench, error) {
 		return nil, err
 	}
 	b := &Bench{Options: opts, subject: subject, stream: stream}
-	if err := b.prepare(); err != nil {
+	if err := b.prepare(copies); err != nil {
 		return nil, errors.Join(err, b.Close())
 	}
 	return b, nil
 }
 
-func (b *Bench) prepare() error {
+func (b *Bench) prepare(copies int) error {
 	prepare := b.prepareLayer
 	if b.MulMatID {
 		prepare = b.prepareProduct
@@ -149,7 +152,7 @@ func (b *Bench) prepare() error {
 	if err := prepare(); err != nil {
 		return err
 	}
-	return b.loadCopies(1)
+	return b.loadCopies(copies)
 }
 
 // Close releases the weights.
@@ -182,6 +185,10 @@ func (b *Bench) loadCopies(n int) error {
 	return nil
 }
 
+func (b *Bench) row(tokens int) Row {
+	return Row{Shape: b.subject.Name, Variant: b.Variant.name(), Type: b.subject.weightType().String(), Tokens: tokens}
+}
+
 // Measure times calls of so many tokens. A result that differs from the reference is a row with a Mismatch.
 func (b *Bench) Measure(ctx context.Context, tokens int) (row Row, err error) {
 	var own holdings
@@ -189,7 +196,7 @@ func (b *Bench) Measure(ctx context.Context, tokens int) (row Row, err error) {
 		_, pending := b.stream.Sync() // queued work may still use the buffers
 		err = errors.Join(err, pending, own.release())
 	}()
-	row = Row{Shape: b.subject.Name, Variant: b.Variant.name(), Type: b.subject.weightType().String(), Tokens: tokens}
+	row = b.row(tokens)
 	batches, err := b.rotation(ctx, &row, &own)
 	if err != nil {
 		return row, err
@@ -206,6 +213,12 @@ func (b *Bench) Measure(ctx context.Context, tokens int) (row Row, err error) {
 			return row, err
 		}
 	}
+	b.verify(ctx, &row, samples)
+	return row, ctx.Err()
+}
+
+// verify fills in the row's error or mismatch.
+func (b *Bench) verify(ctx context.Context, row *Row, samples []sample) {
 	relative, mismatch := b.op.verify(ctx, samples)
 	if !math.IsNaN(relative) && !math.IsInf(relative, 0) {
 		row.Error = relative
@@ -213,7 +226,6 @@ func (b *Bench) Measure(ctx context.Context, tokens int) (row Row, err error) {
 	if mismatch != nil {
 		row.Mismatch = mismatch.Error()
 	}
-	return row, ctx.Err()
 }
 
 // rotation draws batches, and then loads copies of the weights, until the calls outgrow the cache.
@@ -321,7 +333,12 @@ func (b *Bench) time(ctx context.Context, row *Row, batches []*batch) error {
 	}
 	report, err := b.stream.Sync()
 	row.Path, row.Micros = report.Path, took/float64(row.Calls)
+	b.rate(row, batches)
+	return err
+}
 
+// rate fills in the work of a row's calls, and how fast that went.
+func (b *Bench) rate(row *Row, batches []*batch) {
 	row.TouchedBytes, row.FLOPs = 0, 0
 	for _, batch := range batches {
 		work := b.work(batch.ids)
@@ -334,7 +351,6 @@ func (b *Bench) time(ctx context.Context, row *Row, batches []*batch) error {
 	if b.Ceilings != (Ceilings{}) {
 		row.FloorMicros = max(row.TouchedBytes/b.Ceilings.TBPerS, row.FLOPs/b.Ceilings.TFLOPPerS) / 1e6
 	}
-	return err
 }
 
 // holdings is what must be released, last first.

@@ -129,20 +129,10 @@ func (l *layer) probe(ctx context.Context, in *batch, own *holdings) error {
 }
 
 func (l *layer) verify(ctx context.Context, samples []sample) (float64, error) {
-	spec := l.spec
-	return judge(samples, spec.Hidden, parity.OutputLimit(l.Device.Kind(), spec), func(s sample) ([]float32, error) {
-		token, err := parity.NewToken(spec.Routers, s.x, s.kind)
+	return judge(samples, l.spec.Hidden, parity.OutputLimit(l.Device.Kind(), l.spec), func(s sample) ([]float32, error) {
+		want, err := l.slots(s)
 		if err != nil {
 			return nil, err
-		}
-		want, verdict, err := token.Settle(s.ids, l.table, parity.Tie)
-		switch {
-		case err != nil:
-			return nil, err
-		case verdict == parity.Fault:
-			return nil, errors.New(token.Difference(s.ids, want))
-		case want.WeightsOff(parity.Slots{IDs: s.ids, Weights: s.weights}) > parity.WeightTolerance:
-			return nil, fmt.Errorf("ids %v have the weights %v, but ids %v should have %v", s.ids, s.weights, want.IDs, want.Weights)
 		}
 		result, err := l.oracle.Run(ctx, moe.Input{X: s.x, Types: []int32{s.kind}, ReplayIDs: want.IDs, ReplayWeights: want.Weights})
 		if err != nil {
@@ -150,4 +140,25 @@ func (l *layer) verify(ctx context.Context, samples []sample) (float64, error) {
 		}
 		return result.Y, nil
 	})
+}
+
+// slots returns those that a sample should have, or how its own differ.
+func (l *layer) slots(s sample) (parity.Slots, error) {
+	got := parity.Slots{IDs: s.ids, Weights: s.weights}
+	if s.replayed {
+		return got, nil
+	}
+	token, err := parity.NewToken(l.spec.Routers, s.x, s.kind)
+	if err != nil {
+		return got, err
+	}
+	want, verdict, err := token.Settle(s.ids, l.table, parity.Tie)
+	switch {
+	case err != nil:
+	case verdict == parity.Fault:
+		err = errors.New(token.Difference(s.ids, want))
+	case want.WeightsOff(got) > parity.WeightTolerance:
+		err = fmt.Errorf("ids %v have the weights %v, but ids %v should have %v", s.ids, s.weights, want.IDs, want.Weights)
+	}
+	return want, err
 }

@@ -19,6 +19,7 @@ type sample struct {
 	kind         int32
 	ids          []int32
 	weights      []float32
+	replayed     bool // the router had no say
 }
 
 func (s sample) String() string { return fmt.Sprintf("token %d of batch %d", s.token, s.batch) }
@@ -39,6 +40,7 @@ func (b *Bench) sample(batches []*batch) ([]sample, error) {
 			return nil, err
 		}
 		s.ids = from.ids[s.token*slots:][:slots]
+		s.replayed = !from.ReplayIDs.IsZero()
 		if from.weights != nil {
 			s.weights = from.weights[s.token*slots:][:slots]
 		}
