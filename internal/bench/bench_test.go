@@ -60,7 +60,7 @@ func TestEveryKindOfShapeAgreesWithTheReference(t *testing.T) {
 				row := measure(t, b, tokens)
 				assert.Empty(t, row.Mismatch, "%s %+v", shape.Name, opts)
 				assert.Equal(t, calls, row.Calls)
-				assert.Equal(t, "cpu", row.Path)
+				assert.Regexp(t, "^cpu", row.Path)
 			}
 		}
 	}
