@@ -13,6 +13,8 @@ import (
 // shapes, and never an operation whose result is empty. It checks what it alone can read: ids,
 // token types and table entries.
 //
+// Loading a type that a back end does not run is an error that names it, with the cause errors.ErrUnsupported.
+//
 // A back end is safe for concurrent use. Further abilities are optional interfaces, such as [Fuser].
 type Backend interface {
 	// Name returns the kind of device, such as "cuda", and the hardware behind it.

@@ -3,7 +3,7 @@
 //
 // Its central operation is [Stream.MulMatID], a grouped product in which the expert id -1 means skip.
 // With [Stream.Route], [Stream.Mask], [Stream.Activate] and [Stream.Combine] it makes the composed form
-// of a layer; [Stream.Forward] is the fused form. Packages cpu, reference and cuda open devices.
+// of a layer; [Stream.Forward] is the fused form. Packages cpu, reference, webgpu and cuda open devices.
 //
 // Shapes are row-major: T tokens, H hidden size, E experts, U slots per token, and M outputs and
 // K inputs of one matrix.
@@ -39,7 +39,7 @@ func (d *Device) Backend() Backend {
 	return d.backend
 }
 
-// Kind returns "cuda", "cpu" or "reference".
+// Kind returns "cuda", "webgpu", "cpu" or "reference".
 func (d *Device) Kind() string {
 	if d.Backend() == nil {
 		return ""

@@ -10,7 +10,7 @@ import (
 // Block, and all have Scales or none has.
 type Matrix struct {
 	// Weights is [M, K], outputs by inputs. A host device borrows them. A GPU copies host weights, always repacks
-	// quantized ones into memory of its own, and borrows only floating-point weights that it already holds.
+	// quantized ones into memory of its own, and may borrow only floating-point weights that it already holds.
 	// Borrowed weights must outlive what loads them. Loading does not wait for streams, so work that writes
 	// quantized weights on a GPU must be complete.
 	Weights Buffer

@@ -175,7 +175,10 @@ func (cmd *benchCommand) Run(ctx context.Context, c console) (err error) {
 		if err != nil {
 			return err
 		}
-		if err := cmd.measure(ctx, c, device, subject, r); err != nil {
+		err = cmd.measure(ctx, c, device, subject, r)
+		if errors.Is(err, errors.ErrUnsupported) && slices.ContainsFunc(cmd.Type, func(name string) bool { return strings.EqualFold(name, "all") }) {
+			c.note("moe: passing over a type, as %v", err)
+		} else if err != nil {
 			return err
 		}
 	}
@@ -187,9 +190,9 @@ func (cmd *benchCommand) Run(ctx context.Context, c console) (err error) {
 
 // measure times one subject in every variant and at every token count.
 func (cmd *benchCommand) measure(ctx context.Context, c console, device *device, subject bench.Subject, r *benchReport) (err error) {
-	cache, counts := hostCacheBytes(), []int32{1, 8, 64}
+	cache, counts := cmp.Or(device.cacheBytes, hostCacheBytes()), []int32{1, 8, 64}
 	if device.gpu != nil {
-		cache, counts = device.gpu.Properties().L2Bytes, append(counts, 512, 4096, 16384)
+		counts = append(counts, 512, 4096, 16384)
 	}
 	if len(cmd.Tokens) > 0 {
 		counts = cmd.Tokens

@@ -28,7 +28,7 @@ const (
 // Options is what every measurement of a run shares.
 type Options struct {
 	Device *experts.Device
-	GPU    *GPU // nil on the host
+	GPU    *GPU // nil but on CUDA
 	// CacheBytes is the size of the device's last-level cache.
 	CacheBytes int
 	// Masked is the share of ids, from the highest down, whose slots are skipped.
@@ -295,7 +295,9 @@ func (b *Bench) tokenBytes() int {
 }
 
 // time fills in the row's times, rates and path.
-func (b *Bench) time(ctx context.Context, row *Row, batches []*batch) error {
+func (b *Bench) time(ctx context.Context, row *Row, batches []*batch) (err error) {
+	var own holdings
+	defer func() { err = errors.Join(err, own.release()) }()
 	each := func(do func(call, *batch) error) func() error {
 		return func() error {
 			for _, batch := range batches {
@@ -308,7 +310,7 @@ func (b *Bench) time(ctx context.Context, row *Row, batches []*batch) error {
 			return nil
 		}
 	}
-	clock, err := b.clock()
+	clock, err := b.clock(&own)
 	if err != nil {
 		return err
 	}

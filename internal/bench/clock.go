@@ -29,15 +29,19 @@ type clock interface {
 	fill(b experts.Buffer, value byte) error
 }
 
-func (b *Bench) clock() (clock, error) {
-	if b.GPU == nil {
-		if b.Brief {
-			return hostClock{briefBudget}, nil
-		}
-		return hostClock{hostBudget}, nil
+func (b *Bench) clock(own *holdings) (clock, error) {
+	if b.GPU != nil {
+		handle, err := b.GPU.Handle(b.stream)
+		return graphClock{b.GPU, handle, b.Brief}, err
 	}
-	handle, err := b.GPU.Handle(b.stream)
-	return graphClock{b.GPU, handle, b.Brief}, err
+	wall := hostClock{hostBudget}
+	if b.Brief {
+		wall.budget = briefBudget
+	}
+	if b.Device.Backend().Host() {
+		return wall, nil
+	}
+	return queueClock{wall, b.stream, own, map[pattern]experts.Buffer{}}, nil
 }
 
 func median(times []float64) float64 {
