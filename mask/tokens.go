@@ -1,6 +1,9 @@
 package mask
 
-import "fmt"
+import (
+	"fmt"
+	"sync"
+)
 
 // Tokens has one entry for each token, and drops every slot of the tokens whose entry is 0:
 // padding, or the tokens of another modality.
@@ -28,6 +31,8 @@ func (t Tokens) Apply(dst, ids []int32) error {
 // order. Zero sets no limit.
 type Capacity int
 
+var tallies = sync.Pool{New: func() any { return map[int32]Capacity{} }}
+
 // Apply masks ids into dst.
 func (c Capacity) Apply(dst, ids []int32) error {
 	if c < 0 {
@@ -36,7 +41,9 @@ func (c Capacity) Apply(dst, ids []int32) error {
 	if err := sameLength(dst, ids); err != nil {
 		return err
 	}
-	served := map[int32]Capacity{}
+	served := tallies.Get().(map[int32]Capacity)
+	defer tallies.Put(served)
+	clear(served)
 	for i, id := range ids {
 		served[id]++
 		if c > 0 && served[id] > c {

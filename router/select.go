@@ -5,12 +5,21 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync"
 
 	"github.com/moe/moe/mask"
 )
 
 // excluded is the c of an expert, or the rank of a group, that takes no further part.
 var excluded = float32(math.NaN())
+
+// selection is the scratch memory of Select.
+type selection struct {
+	p, c, ranks [MaxExperts]float32
+	kept        [MaxExperts]int32
+}
+
+var selections = sync.Pool{New: func() any { return new(selection) }}
 
 // Select fills ids and weights, [T, TopK], from logits, [T, E]: steps 2 to 6 of the rule. It returns
 // the number of tokens that had fewer than TopK experts to choose from; what MinShare drops does not count.
@@ -22,8 +31,9 @@ func (r *Router) Select(ids []int32, weights, logits []float32) (unfilled int, e
 	if len(ids) != tokens*r.TopK || len(weights) != len(ids) {
 		return 0, fmt.Errorf("router: there is room for %d ids and %d weights, want %d tokens of %d", len(ids), len(weights), tokens, r.TopK)
 	}
-	p, c := make([]float32, r.Experts), make([]float32, r.Experts)
-	ranks, kept := make([]float32, r.Groups.Count), make([]int32, r.Groups.Keep)
+	s := selections.Get().(*selection)
+	defer selections.Put(s)
+	p, c, ranks, kept := s.p[:r.Experts], s.c[:r.Experts], s.ranks[:r.Groups.Count], s.kept[:r.Groups.Keep]
 	for t := range tokens {
 		copy(p, logits[t*r.Experts:])
 		r.Score.apply(p)

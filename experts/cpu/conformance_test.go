@@ -10,8 +10,9 @@ import (
 )
 
 func TestConformance(t *testing.T) {
-	dev, err := cpu.Open(cpu.Options{})
-	require.NoError(t, err)
-	conformance.Run(t, dev, conformance.Options{})
-	require.NoError(t, dev.Close())
+	for _, level := range cpu.Levels() {
+		dev := must(cpu.Open(cpu.Options{Level: level}))
+		t.Run(level, func(t *testing.T) { conformance.Run(t, dev, conformance.Options{}) })
+		require.NoError(t, dev.Close())
+	}
 }

@@ -1,26 +1,86 @@
-// Package cpu is the threaded device for machines without a GPU. A slot's result has the same bits
-// at any thread count and in any batch.
+// Package cpu is the device for machines without a GPU. It uses AVX2, AVX-512 or NEON where the processor has them,
+// and multiplies weights where they lie. A token's result has the same bits at any thread count and in any batch.
 package cpu
 
 import (
 	"cmp"
 	"fmt"
+	"io"
 	"runtime"
+	"slices"
+	"strings"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/experts/cpu/internal/simd"
 	"github.com/moe/moe/experts/internal/host"
+	"github.com/moe/moe/router"
 )
 
 // Options configures a device.
 type Options struct {
-	// Threads is the most goroutines that one operation uses. 0 means GOMAXPROCS.
+	// Threads is the most goroutines that one operation uses, and it never uses more than GOMAXPROCS. 0 means GOMAXPROCS.
 	Threads int
+	// Level is the instructions to use, one of [Levels]. Empty means the first.
+	Level string
+}
+
+// maxThreads turns an absurd number into an error.
+const maxThreads = 1 << 12
+
+// Levels returns the sets of instructions that the processor can run, the fastest first: "avx512bf16", "avx512vnni",
+// "avx512" and "avx2" on amd64, "neon" on arm64, and everywhere "go".
+func Levels() []string {
+	var names []string
+	for _, level := range simd.Levels {
+		names = append(names, level.Name)
+	}
+	return names
 }
 
 // Open returns a CPU device. It takes host buffers as they are, and borrows weights without a copy.
 func Open(options Options) (*experts.Device, error) {
-	if options.Threads < 0 {
-		return nil, fmt.Errorf("the number of threads is %d, want 0 for all or more", options.Threads)
+	if options.Threads < 0 || options.Threads > maxThreads {
+		return nil, fmt.Errorf("the number of threads is %d, want 0 for all, or up to %d", options.Threads, maxThreads)
 	}
-	return host.Open("cpu", cmp.Or(options.Threads, runtime.GOMAXPROCS(0)), multiply), nil
+	names := Levels()
+	i := slices.Index(names, cmp.Or(options.Level, names[0]))
+	if i < 0 {
+		return nil, fmt.Errorf("this processor has no level %q, only %s", options.Level, strings.Join(names, ", "))
+	}
+	base := host.NewBackend("cpu", runtime.GOARCH+" "+names[i], cmp.Or(options.Threads, runtime.GOMAXPROCS(0)))
+	return experts.NewDevice(&backend{base, simd.Levels[i]}), nil
 }
+
+type backend struct {
+	*host.Backend
+	level *simd.Level
+}
+
+// weights is one projection of some experts, by id. An id without weights has the zero matrix.
+type weights struct {
+	host.Collected
+	matrices []simd.Matrix
+	forms    simd.Forms // of input, that any of them takes
+	rows     int        // the most that any has
+	decoded  bool
+}
+
+func (w *weights) add(m simd.Matrix, err error) error {
+	if err == nil {
+		w.matrices = append(w.matrices, m)
+		w.forms, w.rows, w.decoded = w.forms|m.Forms(), max(w.rows, m.Rows), w.decoded || m.Decoded()
+	}
+	return err
+}
+
+func (b *backend) LoadWeights(matrices []experts.Matrix) (io.Closer, error) {
+	w := &weights{}
+	for id, m := range matrices {
+		if err := w.add(b.level.Load(m)); err != nil {
+			return nil, fmt.Errorf("expert %d: %w", id, err)
+		}
+	}
+	return w, nil
+}
+
+func (b *backend) LoadRouters(given []router.Router) (io.Closer, error) { return b.loadRouters(given) }

@@ -1,40 +1,47 @@
-// Package host is a back end that computes in host memory, complete but for the grouped product itself.
-// Its operations finish before they return, and return their own errors.
+// Package host is what the back ends that compute in host memory share: all but the products, of experts and of
+// routers. Its operations finish before they return, and return their own errors.
 package host
 
 import (
+	"context"
 	"fmt"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"unsafe"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/experts/internal/pool"
 )
 
-// Open returns a device of the given kind that runs on so many threads.
-func Open(kind string, threads int, multiply func(*Product)) *experts.Device {
-	return experts.NewDevice(&backend{kind, threads, multiply})
+// Backend is the memory and the threads of a device, for a back end to embed.
+type Backend struct {
+	kind, processor string
+	pool            *pool.Pool
+	stop            func()
 }
 
-type backend struct {
-	kind     string
-	threads  int
-	multiply func(*Product)
+// NewBackend returns a back end of the given kind that runs on so many threads.
+func NewBackend(kind, processor string, threads int) *Backend {
+	p := pool.New(threads)
+	b := &Backend{kind, processor, p, sync.OnceFunc(p.Close)}
+	runtime.AddCleanup(b, func(stop func()) { stop() }, b.stop)
+	return b
 }
 
-func (b *backend) Name() (kind, hardware string) {
-	if b.threads == 1 {
-		return b.kind, runtime.GOARCH + ", 1 thread"
+func (b *Backend) Name() (kind, hardware string) {
+	if b.pool.Threads() == 1 {
+		return b.kind, b.processor + ", 1 thread"
 	}
-	return b.kind, fmt.Sprintf("%s, %d threads", runtime.GOARCH, b.threads)
+	return b.kind, fmt.Sprintf("%s, %d threads", b.processor, b.pool.Threads())
 }
 
-func (b *backend) Host() bool { return true }
+func (b *Backend) Host() bool { return true }
 
 // maxBlock turns an absurd size into an error: Go's allocator would end the process.
 const maxBlock = 1 << 38
 
-func (b *backend) Alloc(bytes int) (experts.Memory, error) {
+func (b *Backend) Alloc(bytes int) (experts.Memory, error) {
 	if int64(bytes) > maxBlock {
 		return nil, fmt.Errorf("%d bytes is more than the %d GiB that a host buffer may have", bytes, maxBlock>>30)
 	}
@@ -43,9 +50,10 @@ func (b *backend) Alloc(bytes int) (experts.Memory, error) {
 	return block, nil
 }
 
-func (b *backend) NewQueue() (experts.Queue, error) { return &queue{backend: b}, nil }
-
-func (b *backend) Close() error { return nil }
+func (b *Backend) Close() error {
+	b.stop()
+	return nil
+}
 
 // memory is a block on Go's heap, so freeing it under a running operation harms nothing.
 type memory struct{ data atomic.Pointer[[]byte] }
@@ -66,24 +74,52 @@ func (m *memory) Free() error {
 	return nil
 }
 
-// collected closes what the garbage collector releases.
-type collected struct{}
+// Collected closes what the garbage collector releases.
+type Collected struct{}
 
-func (collected) Close() error { return nil }
+func (Collected) Close() error { return nil }
 
-type queue struct {
-	collected
-	backend *backend
-	report  experts.Report
+// Queue is a queue without Route and MulMatID, for a back end's own to embed.
+type Queue struct {
+	Collected
+	*pool.Job
+	Threads int
+	Report  experts.Report
+	kind    string
+}
+
+// BaseQueue returns a new queue on the back end's threads.
+func (b *Backend) BaseQueue() Queue {
+	return Queue{Job: b.pool.NewJob(), Threads: b.pool.Threads(), kind: b.kind}
+}
+
+// Spread runs work that cannot be cancelled.
+func (q *Queue) Spread(n int, work func(seat, item int)) { _ = q.Run(context.Background(), n, work) }
+
+// rows returns two rows of scratch for each seat.
+func (q *Queue) rows(width int) func(seat int) (a, b []float32) {
+	bySeat := make([][]float32, q.Threads)
+	return func(seat int) (a, b []float32) {
+		bySeat[seat] = Resized(bySeat[seat], 2*width)
+		return bySeat[seat][:width], bySeat[seat][width:]
+	}
 }
 
 // Copy is only for buffers outside host memory, which no host device reaches.
-func (q *queue) Copy(dst, src experts.Buffer) error {
-	return fmt.Errorf("%s cannot copy %v to %v outside host memory", q.backend.kind, src, dst)
+func (q *Queue) Copy(dst, src experts.Buffer) error {
+	return fmt.Errorf("%s cannot copy %v to %v outside host memory", q.kind, src, dst)
 }
 
-func (q *queue) Sync() (experts.Report, error) {
-	report := q.report
-	q.report = experts.Report{}
+func (q *Queue) Sync() (experts.Report, error) {
+	report := q.Report
+	q.Report = experts.Report{}
 	return report, nil
+}
+
+// Resized returns a slice of n undefined values, in the memory of s if that has room.
+func Resized[T any](s []T, n int) []T {
+	if n > cap(s) {
+		return make([]T, n, max(n, cap(s)+cap(s)/4))
+	}
+	return s[:n]
 }

@@ -2,27 +2,24 @@ package host
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
-	"io"
-	"iter"
 	"slices"
+	"sync/atomic"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/mask"
 	"github.com/moe/moe/router"
 )
 
-// routeBlock is how many tokens a thread routes at a time.
-const routeBlock = 16
-
-type routers struct {
-	collected
-	rules []router.Router
+// Routers is a copy of a layer's routers.
+type Routers struct {
+	Collected
+	Rules []router.Router
 	pools []mask.Range
 }
 
-func (b *backend) LoadRouters(given []router.Router) (io.Closer, error) {
+// NewRouters keeps none of the given slices.
+func NewRouters(given []router.Router) (*Routers, error) {
 	rules, sizes := slices.Clone(given), make([]int, len(given))
 	for i := range rules {
 		r := &rules[i]
@@ -31,119 +28,108 @@ func (b *backend) LoadRouters(given []router.Router) (io.Closer, error) {
 		sizes[i] = r.Experts
 	}
 	pools, err := mask.Partition(sizes...)
-	return &routers{rules: rules, pools: pools}, err
+	return &Routers{Rules: rules, pools: pools}, err
 }
 
-// routing is one call of Route.
-type routing struct {
-	*routers
+// Routing routes one batch after another: Start, Choose for each token that has a pool, and Finish.
+type Routing struct {
 	slotIDs
-	weights []float32
+	Weights []float32 // [T, Slots]
+	// Pools, [T], is -1 for a token whose slots are settled.
+	Pools []int32
+	Buffers
+
+	table    mask.Table
+	capacity int
+	unfilled atomic.Int64
 }
 
-// block is some tokens of one pool.
-type block struct {
-	pool   int
-	tokens []int
+// Buffers is what a [Routing] borrows.
+type Buffers struct {
+	Input, Output, Logits View
+	keep, ids, weights    View
+	routers               *Routers
 }
 
-func (q *queue) Route(loaded io.Closer, batch experts.Batch) error {
+// Start settles the tokens that need no router. A bad id or type gives no slot, and becomes the Fault.
+func (r *Routing) Start(routers *Routers, b *experts.Batch) error {
 	var o opener
-	input, logits := o.view(batch.Input), o.view(batch.Logits)
-	types, keep, table := o.ints(batch.Types), o.ints(batch.Keep), o.ints(batch.Table)
-	replayIDs, replayWeights := o.ints(batch.ReplayIDs), o.floats(batch.ReplayWeights)
-	ids, weights := o.view(batch.IDs), o.view(batch.Weights)
-	if o.err != nil {
+	r.Buffers = Buffers{o.view(b.Input), o.view(b.Output), o.view(b.Logits), o.view(b.Keep), o.view(b.IDs), o.view(b.Weights), routers}
+	types, replayIDs, replayWeights := o.view(b.Types), o.view(b.ReplayIDs), o.view(b.ReplayWeights)
+	if r.table, r.capacity = o.ints(r.table, b.Table), b.Capacity; o.err != nil {
 		return o.err
 	}
-	tokens, slots := batch.IDs.Dim(0), batch.IDs.Dim(1)
-	r := routing{
-		routers: loaded.(*routers),
-		slotIDs: slotIDs{ids: slices.Repeat([]int32{mask.Skip}, tokens*slots), slots: slots},
-		weights: make([]float32, tokens*slots),
-	}
-	members := make([][]int, len(r.pools))
+	tokens, slots := max(b.Input.Dim(0), b.IDs.Dim(0)), cmp.Or(b.ReplayIDs.Dim(1), routers.Rules[0].TopK)
+	r.slotIDs = slotIDs{IDs: Resized(r.IDs, tokens*slots), Slots: slots}
+	r.Weights, r.Pools = Resized(r.Weights, tokens*slots), Resized(r.Pools, tokens)
+	r.unfilled.Store(0)
 	for t := range tokens {
 		pool := 0
-		if types != nil {
-			pool = min(int(types[t]), len(r.pools)-1)
+		if types.Given() {
+			pool = min(int(types.int(t, 0)), len(routers.pools)-1)
 		}
-		padding := keep != nil && keep[t] == 0
+		r.Pools[t] = -1
+		r.skip(t)
 		switch {
-		case padding && replayIDs == nil:
+		case r.Padding(t) && !replayIDs.Given():
 		case pool < 0:
-			r.fault = cmp.Or(r.fault, fmt.Errorf("token %d has type %d: %w", t, pool, experts.ErrTokenType))
-		case replayIDs != nil:
-			copy(r.ids[t*slots:][:slots], replayIDs[t*slots:])
-			r.check(t, t+1, r.pools[pool])
-			if padding {
-				copy(r.ids[t*slots:], slices.Repeat([]int32{mask.Skip}, slots))
-			} else {
-				copy(r.weights[t*slots:][:slots], replayWeights[t*slots:])
+			r.Fault = cmp.Or(r.Fault, fmt.Errorf("token %d has type %d: %w", t, pool, experts.ErrTokenType))
+		case replayIDs.Given():
+			for slot := range slots {
+				r.IDs[t*slots+slot], r.Weights[t*slots+slot] = replayIDs.int(t, slot), replayWeights.float(t, slot)
+			}
+			if r.check(t, t+1, routers.pools[pool]); r.Padding(t) {
+				r.skip(t)
 			}
 		default:
-			members[pool] = append(members[pool], t)
+			r.Pools[t] = int32(pool)
 		}
 	}
-	unfilled, err := r.chooseAll(q.backend.threads, members, input, logits)
-	if err := errors.Join(err, r.limit(table, batch.Capacity)); err != nil {
+	return nil
+}
+
+func (r *Routing) skip(token int) {
+	for i := token * r.Slots; i < (token+1)*r.Slots; i++ {
+		r.IDs[i], r.Weights[i] = mask.Skip, 0
+	}
+}
+
+// Padding reports whether the batch's Keep drops a token.
+func (r *Routing) Padding(token int) bool { return r.keep.Given() && r.keep.int(token, 0) == 0 }
+
+// Rule returns the router of a token that has a pool.
+func (r *Routing) Rule(token int) *router.Router { return &r.routers.Rules[r.Pools[token]] }
+
+// Choose fills a token's slots from the logits of its pool. Different tokens may be chosen for side by side.
+func (r *Routing) Choose(token int, logits []float32) {
+	ids := r.IDs[token*r.Slots:][:r.Slots]
+	unfilled, _ := r.Rule(token).Select(ids, r.Weights[token*r.Slots:][:r.Slots], logits) // the stream has checked the rule
+	if unfilled > 0 {
+		r.unfilled.Add(1)
+	}
+	for slot, id := range ids {
+		if id != mask.Skip {
+			ids[slot] += r.routers.pools[r.Pools[token]].Lo
+		}
+	}
+}
+
+// Finish applies the batch's table and capacity, and writes the slots where it asks for them.
+func (r *Routing) Finish(report *experts.Report) error {
+	if err := r.limit(r.table, r.capacity); err != nil {
 		return err
 	}
-	q.report.Unfilled += unfilled
-	ids.storeIDs(r.ids, slots)
-	for t := range tokens {
-		weights.store(t, 0, 0, r.weights[t*slots:][:slots])
+	report.Unfilled += int(r.unfilled.Load())
+	if r.ids.Given() {
+		r.ids.storeIDs(r.IDs, r.Slots)
 	}
-	return r.fault
+	if r.weights.Given() {
+		for t := range r.Pools {
+			r.weights.Store(t, 0, 0, r.Weights[t*r.Slots:][:r.Slots])
+		}
+	}
+	return nil
 }
 
-// chooseAll runs each pool's router on its members.
-func (r *routing) chooseAll(threads int, members [][]int, input, logits view) (unfilled int, err error) {
-	var blocks []block
-	for pool, tokens := range members {
-		for part := range slices.Chunk(tokens, routeBlock) {
-			blocks = append(blocks, block{pool, part})
-		}
-	}
-	counts, errs := make([]int, len(blocks)), make([]error, len(blocks))
-	Spread(threads, len(blocks), func(items iter.Seq[int]) {
-		for i := range items {
-			counts[i], errs[i] = r.choose(blocks[i], input, logits)
-		}
-	})
-	for _, n := range counts {
-		unfilled += n
-	}
-	return unfilled, cmp.Or(errs...)
-}
-
-func (r *routing) choose(b block, input, given view) (unfilled int, err error) {
-	rule := &r.rules[b.pool]
-	var logits []float32
-	if given.data != nil {
-		logits = gather(given, b.tokens, rule.Experts)
-	} else {
-		logits = make([]float32, len(b.tokens)*rule.Experts)
-		if err := rule.Logits(logits, gather(input, b.tokens, rule.Hidden())); err != nil {
-			return 0, err
-		}
-	}
-	ids, weights := make([]int32, len(b.tokens)*r.slots), make([]float32, len(b.tokens)*r.slots)
-	unfilled, err = rule.Select(ids, weights, logits)
-	for i, id := range ids {
-		if id != mask.Skip {
-			at := b.tokens[i/r.slots]*r.slots + i%r.slots
-			r.ids[at], r.weights[at] = r.pools[b.pool].Lo+id, weights[i]
-		}
-	}
-	return unfilled, err
-}
-
-// gather returns the first so many values of the given rows of a matrix.
-func gather(v view, rows []int, width int) []float32 {
-	values := make([]float32, len(rows)*width)
-	for i, row := range rows {
-		v.load(values[i*width:][:width], row, 0)
-	}
-	return values
-}
+// Release lets go of the routers and of the caller's buffers.
+func (r *Routing) Release() { r.Buffers = Buffers{} }

@@ -1,0 +1,159 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/mmcloughlin/avo/ir"
+	"github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+// neon has one lane. Go's assembler lacks most of its arithmetic, so that is all encoded here. R16 is scratch.
+type neon struct{ *assembly }
+
+// text adds an instruction whose format takes the numbers of its registers.
+func (n neon) text(format string, written []value, read ...value) *ir.Instruction {
+	return n.spell(written, read, func(r []uint32) string {
+		var numbers []any
+		for _, number := range r {
+			numbers = append(numbers, number)
+		}
+		return fmt.Sprintf(format, numbers...)
+	})
+}
+
+// address formats memory, whose base is the instruction's register at the given place.
+func address(m operand.Mem, place int) string {
+	return fmt.Sprintf("%s(R%%[%d]d)", operand.Mem{Symbol: m.Symbol, Disp: m.Disp}.Asm(), place)
+}
+
+// encode adds an instruction with a destination and up to two sources. One that accumulates reads all three.
+func (n neon) encode(name string, encoding uint32, to value, from ...value) value {
+	n.spell([]value{to}, from, func(r []uint32) string {
+		for i, number := range r[:min(len(r), 3)] {
+			encoding |= number << []int{0, 5, 16}[i]
+			name += fmt.Sprintf(" v%d", number)
+		}
+		return fmt.Sprintf("WORD $%#08x // %s", encoding, name)
+	})
+	return to
+}
+
+func (n neon) fetch(mnemonic, bank string, to reg.Register, from operand.Mem) reg.Register {
+	n.text(mnemonic+" "+address(from, 2)+", "+bank+"%[1]d", []value{to}, from.Base)
+	return to
+}
+
+func (n neon) put(mnemonic, bank string, to operand.Mem, from value) {
+	n.text(mnemonic+" "+bank+"%[1]d, "+address(to, 2), nil, from, to.Base)
+}
+
+func (n neon) begin(name, argument string) {
+	n.declare(name, argument)
+	n.text("MOVD arg+0(FP), R%d", []value{n.argument})
+}
+
+func (n neon) end()                                  { n.RET() }
+func (n neon) integer(from operand.Mem) reg.Register { return n.fetch("MOVD", "R", n.GP64(), from) }
+func (n neon) save(to operand.Mem, r reg.Register)   { n.put("MOVD", "R", to, r) }
+func (n neon) prefetch(at operand.Mem)               { n.text("PRFM "+address(at, 1)+", PLDL2KEEP", nil, at.Base) }
+
+func (n neon) advance(r reg.Register, by operand.Op) {
+	if field, ok := by.(operand.Mem); ok {
+		n.text("ADD R%[2]d, R%[1]d", []value{r}, n.integer(field), r)
+	} else {
+		n.text("ADD "+by.Asm()+", R%[1]d", []value{r}, r)
+	}
+}
+
+func (n neon) repeat(counter operand.Mem, body func()) {
+	left, top := n.integer(counter), n.label()
+	body()
+	n.text("SUBS $1, R%[1]d", []value{left}, left)
+	branch := n.text("BNE "+top.Asm(), nil)
+	branch.Operands, branch.IsBranch, branch.IsConditional = []value{top}, true, true
+}
+
+// neonRows has a pointer to each row.
+type neonRows struct {
+	neon
+	pointers []reg.Register
+}
+
+func (n neon) rows(first reg.Register, stride operand.Mem, count int) rows {
+	r := neonRows{n, []reg.Register{first}}
+	for i := range count - 1 {
+		r.pointers = append(r.pointers, n.GP64())
+		n.text("ADD R%[2]d, R%[3]d, R%[1]d", []value{r.pointers[i+1]}, n.integer(stride), r.pointers[i])
+	}
+	return r
+}
+
+func (r neonRows) load(first, offset int) value { return r.neon.load(at(r.pointers[first], offset)) }
+
+func (r neonRows) advance(bytes int) {
+	for _, pointer := range r.pointers {
+		r.neon.advance(pointer, operand.U32(bytes))
+	}
+}
+
+func (n neon) load(from operand.Mem) value { return n.fetch("FMOVQ", "F", n.XMM(), from) }
+
+func (n neon) loadFloat(from operand.Mem) value {
+	return n.spread(n.fetch("FMOVS", "F", n.XMM(), from), 0)
+}
+
+func (n neon) store(to operand.Mem, v value) { n.put("FMOVQ", "F", to, v) }
+
+func (n neon) constant(pattern ...byte) value {
+	v := n.XMM()
+	n.text("MOVD $"+n.table(16, pattern).Asm()+", R16; FMOVQ (R16), F%d", []value{v})
+	return v
+}
+
+func (n neon) keep(v value) value { return v }
+func (n neon) zero() value        { return n.encode("movi.4s #0", 0x4f000400, n.XMM()) }
+
+func (n neon) apply(op operation, operands ...value) value {
+	return n.encode(op.neon, op.encoding, n.XMM(), operands...)
+}
+
+func (n neon) shift(op shift, v value, bits int) value {
+	return n.encode(fmt.Sprintf("%s #%d", op.neon, bits), op.encoding|uint32(op.origin+op.sign*bits)<<16, n.XMM(), v)
+}
+
+func (n neon) update(op operation, v, operand value) { n.encode(op.neon, op.encoding, v, v, operand) }
+func (n neon) addProduct(sum, a, b value)            { n.encode("fmla.4s", 0x4e20cc00, sum, a, b, sum) }
+
+func (n neon) dot(w []value, x operand.Mem) value {
+	sum := n.XMM()
+	for i := range w {
+		input := n.load(x.Offset(16 * i))
+		if i == 0 {
+			n.encode("smull.4s", 0x0e60c000, sum, w[i], input)
+		} else {
+			n.encode("smlal.4s", 0x0e608000, sum, w[i], input, sum)
+		}
+		n.encode("smlal2.4s", 0x4e608000, sum, w[i], input, sum)
+	}
+	return sum
+}
+
+func (n neon) spread(v value, i int) value {
+	return n.encode(fmt.Sprintf("dup.4s [%d]", i), 0x4e040400|uint32(i)<<19, n.XMM(), v)
+}
+
+func (n neon) spreadHalf(v value, i int) value { return n.spread(n.halves(v, i/4), i%4) }
+
+func (n neon) halves(v value, part int) value {
+	return n.encode([]string{"fcvtl.4s", "fcvtl2.4s"}[part], 0x0e217800|uint32(part)<<30, n.XMM(), v)
+}
+
+func (n neon) finish(to, from operand.Mem, sum, scale value) {
+	for range 2 {
+		sum = n.encode("faddp.4s", 0x6e20d400, n.XMM(), sum, sum)
+	}
+	result := n.fetch("FMOVS", "F", n.XMM(), from)
+	n.addProduct(result, sum, scale)
+	n.put("FMOVS", "F", to, result)
+}

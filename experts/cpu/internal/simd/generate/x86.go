@@ -1,0 +1,215 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/mmcloughlin/avo/ir"
+	"github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+// x86 is AVX2 with one or two lanes, or AVX-512 with four.
+type x86 struct {
+	*assembly
+	// crowded leaves constants and kept values in memory.
+	crowded bool
+}
+
+func (x *x86) begin(name, argument string) {
+	x.declare(name, argument)
+	x.MOVQ(operand.NewParamAddr("arg", 0), x.argument)
+}
+
+func (x *x86) end() {
+	x.VZEROUPPER()
+	x.RET()
+}
+
+func (x *x86) vector() reg.VecVirtual {
+	return map[int]func() reg.VecVirtual{1: x.XMM, 2: x.YMM, 4: x.ZMM}[x.lanes]()
+}
+
+// emit writes to a register, and takes its operands in the assembler's order.
+func (x *x86) emit(mnemonic string, to reg.Register, operands ...value) reg.Register {
+	x.Instruction(&ir.Instruction{Opcode: mnemonic, Operands: append(slices.Clone(operands), to), Inputs: operands, Outputs: []value{to}})
+	return to
+}
+
+func (x *x86) register(v value) reg.VecVirtual {
+	if r, ok := v.(reg.VecVirtual); ok {
+		return r
+	}
+	r := x.vector()
+	x.VMOVUPS(v, r)
+	return r
+}
+
+func (x *x86) integer(from operand.Mem) reg.Register { return x.emit("MOVQ", x.GP64(), from) }
+func (x *x86) save(to operand.Mem, r reg.Register)   { x.MOVQ(r, to) }
+func (x *x86) advance(r reg.Register, by operand.Op) { x.ADDQ(by, r) }
+func (x *x86) prefetch(at operand.Mem)               { x.PREFETCHT1(at) }
+
+func (x *x86) repeat(counter operand.Mem, body func()) {
+	top := x.label()
+	body()
+	x.DECQ(counter)
+	x.JNZ(top)
+}
+
+// x86Rows reaches four rows from each base.
+type x86Rows struct {
+	*x86
+	bases          []reg.Register
+	stride, thrice reg.Register
+}
+
+func (x *x86) rows(first reg.Register, stride operand.Mem, count int) rows {
+	r := x86Rows{x, []reg.Register{first}, x.integer(stride), x.GP64()}
+	x.LEAQ(at(r.stride, 0).Idx(r.stride, 2), r.thrice)
+	for i := 0; 4*(i+1) < count; i++ {
+		r.bases = append(r.bases, x.emit("LEAQ", x.GP64(), at(r.bases[i], 0).Idx(r.stride, 4)))
+	}
+	return r
+}
+
+func (r x86Rows) load(first, offset int) value {
+	v := r.vector()
+	for lane := range r.lanes {
+		from := at(r.bases[(first+lane)/4], offset)
+		from = []operand.Mem{from, from.Idx(r.stride, 1), from.Idx(r.stride, 2), from.Idx(r.thrice, 1)}[(first+lane)%4]
+		switch {
+		case lane == 0:
+			r.emit(r.either("VBROADCASTF128", "VBROADCASTF32X4"), v, from)
+		default:
+			r.emit(r.either("VINSERTF128", "VINSERTF32X4"), v, operand.U8(lane), from, v)
+		}
+	}
+	return v
+}
+
+func (r x86Rows) advance(bytes int) {
+	for _, base := range r.bases {
+		r.ADDQ(operand.U32(bytes), base)
+	}
+}
+
+func (x *x86) either(avx2, avx512 string) string {
+	if x.lanes == 4 {
+		return avx512
+	}
+	return avx2
+}
+
+func (x *x86) load(from operand.Mem) value {
+	if x.lanes == 1 {
+		return x.register(from)
+	}
+	return x.emit(x.either("VBROADCASTF128", "VBROADCASTF32X4"), x.vector(), from)
+}
+
+func (x *x86) loadFloat(from operand.Mem) value { return x.emit("VBROADCASTSS", x.vector(), from) }
+func (x *x86) store(to operand.Mem, v value)    { x.VMOVUPS(x.register(v).AsX(), to) }
+
+func (x *x86) constant(pattern ...byte) value {
+	if x.crowded {
+		return x.table(16*x.lanes, pattern)
+	}
+	return x.load(x.table(16, pattern))
+}
+
+func (x *x86) keep(v value) value {
+	if x.lanes == 4 {
+		return v
+	}
+	local := x.AllocLocal(16 * x.lanes)
+	x.VMOVUPS(v, local)
+	return local
+}
+
+func (x *x86) zero() value {
+	v := x.vector()
+	x.VXORPS(v, v, v)
+	return v
+}
+
+func (x *x86) apply(op operation, operands ...value) value {
+	if len(operands) == 2 {
+		operands = []value{operands[1], x.register(operands[0])}
+	}
+	if op.immediate != nil {
+		operands = append([]value{op.immediate}, operands...)
+	}
+	return x.emit(op.x86, x.vector(), operands...)
+}
+
+func (x *x86) shift(op shift, v value, bits int) value {
+	return x.emit(op.x86, x.vector(), operand.U8(bits), x.register(v))
+}
+
+func (x *x86) update(op operation, v, operand value) { x.emit(op.x86, x.register(v), operand, v) }
+func (x *x86) addProduct(sum, a, b value)            { x.VFMADD231PS(b, x.register(a), sum) }
+
+// dot takes VNNI for granted with AVX-512.
+func (x *x86) dot(w []value, input operand.Mem) value {
+	product := func(i int) value { return x.emit("VPMADDWD", x.vector(), x.load(input.Offset(16*i)), w[i]) }
+	sum := product(0)
+	for i := 1; i < len(w); i++ {
+		if x.lanes == 4 {
+			x.VPDPWSSD(x.load(input.Offset(16*i)), w[i], sum)
+		} else {
+			x.update(addInts, sum, product(i))
+		}
+	}
+	return sum
+}
+
+// addPairs is VDPBF16PS, which Go's assembler lacks: each float of sum gains two products of BF16s.
+func (x *x86) addPairs(sum, a, b value) {
+	x.spell([]value{sum}, []value{a, b, sum}, func(r []uint32) string {
+		prefix := 0x62 | (^r[0]>>3&1<<7|^r[2]>>3&3<<5|^r[0]&16|2)<<8 | (^r[1]&15<<3|6)<<16 | (0x40|^r[1]>>4&1<<3)<<24
+		return fmt.Sprintf("LONG $%#08x; WORD $%#04x // VDPBF16PS Z%d, Z%d, Z%d", prefix, 0x52|(0xc0|r[0]&7<<3|r[2]&7)<<8, r[2], r[1], r[0])
+	})
+}
+
+func (x *x86) spread(v value, i int) value {
+	return x.emit("VPSHUFD", x.vector(), operand.U8(0x55*i), v)
+}
+
+func (x *x86) spreadHalf(v value, i int) value {
+	if x.lanes == 2 {
+		return x.halves(x.apply(lookup, v, x.table(32, []byte{byte(2 * i), byte(2*i + 1)})), 0)
+	}
+	return x.widen(v, func(int) int { return i })
+}
+
+func (x *x86) halves(v value, part int) value {
+	if x.lanes == 2 {
+		packed := x.vector()
+		x.VPERMQ(operand.U8(0x08+0x05*part), v, packed)
+		return x.emit("VCVTPH2PS", x.vector(), packed.AsX())
+	}
+	return x.widen(v, func(i int) int { return 4*part + i })
+}
+
+// widen converts four chosen F16s of each of four lanes.
+func (x *x86) widen(v value, word func(i int) int) value {
+	var order []byte
+	for i := range 16 {
+		order = append(order, words(uint16(i/4*8+word(i%4)))...)
+	}
+	packed := x.vector()
+	x.VPERMW(v, x.register(x.table(64, order)), packed)
+	return x.emit("VCVTPH2PS", x.vector(), packed.AsY())
+}
+
+func (x *x86) finish(to, from operand.Mem, sum, scale value) {
+	for _, swap := range []operand.U8{0xb1, 0x4e} {
+		sum = x.apply(add, sum, x.emit("VPERMILPS", x.vector(), swap, sum))
+	}
+	totals, move := x.vector(), x.either("VMOVSD", "VMOVUPS")
+	x.VPERMPS(sum, x.register(x.table(16*x.lanes, ints(0, 4, 8, 12))), totals)
+	result := x.emit(move, x.XMM(), from)
+	x.VFMADD231PS(totals.AsX(), x.register(scale).AsX(), result)
+	x.Instruction(&ir.Instruction{Opcode: move, Operands: []value{result, to}, Inputs: []value{result, to}})
+}

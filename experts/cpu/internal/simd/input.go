@@ -1,0 +1,111 @@
+package simd
+
+import (
+	"math"
+
+	"github.com/moe/moe/experts/internal/host"
+	"github.com/moe/moe/internal/half"
+)
+
+// layout is the form in which a kernel takes its input.
+type layout uint8
+
+const (
+	floats      layout = iota
+	pairs              // BF16
+	words              // int16; of each 16, those at even places and then those at odd ones
+	summedWords        // each 128 words are followed by the sum of each 32, as a float32
+	layouts
+)
+
+// bytes returns the size of so many values, a whole number of a kernel's steps.
+func (l layout) bytes(n int) int {
+	return [...]int{floats: 4 * n, pairs: 2 * n, words: 2 * n, summedWords: 2*n + n/8}[l]
+}
+
+// Forms is a set of layouts.
+type Forms uint8
+
+func (f Forms) has(l layout) bool { return f&(1<<l) != 0 }
+
+// Input is rows of activations, as float32 and in the forms that matrices take. The zero value has no rows.
+// Different rows may be written side by side.
+type Input struct {
+	// Values holds a row at every Stride.
+	Values []float32
+	Stride int
+
+	rows   int
+	coded  [layouts]plane
+	scales [][2]float32 // of each row's words and of its remainder's; 0 if it has none
+}
+
+// plane is rows in one layout. Those of the remainders follow the others.
+type plane struct {
+	data   []byte
+	stride int
+}
+
+// Reserve makes room for rows of up to cols values, and leaves their contents undefined.
+func (in *Input) Reserve(rows, cols int, forms Forms) {
+	in.rows, in.Stride = rows, Padded(cols)+16 // keeps the rows of a tile from sharing a set of the cache
+	in.Values, in.scales = host.Resized(in.Values, rows*in.Stride), host.Resized(in.scales, rows)
+	in.coded[floats] = plane{bytesOf(in.Values), 4 * in.Stride}
+	for l := pairs; l < layouts; l++ {
+		if p := &in.coded[l]; forms.has(l) {
+			p.stride = l.bytes(in.Stride)&^63 + 64
+			p.data = host.Resized(p.data, 2*rows*p.stride)
+		}
+	}
+}
+
+// Row returns the first so many values of a row.
+func (in *Input) Row(row, cols int) []float32 { return in.Values[row*in.Stride:][:cols:in.Stride] }
+
+func (p plane) row(i int) []byte { return p.data[i*p.stride:][:p.stride] }
+
+// Prepare derives the given forms of a row from its first so many values.
+func (in *Input) Prepare(s *Scratch, row, cols int, forms Forms) {
+	x := in.Row(row, Padded(cols))
+	clear(x[cols:])
+	if forms.has(pairs) {
+		half.EncodeBF16(in.coded[pairs].row(row), x)
+	}
+	if !forms.has(words) && !forms.has(summedWords) || cols == 0 {
+		return
+	}
+	scale, factor, coarse := in.round(row, x, forms)
+	in.scales[row] = [2]float32{scale}
+	if coarse {
+		s.floats = host.Resized(s.floats, len(x))
+		for i, v := range x {
+			s.floats[i] = v - float32(math.RoundToEven(float64(v*factor))*float64(scale))
+		}
+		in.scales[row][1], _, _ = in.round(in.rows+row, s.floats, forms)
+	}
+}
+
+// A row is coarse if its words average under coarseMean, with each counted as at most coarseClip. Outliers have then
+// left the other values too few bits, so what rounding lost is multiplied too, as a second row.
+const coarseMean, coarseClip = 48, 256
+
+// round writes the words of x·factor. A row that is not finite gets a scale that is not.
+func (in *Input) round(row int, x []float32, forms Forms) (scale, factor float32, coarse bool) {
+	s := span{x: &x[0], steps: len(x) / 16}
+	peakVector(&s)
+	peak := max(s.result[0], s.result[1], s.result[2], s.result[3])
+	if peak != 0 {
+		scale = max(peak/math.MaxInt16, 0x1p-126)
+		factor = 1 / scale
+	}
+	s.parameters[0], s.parameters[1] = factor, coarseClip
+	if forms.has(words) {
+		s.y, s.steps = &in.coded[words].row(row)[0], len(x)/16
+		quantizeVector(&s)
+	}
+	if forms.has(summedWords) {
+		s.y, s.steps = &in.coded[summedWords].row(row)[0], len(x)/128
+		quantizeSummedVector(&s)
+	}
+	return scale, factor, factor > 0 && s.result[0]+s.result[1]+s.result[2]+s.result[3] < coarseMean*float32(len(x))
+}

@@ -1,0 +1,36 @@
+// Package simd multiplies panels of weights by rows of input, on one thread, with the processor's vector instructions.
+//
+// Weights are read where they lie. Floating-point ones meet float32 input. Quantized ones meet input that is rounded
+// to 16-bit integers under one scale for each row, and types without a kernel are decoded to float32 a panel at a time.
+// The bits of a result depend on its own row of weights, its own row of input and the level alone.
+package simd
+
+//go:generate go run -C generate .
+
+import (
+	"maps"
+
+	"github.com/moe/moe/experts"
+)
+
+// Level is a set of instructions.
+type Level struct {
+	Name    string
+	kernels kernels
+	// decoded multiplies weights that have been decoded.
+	decoded *kernel
+	rowwise bool // it has the functions on a span
+}
+
+// Levels lists what the processor can run, the fastest first. The last is plain Go.
+var Levels = append(vectorLevels(), &Level{Name: "go", decoded: &kernel{layout: floats, rows: 1, step: 4, byTokens: []func(*tile){plainF32}}})
+
+// vectorLevel takes each type's kernel from the last set that has one.
+func vectorLevel(name string, sets ...kernels) *Level {
+	l := &Level{Name: name, kernels: kernels{}, rowwise: true}
+	for _, set := range sets {
+		maps.Copy(l.kernels, set)
+	}
+	l.decoded = l.kernels[experts.F32]
+	return l
+}

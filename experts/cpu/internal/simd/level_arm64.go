@@ -1,0 +1,3 @@
+package simd
+
+func vectorLevels() []*Level { return []*Level{vectorLevel("neon", neonFloats, neonWords)} }

@@ -1,0 +1,100 @@
+package cpu
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/moe/moe/experts/cpu/internal/simd"
+	"github.com/moe/moe/experts/internal/host"
+)
+
+// maxGroup is the most rows of input that pass a panel of weights together. They should stay in the second-level cache.
+const maxGroup = 48
+
+// plan sorts slots by their matrix, which gives each a place, and divides their products into items of work:
+// one panel of weights, times the input of one group of places.
+type plan struct {
+	places []int32 // by slot; -1 if it has no matrix
+	slots  []int32 // by place
+	inputs []int32 // by place: the row of input
+	groups []group
+
+	matrices []simd.Matrix
+	starts   []int // the first item of each group, and then the number of items
+	next     []int32
+}
+
+type group struct{ id, lo, hi int }
+
+// sort takes the id of each slot, which is negative or below n, and the number of slots that share a row of input.
+func (p *plan) sort(ids []int32, n, sharing int) {
+	p.next = host.Resized(p.next, n)
+	clear(p.next)
+	for _, id := range ids {
+		if id >= 0 {
+			p.next[id]++
+		}
+	}
+	p.groups = host.Resized(p.groups, min(n, len(ids))+len(ids)/maxGroup)[:0]
+	total := 0
+	for id, count := range p.next {
+		parts := (int(count) + maxGroup - 1) / maxGroup
+		for part := range parts {
+			p.groups = append(p.groups, group{id, total + part*int(count)/parts, total + (part+1)*int(count)/parts})
+		}
+		p.next[id] = int32(total)
+		total += int(count)
+	}
+	p.places = host.Resized(p.places, len(ids))
+	p.slots, p.inputs = host.Resized(p.slots, len(ids))[:total], host.Resized(p.inputs, len(ids))[:total]
+	for slot, id := range ids {
+		p.places[slot] = -1
+		if id >= 0 {
+			place := p.next[id]
+			p.places[slot], p.slots[place], p.inputs[place] = place, int32(slot), int32(slot/sharing)
+			p.next[id]++
+		}
+	}
+}
+
+// check reports weights that the groups need, and whose memory has been freed.
+func (p *plan) check(projections ...*weights) error {
+	for _, g := range p.groups {
+		for _, w := range projections {
+			if err := w.matrices[g.id].Check(); err != nil {
+				return fmt.Errorf("the weights of expert %d: %w", g.id, err)
+			}
+		}
+	}
+	return nil
+}
+
+// divide returns the number of items that the products with a projection have.
+func (p *plan) divide(w *weights) (items int) {
+	p.matrices, p.starts = w.matrices, host.Resized(p.starts, cap(p.groups)+1)[:0]
+	for _, g := range p.groups {
+		m := &p.matrices[g.id]
+		p.starts = append(p.starts, items)
+		items += (m.Rows + m.Panel - 1) / m.Panel
+	}
+	p.starts = append(p.starts, items)
+	return items
+}
+
+// item returns an item's group and panel, or nothing after the last.
+func (p *plan) item(item int) (group, simd.Panel) {
+	after, _ := slices.BinarySearch(p.starts, item+1)
+	if after == len(p.starts) {
+		return group{}, simd.Panel{}
+	}
+	g := p.groups[after-1]
+	m := &p.matrices[g.id]
+	first := (item - p.starts[after-1]) * m.Panel
+	return g, simd.Panel{Matrix: m, First: first, Count: min(m.Panel, m.Rows-first)}
+}
+
+// after returns the panel of the next item, which most often falls to the same thread.
+func (p *plan) after(item int) simd.Panel {
+	_, panel := p.item(item + 1)
+	return panel
+}

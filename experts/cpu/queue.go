@@ -1,0 +1,92 @@
+package cpu
+
+import (
+	"context"
+
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/experts/cpu/internal/simd"
+	"github.com/moe/moe/experts/internal/host"
+)
+
+// chunkBytes bounds the rows of scratch that a queue holds. A larger batch runs a chunk of tokens at a time.
+const chunkBytes = 128 << 20
+
+// queue holds the scratch memory and the arguments of the operation in progress, whose steps its threads share.
+type queue struct {
+	host.Queue
+	level *simd.Level
+	paths [2]string // without and with decoding
+	seats []seat
+	step  func(q *queue, s *seat, item int)
+	work  func(seat, item int) // calls step; a closure for each step would be allocated in each call
+
+	product host.Product
+	routing host.Routing
+	borrowed
+
+	first int // token of the chunk
+	plan  plan
+	ids   []int32    // the chunk's slots, as the plan takes them
+	x, h  simd.Input // by token, and by place
+	y     simd.Input // by place: logits, or the results of experts
+	gates []float32  // by token: the weight of the shared expert
+}
+
+// borrowed is what the queue refers to only during an operation.
+type borrowed struct {
+	weights *weights
+	layer   *layer
+	hidden  int
+	adding  bool
+}
+
+// seat is the scratch memory of one thread.
+type seat struct {
+	simd.Scratch
+	out []float32
+	_   [64]byte
+}
+
+// outputs returns room for the products of a panel with a group, and their stride.
+func (s *seat) outputs(rows int) ([]float32, int) {
+	s.out = host.Resized(s.out, maxGroup*simd.MaxPanel)
+	return s.out, simd.Padded(rows)
+}
+
+func (b *backend) NewQueue() (experts.Queue, error) {
+	q := &queue{Queue: b.BaseQueue(), level: b.level, paths: [2]string{"cpu", "cpu"}}
+	q.seats = make([]seat, q.Threads)
+	q.work = func(seat, item int) { q.step(q, &q.seats[seat], item) }
+	return q, nil
+}
+
+// run shares the items of a step among the threads.
+func (q *queue) run(ctx context.Context, items int, step func(q *queue, s *seat, item int)) error {
+	q.step = step
+	return q.Run(ctx, items, q.work)
+}
+
+// chunks divides tokens evenly into as few chunks as hold so many floats for each.
+func chunks(tokens, floats int) (size int) {
+	most := max(chunkBytes/4/max(floats, 1), 1)
+	count := (tokens + most - 1) / most
+	return (tokens + count - 1) / count
+}
+
+func (q *queue) ran(decoded bool) {
+	if q.Report.Path = q.paths[0]; decoded {
+		q.Report.Path = q.paths[1]
+	}
+}
+
+func (q *queue) release() {
+	q.product.Release()
+	q.routing.Release()
+	q.borrowed, q.plan.matrices = borrowed{}, nil
+}
+
+// multiply writes the products of one item with the rows of an input to y.
+func (q *queue) multiply(s *seat, item int, in *simd.Input) {
+	g, panel := q.plan.item(item)
+	panel.Multiply(&s.Scratch, q.y.Values[g.lo*q.y.Stride+panel.First:], q.y.Stride, in, q.plan.inputs[g.lo:g.hi], q.plan.after(item))
+}

@@ -1,0 +1,79 @@
+package cpu
+
+import (
+	"cmp"
+	"context"
+	"io"
+
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/experts/internal/host"
+	"github.com/moe/moe/router"
+)
+
+// routers is a layer's routers, with their weights by pool.
+type routers struct {
+	*host.Routers
+	weights weights
+}
+
+func (b *backend) loadRouters(given []router.Router) (*routers, error) {
+	copied, err := host.NewRouters(given)
+	if err != nil {
+		return nil, err
+	}
+	r := &routers{Routers: copied}
+	for _, rule := range r.Rules {
+		if err := r.weights.add(b.level.LoadRouter(rule.Weights, rule.LogitBias, rule.Experts)); err != nil {
+			return nil, err
+		}
+	}
+	return r, nil
+}
+
+func (q *queue) Route(loaded io.Closer, batch experts.Batch) error {
+	defer q.release()
+	err := q.route(context.Background(), loaded.(*routers), &batch)
+	return cmp.Or(err, q.routing.Fault)
+}
+
+// route settles the slots of the whole batch.
+func (q *queue) route(ctx context.Context, routers *routers, batch *experts.Batch) error {
+	r, w := &q.routing, &routers.weights
+	if err := r.Start(routers.Routers, batch); err != nil {
+		return err
+	}
+	q.hidden = routers.Rules[0].Hidden()
+	tokens := len(r.Pools)
+	size := chunks(tokens, q.hidden+w.rows+64)
+	q.x.Reserve(size, q.hidden, w.forms)
+	q.y.Reserve(size, w.rows, 0)
+	for q.first = 0; q.first < tokens; q.first += size {
+		q.plan.sort(r.Pools[q.first:min(q.first+size, tokens)], len(w.matrices), 1)
+		routed := len(q.plan.slots)
+		var err error
+		if !r.Logits.Given() {
+			err = cmp.Or(q.run(ctx, routed, (*queue).loadRouted), q.run(ctx, q.plan.divide(w), (*queue).logits))
+		}
+		if err = cmp.Or(err, q.run(ctx, routed, (*queue).choose)); err != nil {
+			return err
+		}
+	}
+	return r.Finish(&q.Report)
+}
+
+func (q *queue) loadRouted(s *seat, place int) {
+	row := int(q.plan.slots[place])
+	q.routing.Input.Load(q.x.Row(row, q.hidden), q.first+row, 0)
+	q.x.Prepare(&s.Scratch, row, q.hidden, 0)
+}
+
+func (q *queue) logits(s *seat, item int) { q.multiply(s, item, &q.x) }
+
+func (q *queue) choose(_ *seat, place int) {
+	r, token := &q.routing, q.first+int(q.plan.slots[place])
+	logits := q.y.Row(place, r.Rule(token).Experts)
+	if r.Logits.Given() {
+		r.Logits.Load(logits, token, 0)
+	}
+	r.Choose(token, logits)
+}

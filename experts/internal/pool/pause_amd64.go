@@ -1,0 +1,4 @@
+package pool
+
+// pause leaves the core to its other thread for a moment.
+func pause()
