@@ -12,6 +12,7 @@ import (
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/experts/internal/pool"
+	"github.com/moe/moe/internal/budget"
 )
 
 // Backend is the memory and the threads of a device, for a back end to embed.
@@ -38,12 +39,10 @@ func (b *Backend) Name() (kind, hardware string) {
 
 func (b *Backend) Host() bool { return true }
 
-// maxBlock turns an absurd size into an error: Go's allocator would end the process.
-const maxBlock = 1 << 38
-
+// Alloc refuses more than the machine has, for which Go's allocator would end the process.
 func (b *Backend) Alloc(bytes int) (experts.Memory, error) {
-	if int64(bytes) > maxBlock {
-		return nil, fmt.Errorf("%d bytes is more than the %d GiB that a host buffer may have", bytes, maxBlock>>30)
+	if err := budget.Host(bytes); err != nil {
+		return nil, err
 	}
 	block, data := &memory{}, make([]byte, bytes)
 	block.data.Store(&data)

@@ -52,7 +52,7 @@ func TestRefusals(t *testing.T) {
 	_, err := cpu.Open(cpu.Options{Threads: -1})
 	require.ErrorContains(t, err, "threads is -1")
 	_, err = must(cpu.Open(cpu.Options{})).Alloc(experts.F32, 1<<30, 1<<30)
-	require.ErrorContains(t, err, "more than the 256 GiB")
+	require.ErrorContains(t, err, "it needs")
 }
 
 func TestWeightsAreBorrowed(t *testing.T) {
