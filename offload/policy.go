@@ -9,7 +9,7 @@ import (
 )
 
 // The cache keeps the experts of the greatest demand: the count of their uses, of which older ones count for less.
-// The constants come from replaying traces of three models, as docs/offload.md tells.
+// The constants come from replaying traces of three models.
 const (
 	// halfLife is the tokens after which a use counts half.
 	halfLife = 16

@@ -61,7 +61,7 @@ func (r *benchReport) tableLines(row bench.Row) string {
 		fmt.Fprintf(&line, "%*s ", width, fmt.Sprintf(format, value))
 	}
 	shapeWidth := 16
-	if r.versus {
+	if r.versus || row.Placement != nil {
 		shapeWidth *= 2
 	}
 	column("shape", -shapeWidth, "%s", r.shape(row))
