@@ -4,7 +4,6 @@ package native
 import (
 	"context"
 	"fmt"
-	"runtime"
 	"time"
 
 	"github.com/moe/moe/experts"
@@ -17,7 +16,7 @@ type Symbols map[string]any
 // Poll asks until done reports true or an error, or the context ends. It spins at first, since sleeping takes
 // longer than most transfers, and then leaves the core to others.
 func Poll(ctx context.Context, done func() (bool, error)) error {
-	const spin, nap = 2 * time.Millisecond, 50 * time.Microsecond
+	const spin, nap = 20 * time.Millisecond, time.Millisecond
 	for start := time.Now(); ; {
 		if ok, err := done(); ok || err != nil {
 			return err
@@ -25,9 +24,7 @@ func Poll(ctx context.Context, done func() (bool, error)) error {
 		if err := context.Cause(ctx); err != nil {
 			return err
 		}
-		if time.Since(start) < spin {
-			runtime.Gosched()
-		} else {
+		if time.Since(start) > spin {
 			time.Sleep(nap)
 		}
 	}
