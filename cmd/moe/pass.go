@@ -33,20 +33,22 @@ type passFlags struct {
 	// Only run sets these.
 	quantizer  experts.Type
 	arithmetic arithmeticFlags
+	offload    offloadFlags
 	rank       *rank // nil without --parallel
 }
 
 // pass is a finished run of a layer.
 type pass struct {
 	*moe.Result
-	family string
-	index  int
-	layer  describe.Layer
-	types  []int32
-	device string
-	took   time.Duration
-	cost   *quantization // nil without --quantize
-	ranks  []rankUse     // nil without --parallel
+	family  string
+	index   int
+	layer   describe.Layer
+	types   []int32
+	device  string
+	took    time.Duration
+	cost    *quantization // nil without --quantize
+	ranks   []rankUse     // nil without --parallel
+	offload *offloadUse
 }
 
 func (f *passFlags) validate() error {
@@ -109,7 +111,7 @@ func (f *passFlags) run(ctx context.Context, c console, path string, tokens int)
 		}
 		p.layer = describe.Spec(spec)
 	}
-	layer, err := device.load(c, spec)
+	layer, err := f.offload.fit(c, device, spec, f.Threads)
 	if err != nil {
 		return nil, err
 	}
@@ -117,7 +119,7 @@ func (f *passFlags) run(ctx context.Context, c console, path string, tokens int)
 	defer c.busy("running", p.layer.Bytes)() // the host reads mapped weights only now
 	start := time.Now()
 	p.Result, err = layer.Run(ctx, in)
-	p.took = time.Since(start)
+	p.took, p.offload = time.Since(start), layer.use()
 	if err == nil && p.cost != nil {
 		p.cost.compare(p.Y, spec.Hidden)
 	}

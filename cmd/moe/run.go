@@ -18,6 +18,7 @@ type runCommand struct {
 	Quantize string `help:"Quantize the float experts to q8_0, q4_0, q4_K, mxfp4 or f8_e4m3, and report the error that costs." placeholder:"TYPE"`
 	arithmeticFlags
 	passFlags
+	offloadFlags
 	parallelFlags
 	reportFlags
 }
@@ -31,11 +32,12 @@ Examples:
   moe run MODEL --layer 3 --input in.safetensors --output out.safetensors
   moe run MODEL --quantize q4_K
   moe run MODEL --top-k 4 --min-share 0.3 --min-slots 2 --ban 0,7
+  moe run MODEL --gpu-memory 8GiB
   mpirun -n 4 moe run MODEL --parallel mpi --output out.safetensors`
 }
 
 func (cmd *runCommand) Validate() (err error) {
-	cmd.arithmetic = cmd.arithmeticFlags
+	cmd.arithmetic, cmd.offload = cmd.arithmeticFlags, cmd.offloadFlags
 	if cmd.Quantize != "" {
 		if cmd.quantizer, err = parseQuantizer(cmd.Quantize); err != nil {
 			return err
@@ -73,6 +75,7 @@ type runReport struct {
 	Unfilled     int           `json:"unfilled_tokens"`
 	Quantization *quantization `json:"quantization,omitempty"`
 	Ranks        []rankUse     `json:"ranks,omitempty"`
+	Offload      *offloadUse   `json:"offload,omitempty"`
 	timing
 	summary describe.Layer
 }
@@ -100,7 +103,7 @@ func (t timing) layout(p *page) {
 func newRunReport(p *pass) runReport {
 	r := runReport{
 		Family: p.family, Layer: p.index, Tokens: p.Tokens, Slots: p.Slots, Skipped: p.Skipped, Unfilled: p.Unfilled,
-		timing: timing{p.device, p.Path, p.took.Seconds() * 1e3}, summary: p.layer, Quantization: p.cost, Ranks: p.ranks,
+		timing: timing{p.device, p.Path, p.took.Seconds() * 1e3}, summary: p.layer, Quantization: p.cost, Ranks: p.ranks, Offload: p.offload,
 	}
 	for _, kind := range p.types {
 		r.VisionTokens += int(min(kind, 1))
@@ -134,6 +137,7 @@ func (r runReport) layout(p *page) {
 	if r.Quantization != nil {
 		r.Quantization.layout(p)
 	}
+	r.Offload.layout(p)
 	r.timing.layout(p)
 }
 

@@ -39,6 +39,8 @@ func (cmd *runCommand) validateParallel() error {
 		return errors.New("--parallel nccl is for --device cuda")
 	case cmd.Quantize != "" || cmd.Capacity != nil:
 		return errors.New("--parallel does not go with --quantize or --capacity, which need the whole layer or batch on one rank")
+	case cmd.offloadFlags != offloadFlags{}:
+		return errors.New("--parallel does not go with --gpu-memory: a rank keeps all of its share on its device")
 	case cmd.RankTimeout != nil && *cmd.RankTimeout <= 0:
 		return errors.New("--rank-timeout must be positive")
 	}

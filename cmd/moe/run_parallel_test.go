@@ -135,7 +135,7 @@ func TestRanksShareOneGPU(t *testing.T) {
 		}
 		// NCCL lets ranks share a GPU only if they claim to be on different hosts.
 		runRanks(t, "cuda", ernieVL, func(flags ...string) (args []string) {
-			for _, host := range []string{"first", "second"} {
+			for _, host := range []string{"first", "second", "third", "fourth"} {
 				args = append(args, ":", "-n", "1", "env", "NCCL_HOSTID="+host, "NCCL_SOCKET_IFNAME=lo", "NCCL_NET=Socket")
 				args = append(args, over("nccl", []string{ernieVL})(flags...)[2:]...)
 			}
@@ -169,6 +169,7 @@ func TestParallelRefusesWrongUsage(t *testing.T) {
 		"--parallel nccl --device cpu":    "--device cuda",
 		"--parallel mpi --capacity 2":     "--capacity",
 		"--parallel mpi --quantize q8_0":  "--quantize",
+		"--parallel mpi --gpu-memory 1GB": "--gpu-memory",
 	} {
 		refuse(t, statusUsage, cause, strings.Fields("run M "+line)...)
 	}
