@@ -115,34 +115,31 @@ func (p *pass) tally() {
 	if p.queue(func(experts.Queue) error { return p.routed.Wait() }); p.Err != nil {
 		return
 	}
+	uses := p.uses[:1+len(p.members)]
+	clear(uses)
 	for _, id := range p.ids.int32s()[:p.tokens*p.slots] {
-		if id == mask.Skip || p.members[id] == nil {
-			continue
-		}
-		e := p.members[id]
-		switch e.uses++; {
-		case e.uses > 1:
-		case e.present():
-			p.hits = append(p.hits, e)
-		default:
-			p.misses = append(p.misses, e)
-		}
+		uses[1+id]++
 	}
 	use := p.demand.advance(p.index, p.tokens)
-	count := func(list []*expert) (slots int) {
-		for _, e := range list {
-			if e.slot != nil {
-				e.hold()
-			}
-			e.demand += use * float64(e.uses)
-			slots += e.uses
+	for id, n := range uses[1:] {
+		e := p.members[id]
+		switch {
+		case n == 0 || e == nil:
+			continue
+		case e.present():
+			p.hits, p.stats.Hits = append(p.hits, e), p.stats.Hits+n
+		default:
+			p.misses, p.stats.Misses = append(p.misses, e), p.stats.Misses+n
 		}
-		slices.SortFunc(list, func(a, b *expert) int { return cmp.Compare(a.demand, b.demand) })
-		return slots
+		if e.demand += use * float64(n); e.slot != nil {
+			e.hold()
+		}
 	}
-	p.stats.Hits += count(p.hits)
-	p.stats.Misses += count(p.misses)
+	slices.SortFunc(p.hits, byDemand)
+	slices.SortFunc(p.misses, byDemand)
 }
+
+func byDemand(a, b *expert) int { return cmp.Compare(a.demand, b.demand) }
 
 func (e *expert) present() bool { return e.slot != nil && !e.arriving }
 
@@ -248,7 +245,6 @@ func (p *pass) end() {
 	}
 	for _, list := range [...]*[]*expert{&p.hits, &p.misses} {
 		for _, e := range *list {
-			e.uses = 0
 			e.release()
 		}
 		*list = (*list)[:0]

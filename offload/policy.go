@@ -34,7 +34,6 @@ type expert struct {
 	demand   float64
 	slot     *slot // nil while it is absent
 	arriving bool  // its upload may not be complete
-	uses     int   // by the call under way
 	chosen   bool  // for the wave that is being queued
 }
 

@@ -2,6 +2,7 @@ package offload_test
 
 import (
 	"math"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -114,6 +115,7 @@ func (m model) run(layer int, in moe.Input) *moe.Result {
 	want := must(m.resident[layer].Run(m.Context(), in))
 	got, err := m.Layers()[layer].Run(m.Context(), in)
 	require.NoError(m, err)
+	require.NotZero(m, slices.Max(want.Y))
 	require.Equal(m, want.IDs, got.IDs)
 	require.InDeltaSlice(m, want.Weights, got.Weights, 1e-6)
 	m.near(got.Y, want.Y, layer)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/paging"
+	"github.com/moe/moe/router"
 )
 
 // workspace is what one call at a time uses.
@@ -25,6 +26,7 @@ type workspace struct {
 
 	hostStream   *experts.Stream
 	hostIDs      []int32
+	uses         [1 + router.MaxExperts]int // of -1, and of each id
 	hits, misses []*expert
 }
 
