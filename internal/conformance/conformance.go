@@ -31,6 +31,9 @@ type Options struct {
 	Ran func(t *testing.T, weights experts.Type, path string)
 	// Groups names the subtests of [Run] to run. Nil means all.
 	Groups []string
+	// Types lists the types of weights that the device runs. Nil means all. It must refuse each other type
+	// at load, by name and with [errors.ErrUnsupported], and a case that needs one ends there.
+	Types []experts.Type
 }
 
 var groups = map[string]func(*rig){
@@ -135,6 +138,7 @@ func (r *rig) openStream() {
 // own takes the results of a call that opens something, and closes it when the test ends.
 func (r *rig) own(c io.Closer, err error) {
 	r.Helper()
+	r.endIfRefused(err)
 	r.ok(err)
 	r.Cleanup(func() { r.ok(c.Close()) })
 }

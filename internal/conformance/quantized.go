@@ -15,7 +15,9 @@ import (
 
 func testQuantized(r *rig) {
 	for _, t := range experts.Types() {
-		if t.Quantized() {
+		if r.refuses(t) {
+			r.family(t.String()+"/Refused", func(r *rig) { refusedType(r, t) })
+		} else if t.Quantized() {
 			r.family(t.String(), func(r *rig) {
 				for _, part := range quantizedParts {
 					if part.types == nil || slices.Contains(part.types, t) {
