@@ -26,6 +26,7 @@ type deviceKind struct {
 // deviceKinds is the list of devices.
 var deviceKinds = []deviceKind{
 	{"cuda", (*device).openCUDA, countCUDA},
+	{"webgpu", (*device).openWebGPU, countWebGPU},
 	{"cpu", (*device).openCPU, nil},
 	{"reference", (*device).openReference, nil},
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/moe/moe/experts/webgpu"
 	"github.com/moe/moe/internal/gputest"
 	"github.com/moe/moe/internal/tensorfile"
 )
@@ -63,12 +64,24 @@ func decode[T any](t *testing.T, text string) (value T) {
 	return value
 }
 
-// onEachDevice skips cuda where there is no GPU.
+// onEachDevice skips those that this machine lacks.
 func onEachDevice(t *testing.T, test func(t *testing.T, device string)) {
-	for _, device := range []string{"reference", "cpu", "cuda"} {
+	onDevices(t, kindNames(), test)
+}
+
+// onDevicesOfEveryType is for a test that needs more types of weights than webgpu runs.
+func onDevicesOfEveryType(t *testing.T, test func(t *testing.T, device string)) {
+	onDevices(t, []string{"cuda", "cpu", "reference"}, test)
+}
+
+func onDevices(t *testing.T, devices []string, test func(t *testing.T, device string)) {
+	for _, device := range devices {
 		t.Run(device, func(t *testing.T) {
-			if device == "cuda" {
+			switch device {
+			case "cuda":
 				gputest.Driver(t)
+			case "webgpu":
+				gputest.Adapters(t, webgpu.Adapters)
 			}
 			test(t, device)
 		})
