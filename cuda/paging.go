@@ -24,10 +24,10 @@ func (b *backend) Capturing(q experts.Queue) (bool, error) { return b.gpu.Captur
 
 // FixedBytes allows for routers whose weights need all three BF16 terms.
 func (b *backend) FixedBytes(spec experts.Spec) int {
-	f, matrices := outlineLayer(spec)
+	f, _ := outlineLayer(spec)
 	ids := int(banksOf(spec)[len(spec.Banks)-1].hi)
 	term := roundUp(ids+1, 128) * 2 * roundUp(spec.Hidden, 32)
-	total := 3*term + 16*ids + len(matrices)*f.experts*matrixBytes
+	total := 3*term + 16*ids + len(layout{})*f.experts*matrixBytes
 	if spec.SharedGate != nil {
 		total += 3 * term // the hollow form has it, as a row of a router
 	}

@@ -42,7 +42,7 @@ func TestClosedDeviceHasReleasedEverything(t *testing.T) {
 	d := r.device
 	for _, err := range []error{
 		second(d.Alloc(F32, 1)), second(d.NewStream()), second(d.LoadWeights(nil)), second(d.LoadRouters()),
-		second(d.Fuse(smallSpec())), second(r.stream.Sync()),
+		second(d.Fuse(smallSpec())), second(r.stream.Sync()), r.stream.Do(func(Queue) error { return nil }),
 	} {
 		require.ErrorIs(t, err, ErrClosed)
 	}

@@ -106,7 +106,7 @@ func (c *Cache) open(p *plan, host *experts.Device) (err error) {
 	if c.uploads, err = c.device.NewStream(); err != nil {
 		return err
 	}
-	c.owned = append(c.owned, c.uploads.Close, c.workspace.free)
+	c.owned = append(c.owned, c.uploads.Close, c.free)
 	if c.staging, err = c.device.Alloc(experts.I32, p.staging/4); err != nil {
 		return err
 	}
