@@ -44,7 +44,7 @@ func TestBenchFailsOnAMismatchAndWithholdsItsTime(t *testing.T) {
 }
 
 func TestBenchTakesEveryWeightType(t *testing.T) {
-	onEachDevice(t, func(t *testing.T, device string) {
+	onDevicesOfEveryType(t, func(t *testing.T, device string) {
 		args := []string{"bench", "--device", device, "--cache-kib", "1", "--tokens", "1"}
 		assert.Regexp(t, `^moe,256x256x2x1,q4_K,1,.*\nmoe,256x256x2x1,mxfp4,1,.*\nmoe,256x256x2x1,f8_e4m3,1,.*\n$`,
 			succeed(t, append(args, "--shape", "256x256x2x1", "--type", "Q4_k,MXFP4,f8_e4m3", "--fp8-activations", "--csv")...))
