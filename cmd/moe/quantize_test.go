@@ -11,7 +11,7 @@ import (
 )
 
 func TestRunReportsWhatQuantizingCosts(t *testing.T) {
-	onEachDevice(t, func(t *testing.T, device string) {
+	onDevicesOfEveryType(t, func(t *testing.T, device string) {
 		want := readTensors(t, caseOf(ernieVL))
 		// The errors are those of each format on Gaussian weights.
 		for name, typical := range map[string]float64{"Q8_0": 0.0054, "q4_0": 0.086, "mxfp4": 0.115, "f8_e4m3": 0.026} {

@@ -105,7 +105,7 @@ func (r *rig) anyType() experts.Type {
 	if r.oneIn(2) {
 		return oneOf(r, floats...)
 	}
-	return oneOf(r, slices.DeleteFunc(experts.Types(), func(t experts.Type) bool { return !t.Quantized() })...)
+	return oneOf(r, slices.DeleteFunc(experts.Types(), func(t experts.Type) bool { return !t.Quantized() || r.refuses(t) })...)
 }
 
 func (r *rig) anyHome() home { return oneOf(r, home{}, oneOf(r, homes...)) }
