@@ -23,7 +23,7 @@ func (b *backend) Forward(ctx context.Context, on experts.Queue, loaded io.Close
 	}
 	q.layer, q.hidden, q.adding = l, batch.Input.Dim(1), batch.Accumulate
 	tokens, slots := batch.Input.Dim(0), q.routing.Slots+1
-	size := chunks(tokens, slots*(q.hidden+2*l.gate.rows+64)+2*q.hidden)
+	size := q.chunks(tokens, slots*(q.hidden+2*l.gate.rows+64)+2*q.hidden)
 	q.x.Reserve(size, q.hidden, l.gate.forms|l.up.forms)
 	q.h.Reserve(size*slots, l.gate.rows, l.down.forms)
 	q.y.Reserve(size*slots, q.hidden, 0)
@@ -47,13 +47,13 @@ func (q *queue) forward(ctx context.Context, tokens int) error {
 	if err := q.run(ctx, tokens, (*queue).loadToken); err != nil {
 		return err
 	}
-	if err := q.run(ctx, q.plan.divide(&l.gate), (*queue).gateAndUp); err != nil {
+	if err := q.run(ctx, q.plan.divide(&l.gate, q.Threads), (*queue).gateAndUp); err != nil {
 		return err
 	}
 	if err := q.run(ctx, len(q.plan.slots), (*queue).prepareActivations); err != nil {
 		return err
 	}
-	if err := q.run(ctx, q.plan.divide(&l.down), (*queue).down); err != nil {
+	if err := q.run(ctx, q.plan.divide(&l.down, q.Threads), (*queue).down); err != nil {
 		return err
 	}
 	return q.run(ctx, tokens*q.strips(), (*queue).combine)

@@ -8,8 +8,12 @@ import (
 	"github.com/moe/moe/experts/internal/host"
 )
 
-// maxGroup is the most rows of input that pass a panel of weights together. They should stay in the second-level cache.
-const maxGroup = 48
+const (
+	// maxGroup is the most rows of input that pass a panel of weights together. They should stay in the second-level cache.
+	maxGroup = 48
+	// Panels are as large as still leaves each thread several, within these bounds in bytes.
+	panelsPerThread, leastPanel, mostPanel = 8, 32 << 10, 256 << 10
+)
 
 // plan sorts slots by their matrix, which gives each a place, and divides their products into items of work:
 // one panel of weights, times the input of one group of places.
@@ -24,7 +28,11 @@ type plan struct {
 	next     []int32
 }
 
-type group struct{ id, lo, hi int }
+// group is the places from lo to hi, which all have one matrix.
+type group struct {
+	id, lo, hi int
+	panel      int // rows
+}
 
 // sort takes the id of each slot, which is negative or below n, and the number of slots that share a row of input.
 func (p *plan) sort(ids []int32, n, sharing int) {
@@ -40,7 +48,7 @@ func (p *plan) sort(ids []int32, n, sharing int) {
 	for id, count := range p.next {
 		parts := (int(count) + maxGroup - 1) / maxGroup
 		for part := range parts {
-			p.groups = append(p.groups, group{id, total + part*int(count)/parts, total + (part+1)*int(count)/parts})
+			p.groups = append(p.groups, group{id: id, lo: total + part*int(count)/parts, hi: total + (part+1)*int(count)/parts})
 		}
 		p.next[id] = int32(total)
 		total += int(count)
@@ -70,12 +78,16 @@ func (p *plan) check(projections ...*weights) error {
 }
 
 // divide returns the number of items that the products with a projection have.
-func (p *plan) divide(w *weights) (items int) {
+func (p *plan) divide(w *weights, threads int) (items int) {
 	p.matrices, p.starts = w.matrices, host.Resized(p.starts, cap(p.groups)+1)[:0]
+	share := 0
 	for _, g := range p.groups {
-		m := &p.matrices[g.id]
-		p.starts = append(p.starts, items)
-		items += (m.Rows + m.Panel - 1) / m.Panel
+		share = min(share+p.matrices[g.id].Bytes()/threads/panelsPerThread, mostPanel)
+	}
+	for i := range p.groups {
+		g, m := &p.groups[i], &p.matrices[p.groups[i].id]
+		g.panel, p.starts = m.PanelRows(max(share, leastPanel)), append(p.starts, items)
+		items += (m.Rows + g.panel - 1) / g.panel
 	}
 	p.starts = append(p.starts, items)
 	return items
@@ -89,8 +101,8 @@ func (p *plan) item(item int) (group, simd.Panel) {
 	}
 	g := p.groups[after-1]
 	m := &p.matrices[g.id]
-	first := (item - p.starts[after-1]) * m.Panel
-	return g, simd.Panel{Matrix: m, First: first, Count: min(m.Panel, m.Rows-first)}
+	first := (item - p.starts[after-1]) * g.panel
+	return g, simd.Panel{Matrix: m, First: first, Count: min(g.panel, m.Rows-first)}
 }
 
 // after returns the panel of the next item, which most often falls to the same thread.

@@ -16,7 +16,7 @@ func (q *queue) MulMatID(dst experts.Buffer, loaded io.Closer, b, ids experts.Bu
 		return err
 	}
 	tokens := ids.Dim(0)
-	size := chunks(tokens, 2*p.InputRows*(q.hidden+16)+3*p.Slots)
+	size := q.chunks(tokens, 2*p.InputRows*(q.hidden+16)+3*p.Slots)
 	q.x.Reserve(size*p.InputRows, q.hidden, w.forms)
 	for q.first = 0; q.first < tokens; q.first += size {
 		n := min(size, tokens-q.first)
@@ -27,7 +27,7 @@ func (q *queue) MulMatID(dst experts.Buffer, loaded io.Closer, b, ids experts.Bu
 		if err := q.plan.check(w); err != nil {
 			return err
 		}
-		if err := cmp.Or(q.run(ctx, n*p.InputRows, (*queue).loadRow), q.run(ctx, q.plan.divide(w), (*queue).multiplyOut)); err != nil {
+		if err := cmp.Or(q.run(ctx, n*p.InputRows, (*queue).loadRow), q.run(ctx, q.plan.divide(w, q.Threads), (*queue).multiplyOut)); err != nil {
 			return err
 		}
 	}

@@ -2,6 +2,7 @@ package cpu_test
 
 import (
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"testing"
 
@@ -24,7 +25,8 @@ func product(t *testing.T, threads int, w, x experts.Buffer, ids []int32) []floa
 }
 
 func TestBitsDependOnNeitherThreadsNorAddressNorBatch(t *testing.T) {
-	const rows, cols = 37, 2101
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(17))
+	const rows, cols = 37, 2112
 	random, ids := rand.New(rand.NewPCG(1, 2)), []int32{0, 1, 1, 0, 1}
 	values := make([]float32, 2*rows*cols)
 	for i := range values {
@@ -51,6 +53,10 @@ func TestLongSumsStayAccurate(t *testing.T) {
 func TestRefusals(t *testing.T) {
 	_, err := cpu.Open(cpu.Options{Threads: -1})
 	require.ErrorContains(t, err, "threads is -1")
+	_, err = cpu.Open(cpu.Options{Threads: 1 << 30})
+	require.ErrorContains(t, err, "threads is 1073741824")
+	_, err = cpu.Open(cpu.Options{Level: "mmx"})
+	require.ErrorContains(t, err, `no level "mmx", only `+cpu.Levels()[0])
 	_, err = must(cpu.Open(cpu.Options{})).Alloc(experts.F32, 1<<30, 1<<30)
 	require.ErrorContains(t, err, "it needs")
 }

@@ -8,17 +8,18 @@ import (
 	"github.com/moe/moe/experts/internal/host"
 )
 
-// chunkBytes bounds the rows of scratch that a queue holds. A larger batch runs a chunk of tokens at a time.
+// chunkBytes bounds the rows of scratch that an operation uses. A larger batch runs a chunk of tokens at a time.
 const chunkBytes = 128 << 20
 
 // queue holds the scratch memory and the arguments of the operation in progress, whose steps its threads share.
 type queue struct {
 	host.Queue
-	level *simd.Level
-	paths [2]string // without and with decoding
-	seats []seat
-	step  func(q *queue, s *seat, item int)
-	work  func(seat, item int) // calls step; a closure for each step would be allocated in each call
+	level      *simd.Level
+	chunkBytes int
+	paths      [2]string // without and with decoding
+	seats      []seat
+	step       func(q *queue, s *seat, item int)
+	work       func(seat, item int) // calls step; a closure for each step would be allocated in each call
 
 	product host.Product
 	routing host.Routing
@@ -54,7 +55,7 @@ func (s *seat) outputs(rows int) ([]float32, int) {
 }
 
 func (b *backend) NewQueue() (experts.Queue, error) {
-	q := &queue{Queue: b.BaseQueue(), level: b.level, paths: [2]string{"cpu", "cpu"}}
+	q := &queue{Queue: b.BaseQueue(), level: b.level, chunkBytes: chunkBytes, paths: [2]string{"cpu/" + b.level.Name, "cpu/" + b.level.Name + "-decoded"}}
 	q.seats = make([]seat, q.Threads)
 	q.work = func(seat, item int) { q.step(q, &q.seats[seat], item) }
 	return q, nil
@@ -67,8 +68,8 @@ func (q *queue) run(ctx context.Context, items int, step func(q *queue, s *seat,
 }
 
 // chunks divides tokens evenly into as few chunks as hold so many floats for each.
-func chunks(tokens, floats int) (size int) {
-	most := max(chunkBytes/4/max(floats, 1), 1)
+func (q *queue) chunks(tokens, floats int) (size int) {
+	most := max(q.chunkBytes/4/max(floats, 1), 1)
 	count := (tokens + most - 1) / most
 	return (tokens + count - 1) / count
 }

@@ -44,7 +44,7 @@ func (q *queue) route(ctx context.Context, routers *routers, batch *experts.Batc
 	}
 	q.hidden = routers.Rules[0].Hidden()
 	tokens := len(r.Pools)
-	size := chunks(tokens, q.hidden+w.rows+64)
+	size := q.chunks(tokens, q.hidden+w.rows+64)
 	q.x.Reserve(size, q.hidden, w.forms)
 	q.y.Reserve(size, w.rows, 0)
 	for q.first = 0; q.first < tokens; q.first += size {
@@ -52,7 +52,7 @@ func (q *queue) route(ctx context.Context, routers *routers, batch *experts.Batc
 		routed := len(q.plan.slots)
 		var err error
 		if !r.Logits.Given() {
-			err = cmp.Or(q.run(ctx, routed, (*queue).loadRouted), q.run(ctx, q.plan.divide(w), (*queue).logits))
+			err = cmp.Or(q.run(ctx, routed, (*queue).loadRouted), q.run(ctx, q.plan.divide(w, q.Threads), (*queue).logits))
 		}
 		if err = cmp.Or(err, q.run(ctx, routed, (*queue).choose)); err != nil {
 			return err

@@ -4,8 +4,6 @@ import (
 	"context"
 	"runtime"
 	"sync/atomic"
-
-	"golang.org/x/sys/cpu"
 )
 
 // Job runs one piece of work after another, for one goroutine at a time.
@@ -19,9 +17,9 @@ type Job struct {
 	stretches []stretch
 	left      chan struct{} // signalled by the last helper to leave a job that is waited for
 
-	_     cpu.CacheLinePad
+	_     padding
 	state atomic.Int32 // flags, plus the number of helpers inside
-	_     cpu.CacheLinePad
+	_     padding
 }
 
 const (
@@ -32,7 +30,7 @@ const (
 type stretch struct {
 	next atomic.Int64
 	end  int64
-	_    [112]byte // a line of the cache, and the one that is fetched with it
+	_    padding
 }
 
 // NewJob returns a job that the pool helps with.
@@ -93,7 +91,7 @@ func (j *Job) join(seat int) bool {
 	if seat >= int(j.seats.Load()) {
 		return false
 	}
-	if j.state.Add(1)&open != 0 {
+	if j.state.Add(1)&open != 0 && seat < int(j.seats.Load()) { // it may be running other work by now
 		for item := range j.items(seat) {
 			j.work(seat, item)
 		}

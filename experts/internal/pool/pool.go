@@ -5,18 +5,19 @@ import (
 	"runtime"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sys/cpu"
 )
 
 // patience is how long a goroutine without work spins before it sleeps. It bridges the gap between two layers,
 // since waking many threads takes longer than one token does.
 const patience = time.Millisecond
 
+// padding keeps fields out of one line of the cache, and out of the line that is fetched with it.
+type padding [128]byte
+
 // Pool is the helpers of a device. They start when first needed, and join the latest job that has items left.
 type Pool struct {
 	current atomic.Pointer[Job]
-	_       cpu.CacheLinePad
+	_       padding
 	helpers []helper // helper i has seat i+1
 	closed  chan struct{}
 }

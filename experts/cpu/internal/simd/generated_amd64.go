@@ -20,9 +20,27 @@ func quantizeVector(arg *span)
 func quantizeSummedVector(arg *span)
 
 var avx2Floats = kernels{
-	experts.F32:  {layout: floats, rows: 4, step: 8, byTokens: []func(*tile){avx2FloatsF32x1, avx2FloatsF32x2, avx2FloatsF32x3, avx2FloatsF32x4, avx2FloatsF32x5}},
-	experts.F16:  {layout: floats, rows: 4, step: 16, byTokens: []func(*tile){avx2FloatsF16x1, avx2FloatsF16x2, avx2FloatsF16x3, avx2FloatsF16x4, avx2FloatsF16x5}},
-	experts.BF16: {layout: floats, rows: 4, step: 16, byTokens: []func(*tile){avx2FloatsBF16x1, avx2FloatsBF16x2, avx2FloatsBF16x3, avx2FloatsBF16x4, avx2FloatsBF16x5}},
+	experts.F32: {floats, 8, []routine{
+		{avx2FloatsF32x1, 8},
+		{avx2FloatsF32x2, 4},
+		{avx2FloatsF32x3, 4},
+		{avx2FloatsF32x4, 4},
+		{avx2FloatsF32x5, 4},
+	}},
+	experts.F16: {floats, 16, []routine{
+		{avx2FloatsF16x1, 8},
+		{avx2FloatsF16x2, 4},
+		{avx2FloatsF16x3, 4},
+		{avx2FloatsF16x4, 4},
+		{avx2FloatsF16x5, 4},
+	}},
+	experts.BF16: {floats, 16, []routine{
+		{avx2FloatsBF16x1, 8},
+		{avx2FloatsBF16x2, 4},
+		{avx2FloatsBF16x3, 4},
+		{avx2FloatsBF16x4, 4},
+		{avx2FloatsBF16x5, 4},
+	}},
 }
 
 //go:noescape
@@ -71,12 +89,54 @@ func avx2FloatsBF16x4(arg *tile)
 func avx2FloatsBF16x5(arg *tile)
 
 var avx2Words = kernels{
-	experts.Q8_0:  {layout: words, rows: 2, step: 32, byTokens: []func(*tile){avx2WordsQ8_0x1, avx2WordsQ8_0x2, avx2WordsQ8_0x3, avx2WordsQ8_0x4, avx2WordsQ8_0x5, avx2WordsQ8_0x6}},
-	experts.Q4_0:  {layout: words, rows: 2, step: 32, byTokens: []func(*tile){avx2WordsQ4_0x1, avx2WordsQ4_0x2, avx2WordsQ4_0x3, avx2WordsQ4_0x4, avx2WordsQ4_0x5, avx2WordsQ4_0x6}},
-	experts.MXFP4: {layout: words, rows: 2, step: 32, byTokens: []func(*tile){avx2WordsMXFP4x1, avx2WordsMXFP4x2, avx2WordsMXFP4x3, avx2WordsMXFP4x4, avx2WordsMXFP4x5, avx2WordsMXFP4x6}},
-	experts.Q4_K:  {layout: summedWords, rows: 2, step: 256, byTokens: []func(*tile){avx2WordsQ4_Kx1, avx2WordsQ4_Kx2, avx2WordsQ4_Kx3, avx2WordsQ4_Kx4, avx2WordsQ4_Kx5, avx2WordsQ4_Kx6}},
-	experts.Q5_K:  {layout: summedWords, rows: 2, step: 256, byTokens: []func(*tile){avx2WordsQ5_Kx1, avx2WordsQ5_Kx2, avx2WordsQ5_Kx3, avx2WordsQ5_Kx4, avx2WordsQ5_Kx5, avx2WordsQ5_Kx6}},
-	experts.Q6_K:  {layout: words, rows: 2, step: 256, byTokens: []func(*tile){avx2WordsQ6_Kx1, avx2WordsQ6_Kx2, avx2WordsQ6_Kx3, avx2WordsQ6_Kx4, avx2WordsQ6_Kx5, avx2WordsQ6_Kx6}},
+	experts.Q8_0: {words, 32, []routine{
+		{avx2WordsQ8_0x1, 2},
+		{avx2WordsQ8_0x2, 2},
+		{avx2WordsQ8_0x3, 2},
+		{avx2WordsQ8_0x4, 2},
+		{avx2WordsQ8_0x5, 2},
+		{avx2WordsQ8_0x6, 2},
+	}},
+	experts.Q4_0: {words, 32, []routine{
+		{avx2WordsQ4_0x1, 2},
+		{avx2WordsQ4_0x2, 2},
+		{avx2WordsQ4_0x3, 2},
+		{avx2WordsQ4_0x4, 2},
+		{avx2WordsQ4_0x5, 2},
+		{avx2WordsQ4_0x6, 2},
+	}},
+	experts.MXFP4: {words, 32, []routine{
+		{avx2WordsMXFP4x1, 2},
+		{avx2WordsMXFP4x2, 2},
+		{avx2WordsMXFP4x3, 2},
+		{avx2WordsMXFP4x4, 2},
+		{avx2WordsMXFP4x5, 2},
+		{avx2WordsMXFP4x6, 2},
+	}},
+	experts.Q4_K: {summedWords, 256, []routine{
+		{avx2WordsQ4_Kx1, 2},
+		{avx2WordsQ4_Kx2, 2},
+		{avx2WordsQ4_Kx3, 2},
+		{avx2WordsQ4_Kx4, 2},
+		{avx2WordsQ4_Kx5, 2},
+		{avx2WordsQ4_Kx6, 2},
+	}},
+	experts.Q5_K: {summedWords, 256, []routine{
+		{avx2WordsQ5_Kx1, 2},
+		{avx2WordsQ5_Kx2, 2},
+		{avx2WordsQ5_Kx3, 2},
+		{avx2WordsQ5_Kx4, 2},
+		{avx2WordsQ5_Kx5, 2},
+		{avx2WordsQ5_Kx6, 2},
+	}},
+	experts.Q6_K: {words, 256, []routine{
+		{avx2WordsQ6_Kx1, 2},
+		{avx2WordsQ6_Kx2, 2},
+		{avx2WordsQ6_Kx3, 2},
+		{avx2WordsQ6_Kx4, 2},
+		{avx2WordsQ6_Kx5, 2},
+		{avx2WordsQ6_Kx6, 2},
+	}},
 }
 
 //go:noescape
@@ -188,9 +248,36 @@ func avx2WordsQ6_Kx5(arg *tile)
 func avx2WordsQ6_Kx6(arg *tile)
 
 var avx512Floats = kernels{
-	experts.F32:  {layout: floats, rows: 8, step: 8, byTokens: []func(*tile){avx512FloatsF32x1, avx512FloatsF32x2, avx512FloatsF32x3, avx512FloatsF32x4, avx512FloatsF32x5, avx512FloatsF32x6, avx512FloatsF32x7, avx512FloatsF32x8}},
-	experts.F16:  {layout: floats, rows: 8, step: 16, byTokens: []func(*tile){avx512FloatsF16x1, avx512FloatsF16x2, avx512FloatsF16x3, avx512FloatsF16x4, avx512FloatsF16x5, avx512FloatsF16x6, avx512FloatsF16x7, avx512FloatsF16x8}},
-	experts.BF16: {layout: floats, rows: 8, step: 16, byTokens: []func(*tile){avx512FloatsBF16x1, avx512FloatsBF16x2, avx512FloatsBF16x3, avx512FloatsBF16x4, avx512FloatsBF16x5, avx512FloatsBF16x6, avx512FloatsBF16x7, avx512FloatsBF16x8}},
+	experts.F32: {floats, 8, []routine{
+		{avx512FloatsF32x1, 8},
+		{avx512FloatsF32x2, 8},
+		{avx512FloatsF32x3, 8},
+		{avx512FloatsF32x4, 8},
+		{avx512FloatsF32x5, 8},
+		{avx512FloatsF32x6, 8},
+		{avx512FloatsF32x7, 8},
+		{avx512FloatsF32x8, 8},
+	}},
+	experts.F16: {floats, 16, []routine{
+		{avx512FloatsF16x1, 8},
+		{avx512FloatsF16x2, 8},
+		{avx512FloatsF16x3, 8},
+		{avx512FloatsF16x4, 8},
+		{avx512FloatsF16x5, 8},
+		{avx512FloatsF16x6, 8},
+		{avx512FloatsF16x7, 8},
+		{avx512FloatsF16x8, 8},
+	}},
+	experts.BF16: {floats, 16, []routine{
+		{avx512FloatsBF16x1, 8},
+		{avx512FloatsBF16x2, 8},
+		{avx512FloatsBF16x3, 8},
+		{avx512FloatsBF16x4, 8},
+		{avx512FloatsBF16x5, 8},
+		{avx512FloatsBF16x6, 8},
+		{avx512FloatsBF16x7, 8},
+		{avx512FloatsBF16x8, 8},
+	}},
 }
 
 //go:noescape
@@ -266,12 +353,66 @@ func avx512FloatsBF16x7(arg *tile)
 func avx512FloatsBF16x8(arg *tile)
 
 var avx512Words = kernels{
-	experts.Q8_0:  {layout: words, rows: 4, step: 32, byTokens: []func(*tile){avx512WordsQ8_0x1, avx512WordsQ8_0x2, avx512WordsQ8_0x3, avx512WordsQ8_0x4, avx512WordsQ8_0x5, avx512WordsQ8_0x6, avx512WordsQ8_0x7, avx512WordsQ8_0x8}},
-	experts.Q4_0:  {layout: words, rows: 4, step: 32, byTokens: []func(*tile){avx512WordsQ4_0x1, avx512WordsQ4_0x2, avx512WordsQ4_0x3, avx512WordsQ4_0x4, avx512WordsQ4_0x5, avx512WordsQ4_0x6, avx512WordsQ4_0x7, avx512WordsQ4_0x8}},
-	experts.MXFP4: {layout: words, rows: 4, step: 32, byTokens: []func(*tile){avx512WordsMXFP4x1, avx512WordsMXFP4x2, avx512WordsMXFP4x3, avx512WordsMXFP4x4, avx512WordsMXFP4x5, avx512WordsMXFP4x6, avx512WordsMXFP4x7, avx512WordsMXFP4x8}},
-	experts.Q4_K:  {layout: summedWords, rows: 4, step: 256, byTokens: []func(*tile){avx512WordsQ4_Kx1, avx512WordsQ4_Kx2, avx512WordsQ4_Kx3, avx512WordsQ4_Kx4, avx512WordsQ4_Kx5, avx512WordsQ4_Kx6, avx512WordsQ4_Kx7, avx512WordsQ4_Kx8}},
-	experts.Q5_K:  {layout: summedWords, rows: 4, step: 256, byTokens: []func(*tile){avx512WordsQ5_Kx1, avx512WordsQ5_Kx2, avx512WordsQ5_Kx3, avx512WordsQ5_Kx4, avx512WordsQ5_Kx5, avx512WordsQ5_Kx6, avx512WordsQ5_Kx7, avx512WordsQ5_Kx8}},
-	experts.Q6_K:  {layout: words, rows: 4, step: 256, byTokens: []func(*tile){avx512WordsQ6_Kx1, avx512WordsQ6_Kx2, avx512WordsQ6_Kx3, avx512WordsQ6_Kx4, avx512WordsQ6_Kx5, avx512WordsQ6_Kx6, avx512WordsQ6_Kx7, avx512WordsQ6_Kx8}},
+	experts.Q8_0: {words, 32, []routine{
+		{avx512WordsQ8_0x1, 4},
+		{avx512WordsQ8_0x2, 4},
+		{avx512WordsQ8_0x3, 4},
+		{avx512WordsQ8_0x4, 4},
+		{avx512WordsQ8_0x5, 4},
+		{avx512WordsQ8_0x6, 4},
+		{avx512WordsQ8_0x7, 4},
+		{avx512WordsQ8_0x8, 4},
+	}},
+	experts.Q4_0: {words, 32, []routine{
+		{avx512WordsQ4_0x1, 4},
+		{avx512WordsQ4_0x2, 4},
+		{avx512WordsQ4_0x3, 4},
+		{avx512WordsQ4_0x4, 4},
+		{avx512WordsQ4_0x5, 4},
+		{avx512WordsQ4_0x6, 4},
+		{avx512WordsQ4_0x7, 4},
+		{avx512WordsQ4_0x8, 4},
+	}},
+	experts.MXFP4: {words, 32, []routine{
+		{avx512WordsMXFP4x1, 4},
+		{avx512WordsMXFP4x2, 4},
+		{avx512WordsMXFP4x3, 4},
+		{avx512WordsMXFP4x4, 4},
+		{avx512WordsMXFP4x5, 4},
+		{avx512WordsMXFP4x6, 4},
+		{avx512WordsMXFP4x7, 4},
+		{avx512WordsMXFP4x8, 4},
+	}},
+	experts.Q4_K: {summedWords, 256, []routine{
+		{avx512WordsQ4_Kx1, 4},
+		{avx512WordsQ4_Kx2, 4},
+		{avx512WordsQ4_Kx3, 4},
+		{avx512WordsQ4_Kx4, 4},
+		{avx512WordsQ4_Kx5, 4},
+		{avx512WordsQ4_Kx6, 4},
+		{avx512WordsQ4_Kx7, 4},
+		{avx512WordsQ4_Kx8, 4},
+	}},
+	experts.Q5_K: {summedWords, 256, []routine{
+		{avx512WordsQ5_Kx1, 4},
+		{avx512WordsQ5_Kx2, 4},
+		{avx512WordsQ5_Kx3, 4},
+		{avx512WordsQ5_Kx4, 4},
+		{avx512WordsQ5_Kx5, 4},
+		{avx512WordsQ5_Kx6, 4},
+		{avx512WordsQ5_Kx7, 4},
+		{avx512WordsQ5_Kx8, 4},
+	}},
+	experts.Q6_K: {words, 256, []routine{
+		{avx512WordsQ6_Kx1, 4},
+		{avx512WordsQ6_Kx2, 4},
+		{avx512WordsQ6_Kx3, 4},
+		{avx512WordsQ6_Kx4, 4},
+		{avx512WordsQ6_Kx5, 4},
+		{avx512WordsQ6_Kx6, 4},
+		{avx512WordsQ6_Kx7, 4},
+		{avx512WordsQ6_Kx8, 4},
+	}},
 }
 
 //go:noescape
@@ -419,7 +560,16 @@ func avx512WordsQ6_Kx7(arg *tile)
 func avx512WordsQ6_Kx8(arg *tile)
 
 var avx512Pairs = kernels{
-	experts.BF16: {layout: pairs, rows: 8, step: 16, byTokens: []func(*tile){avx512PairsBF16Pairsx1, avx512PairsBF16Pairsx2, avx512PairsBF16Pairsx3, avx512PairsBF16Pairsx4, avx512PairsBF16Pairsx5, avx512PairsBF16Pairsx6, avx512PairsBF16Pairsx7, avx512PairsBF16Pairsx8}},
+	experts.BF16: {pairs, 16, []routine{
+		{avx512PairsBF16Pairsx1, 8},
+		{avx512PairsBF16Pairsx2, 8},
+		{avx512PairsBF16Pairsx3, 8},
+		{avx512PairsBF16Pairsx4, 8},
+		{avx512PairsBF16Pairsx5, 8},
+		{avx512PairsBF16Pairsx6, 8},
+		{avx512PairsBF16Pairsx7, 8},
+		{avx512PairsBF16Pairsx8, 8},
+	}},
 }
 
 //go:noescape

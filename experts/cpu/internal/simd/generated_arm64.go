@@ -20,9 +20,24 @@ func quantizeVector(arg *span)
 func quantizeSummedVector(arg *span)
 
 var neonFloats = kernels{
-	experts.F32:  {layout: floats, rows: 4, step: 8, byTokens: []func(*tile){neonFloatsF32x1, neonFloatsF32x2, neonFloatsF32x3, neonFloatsF32x4}},
-	experts.F16:  {layout: floats, rows: 4, step: 16, byTokens: []func(*tile){neonFloatsF16x1, neonFloatsF16x2, neonFloatsF16x3, neonFloatsF16x4}},
-	experts.BF16: {layout: floats, rows: 4, step: 16, byTokens: []func(*tile){neonFloatsBF16x1, neonFloatsBF16x2, neonFloatsBF16x3, neonFloatsBF16x4}},
+	experts.F32: {floats, 8, []routine{
+		{neonFloatsF32x1, 4},
+		{neonFloatsF32x2, 4},
+		{neonFloatsF32x3, 4},
+		{neonFloatsF32x4, 4},
+	}},
+	experts.F16: {floats, 16, []routine{
+		{neonFloatsF16x1, 4},
+		{neonFloatsF16x2, 4},
+		{neonFloatsF16x3, 4},
+		{neonFloatsF16x4, 4},
+	}},
+	experts.BF16: {floats, 16, []routine{
+		{neonFloatsBF16x1, 4},
+		{neonFloatsBF16x2, 4},
+		{neonFloatsBF16x3, 4},
+		{neonFloatsBF16x4, 4},
+	}},
 }
 
 //go:noescape
@@ -62,12 +77,42 @@ func neonFloatsBF16x3(arg *tile)
 func neonFloatsBF16x4(arg *tile)
 
 var neonWords = kernels{
-	experts.Q8_0:  {layout: words, rows: 1, step: 32, byTokens: []func(*tile){neonWordsQ8_0x1, neonWordsQ8_0x2, neonWordsQ8_0x3, neonWordsQ8_0x4}},
-	experts.Q4_0:  {layout: words, rows: 1, step: 32, byTokens: []func(*tile){neonWordsQ4_0x1, neonWordsQ4_0x2, neonWordsQ4_0x3, neonWordsQ4_0x4}},
-	experts.MXFP4: {layout: words, rows: 1, step: 32, byTokens: []func(*tile){neonWordsMXFP4x1, neonWordsMXFP4x2, neonWordsMXFP4x3, neonWordsMXFP4x4}},
-	experts.Q4_K:  {layout: summedWords, rows: 1, step: 256, byTokens: []func(*tile){neonWordsQ4_Kx1, neonWordsQ4_Kx2, neonWordsQ4_Kx3, neonWordsQ4_Kx4}},
-	experts.Q5_K:  {layout: summedWords, rows: 1, step: 256, byTokens: []func(*tile){neonWordsQ5_Kx1, neonWordsQ5_Kx2, neonWordsQ5_Kx3, neonWordsQ5_Kx4}},
-	experts.Q6_K:  {layout: words, rows: 1, step: 256, byTokens: []func(*tile){neonWordsQ6_Kx1, neonWordsQ6_Kx2, neonWordsQ6_Kx3, neonWordsQ6_Kx4}},
+	experts.Q8_0: {words, 32, []routine{
+		{neonWordsQ8_0x1, 1},
+		{neonWordsQ8_0x2, 1},
+		{neonWordsQ8_0x3, 1},
+		{neonWordsQ8_0x4, 1},
+	}},
+	experts.Q4_0: {words, 32, []routine{
+		{neonWordsQ4_0x1, 1},
+		{neonWordsQ4_0x2, 1},
+		{neonWordsQ4_0x3, 1},
+		{neonWordsQ4_0x4, 1},
+	}},
+	experts.MXFP4: {words, 32, []routine{
+		{neonWordsMXFP4x1, 1},
+		{neonWordsMXFP4x2, 1},
+		{neonWordsMXFP4x3, 1},
+		{neonWordsMXFP4x4, 1},
+	}},
+	experts.Q4_K: {summedWords, 256, []routine{
+		{neonWordsQ4_Kx1, 1},
+		{neonWordsQ4_Kx2, 1},
+		{neonWordsQ4_Kx3, 1},
+		{neonWordsQ4_Kx4, 1},
+	}},
+	experts.Q5_K: {summedWords, 256, []routine{
+		{neonWordsQ5_Kx1, 1},
+		{neonWordsQ5_Kx2, 1},
+		{neonWordsQ5_Kx3, 1},
+		{neonWordsQ5_Kx4, 1},
+	}},
+	experts.Q6_K: {words, 256, []routine{
+		{neonWordsQ6_Kx1, 1},
+		{neonWordsQ6_Kx2, 1},
+		{neonWordsQ6_Kx3, 1},
+		{neonWordsQ6_Kx4, 1},
+	}},
 }
 
 //go:noescape

@@ -15,29 +15,47 @@ loop1:
 	ADDQ   tile_passed+0(AX), DX
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
-	MOVQ   tile_x+0(AX), DI
+	LEAQ   (DX)(BX*4), DI
+	MOVQ   tile_x+0(AX), R8
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
 
 loop2:
 	PREFETCHT1     (CX)
-	VBROADCASTF128 (DX), Y2
-	VINSERTF128    $0x01, (DX)(BX*1), Y2, Y2
-	VBROADCASTF128 (DX)(BX*2), Y3
-	VINSERTF128    $0x01, (DX)(SI*1), Y3, Y3
-	VBROADCASTF128 (DI), Y4
-	VFMADD231PS    Y4, Y2, Y0
-	VFMADD231PS    Y4, Y3, Y1
+	VBROADCASTF128 (DX), Y4
+	VINSERTF128    $0x01, (DX)(BX*1), Y4, Y4
+	VBROADCASTF128 (DX)(BX*2), Y5
+	VINSERTF128    $0x01, (DX)(SI*1), Y5, Y5
 	PREFETCHT1     64(CX)
-	VBROADCASTF128 16(DX), Y2
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y2, Y2
-	VBROADCASTF128 16(DX)(BX*2), Y3
-	VINSERTF128    $0x01, 16(DX)(SI*1), Y3, Y3
-	VBROADCASTF128 16(DI), Y4
-	VFMADD231PS    Y4, Y2, Y0
-	VFMADD231PS    Y4, Y3, Y1
+	VBROADCASTF128 (DI), Y6
+	VINSERTF128    $0x01, (DI)(BX*1), Y6, Y6
+	VBROADCASTF128 (DI)(BX*2), Y7
+	VINSERTF128    $0x01, (DI)(SI*1), Y7, Y7
+	VBROADCASTF128 (R8), Y8
+	VFMADD231PS    Y8, Y4, Y0
+	VFMADD231PS    Y8, Y5, Y1
+	VFMADD231PS    Y8, Y6, Y2
+	VFMADD231PS    Y8, Y7, Y3
+	PREFETCHT1     128(CX)
+	VBROADCASTF128 16(DX), Y4
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y4, Y4
+	VBROADCASTF128 16(DX)(BX*2), Y5
+	VINSERTF128    $0x01, 16(DX)(SI*1), Y5, Y5
+	PREFETCHT1     192(CX)
+	VBROADCASTF128 16(DI), Y6
+	VINSERTF128    $0x01, 16(DI)(BX*1), Y6, Y6
+	VBROADCASTF128 16(DI)(BX*2), Y7
+	VINSERTF128    $0x01, 16(DI)(SI*1), Y7, Y7
+	VBROADCASTF128 16(R8), Y8
+	VFMADD231PS    Y8, Y4, Y0
+	VFMADD231PS    Y8, Y5, Y1
+	VFMADD231PS    Y8, Y6, Y2
+	VFMADD231PS    Y8, Y7, Y3
 	ADDQ           $0x00000020, DX
 	ADDQ           $0x00000020, DI
+	ADDQ           $0x00000020, R8
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           tile_left+0(AX)
 	JNZ            loop2
@@ -45,16 +63,16 @@ loop2:
 	ADDQ           tile_done+0(AX), DX
 	MOVQ           tile_to+0(AX), BX
 	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y2
-	VPERMILPS      $0xb1, Y0, Y3
-	VADDPS         Y3, Y0, Y0
-	VPERMILPS      $0x4e, Y0, Y3
-	VADDPS         Y3, Y0, Y0
-	VMOVUPS        constant0<>+0(SB), Y3
-	VPERMPS        Y0, Y3, Y0
-	VMOVSD         (DX), X3
-	VFMADD231PS    X0, X2, X3
-	VMOVSD         X3, (BX)
+	VBROADCASTSS   tile_scale+0(AX), Y4
+	VPERMILPS      $0xb1, Y0, Y5
+	VADDPS         Y5, Y0, Y0
+	VPERMILPS      $0x4e, Y0, Y5
+	VADDPS         Y5, Y0, Y0
+	VMOVUPS        constant0<>+0(SB), Y5
+	VPERMPS        Y0, Y5, Y0
+	VMOVSD         (DX), X5
+	VFMADD231PS    X0, X4, X5
+	VMOVSD         X5, (BX)
 	VPERMILPS      $0xb1, Y1, Y0
 	VADDPS         Y0, Y1, Y0
 	VPERMILPS      $0x4e, Y0, Y1
@@ -62,10 +80,28 @@ loop2:
 	VMOVUPS        constant0<>+0(SB), Y1
 	VPERMPS        Y0, Y1, Y0
 	VMOVSD         8(DX), X1
-	VFMADD231PS    X0, X2, X1
+	VFMADD231PS    X0, X4, X1
 	VMOVSD         X1, 8(BX)
+	VPERMILPS      $0xb1, Y2, Y0
+	VADDPS         Y0, Y2, Y0
+	VPERMILPS      $0x4e, Y0, Y1
+	VADDPS         Y1, Y0, Y0
+	VMOVUPS        constant0<>+0(SB), Y1
+	VPERMPS        Y0, Y1, Y0
+	VMOVSD         16(DX), X1
+	VFMADD231PS    X0, X4, X1
+	VMOVSD         X1, 16(BX)
+	VPERMILPS      $0xb1, Y3, Y0
+	VADDPS         Y0, Y3, Y0
+	VPERMILPS      $0x4e, Y0, Y1
+	VADDPS         Y1, Y0, Y0
+	VMOVUPS        constant0<>+0(SB), Y1
+	VPERMPS        Y0, Y1, Y0
+	VMOVSD         24(DX), X1
+	VFMADD231PS    X0, X4, X1
+	VMOVSD         X1, 24(BX)
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000010, DX
+	ADDQ           $0x00000020, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX
@@ -711,51 +747,89 @@ loop1:
 	ADDQ   tile_passed+0(AX), DX
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
-	MOVQ   tile_x+0(AX), DI
+	LEAQ   (DX)(BX*4), DI
+	MOVQ   tile_x+0(AX), R8
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
 
 loop2:
 	PREFETCHT1     (CX)
-	VBROADCASTF128 (DX), Y2
-	VINSERTF128    $0x01, (DX)(BX*1), Y2, Y2
-	VPERMQ         $0x08, Y2, Y3
-	VCVTPH2PS      X3, Y3
-	VBROADCASTF128 (DX)(BX*2), Y4
-	VINSERTF128    $0x01, (DX)(SI*1), Y4, Y4
+	VBROADCASTF128 (DX), Y4
+	VINSERTF128    $0x01, (DX)(BX*1), Y4, Y4
 	VPERMQ         $0x08, Y4, Y5
 	VCVTPH2PS      X5, Y5
-	VBROADCASTF128 (DI), Y6
-	VFMADD231PS    Y6, Y3, Y0
-	VFMADD231PS    Y6, Y5, Y1
-	VPERMQ         $0x0d, Y2, Y2
-	VCVTPH2PS      X2, Y2
-	VPERMQ         $0x0d, Y4, Y3
-	VCVTPH2PS      X3, Y3
-	VBROADCASTF128 16(DI), Y4
-	VFMADD231PS    Y4, Y2, Y0
-	VFMADD231PS    Y4, Y3, Y1
+	VBROADCASTF128 (DX)(BX*2), Y6
+	VINSERTF128    $0x01, (DX)(SI*1), Y6, Y6
+	VPERMQ         $0x08, Y6, Y7
+	VCVTPH2PS      X7, Y7
 	PREFETCHT1     64(CX)
-	VBROADCASTF128 16(DX), Y2
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y2, Y2
-	VPERMQ         $0x08, Y2, Y3
-	VCVTPH2PS      X3, Y3
-	VBROADCASTF128 16(DX)(BX*2), Y4
-	VINSERTF128    $0x01, 16(DX)(SI*1), Y4, Y4
+	VBROADCASTF128 (DI), Y8
+	VINSERTF128    $0x01, (DI)(BX*1), Y8, Y8
+	VPERMQ         $0x08, Y8, Y9
+	VCVTPH2PS      X9, Y9
+	VBROADCASTF128 (DI)(BX*2), Y10
+	VINSERTF128    $0x01, (DI)(SI*1), Y10, Y10
+	VPERMQ         $0x08, Y10, Y11
+	VCVTPH2PS      X11, Y11
+	VBROADCASTF128 (R8), Y12
+	VFMADD231PS    Y12, Y5, Y0
+	VFMADD231PS    Y12, Y7, Y1
+	VFMADD231PS    Y12, Y9, Y2
+	VFMADD231PS    Y12, Y11, Y3
+	VPERMQ         $0x0d, Y4, Y4
+	VCVTPH2PS      X4, Y4
+	VPERMQ         $0x0d, Y6, Y5
+	VCVTPH2PS      X5, Y5
+	VPERMQ         $0x0d, Y8, Y6
+	VCVTPH2PS      X6, Y6
+	VPERMQ         $0x0d, Y10, Y7
+	VCVTPH2PS      X7, Y7
+	VBROADCASTF128 16(R8), Y8
+	VFMADD231PS    Y8, Y4, Y0
+	VFMADD231PS    Y8, Y5, Y1
+	VFMADD231PS    Y8, Y6, Y2
+	VFMADD231PS    Y8, Y7, Y3
+	PREFETCHT1     128(CX)
+	VBROADCASTF128 16(DX), Y4
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y4, Y4
 	VPERMQ         $0x08, Y4, Y5
 	VCVTPH2PS      X5, Y5
-	VBROADCASTF128 32(DI), Y6
-	VFMADD231PS    Y6, Y3, Y0
-	VFMADD231PS    Y6, Y5, Y1
-	VPERMQ         $0x0d, Y2, Y2
-	VCVTPH2PS      X2, Y2
-	VPERMQ         $0x0d, Y4, Y3
-	VCVTPH2PS      X3, Y3
-	VBROADCASTF128 48(DI), Y4
-	VFMADD231PS    Y4, Y2, Y0
-	VFMADD231PS    Y4, Y3, Y1
+	VBROADCASTF128 16(DX)(BX*2), Y6
+	VINSERTF128    $0x01, 16(DX)(SI*1), Y6, Y6
+	VPERMQ         $0x08, Y6, Y7
+	VCVTPH2PS      X7, Y7
+	PREFETCHT1     192(CX)
+	VBROADCASTF128 16(DI), Y8
+	VINSERTF128    $0x01, 16(DI)(BX*1), Y8, Y8
+	VPERMQ         $0x08, Y8, Y9
+	VCVTPH2PS      X9, Y9
+	VBROADCASTF128 16(DI)(BX*2), Y10
+	VINSERTF128    $0x01, 16(DI)(SI*1), Y10, Y10
+	VPERMQ         $0x08, Y10, Y11
+	VCVTPH2PS      X11, Y11
+	VBROADCASTF128 32(R8), Y12
+	VFMADD231PS    Y12, Y5, Y0
+	VFMADD231PS    Y12, Y7, Y1
+	VFMADD231PS    Y12, Y9, Y2
+	VFMADD231PS    Y12, Y11, Y3
+	VPERMQ         $0x0d, Y4, Y4
+	VCVTPH2PS      X4, Y4
+	VPERMQ         $0x0d, Y6, Y5
+	VCVTPH2PS      X5, Y5
+	VPERMQ         $0x0d, Y8, Y6
+	VCVTPH2PS      X6, Y6
+	VPERMQ         $0x0d, Y10, Y7
+	VCVTPH2PS      X7, Y7
+	VBROADCASTF128 48(R8), Y8
+	VFMADD231PS    Y8, Y4, Y0
+	VFMADD231PS    Y8, Y5, Y1
+	VFMADD231PS    Y8, Y6, Y2
+	VFMADD231PS    Y8, Y7, Y3
 	ADDQ           $0x00000020, DX
-	ADDQ           $0x00000040, DI
+	ADDQ           $0x00000020, DI
+	ADDQ           $0x00000040, R8
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           tile_left+0(AX)
 	JNZ            loop2
@@ -763,16 +837,16 @@ loop2:
 	ADDQ           tile_done+0(AX), DX
 	MOVQ           tile_to+0(AX), BX
 	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y2
-	VPERMILPS      $0xb1, Y0, Y3
-	VADDPS         Y3, Y0, Y0
-	VPERMILPS      $0x4e, Y0, Y3
-	VADDPS         Y3, Y0, Y0
-	VMOVUPS        constant0<>+0(SB), Y3
-	VPERMPS        Y0, Y3, Y0
-	VMOVSD         (DX), X3
-	VFMADD231PS    X0, X2, X3
-	VMOVSD         X3, (BX)
+	VBROADCASTSS   tile_scale+0(AX), Y4
+	VPERMILPS      $0xb1, Y0, Y5
+	VADDPS         Y5, Y0, Y0
+	VPERMILPS      $0x4e, Y0, Y5
+	VADDPS         Y5, Y0, Y0
+	VMOVUPS        constant0<>+0(SB), Y5
+	VPERMPS        Y0, Y5, Y0
+	VMOVSD         (DX), X5
+	VFMADD231PS    X0, X4, X5
+	VMOVSD         X5, (BX)
 	VPERMILPS      $0xb1, Y1, Y0
 	VADDPS         Y0, Y1, Y0
 	VPERMILPS      $0x4e, Y0, Y1
@@ -780,10 +854,28 @@ loop2:
 	VMOVUPS        constant0<>+0(SB), Y1
 	VPERMPS        Y0, Y1, Y0
 	VMOVSD         8(DX), X1
-	VFMADD231PS    X0, X2, X1
+	VFMADD231PS    X0, X4, X1
 	VMOVSD         X1, 8(BX)
+	VPERMILPS      $0xb1, Y2, Y0
+	VADDPS         Y0, Y2, Y0
+	VPERMILPS      $0x4e, Y0, Y1
+	VADDPS         Y1, Y0, Y0
+	VMOVUPS        constant0<>+0(SB), Y1
+	VPERMPS        Y0, Y1, Y0
+	VMOVSD         16(DX), X1
+	VFMADD231PS    X0, X4, X1
+	VMOVSD         X1, 16(BX)
+	VPERMILPS      $0xb1, Y3, Y0
+	VADDPS         Y0, Y3, Y0
+	VPERMILPS      $0x4e, Y0, Y1
+	VADDPS         Y1, Y0, Y0
+	VMOVUPS        constant0<>+0(SB), Y1
+	VPERMPS        Y0, Y1, Y0
+	VMOVSD         24(DX), X1
+	VFMADD231PS    X0, X4, X1
+	VMOVSD         X1, 24(BX)
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000010, DX
+	ADDQ           $0x00000020, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX
@@ -1571,43 +1663,73 @@ loop1:
 	ADDQ   tile_passed+0(AX), DX
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
-	MOVQ   tile_x+0(AX), DI
+	LEAQ   (DX)(BX*4), DI
+	MOVQ   tile_x+0(AX), R8
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
 
 loop2:
 	PREFETCHT1     (CX)
-	VBROADCASTF128 (DX), Y2
-	VINSERTF128    $0x01, (DX)(BX*1), Y2, Y2
-	VPSHUFB        constant1<>+0(SB), Y2, Y3
-	VBROADCASTF128 (DX)(BX*2), Y4
-	VINSERTF128    $0x01, (DX)(SI*1), Y4, Y4
+	VBROADCASTF128 (DX), Y4
+	VINSERTF128    $0x01, (DX)(BX*1), Y4, Y4
 	VPSHUFB        constant1<>+0(SB), Y4, Y5
-	VBROADCASTF128 (DI), Y6
-	VFMADD231PS    Y6, Y3, Y0
-	VFMADD231PS    Y6, Y5, Y1
-	VPSHUFB        constant2<>+0(SB), Y2, Y2
-	VPSHUFB        constant2<>+0(SB), Y4, Y3
-	VBROADCASTF128 16(DI), Y4
-	VFMADD231PS    Y4, Y2, Y0
-	VFMADD231PS    Y4, Y3, Y1
+	VBROADCASTF128 (DX)(BX*2), Y6
+	VINSERTF128    $0x01, (DX)(SI*1), Y6, Y6
+	VPSHUFB        constant1<>+0(SB), Y6, Y7
 	PREFETCHT1     64(CX)
-	VBROADCASTF128 16(DX), Y2
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y2, Y2
-	VPSHUFB        constant1<>+0(SB), Y2, Y3
-	VBROADCASTF128 16(DX)(BX*2), Y4
-	VINSERTF128    $0x01, 16(DX)(SI*1), Y4, Y4
+	VBROADCASTF128 (DI), Y8
+	VINSERTF128    $0x01, (DI)(BX*1), Y8, Y8
+	VPSHUFB        constant1<>+0(SB), Y8, Y9
+	VBROADCASTF128 (DI)(BX*2), Y10
+	VINSERTF128    $0x01, (DI)(SI*1), Y10, Y10
+	VPSHUFB        constant1<>+0(SB), Y10, Y11
+	VBROADCASTF128 (R8), Y12
+	VFMADD231PS    Y12, Y5, Y0
+	VFMADD231PS    Y12, Y7, Y1
+	VFMADD231PS    Y12, Y9, Y2
+	VFMADD231PS    Y12, Y11, Y3
+	VPSHUFB        constant2<>+0(SB), Y4, Y4
+	VPSHUFB        constant2<>+0(SB), Y6, Y5
+	VPSHUFB        constant2<>+0(SB), Y8, Y6
+	VPSHUFB        constant2<>+0(SB), Y10, Y7
+	VBROADCASTF128 16(R8), Y8
+	VFMADD231PS    Y8, Y4, Y0
+	VFMADD231PS    Y8, Y5, Y1
+	VFMADD231PS    Y8, Y6, Y2
+	VFMADD231PS    Y8, Y7, Y3
+	PREFETCHT1     128(CX)
+	VBROADCASTF128 16(DX), Y4
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y4, Y4
 	VPSHUFB        constant1<>+0(SB), Y4, Y5
-	VBROADCASTF128 32(DI), Y6
-	VFMADD231PS    Y6, Y3, Y0
-	VFMADD231PS    Y6, Y5, Y1
-	VPSHUFB        constant2<>+0(SB), Y2, Y2
-	VPSHUFB        constant2<>+0(SB), Y4, Y3
-	VBROADCASTF128 48(DI), Y4
-	VFMADD231PS    Y4, Y2, Y0
-	VFMADD231PS    Y4, Y3, Y1
+	VBROADCASTF128 16(DX)(BX*2), Y6
+	VINSERTF128    $0x01, 16(DX)(SI*1), Y6, Y6
+	VPSHUFB        constant1<>+0(SB), Y6, Y7
+	PREFETCHT1     192(CX)
+	VBROADCASTF128 16(DI), Y8
+	VINSERTF128    $0x01, 16(DI)(BX*1), Y8, Y8
+	VPSHUFB        constant1<>+0(SB), Y8, Y9
+	VBROADCASTF128 16(DI)(BX*2), Y10
+	VINSERTF128    $0x01, 16(DI)(SI*1), Y10, Y10
+	VPSHUFB        constant1<>+0(SB), Y10, Y11
+	VBROADCASTF128 32(R8), Y12
+	VFMADD231PS    Y12, Y5, Y0
+	VFMADD231PS    Y12, Y7, Y1
+	VFMADD231PS    Y12, Y9, Y2
+	VFMADD231PS    Y12, Y11, Y3
+	VPSHUFB        constant2<>+0(SB), Y4, Y4
+	VPSHUFB        constant2<>+0(SB), Y6, Y5
+	VPSHUFB        constant2<>+0(SB), Y8, Y6
+	VPSHUFB        constant2<>+0(SB), Y10, Y7
+	VBROADCASTF128 48(R8), Y8
+	VFMADD231PS    Y8, Y4, Y0
+	VFMADD231PS    Y8, Y5, Y1
+	VFMADD231PS    Y8, Y6, Y2
+	VFMADD231PS    Y8, Y7, Y3
 	ADDQ           $0x00000020, DX
-	ADDQ           $0x00000040, DI
+	ADDQ           $0x00000020, DI
+	ADDQ           $0x00000040, R8
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           tile_left+0(AX)
 	JNZ            loop2
@@ -1615,16 +1737,16 @@ loop2:
 	ADDQ           tile_done+0(AX), DX
 	MOVQ           tile_to+0(AX), BX
 	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y2
-	VPERMILPS      $0xb1, Y0, Y3
-	VADDPS         Y3, Y0, Y0
-	VPERMILPS      $0x4e, Y0, Y3
-	VADDPS         Y3, Y0, Y0
-	VMOVUPS        constant0<>+0(SB), Y3
-	VPERMPS        Y0, Y3, Y0
-	VMOVSD         (DX), X3
-	VFMADD231PS    X0, X2, X3
-	VMOVSD         X3, (BX)
+	VBROADCASTSS   tile_scale+0(AX), Y4
+	VPERMILPS      $0xb1, Y0, Y5
+	VADDPS         Y5, Y0, Y0
+	VPERMILPS      $0x4e, Y0, Y5
+	VADDPS         Y5, Y0, Y0
+	VMOVUPS        constant0<>+0(SB), Y5
+	VPERMPS        Y0, Y5, Y0
+	VMOVSD         (DX), X5
+	VFMADD231PS    X0, X4, X5
+	VMOVSD         X5, (BX)
 	VPERMILPS      $0xb1, Y1, Y0
 	VADDPS         Y0, Y1, Y0
 	VPERMILPS      $0x4e, Y0, Y1
@@ -1632,10 +1754,28 @@ loop2:
 	VMOVUPS        constant0<>+0(SB), Y1
 	VPERMPS        Y0, Y1, Y0
 	VMOVSD         8(DX), X1
-	VFMADD231PS    X0, X2, X1
+	VFMADD231PS    X0, X4, X1
 	VMOVSD         X1, 8(BX)
+	VPERMILPS      $0xb1, Y2, Y0
+	VADDPS         Y0, Y2, Y0
+	VPERMILPS      $0x4e, Y0, Y1
+	VADDPS         Y1, Y0, Y0
+	VMOVUPS        constant0<>+0(SB), Y1
+	VPERMPS        Y0, Y1, Y0
+	VMOVSD         16(DX), X1
+	VFMADD231PS    X0, X4, X1
+	VMOVSD         X1, 16(BX)
+	VPERMILPS      $0xb1, Y3, Y0
+	VADDPS         Y0, Y3, Y0
+	VPERMILPS      $0x4e, Y0, Y1
+	VADDPS         Y1, Y0, Y0
+	VMOVUPS        constant0<>+0(SB), Y1
+	VPERMPS        Y0, Y1, Y0
+	VMOVSD         24(DX), X1
+	VFMADD231PS    X0, X4, X1
+	VMOVSD         X1, 24(BX)
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000010, DX
+	ADDQ           $0x00000020, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX

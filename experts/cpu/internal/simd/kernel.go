@@ -6,14 +6,20 @@ import (
 	"github.com/moe/moe/experts"
 )
 
-// The largest tile of any kernel.
-const maxTokens, maxRows = 8, 8
+// maxTokens is the most that any tile has.
+const maxTokens = 8
 
 // kernel multiplies one type of weights.
 type kernel struct {
-	layout     layout
-	rows, step int           // of a tile, and the weights of a row that it takes at a time
-	byTokens   []func(*tile) // for one token, two, and so on
+	layout   layout
+	step     int       // the weights of a row that it takes at a time
+	byTokens []routine // for one token, two, and so on
+}
+
+// routine multiplies tiles of so many rows.
+type routine struct {
+	multiply func(*tile)
+	rows     int
 }
 
 type kernels map[experts.Type]*kernel
@@ -43,7 +49,7 @@ func plainF32(t *tile) {
 	x := unsafe.Slice((*[4]float32)(unsafe.Pointer(t.x[0])), t.steps)
 	from, to := unsafe.Slice(t.from[0], t.tiles), unsafe.Slice(t.to[0], t.tiles)
 	for r := range to {
-		w := unsafe.Slice((*[4]float32)(unsafe.Add(unsafe.Pointer(t.weights), r*t.stride)), len(x))
+		w := unsafe.Slice((*[4]float32)(unsafe.Add(unsafe.Pointer(t.weights), r*t.jump)), len(x))
 		var a, b, c, d float32
 		for k := range x {
 			w, x := &w[k], &x[k]

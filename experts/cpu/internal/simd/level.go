@@ -23,7 +23,7 @@ type Level struct {
 }
 
 // Levels lists what the processor can run, the fastest first. The last is plain Go.
-var Levels = append(vectorLevels(), &Level{Name: "go", decoded: &kernel{layout: floats, rows: 1, step: 4, byTokens: []func(*tile){plainF32}}})
+var Levels = append(vectorLevels(), &Level{Name: "go", decoded: &kernel{floats, 4, []routine{{plainF32, 1}}}})
 
 // vectorLevel takes each type's kernel from the last set that has one.
 func vectorLevel(name string, sets ...kernels) *Level {

@@ -3,24 +3,26 @@ package simd
 import (
 	"slices"
 
-	"golang.org/x/sys/cpu"
+	"github.com/klauspost/cpuid/v2"
 )
 
 func vectorLevels() (levels []*Level) {
-	x := &cpu.X86
 	for _, next := range []struct {
-		present bool
-		level   *Level
+		level *Level
+		needs []cpuid.FeatureID // beyond those of the levels before it
 	}{
-		{x.HasAVX2 && x.HasFMA, vectorLevel("avx2", avx2Floats, avx2Words)}, // all of these have F16C
-		{x.HasAVX512F && x.HasAVX512BW && x.HasAVX512DQ && x.HasAVX512VL, vectorLevel("avx512", avx512Floats, avx2Words)},
-		{x.HasAVX512VNNI, vectorLevel("avx512vnni", avx512Floats, avx512Words)},
-		{x.HasAVX512BF16, vectorLevel("avx512bf16", avx512Floats, avx512Words, avx512Pairs)},
+		{vectorLevel("avx2", avx2Floats, avx2Words), []cpuid.FeatureID{cpuid.AVX2, cpuid.FMA3, cpuid.F16C}},
+		{vectorLevel("avx512", avx512Floats, avx2Words), []cpuid.FeatureID{cpuid.AVX512F, cpuid.AVX512BW, cpuid.AVX512DQ, cpuid.AVX512VL}},
+		{vectorLevel("avx512vnni", avx512Floats, avx512Words), []cpuid.FeatureID{cpuid.AVX512VNNI}},
+		{vectorLevel("avx512bf16", avx512Floats, avx512Words, avx512Pairs), []cpuid.FeatureID{cpuid.AVX512BF16}},
 	} {
-		if !next.present {
-			break
+		if !cpuid.CPU.Supports(next.needs...) {
+			return levels
 		}
 		levels = slices.Insert(levels, 0, next.level)
+	}
+	if cpuid.CPU.IsVendor(cpuid.Intel) { // its VDPBF16PS is slower than the two multiply-adds that it replaces
+		levels[0], levels[1] = levels[1], levels[0]
 	}
 	return levels
 }

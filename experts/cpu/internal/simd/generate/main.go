@@ -16,24 +16,27 @@ import (
 	"github.com/mmcloughlin/avo/reg"
 )
 
-// family is the products of some formats for one instruction set, with the largest tile that its registers hold.
+// family is the products of some formats for one instruction set.
 type family struct {
-	name                   string
-	formats                []format
-	lanes, vectors, tokens int
+	name    string
+	formats []format
+	lanes   int
+	// vectors has the height of the tile for one token, two, and so on, up to the most that the registers hold.
+	// A tile with few sums waits for its additions.
+	vectors []int
 }
 
 var architectures = map[string][]family{
 	"amd64": {
-		{"avx2Floats", floatFormats, 2, 2, 5},
-		{"avx2Words", wordFormats, 2, 1, 6},
-		{"avx512Floats", floatFormats, 4, 2, 8},
-		{"avx512Words", wordFormats, 4, 1, 8},
-		{"avx512Pairs", pairFormats, 4, 2, 8},
+		{"avx2Floats", floatFormats, 2, []int{4, 2, 2, 2, 2}},
+		{"avx2Words", wordFormats, 2, []int{1, 1, 1, 1, 1, 1}},
+		{"avx512Floats", floatFormats, 4, []int{2, 2, 2, 2, 2, 2, 2, 2}},
+		{"avx512Words", wordFormats, 4, []int{1, 1, 1, 1, 1, 1, 1, 1}},
+		{"avx512Pairs", pairFormats, 4, []int{2, 2, 2, 2, 2, 2, 2, 2}},
 	},
 	"arm64": {
-		{"neonFloats", floatFormats, 1, 4, 4},
-		{"neonWords", wordFormats, 1, 1, 4},
+		{"neonFloats", floatFormats, 1, []int{4, 4, 4, 4}},
+		{"neonWords", wordFormats, 1, []int{1, 1, 1, 1}},
 	},
 }
 
@@ -64,14 +67,14 @@ func (f family) write(arch string, declarations *bytes.Buffer) {
 	a := newAssembly(f.lanes)
 	fmt.Fprintf(declarations, "var %s = kernels{\n", f.name)
 	for _, format := range f.formats {
-		var names []string
-		for tokens := 1; tokens <= f.tokens; tokens++ {
-			names = append(names, fmt.Sprintf("%s%sx%d", f.name, format.name, tokens))
-			p := product{machine: a.machine(arch, f.lanes == 2), format: format, lanes: f.lanes, vectors: f.vectors, tokens: tokens}
-			p.write(names[tokens-1])
+		fmt.Fprintf(declarations, "experts.%s: {%s, %d, []routine{\n", format.weightType, format.layout, format.weights)
+		for i, vectors := range f.vectors {
+			name := fmt.Sprintf("%s%sx%d", f.name, format.name, i+1)
+			p := product{machine: a.machine(arch, f.lanes == 2), format: format, lanes: f.lanes, vectors: vectors, tokens: i + 1}
+			p.write(name)
+			fmt.Fprintf(declarations, "{%s, %d},\n", name, f.lanes*vectors)
 		}
-		fmt.Fprintf(declarations, "experts.%s: {layout: %s, rows: %d, step: %d, byTokens: []func(*tile){%s}},\n",
-			format.weightType, format.layout, f.lanes*f.vectors, format.weights, strings.Join(names, ", "))
+		fmt.Fprint(declarations, "}},\n")
 	}
 	fmt.Fprint(declarations, "}\n\n")
 	a.print(arch, strings.ToLower(f.name), declarations)

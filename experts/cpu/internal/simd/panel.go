@@ -1,0 +1,182 @@
+package simd
+
+import (
+	"unsafe"
+
+	"github.com/moe/moe/experts/internal/host"
+)
+
+// Panel is some rows of a matrix.
+type Panel struct {
+	*Matrix
+	First, Count int
+}
+
+func (p Panel) bytes() []byte {
+	if p.Matrix == nil || p.Cols == 0 {
+		return nil
+	}
+	return p.data[p.First*p.stride : min((p.First+p.Count)*p.stride, len(p.data))]
+}
+
+// Scratch is the memory of one thread.
+type Scratch struct {
+	tile   tile
+	floats []float32
+	terms  []term
+	spare  [maxTokens][MaxPanel]float32
+}
+
+// term is one row of input, and where its products go.
+type term struct {
+	x     []byte
+	scale float32
+	to    []float32
+}
+
+var zeros [MaxPanel]float32
+
+// Multiply writes the products of the panel with the given rows of input, plus its bias, at every stride of out.
+// Meanwhile it prefetches next, which may be the zero Panel.
+func (p Panel) Multiply(s *Scratch, out []float32, stride int, in *Input, rows []int32, next Panel) {
+	start, x := zeros[:p.Count], in.coded[p.kernel.layout]
+	if p.bias != nil {
+		start = p.bias[p.First:][:p.Count]
+	}
+	s.terms = s.terms[:0]
+	for i, row := range rows {
+		t := term{x.row(int(row)), 1, out[i*stride:][:p.Count]}
+		if p.kernel.layout >= words {
+			t.scale = in.scales[row][0]
+		}
+		if p.Cols == 0 {
+			copy(t.to, start)
+		}
+		s.terms = append(s.terms, t)
+	}
+	p.sweep(s, start, next.bytes())
+	if p.kernel.layout >= words && p.Cols > 0 {
+		s.terms = s.terms[:0]
+		for i, row := range rows {
+			if scale := in.scales[row][1]; scale != 0 {
+				s.terms = append(s.terms, term{x.row(in.rows + int(row)), scale, out[i*stride:][:p.Count]})
+			}
+		}
+		p.sweep(s, nil, nil)
+	}
+	s.tile = tile{} // lets go of the weights
+}
+
+// weights returns the panel as its kernel reads it, with the bytes from row to row, and its columns in whole steps.
+func (p Panel) weights(s *Scratch) (data []byte, stride, cols int) {
+	if p.decode == nil {
+		return p.bytes(), p.stride, p.Cols
+	}
+	cols = Padded(p.Cols)
+	s.floats = host.Resized(s.floats, p.Count*cols)
+	for r := range p.Count {
+		row := s.floats[r*cols:][:cols]
+		_ = p.decode(row[:p.Cols], p.First+r) // the row and its length are right
+		clear(row[p.Cols:])
+	}
+	return bytesOf(s.floats), 4 * cols, cols
+}
+
+// sweep adds the products of the scratch's terms to start, or without it to what they hold.
+// It shares the terms evenly among as few passes over the panel as it can.
+//
+// Several passes leave time to prefetch the next panel. A single one waits for memory instead, and that is fastest
+// when the processor's own prefetcher sees a few long streams: so the rows of its tiles lie far apart.
+func (p Panel) sweep(s *Scratch, start []float32, ahead []byte) {
+	if len(s.terms) == 0 || p.Cols == 0 {
+		return
+	}
+	k, t := p.kernel, &s.tile
+	data, stride, cols := p.weights(s)
+	passes := (len(s.terms) + len(k.byTokens) - 1) / len(k.byTokens)
+	steps := passes * p.Count * (cols / k.step) // of single rows
+	streaming := passes == 1
+	if streaming || len(ahead) == 0 {
+		ahead = data[:0] // a prefetch of no memory would walk the page tables each time
+	}
+	t.ahead = uintptr(unsafe.Pointer(unsafe.SliceData(ahead)))
+	for col := 0; col < cols; col += p.run {
+		t.steps = min(p.run, cols-col) / k.step
+		for i := range passes {
+			terms := s.terms[i*len(s.terms)/passes : (i+1)*len(s.terms)/passes]
+			r := pass{k.byTokens[len(terms)-1], s, data[p.typ.Bytes(col):], stride, terms, start}
+			for i := range terms {
+				t.x[i], t.scale[i] = &terms[i].x[k.layout.bytes(col)], terms[i].scale
+			}
+			t.pace = uintptr((len(ahead)*r.rows + steps - 1) / steps)
+			if tiles := p.Count / r.rows; streaming {
+				r.apart(0, tiles, tiles)
+			} else {
+				r.adjacent(tiles)
+			}
+			r.apart(p.Count-p.Count%r.rows, p.Count%r.rows, 0)
+		}
+		start = nil
+	}
+}
+
+// pass is one routine's way over some columns of a panel.
+type pass struct {
+	routine
+	*Scratch
+	data   []byte
+	stride int
+	terms  []term
+	start  []float32
+}
+
+// from returns what a term's products are added to.
+func (p *pass) from(term int) []float32 {
+	if p.start == nil {
+		return p.terms[term].to
+	}
+	return p.start
+}
+
+// run multiplies tiles whose rows are so many apart, and whose first rows are so many apart.
+func (p *pass) run(first, tiles, gap, jump int) {
+	if t := &p.tile; tiles > 0 {
+		t.weights, t.stride, t.jump = &p.data[first*p.stride], gap*p.stride, jump*p.stride
+		t.tiles, t.passed, t.done = tiles, 0, 0
+		p.multiply(t)
+		t.ahead += t.pace * uintptr(tiles*t.steps)
+	}
+}
+
+// adjacent runs tiles of consecutive rows, from the first on.
+func (p *pass) adjacent(tiles int) {
+	for i := range p.terms {
+		p.tile.from[i], p.tile.to[i] = &p.from(i)[0], &p.terms[i].to[0]
+	}
+	p.run(0, tiles, 1, p.rows)
+}
+
+// apart runs tiles that start at consecutive rows, and take a row at every gap. A gap of 0 serves single rows.
+func (p *pass) apart(first, tiles, gap int) {
+	if tiles == 0 {
+		return
+	}
+	for i := range p.terms {
+		spare, from := p.spare[i][:], p.from(i)[first:]
+		for r := range p.rows {
+			for tile, v := range from[r*gap:][:tiles] {
+				spare[tile*p.rows+r] = v
+			}
+		}
+		p.tile.from[i], p.tile.to[i] = &spare[0], &spare[0]
+	}
+	p.run(first, tiles, gap, 1)
+	for i := range p.terms {
+		for r := range p.rows {
+			spare, to := p.spare[i][r:], p.terms[i].to[first+r*gap:][:tiles]
+			for tile := range to {
+				to[tile] = spare[tile*p.rows]
+			}
+		}
+	}
+}

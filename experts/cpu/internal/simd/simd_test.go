@@ -1,0 +1,180 @@
+package simd
+
+import (
+	"math"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/experts/internal/host"
+	"github.com/moe/moe/internal/accuracy"
+	"github.com/moe/moe/internal/synthetic"
+)
+
+// maxRows is the most that any tile has.
+const maxRows = 8
+
+// tuned is the types that have kernels.
+var tuned = []experts.Type{experts.F32, experts.F16, experts.BF16, experts.Q8_0, experts.Q4_0, experts.MXFP4, experts.Q4_K, experts.Q5_K, experts.Q6_K}
+
+func gaussian(seed uint64, n int) []float32 {
+	random, values := synthetic.Source(seed, 0), make([]float32, n)
+	for i := range values {
+		values[i] = float32(random.NormFloat64())
+	}
+	return values
+}
+
+// inputOf prepares rows of values, and lists them.
+func inputOf(s *Scratch, forms Forms, cols int, values []float32) (in *Input, rows []int32) {
+	in = &Input{}
+	in.Reserve(len(values)/cols, cols, forms)
+	for x := range slices.Chunk(values, cols) {
+		copy(in.Row(len(rows), cols), x)
+		in.Prepare(s, len(rows), cols, forms)
+		rows = append(rows, int32(len(rows)))
+	}
+	return in, rows
+}
+
+// weightsOf returns a random matrix with a bias, and its values.
+func weightsOf(t testing.TB, level *Level, typ experts.Type, rows, cols int) (m Matrix, values []float32) {
+	w, err := synthetic.Matrix(1, 1, typ, rows, cols)
+	require.NoError(t, err)
+	w.Bias = gaussian(3, rows)
+	m, err = level.Load(w)
+	require.NoError(t, err)
+	values, err = w.Float32s()
+	require.NoError(t, err)
+	return m, values
+}
+
+// product multiplies all of m, and checks that nothing between the rows of the result is written.
+func product(t *testing.T, m Matrix, x []float32) (y []float32) {
+	var s Scratch
+	in, rows := inputOf(&s, m.Forms(), m.Cols, x)
+	out := slices.Repeat([]float32{7}, len(rows)*(m.Rows+1))
+	Panel{&m, 0, m.Rows}.Multiply(&s, out, m.Rows+1, in, rows, Panel{&m, 0, 1})
+	for row := range slices.Chunk(out, m.Rows+1) {
+		require.Equal(t, float32(7), row[m.Rows])
+		y = append(y, row[:m.Rows]...)
+	}
+	return y
+}
+
+func exactProduct(m Matrix, w, x []float32) (y []float32) {
+	for token := range slices.Chunk(x, m.Cols) {
+		for r, bias := range m.bias {
+			sum := float64(bias)
+			for k, v := range token {
+				sum += float64(v) * float64(w[r*m.Cols+k])
+			}
+			y = append(y, float32(sum))
+		}
+	}
+	return y
+}
+
+func eachKernel(t *testing.T, test func(*testing.T, *Level, experts.Type)) {
+	for _, level := range Levels {
+		for _, typ := range tuned {
+			t.Run(level.Name+"/"+typ.String(), func(t *testing.T) { test(t, level, typ) })
+		}
+	}
+}
+
+// precision is what rounding the input to each layout may cost: far less than a device promises.
+var precision = [layouts]float64{floats: 2e-6, pairs: 3e-3, words: 1e-4, summedWords: 1e-4}
+
+func TestEveryTileGivesTheSameAccurateBits(t *testing.T) {
+	eachKernel(t, func(t *testing.T, level *Level, typ experts.Type) {
+		const rows, cols, tokens = 2*maxRows + 3, run + 256, 2*maxTokens + 1
+		m, w := weightsOf(t, level, typ, rows, cols)
+		assert.Equal(t, level.Name == "go", m.Decoded())
+		x := gaussian(2, tokens*cols)
+		all := product(t, m, x)
+		_, err := accuracy.Check(all, exactProduct(m, w, x), rows, precision[m.kernel.layout])
+		require.NoError(t, err)
+		for n := 1; n <= maxTokens; n++ {
+			require.Equal(t, all[n*rows:][:n*rows], product(t, m, x[n*cols:][:n*cols]), "%d tokens", n)
+		}
+	})
+}
+
+func TestInputOfAnySizeKeepsItsPrecision(t *testing.T) {
+	eachKernel(t, func(t *testing.T, level *Level, typ experts.Type) {
+		m, w := weightsOf(t, level, typ, 4*maxRows, 256)
+		clear(m.bias)
+		for _, size := range []float32{0, 1e-30, 1e5, 1e30} {
+			x := gaussian(2, m.Cols)
+			for i := range x {
+				x[i] *= size
+			}
+			_, err := accuracy.Check(product(t, m, x), exactProduct(m, w, x), m.Rows, precision[m.kernel.layout])
+			require.NoError(t, err, "input of size %g", size)
+		}
+	})
+}
+
+// The outliers meet weights of zero, so the result is all in the small values.
+func TestOutliersLeaveTheOtherValuesTheirPrecision(t *testing.T) {
+	eachKernel(t, func(t *testing.T, level *Level, typ experts.Type) {
+		const cols = 1024
+		m, w := weightsOf(t, level, typ, 4*maxRows+1, cols)
+		for r := range m.Rows {
+			clear(w[r*cols:][:256])
+			clear(m.data[r*m.stride:][:typ.Bytes(256)])
+		}
+		var x []float32
+		for outlier := float32(10); outlier < 2e6; outlier *= 1.5 {
+			token := gaussian(uint64(outlier), cols)
+			token[3], token[200] = outlier, -outlier/3
+			x = append(x, token...)
+		}
+		y, want := product(t, m, x), exactProduct(m, w, x)
+		for token := range len(x) / cols {
+			_, err := accuracy.Check(y[token*m.Rows:][:m.Rows], want[token*m.Rows:][:m.Rows], m.Rows, accuracy.MulMatIDLimit("cpu", typ))
+			require.NoError(t, err, "an outlier of %g", x[token*cols+3])
+		}
+	})
+}
+
+func TestInputThatIsNotFiniteReachesItsOwnResultsAlone(t *testing.T) {
+	eachKernel(t, func(t *testing.T, level *Level, typ experts.Type) {
+		m, _ := weightsOf(t, level, typ, maxRows, 256)
+		x := gaussian(2, 3*m.Cols)
+		want := product(t, m, x)
+		x[77], x[2*m.Cols+255] = float32(math.NaN()), float32(math.Inf(-1))
+		for i, v := range product(t, m, x) {
+			if i/m.Rows == 1 {
+				require.Equal(t, want[i], v)
+			} else {
+				require.False(t, math.Abs(float64(v)) <= math.MaxFloat32, "result %d is %g", i, v)
+			}
+		}
+	})
+}
+
+func TestActivateMatchesPlainGo(t *testing.T) {
+	gates := []float32{0, 1e-20, 176, -176, 178, -178, 400, -400, 1e30, -1e30, float32(math.Inf(1)), float32(math.NaN()), 1, -1, 2, 3}
+	for v := float32(-40); v < 40; v += 0.125 {
+		gates = append(gates, v)
+	}
+	ups := gaussian(1, len(gates))
+	ups[15] = float32(math.NaN())
+	for _, a := range []experts.Activation{{}, {Alpha: 1.702, Limit: 7, Offset: 1}, {Alpha: -1, Limit: 0.5}} {
+		want := slices.Clone(gates)
+		host.Activate(a, 0.5, want, ups)
+		for _, level := range Levels {
+			got := slices.Clone(gates)
+			level.Activate(a, 0.5, got, ups)
+			for i, w := range want {
+				near := got[i] == w || math.Abs(float64(got[i]-w)) <= 1e-6*math.Abs(float64(w))+1e-30
+				require.True(t, near || math.IsNaN(float64(w)) && math.IsNaN(float64(got[i])), "%s, %+v: gate %g gives %g, want %g", level.Name, a, gates[i], got[i], w)
+			}
+		}
+	}
+}
