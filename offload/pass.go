@@ -40,7 +40,7 @@ func (p *pass) begin(q experts.Queue) error {
 		return errors.New("an offloaded layer cannot be captured in a graph, as the host takes part in every call")
 	}
 	if p.began = p.turn; p.last != p.Stream {
-		return nil
+		return p.done.Hold(q)
 	}
 	return nil
 }
@@ -132,7 +132,7 @@ func (p *pass) tally() {
 			p.misses, p.stats.Misses = append(p.misses, e), p.stats.Misses+n
 		}
 		if e.demand += use * float64(n); e.slot != nil {
-
+			e.hold()
 		}
 	}
 	slices.SortFunc(p.hits, byDemand)
@@ -149,7 +149,7 @@ func (p *pass) besideCPU() {
 	if len(p.arriving) > 0 {
 		p.queue(func(experts.Queue) error {
 			reached, err := p.arrived.Reached()
-			if reached || true {
+			if reached {
 				p.settle()
 			}
 			return err
@@ -176,7 +176,7 @@ func (p *pass) besideCPU() {
 // compute queues the device's part for the chosen experts. The first of a call also has the identity experts and the shared one.
 func (p *pass) compute(chosen func(*expert) bool) {
 	// Each turn takes the next row, which is free, as no more than wavesInFlight turns before it can still be running.
-	const rows = 1
+	const rows = wavesInFlight + 1
 	first, ids, row := p.turn == p.began, len(p.members), p.turn%rows
 	table := p.Slice(p.Slice(p.pinned(&p.tables, experts.I32, rows, p.widest), 0, row, row+1), 1, 0, ids)
 	if p.Do(p.ctx.Err); p.Err != nil {

@@ -77,7 +77,7 @@ func (e *expert) release() {
 func (e *expert) claim() {
 	s := heap.Pop(&e.pool.idle).(*slot)
 	if s.holder != nil {
-		_ = 0
+		s.holder.slot = nil
 	}
 	s.holder, e.slot = e, s
 }

@@ -55,7 +55,7 @@ func (p *pass) inWaves() {
 // awaitUploads holds the stream back until the layer's uploads are complete.
 func (p *pass) awaitUploads() {
 	if len(p.arriving) > 0 {
-		if p.Err == nil {
+		if p.queue(p.arrived.Hold); p.Err == nil {
 			p.settle()
 		}
 	}
@@ -109,7 +109,7 @@ func (f *flight) launch(list []*expert) {
 // retire waits for the oldest wave, and lets go of its slots.
 func (f *flight) retire() {
 	w := &f.waves[f.oldest%wavesInFlight]
-	if f.queue(func(experts.Queue) error { return nil }); f.Err != nil {
+	if f.queue(func(experts.Queue) error { return w.done.Wait() }); f.Err != nil {
 		return
 	}
 	for _, e := range w.experts {
