@@ -19,6 +19,7 @@ import (
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/experts/cpu"
 	"github.com/moe/moe/experts/reference"
+	"github.com/moe/moe/experts/webgpu"
 	"github.com/moe/moe/internal/accuracy"
 	"github.com/moe/moe/internal/gputest"
 	"github.com/moe/moe/mask"
@@ -312,4 +313,10 @@ func TestATokenThatFindsNoExpertIsReportedOnceByItsOwnRank(t *testing.T) {
 			return nil
 		})
 	})
+}
+
+func TestRowsPassThroughTheHostWhereADeviceCannotGatherThem(t *testing.T) {
+	gputest.Adapters(t, webgpu.Adapters)
+	dev, spec := owned(t, Must(webgpu.Open(webgpu.Options{}))), Spec(experts.F32, 64)
+	match(t, load(t, dev, connect(3), spec, nil), spec, func(rank int) moe.Input { return Tokens(spec, rank, 7*rank) })
 }

@@ -1,4 +1,4 @@
-// Package nccl is a [parallel.Transport] over NVIDIA's NCCL, between GPUs. Rows never leave device memory on our side.
+// Package nccl is a [parallel.Transport] over NVIDIA's NCCL, between GPUs. It sends from and receives into device memory.
 //
 // It loads libnccl.so.2 at run time, so nothing is needed to build it. NCCL's own environment variables apply.
 package nccl
