@@ -39,7 +39,7 @@ def main() -> int:
             flags = f"--threads={args.threads} --cache-kib={cache} --shape={shape} --type={weights} --tokens={','.join(args.tokens)}"
             ours, theirs = [], []
             for _ in range(args.turns):
-                ours.append(microseconds(args.moe, "bench", "--device=cpu", "--csv", "--brief", *flags.split()))
+                ours.append(microseconds(args.moe, "bench", "--device=cpu", "--csv", *flags.split()))
                 for layout in ("plain", "repack"):
                     theirs.append(microseconds(args.ggml, layout, args.threads, cache, shape, *SHAPES[shape], weights, *args.tokens))
             for tokens in args.tokens:

@@ -127,8 +127,7 @@ func (q *queue) strips() int { return (q.hidden + strip - 1) / strip }
 func (q *queue) combine(s *seat, item int) {
 	r, row, first := &q.routing, item/q.strips(), item%q.strips()*strip
 	token, places := q.first+row, q.plan.places[row*(r.Slots+1):]
-	scratch, _ := s.outputs(strip)
-	total := scratch[:min(strip, q.hidden-first)]
+	total := s.out[:min(strip, q.hidden-first)]
 	clear(total)
 	add := func(weight float32, in *simd.Input, row int) {
 		q.level.AddScaled(total, weight, in.Row(row, q.hidden)[first:])
@@ -148,7 +147,7 @@ func (q *queue) combine(s *seat, item int) {
 		add(q.gates[row], &q.y, int(place))
 	}
 	if q.adding {
-		held := scratch[strip:][:len(total)]
+		held := s.out[strip:][:len(total)]
 		r.Output.Load(held, token, first)
 		q.level.AddScaled(total, 1, held)
 	}

@@ -8,12 +8,8 @@ import (
 	"github.com/moe/moe/experts/internal/host"
 )
 
-const (
-	// maxGroup is the most rows of input that pass a panel of weights together. They should stay in the second-level cache.
-	maxGroup = 48
-	// Panels are as large as still leaves each thread several, within these bounds in bytes.
-	panelsPerThread, leastPanel, mostPanel = 8, 32 << 10, 256 << 10
-)
+// Panels are as large as still leaves each thread many, within these bounds in bytes.
+const panelsPerThread, leastPanel, mostPanel = 32, 32 << 10, 256 << 10
 
 // plan sorts slots by their matrix, which gives each a place, and divides their products into items of work:
 // one panel of weights, times the input of one group of places.
@@ -43,10 +39,10 @@ func (p *plan) sort(ids []int32, n, sharing int) {
 			p.next[id]++
 		}
 	}
-	p.groups = host.Resized(p.groups, min(n, len(ids))+len(ids)/maxGroup)[:0]
+	p.groups = host.Resized(p.groups, min(n, len(ids))+len(ids)/simd.MaxGroup)[:0]
 	total := 0
 	for id, count := range p.next {
-		parts := (int(count) + maxGroup - 1) / maxGroup
+		parts := (int(count) + simd.MaxGroup - 1) / simd.MaxGroup
 		for part := range parts {
 			p.groups = append(p.groups, group{id: id, lo: total + part*int(count)/parts, hi: total + (part+1)*int(count)/parts})
 		}

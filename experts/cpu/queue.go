@@ -44,15 +44,11 @@ type borrowed struct {
 // seat is the scratch memory of one thread.
 type seat struct {
 	simd.Scratch
-	out []float32
-	_   [64]byte
+	out [simd.MaxGroup * simd.MaxPanel]float32
 }
 
 // outputs returns room for the products of a panel with a group, and their stride.
-func (s *seat) outputs(rows int) ([]float32, int) {
-	s.out = host.Resized(s.out, maxGroup*simd.MaxPanel)
-	return s.out, simd.Padded(rows)
-}
+func (s *seat) outputs(rows int) ([]float32, int) { return s.out[:], simd.Padded(rows) }
 
 func (b *backend) NewQueue() (experts.Queue, error) {
 	q := &queue{Queue: b.BaseQueue(), level: b.level, chunkBytes: chunkBytes, paths: [2]string{"cpu/" + b.level.Name, "cpu/" + b.level.Name + "-decoded"}}

@@ -19,6 +19,7 @@ func vectorLevels() (levels []*Level) {
 		if !cpuid.CPU.Supports(next.needs...) {
 			return levels
 		}
+		next.level.streams = cpuid.CPU.IsVendor(cpuid.AMD)
 		levels = slices.Insert(levels, 0, next.level)
 	}
 	if cpuid.CPU.IsVendor(cpuid.Intel) { // its VDPBF16PS is slower than the two multiply-adds that it replaces

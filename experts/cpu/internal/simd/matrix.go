@@ -10,6 +10,8 @@ import (
 const (
 	// MaxPanel is the most rows that a panel has.
 	MaxPanel = 256
+	// MaxGroup is the most rows of input that pass a panel together. They should stay in the second-level cache.
+	MaxGroup = 48
 	// run is the most columns that are summed in one go, so that the error does not grow with their number.
 	// A router's are fewer, since its logits decide near-ties.
 	run, routerRun = 2048, 256
@@ -24,6 +26,7 @@ type Matrix struct {
 	typ         experts.Type // as the kernel sees it
 	data        []byte
 	stride, run int
+	streams     bool
 	decode      func(dst []float32, row int) error // nil if the kernel reads data
 	bias        []float32
 }
@@ -33,7 +36,7 @@ func (l *Level) Load(w experts.Matrix) (Matrix, error) {
 	t := w.Weights.Type()
 	m := Matrix{
 		Rows: w.Weights.Dim(0), Cols: w.Weights.Dim(1), buffers: [...]experts.Buffer{w.Weights, w.Scales, w.Offsets},
-		kernel: l.kernels[t], typ: t, stride: t.Bytes(w.Weights.Stride(0)), run: run, bias: slices.Clone(w.Bias),
+		kernel: l.kernels[t], typ: t, stride: t.Bytes(w.Weights.Stride(0)), run: run, streams: l.streams, bias: slices.Clone(w.Bias),
 	}
 	var dataErr, decodeErr error
 	if m.data, dataErr = w.Weights.Bytes(); m.kernel == nil || m.Cols%m.kernel.step != 0 {

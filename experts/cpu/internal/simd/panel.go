@@ -23,7 +23,7 @@ func (p Panel) bytes() []byte {
 type Scratch struct {
 	tile   tile
 	floats []float32
-	terms  []term
+	terms  [MaxGroup]term
 	spare  [maxTokens][MaxPanel]float32
 }
 
@@ -43,26 +43,28 @@ func (p Panel) Multiply(s *Scratch, out []float32, stride int, in *Input, rows [
 	if p.bias != nil {
 		start = p.bias[p.First:][:p.Count]
 	}
-	s.terms = s.terms[:0]
+	terms, rounded := s.terms[:0], p.kernel.layout >= words
 	for i, row := range rows {
 		t := term{x.row(int(row)), 1, out[i*stride:][:p.Count]}
-		if p.kernel.layout >= words {
-			t.scale = in.scales[row][0]
-		}
 		if p.Cols == 0 {
 			copy(t.to, start)
+			continue
 		}
-		s.terms = append(s.terms, t)
+		if rounded {
+			t.scale = in.scales[row][0]
+		}
+		terms = append(terms, t)
 	}
-	p.sweep(s, start, next.bytes())
-	if p.kernel.layout >= words && p.Cols > 0 {
-		s.terms = s.terms[:0]
-		for i, row := range rows {
-			if scale := in.scales[row][1]; scale != 0 {
-				s.terms = append(s.terms, term{x.row(in.rows + int(row)), scale, out[i*stride:][:p.Count]})
+	p.sweep(s, terms, start, next.bytes())
+	if rounded {
+		remainders := terms[:0]
+		for i, t := range terms {
+			if t.scale = in.scales[rows[i]][1]; t.scale != 0 {
+				t.x = x.row(in.rows + int(rows[i]))
+				remainders = append(remainders, t)
 			}
 		}
-		p.sweep(s, nil, nil)
+		p.sweep(s, remainders, nil, nil)
 	}
 	s.tile = tile{} // lets go of the weights
 }
@@ -82,20 +84,17 @@ func (p Panel) weights(s *Scratch) (data []byte, stride, cols int) {
 	return bytesOf(s.floats), 4 * cols, cols
 }
 
-// sweep adds the products of the scratch's terms to start, or without it to what they hold.
+// sweep adds the products of terms to start, or without it to what they hold.
 // It shares the terms evenly among as few passes over the panel as it can.
-//
-// Several passes leave time to prefetch the next panel. A single one waits for memory instead, and that is fastest
-// when the processor's own prefetcher sees a few long streams: so the rows of its tiles lie far apart.
-func (p Panel) sweep(s *Scratch, start []float32, ahead []byte) {
-	if len(s.terms) == 0 || p.Cols == 0 {
+func (p Panel) sweep(s *Scratch, all []term, start []float32, ahead []byte) {
+	if len(all) == 0 {
 		return
 	}
 	k, t := p.kernel, &s.tile
 	data, stride, cols := p.weights(s)
-	passes := (len(s.terms) + len(k.byTokens) - 1) / len(k.byTokens)
+	passes := (len(all) + len(k.byTokens) - 1) / len(k.byTokens)
 	steps := passes * p.Count * (cols / k.step) // of single rows
-	streaming := passes == 1
+	streaming := p.streams && passes == 1
 	if streaming || len(ahead) == 0 {
 		ahead = data[:0] // a prefetch of no memory would walk the page tables each time
 	}
@@ -103,7 +102,7 @@ func (p Panel) sweep(s *Scratch, start []float32, ahead []byte) {
 	for col := 0; col < cols; col += p.run {
 		t.steps = min(p.run, cols-col) / k.step
 		for i := range passes {
-			terms := s.terms[i*len(s.terms)/passes : (i+1)*len(s.terms)/passes]
+			terms := all[i*len(all)/passes : (i+1)*len(all)/passes]
 			r := pass{k.byTokens[len(terms)-1], s, data[p.typ.Bytes(col):], stride, terms, start}
 			for i := range terms {
 				t.x[i], t.scale[i] = &terms[i].x[k.layout.bytes(col)], terms[i].scale

@@ -99,7 +99,9 @@ func TestEveryTileGivesTheSameAccurateBits(t *testing.T) {
 		_, err := accuracy.Check(all, exactProduct(m, w, x), rows, precision[m.kernel.layout])
 		require.NoError(t, err)
 		for n := 1; n <= maxTokens; n++ {
-			require.Equal(t, all[n*rows:][:n*rows], product(t, m, x[n*cols:][:n*cols]), "%d tokens", n)
+			for _, m.streams = range []bool{false, true} {
+				require.Equal(t, all[n*rows:][:n*rows], product(t, m, x[n*cols:][:n*cols]), "%d tokens", n)
+			}
 		}
 	})
 }
