@@ -3,6 +3,7 @@ package offload_test
 import (
 	"context"
 	"errors"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -60,6 +61,36 @@ func TestALongPromptLeavesTheExpertsInDemandInPlace(t *testing.T) {
 	}
 	m.routed(0, 500)
 	assert.True(t, m.hit(1, 62) && m.hit(1, 63))
+}
+
+func TestLargeBatchesDoNotEvictWhatLaterLayersAreAboutToUse(t *testing.T) {
+	r := onMock(t)
+	spec := r.spec(experts.F32, 64, 2, 2)
+	m := r.load(128, offload.Options{}, spec, spec, spec, spec)
+	every := make([]int32, 64)
+	for id := range every {
+		every[id] = int32(id)
+	}
+	for range 4 {
+		before := m.Stats().Uploads
+		for layer := range 4 {
+			m.run(layer, m.replay(1, every...))
+		}
+		assert.LessOrEqual(t, m.Stats().Uploads-before, 128+16, "the absent half, and two waves' worth of slots")
+	}
+}
+
+func TestLargeBatchesLeaveTheirFavouritesInTheCache(t *testing.T) {
+	r := onMock(t)
+	spec := r.spec(experts.F32, 64, 2, 2)
+	m := r.load(8, offload.Options{}, spec, spec)
+	favourites := slices.Repeat([]int32{50, 51, 52, 53, 54, 55}, 4)
+	for range 2 { // the first takes the layer's own four slots, and the second two of the other's
+		m.run(0, m.replay(1, favourites...))
+	}
+	before := m.Stats().Misses
+	m.run(0, m.replay(1, favourites...))
+	assert.Equal(t, before, m.Stats().Misses)
 }
 
 func TestAnExpertWithoutAPinnedCopyMustEarnItsUpload(t *testing.T) {

@@ -131,15 +131,14 @@ func (p *pass) tally() {
 		default:
 			p.misses, p.stats.Misses = append(p.misses, e), p.stats.Misses+n
 		}
-		if e.demand += use * float64(n); e.slot != nil {
+		e.before, e.demand, e.passing = e.demand, e.demand+use*float64(n), false
+		if e.slot != nil {
 			e.hold()
 		}
 	}
 	slices.SortFunc(p.hits, byDemand)
 	slices.SortFunc(p.misses, byDemand)
 }
-
-func byDemand(a, b *expert) int { return cmp.Compare(a.demand, b.demand) }
 
 func (e *expert) present() bool { return e.slot != nil && !e.arriving }
 

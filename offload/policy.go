@@ -1,8 +1,10 @@
 package offload
 
 import (
+	"cmp"
 	"container/heap"
 	"math"
+	"slices"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/paging"
@@ -16,7 +18,7 @@ const (
 	// batchTokens is the most tokens that one batch counts as. A long prompt would otherwise outweigh all that
 	// went before, and its first layers would evict what its later ones are about to use.
 	batchTokens = 4
-	// An expert that the CPU has computed replaces one whose demand is less by this factor, so that near equals
+	// A newcomer replaces an expert whose demand is less by this factor, so that near equals
 	// do not keep swapping.
 	margin = 1.25
 	// One without a pinned copy holds up the call that uploads it, and must be ahead by so many uses too.
@@ -31,10 +33,11 @@ type expert struct {
 	pool    *pool
 	image   *image // nil if it has no pinned copy
 
-	demand   float64
-	slot     *slot // nil while it is absent
-	arriving bool  // its upload may not be complete
-	chosen   bool  // for the wave that is being queued
+	demand, before float64 // with and without the latest batch that used it
+	passing        bool    // its slot is the first to be given away, whatever its demand
+	slot           *slot   // nil while it is absent
+	arriving       bool    // its upload may not be complete
+	chosen         bool    // for the wave that is being queued
 }
 
 // image is a copy, in pinned memory, of a slot that holds an expert.
@@ -47,7 +50,7 @@ type image struct {
 type slot struct {
 	memory experts.Buffer
 	holder *expert
-	demand float64 // its holder's, when it last became idle
+	demand float64 // its holder's, when it last became idle; negative if that is passing
 	index  int     // among the idle slots, or -1
 }
 
@@ -68,7 +71,9 @@ func (e *expert) hold() {
 
 func (e *expert) release() {
 	if s := e.slot; s != nil && s.index < 0 && e.place == Cached {
-		s.demand = e.demand
+		if s.demand = e.demand; e.passing {
+			s.demand = -1
+		}
 		heap.Push(&e.pool.idle, s)
 	}
 }
@@ -96,12 +101,53 @@ func (e *expert) deserves(use float64) bool {
 	if e.place != Cached || len(e.pool.idle) == 0 {
 		return false
 	}
-	bar := margin * e.pool.idle[0].demand
+	bar := margin * max(e.pool.idle[0].demand, 0)
 	if e.image == nil {
 		bar += unpinnedLead * use
 	}
 	return e.demand > bar
 }
+
+// choose decides which of a large batch's absent experts, given in rising demand, stay after their waves. Each that does
+// takes the place of an expert that is then passing; the rest are passing themselves. Against another layer's expert
+// a newcomer counts without this batch, which that layer may be about to get too.
+func choose(absent, layer []*expert) {
+	own := slices.DeleteFunc(slices.Clone(layer), func(e *expert) bool { return e == nil || e.place != Cached || e.slot == nil })
+	slices.SortFunc(own, byDemand)
+	var held []*expert
+	coldest := func(p *pool) *expert {
+		for len(p.idle) > 0 && p.idle[0].holder != nil {
+			e := p.idle[0].holder
+			if !e.passing {
+				return e
+			}
+			e.hold()
+			held = append(held, e)
+		}
+		return nil
+	}
+	for _, e := range slices.Backward(absent) {
+		loser := coldest(e.pool)
+		if loser != nil && e.before <= margin*loser.demand {
+			loser = nil
+		}
+		if i := slices.IndexFunc(own, func(o *expert) bool { return o.pool == e.pool && !o.passing }); loser == nil && i >= 0 && e.demand > margin*own[i].demand {
+			loser = own[i]
+		}
+		if e.passing = loser == nil; loser == nil {
+			continue
+		}
+		if loser.passing = true; loser.slot.index >= 0 {
+			loser.hold()
+			held = append(held, loser)
+		}
+	}
+	for _, e := range held {
+		e.release()
+	}
+}
+
+func byDemand(a, b *expert) int { return cmp.Compare(a.demand, b.demand) }
 
 // demand weighs uses. Instead of shrinking the old ones, it lets new ones grow.
 type demand struct {

@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	// wavesInFlight lets one wave be computed and the next uploaded while a third is queued.
-	wavesInFlight = 3
+	// wavesInFlight lets one wave be computed while the next is uploaded.
+	wavesInFlight = 2
 	// waveExperts is the most experts that one wave uploads. Each wave costs a pass over the output,
 	// and nothing hides the computing of the last.
 	waveExperts = 8
@@ -23,8 +23,8 @@ type wave struct {
 	done    paging.Fence
 }
 
-// inWaves computes the present experts first, and then uploads the absent ones. They come in rising demand, each into the idle
-// slot of least demand: so the coldest slots are used over and over, and end up with the best of the newcomers.
+// inWaves computes the present experts first, and then uploads the absent ones. They come in rising demand, so
+// those that only pass use a few slots over and over, and those that stay come last.
 func (p *pass) inWaves() {
 	p.awaitUploads()
 	if p.tally(); p.Err != nil {
@@ -64,6 +64,9 @@ func (p *pass) awaitUploads() {
 // stream queues the waves. None may write Output, since that may be Input.
 func (p *pass) stream(absent []*expert) {
 	p.widen()
+	if p.tokens > batchTokens {
+		choose(absent, p.members)
+	}
 	f := flight{pass: p, oldest: p.turn}
 	// Where the layer's own experts fill the cache, a short first wave frees the slots that the uploads need.
 	present, pool := p.hits, absent[0].pool

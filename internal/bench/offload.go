@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"time"
 
@@ -171,6 +172,7 @@ func (c *comparison) time(ctx context.Context, b *Bench, cache *offload.Cache, r
 	if err != nil {
 		return err
 	}
+	runtime.GC() // of what loading left
 	var timed []*batch
 	var counted offload.Stats
 	for len(steps) > 0 {
