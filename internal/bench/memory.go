@@ -90,8 +90,8 @@ func (c *copier) separate(matrices []*experts.Matrix) (err error) {
 			return err
 		}
 	}
-	if !c.Device.Reaches(first) && first.Type().Quantized() {
-		return nil // loading repacks them, scales and all
+	if !c.Device.Reaches(first) && (first.Type().Quantized() || c.GPU == nil) {
+		return nil // loading repacks them, scales and all: of the GPUs only CUDA borrows any
 	}
 	return errors.Join(
 		c.stack(matrices, func(m *experts.Matrix) *experts.Buffer { return &m.Weights }),
