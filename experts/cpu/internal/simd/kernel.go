@@ -28,12 +28,12 @@ type kernels map[experts.Type]*kernel
 //
 //	to[t][r] = from[t][r] + scale[t] · Σ_k weights[r][k] · x[t][k]
 //
-// It spoils tiles and left.
+// It counts tiles down to 0.
 type tile struct {
 	weights      *byte
 	stride, jump int // bytes to the next row, and to the next tile
 	tiles, steps int
-	left         int
+	left         int //nolint:unused // the assembly counts its steps down in it
 	passed, done int // bytes of weights and of results; both start at 0
 
 	// Each step prefetches from ahead, and then moves it by pace.

@@ -78,10 +78,9 @@ func (r x86Rows) load(first, offset int) value {
 	for lane := range r.lanes {
 		from := at(r.bases[(first+lane)/4], offset)
 		from = []operand.Mem{from, from.Idx(r.stride, 1), from.Idx(r.stride, 2), from.Idx(r.thrice, 1)}[(first+lane)%4]
-		switch {
-		case lane == 0:
+		if lane == 0 {
 			r.emit(r.either("VBROADCASTF128", "VBROADCASTF32X4"), v, from)
-		default:
+		} else {
 			r.emit(r.either("VINSERTF128", "VINSERTF32X4"), v, operand.U8(lane), from, v)
 		}
 	}
