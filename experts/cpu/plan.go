@@ -9,7 +9,7 @@ import (
 )
 
 // Panels are as large as still leaves each thread many, within these bounds in bytes.
-const panelsPerThread, leastPanel, mostPanel = 32, 32 << 10, 256 << 10
+const panelsPerThread, leastPanel, mostPanel = 32, 32 << 10, 512 << 10
 
 // plan sorts slots by their matrix, which gives each a place, and divides their products into items of work:
 // one panel of weights, times the input of one group of places.

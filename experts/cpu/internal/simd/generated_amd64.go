@@ -90,7 +90,7 @@ func avx2FloatsBF16x5(arg *tile)
 
 var avx2Words = kernels{
 	experts.Q8_0: {words, 32, []routine{
-		{avx2WordsQ8_0x1, 2},
+		{avx2WordsQ8_0x1, 4},
 		{avx2WordsQ8_0x2, 2},
 		{avx2WordsQ8_0x3, 2},
 		{avx2WordsQ8_0x4, 2},
@@ -98,7 +98,7 @@ var avx2Words = kernels{
 		{avx2WordsQ8_0x6, 2},
 	}},
 	experts.Q4_0: {words, 32, []routine{
-		{avx2WordsQ4_0x1, 2},
+		{avx2WordsQ4_0x1, 4},
 		{avx2WordsQ4_0x2, 2},
 		{avx2WordsQ4_0x3, 2},
 		{avx2WordsQ4_0x4, 2},
@@ -106,7 +106,7 @@ var avx2Words = kernels{
 		{avx2WordsQ4_0x6, 2},
 	}},
 	experts.MXFP4: {words, 32, []routine{
-		{avx2WordsMXFP4x1, 2},
+		{avx2WordsMXFP4x1, 4},
 		{avx2WordsMXFP4x2, 2},
 		{avx2WordsMXFP4x3, 2},
 		{avx2WordsMXFP4x4, 2},
@@ -114,7 +114,7 @@ var avx2Words = kernels{
 		{avx2WordsMXFP4x6, 2},
 	}},
 	experts.Q4_K: {summedWords, 256, []routine{
-		{avx2WordsQ4_Kx1, 2},
+		{avx2WordsQ4_Kx1, 4},
 		{avx2WordsQ4_Kx2, 2},
 		{avx2WordsQ4_Kx3, 2},
 		{avx2WordsQ4_Kx4, 2},
@@ -122,7 +122,7 @@ var avx2Words = kernels{
 		{avx2WordsQ4_Kx6, 2},
 	}},
 	experts.Q5_K: {summedWords, 256, []routine{
-		{avx2WordsQ5_Kx1, 2},
+		{avx2WordsQ5_Kx1, 4},
 		{avx2WordsQ5_Kx2, 2},
 		{avx2WordsQ5_Kx3, 2},
 		{avx2WordsQ5_Kx4, 2},
@@ -130,7 +130,7 @@ var avx2Words = kernels{
 		{avx2WordsQ5_Kx6, 2},
 	}},
 	experts.Q6_K: {words, 256, []routine{
-		{avx2WordsQ6_Kx1, 2},
+		{avx2WordsQ6_Kx1, 4},
 		{avx2WordsQ6_Kx2, 2},
 		{avx2WordsQ6_Kx3, 2},
 		{avx2WordsQ6_Kx4, 2},

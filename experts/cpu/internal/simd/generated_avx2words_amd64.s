@@ -15,42 +15,72 @@ loop1:
 	ADDQ   tile_passed+0(AX), DX
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
-	MOVQ   tile_x+0(AX), SI
+	MOVQ   tile_x+0(AX), DI
 	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
 
 loop2:
 	PREFETCHT1     (CX)
-	VBROADCASTF128 (DX), Y1
-	VINSERTF128    $0x01, (DX)(BX*1), Y1, Y1
-	VPSHUFB        constant0<>+0(SB), Y1, Y1
-	VPERMQ         $0x08, Y1, Y1
-	VCVTPH2PS      X1, Y1
-	VBROADCASTF128 2(DX), Y2
-	VINSERTF128    $0x01, 2(DX)(BX*1), Y2, Y2
+	VBROADCASTF128 (DX), Y2
+	VINSERTF128    $0x01, (DX)(BX*1), Y2, Y2
+	VPSHUFB        constant0<>+0(SB), Y2, Y2
+	VPERMQ         $0x08, Y2, Y2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTF128 2(DX), Y3
+	VINSERTF128    $0x01, 2(DX)(BX*1), Y3, Y3
 	PREFETCHT1     64(CX)
-	VBROADCASTF128 18(DX), Y3
-	VINSERTF128    $0x01, 18(DX)(BX*1), Y3, Y3
-	VPSLLW         $0x08, Y2, Y4
-	VPSRAW         $0x08, Y4, Y4
-	VPSRAW         $0x08, Y2, Y2
+	VBROADCASTF128 18(DX), Y4
+	VINSERTF128    $0x01, 18(DX)(BX*1), Y4, Y4
 	VPSLLW         $0x08, Y3, Y5
 	VPSRAW         $0x08, Y5, Y5
 	VPSRAW         $0x08, Y3, Y3
-	VBROADCASTF128 (SI), Y6
-	VPMADDWD       Y6, Y4, Y4
-	VBROADCASTF128 16(SI), Y6
-	VPMADDWD       Y6, Y2, Y2
-	VPADDD         Y2, Y4, Y4
-	VBROADCASTF128 32(SI), Y2
-	VPMADDWD       Y2, Y5, Y2
-	VPADDD         Y2, Y4, Y4
-	VBROADCASTF128 48(SI), Y2
-	VPMADDWD       Y2, Y3, Y2
-	VPADDD         Y2, Y4, Y4
-	VCVTDQ2PS      Y4, Y2
-	VFMADD231PS    Y1, Y2, Y0
+	VPSLLW         $0x08, Y4, Y6
+	VPSRAW         $0x08, Y6, Y6
+	VPSRAW         $0x08, Y4, Y4
+	VBROADCASTF128 (DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 16(DI), Y7
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y3, Y5, Y5
+	VBROADCASTF128 32(DI), Y3
+	VPMADDWD       Y3, Y6, Y3
+	VPADDD         Y3, Y5, Y5
+	VBROADCASTF128 48(DI), Y3
+	VPMADDWD       Y3, Y4, Y3
+	VPADDD         Y3, Y5, Y5
+	VCVTDQ2PS      Y5, Y3
+	VFMADD231PS    Y2, Y3, Y0
+	VBROADCASTF128 (DX)(BX*2), Y2
+	VINSERTF128    $0x01, (DX)(SI*1), Y2, Y2
+	VPSHUFB        constant0<>+0(SB), Y2, Y2
+	VPERMQ         $0x08, Y2, Y2
+	VCVTPH2PS      X2, Y2
+	PREFETCHT1     128(CX)
+	VBROADCASTF128 2(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 2(DX)(SI*1), Y3, Y3
+	VBROADCASTF128 18(DX)(BX*2), Y4
+	VINSERTF128    $0x01, 18(DX)(SI*1), Y4, Y4
+	VPSLLW         $0x08, Y3, Y5
+	VPSRAW         $0x08, Y5, Y5
+	VPSRAW         $0x08, Y3, Y3
+	VPSLLW         $0x08, Y4, Y6
+	VPSRAW         $0x08, Y6, Y6
+	VPSRAW         $0x08, Y4, Y4
+	VBROADCASTF128 (DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 16(DI), Y7
+	VPMADDWD       Y7, Y3, Y3
+	VPADDD         Y3, Y5, Y5
+	VBROADCASTF128 32(DI), Y3
+	VPMADDWD       Y3, Y6, Y3
+	VPADDD         Y3, Y5, Y5
+	VBROADCASTF128 48(DI), Y3
+	VPMADDWD       Y3, Y4, Y3
+	VPADDD         Y3, Y5, Y5
+	VCVTDQ2PS      Y5, Y3
+	VFMADD231PS    Y2, Y3, Y1
 	ADDQ           $0x00000022, DX
-	ADDQ           $0x00000040, SI
+	ADDQ           $0x00000040, DI
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           tile_left+0(AX)
 	JNZ            loop2
@@ -58,18 +88,27 @@ loop2:
 	ADDQ           tile_done+0(AX), DX
 	MOVQ           tile_to+0(AX), BX
 	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y1
-	VPERMILPS      $0xb1, Y0, Y2
-	VADDPS         Y2, Y0, Y0
-	VPERMILPS      $0x4e, Y0, Y2
-	VADDPS         Y2, Y0, Y0
-	VMOVUPS        constant1<>+0(SB), Y2
-	VPERMPS        Y0, Y2, Y0
-	VMOVSD         (DX), X2
-	VFMADD231PS    X0, X1, X2
-	VMOVSD         X2, (BX)
+	VBROADCASTSS   tile_scale+0(AX), Y2
+	VPERMILPS      $0xb1, Y0, Y3
+	VADDPS         Y3, Y0, Y0
+	VPERMILPS      $0x4e, Y0, Y3
+	VADDPS         Y3, Y0, Y0
+	VMOVUPS        constant1<>+0(SB), Y3
+	VPERMPS        Y0, Y3, Y0
+	VMOVSD         (DX), X3
+	VFMADD231PS    X0, X2, X3
+	VMOVSD         X3, (BX)
+	VPERMILPS      $0xb1, Y1, Y0
+	VADDPS         Y0, Y1, Y0
+	VPERMILPS      $0x4e, Y0, Y1
+	VADDPS         Y1, Y0, Y0
+	VMOVUPS        constant1<>+0(SB), Y1
+	VPERMPS        Y0, Y1, Y0
+	VMOVSD         8(DX), X1
+	VFMADD231PS    X0, X2, X1
+	VMOVSD         X1, 8(BX)
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
+	ADDQ           $0x00000010, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX
@@ -933,43 +972,75 @@ loop1:
 	ADDQ   tile_passed+0(AX), DX
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
-	MOVQ   tile_x+0(AX), SI
+	MOVQ   tile_x+0(AX), DI
 	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
 
 loop2:
 	PREFETCHT1     (CX)
-	VBROADCASTF128 2(DX), Y1
-	VINSERTF128    $0x01, 2(DX)(BX*1), Y1, Y1
-	VANDPS         constant2<>+0(SB), Y1, Y2
-	VPSRLW         $0x08, Y1, Y3
-	VANDPS         constant2<>+0(SB), Y3, Y3
-	VPSRLW         $0x04, Y1, Y4
+	VBROADCASTF128 2(DX), Y2
+	VINSERTF128    $0x01, 2(DX)(BX*1), Y2, Y2
+	VANDPS         constant2<>+0(SB), Y2, Y3
+	VPSRLW         $0x08, Y2, Y4
 	VANDPS         constant2<>+0(SB), Y4, Y4
-	VPSRLW         $0x0c, Y1, Y1
-	VPSUBW         constant3<>+0(SB), Y2, Y2
+	VPSRLW         $0x04, Y2, Y5
+	VANDPS         constant2<>+0(SB), Y5, Y5
+	VPSRLW         $0x0c, Y2, Y2
 	VPSUBW         constant3<>+0(SB), Y3, Y3
 	VPSUBW         constant3<>+0(SB), Y4, Y4
-	VPSUBW         constant3<>+0(SB), Y1, Y1
-	VBROADCASTF128 (DX), Y5
-	VINSERTF128    $0x01, (DX)(BX*1), Y5, Y5
-	VPSHUFB        constant0<>+0(SB), Y5, Y5
-	VPERMQ         $0x08, Y5, Y5
-	VCVTPH2PS      X5, Y5
-	VBROADCASTF128 (SI), Y6
-	VPMADDWD       Y6, Y2, Y2
-	VBROADCASTF128 16(SI), Y6
-	VPMADDWD       Y6, Y3, Y3
-	VPADDD         Y3, Y2, Y2
-	VBROADCASTF128 32(SI), Y3
-	VPMADDWD       Y3, Y4, Y3
-	VPADDD         Y3, Y2, Y2
-	VBROADCASTF128 48(SI), Y3
-	VPMADDWD       Y3, Y1, Y1
-	VPADDD         Y1, Y2, Y2
-	VCVTDQ2PS      Y2, Y1
-	VFMADD231PS    Y5, Y1, Y0
+	VPSUBW         constant3<>+0(SB), Y5, Y5
+	VPSUBW         constant3<>+0(SB), Y2, Y2
+	VBROADCASTF128 (DX), Y6
+	VINSERTF128    $0x01, (DX)(BX*1), Y6, Y6
+	VPSHUFB        constant0<>+0(SB), Y6, Y6
+	VPERMQ         $0x08, Y6, Y6
+	VCVTPH2PS      X6, Y6
+	VBROADCASTF128 (DI), Y7
+	VPMADDWD       Y7, Y3, Y3
+	VBROADCASTF128 16(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y3, Y3
+	VBROADCASTF128 32(DI), Y4
+	VPMADDWD       Y4, Y5, Y4
+	VPADDD         Y4, Y3, Y3
+	VBROADCASTF128 48(DI), Y4
+	VPMADDWD       Y4, Y2, Y2
+	VPADDD         Y2, Y3, Y3
+	VCVTDQ2PS      Y3, Y2
+	VFMADD231PS    Y6, Y2, Y0
+	PREFETCHT1     64(CX)
+	VBROADCASTF128 2(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 2(DX)(SI*1), Y2, Y2
+	VANDPS         constant2<>+0(SB), Y2, Y3
+	VPSRLW         $0x08, Y2, Y4
+	VANDPS         constant2<>+0(SB), Y4, Y4
+	VPSRLW         $0x04, Y2, Y5
+	VANDPS         constant2<>+0(SB), Y5, Y5
+	VPSRLW         $0x0c, Y2, Y2
+	VPSUBW         constant3<>+0(SB), Y3, Y3
+	VPSUBW         constant3<>+0(SB), Y4, Y4
+	VPSUBW         constant3<>+0(SB), Y5, Y5
+	VPSUBW         constant3<>+0(SB), Y2, Y2
+	VBROADCASTF128 (DX)(BX*2), Y6
+	VINSERTF128    $0x01, (DX)(SI*1), Y6, Y6
+	VPSHUFB        constant0<>+0(SB), Y6, Y6
+	VPERMQ         $0x08, Y6, Y6
+	VCVTPH2PS      X6, Y6
+	VBROADCASTF128 (DI), Y7
+	VPMADDWD       Y7, Y3, Y3
+	VBROADCASTF128 16(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y3, Y3
+	VBROADCASTF128 32(DI), Y4
+	VPMADDWD       Y4, Y5, Y4
+	VPADDD         Y4, Y3, Y3
+	VBROADCASTF128 48(DI), Y4
+	VPMADDWD       Y4, Y2, Y2
+	VPADDD         Y2, Y3, Y3
+	VCVTDQ2PS      Y3, Y2
+	VFMADD231PS    Y6, Y2, Y1
 	ADDQ           $0x00000012, DX
-	ADDQ           $0x00000040, SI
+	ADDQ           $0x00000040, DI
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           tile_left+0(AX)
 	JNZ            loop2
@@ -977,18 +1048,27 @@ loop2:
 	ADDQ           tile_done+0(AX), DX
 	MOVQ           tile_to+0(AX), BX
 	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y1
-	VPERMILPS      $0xb1, Y0, Y2
-	VADDPS         Y2, Y0, Y0
-	VPERMILPS      $0x4e, Y0, Y2
-	VADDPS         Y2, Y0, Y0
-	VMOVUPS        constant1<>+0(SB), Y2
-	VPERMPS        Y0, Y2, Y0
-	VMOVSD         (DX), X2
-	VFMADD231PS    X0, X1, X2
-	VMOVSD         X2, (BX)
+	VBROADCASTSS   tile_scale+0(AX), Y2
+	VPERMILPS      $0xb1, Y0, Y3
+	VADDPS         Y3, Y0, Y0
+	VPERMILPS      $0x4e, Y0, Y3
+	VADDPS         Y3, Y0, Y0
+	VMOVUPS        constant1<>+0(SB), Y3
+	VPERMPS        Y0, Y3, Y0
+	VMOVSD         (DX), X3
+	VFMADD231PS    X0, X2, X3
+	VMOVSD         X3, (BX)
+	VPERMILPS      $0xb1, Y1, Y0
+	VADDPS         Y0, Y1, Y0
+	VPERMILPS      $0x4e, Y0, Y1
+	VADDPS         Y1, Y0, Y0
+	VMOVUPS        constant1<>+0(SB), Y1
+	VPERMPS        Y0, Y1, Y0
+	VMOVSD         8(DX), X1
+	VFMADD231PS    X0, X2, X1
+	VMOVSD         X1, 8(BX)
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
+	ADDQ           $0x00000010, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX
@@ -1857,49 +1937,87 @@ loop1:
 	ADDQ   tile_passed+0(AX), DX
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
-	MOVQ   tile_x+0(AX), SI
+	MOVQ   tile_x+0(AX), DI
 	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
 
 loop2:
 	PREFETCHT1     (CX)
-	VBROADCASTF128 (DX), Y1
-	VINSERTF128    $0x01, (DX)(BX*1), Y1, Y1
-	VPSHUFB        constant6<>+0(SB), Y1, Y1
-	VPADDD         constant8<>+0(SB), Y1, Y2
-	VPSLLD         $0x17, Y2, Y2
-	VPADDD         constant7<>+0(SB), Y1, Y1
-	VPSLLD         $0x15, Y1, Y1
-	VPMAXSD        Y1, Y2, Y1
-	VBROADCASTF128 1(DX), Y2
-	VINSERTF128    $0x01, 1(DX)(BX*1), Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y3
-	VMOVUPS        constant4<>+0(SB), Y4
-	VPSHUFB        Y3, Y4, Y3
-	VPSRLW         $0x04, Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y2
-	VMOVUPS        constant4<>+0(SB), Y4
-	VPSHUFB        Y2, Y4, Y2
-	VPSLLW         $0x08, Y3, Y4
-	VPSRAW         $0x08, Y4, Y4
-	VPSRAW         $0x08, Y3, Y3
-	VPSLLW         $0x08, Y2, Y5
+	VBROADCASTF128 (DX), Y2
+	VINSERTF128    $0x01, (DX)(BX*1), Y2, Y2
+	VPSHUFB        constant6<>+0(SB), Y2, Y2
+	VPADDD         constant8<>+0(SB), Y2, Y3
+	VPSLLD         $0x17, Y3, Y3
+	VPADDD         constant7<>+0(SB), Y2, Y2
+	VPSLLD         $0x15, Y2, Y2
+	VPMAXSD        Y2, Y3, Y2
+	VBROADCASTF128 1(DX), Y3
+	VINSERTF128    $0x01, 1(DX)(BX*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VMOVUPS        constant4<>+0(SB), Y5
+	VPSHUFB        Y4, Y5, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VMOVUPS        constant4<>+0(SB), Y5
+	VPSHUFB        Y3, Y5, Y3
+	VPSLLW         $0x08, Y4, Y5
 	VPSRAW         $0x08, Y5, Y5
-	VPSRAW         $0x08, Y2, Y2
-	VBROADCASTF128 (SI), Y6
-	VPMADDWD       Y6, Y4, Y4
-	VBROADCASTF128 16(SI), Y6
-	VPMADDWD       Y6, Y3, Y3
-	VPADDD         Y3, Y4, Y4
-	VBROADCASTF128 32(SI), Y3
-	VPMADDWD       Y3, Y5, Y3
-	VPADDD         Y3, Y4, Y4
-	VBROADCASTF128 48(SI), Y3
-	VPMADDWD       Y3, Y2, Y2
-	VPADDD         Y2, Y4, Y4
-	VCVTDQ2PS      Y4, Y2
-	VFMADD231PS    Y1, Y2, Y0
+	VPSRAW         $0x08, Y4, Y4
+	VPSLLW         $0x08, Y3, Y6
+	VPSRAW         $0x08, Y6, Y6
+	VPSRAW         $0x08, Y3, Y3
+	VBROADCASTF128 (DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 16(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 32(DI), Y4
+	VPMADDWD       Y4, Y6, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 48(DI), Y4
+	VPMADDWD       Y4, Y3, Y3
+	VPADDD         Y3, Y5, Y5
+	VCVTDQ2PS      Y5, Y3
+	VFMADD231PS    Y2, Y3, Y0
+	PREFETCHT1     64(CX)
+	VBROADCASTF128 (DX)(BX*2), Y2
+	VINSERTF128    $0x01, (DX)(SI*1), Y2, Y2
+	VPSHUFB        constant6<>+0(SB), Y2, Y2
+	VPADDD         constant8<>+0(SB), Y2, Y3
+	VPSLLD         $0x17, Y3, Y3
+	VPADDD         constant7<>+0(SB), Y2, Y2
+	VPSLLD         $0x15, Y2, Y2
+	VPMAXSD        Y2, Y3, Y2
+	VBROADCASTF128 1(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 1(DX)(SI*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VMOVUPS        constant4<>+0(SB), Y5
+	VPSHUFB        Y4, Y5, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VMOVUPS        constant4<>+0(SB), Y5
+	VPSHUFB        Y3, Y5, Y3
+	VPSLLW         $0x08, Y4, Y5
+	VPSRAW         $0x08, Y5, Y5
+	VPSRAW         $0x08, Y4, Y4
+	VPSLLW         $0x08, Y3, Y6
+	VPSRAW         $0x08, Y6, Y6
+	VPSRAW         $0x08, Y3, Y3
+	VBROADCASTF128 (DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 16(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 32(DI), Y4
+	VPMADDWD       Y4, Y6, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 48(DI), Y4
+	VPMADDWD       Y4, Y3, Y3
+	VPADDD         Y3, Y5, Y5
+	VCVTDQ2PS      Y5, Y3
+	VFMADD231PS    Y2, Y3, Y1
 	ADDQ           $0x00000011, DX
-	ADDQ           $0x00000040, SI
+	ADDQ           $0x00000040, DI
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           tile_left+0(AX)
 	JNZ            loop2
@@ -1907,18 +2025,27 @@ loop2:
 	ADDQ           tile_done+0(AX), DX
 	MOVQ           tile_to+0(AX), BX
 	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y1
-	VPERMILPS      $0xb1, Y0, Y2
-	VADDPS         Y2, Y0, Y0
-	VPERMILPS      $0x4e, Y0, Y2
-	VADDPS         Y2, Y0, Y0
-	VMOVUPS        constant1<>+0(SB), Y2
-	VPERMPS        Y0, Y2, Y0
-	VMOVSD         (DX), X2
-	VFMADD231PS    X0, X1, X2
-	VMOVSD         X2, (BX)
+	VBROADCASTSS   tile_scale+0(AX), Y2
+	VPERMILPS      $0xb1, Y0, Y3
+	VADDPS         Y3, Y0, Y0
+	VPERMILPS      $0x4e, Y0, Y3
+	VADDPS         Y3, Y0, Y0
+	VMOVUPS        constant1<>+0(SB), Y3
+	VPERMPS        Y0, Y3, Y0
+	VMOVSD         (DX), X3
+	VFMADD231PS    X0, X2, X3
+	VMOVSD         X3, (BX)
+	VPERMILPS      $0xb1, Y1, Y0
+	VADDPS         Y0, Y1, Y0
+	VPERMILPS      $0x4e, Y0, Y1
+	VADDPS         Y1, Y0, Y0
+	VMOVUPS        constant1<>+0(SB), Y1
+	VPERMPS        Y0, Y1, Y0
+	VMOVSD         8(DX), X1
+	VFMADD231PS    X0, X2, X1
+	VMOVSD         X1, 8(BX)
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
+	ADDQ           $0x00000010, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX
@@ -2824,7 +2951,7 @@ loop2:
 	RET
 
 // func avx2WordsQ4_Kx1(arg *tile)
-TEXT ·avx2WordsQ4_Kx1(SB), NOSPLIT, $64-8
+TEXT ·avx2WordsQ4_Kx1(SB), NOSPLIT, $128-8
 	MOVQ arg+0(FP), AX
 	MOVQ tile_ahead+0(AX), CX
 
@@ -2835,231 +2962,450 @@ loop1:
 	ADDQ   tile_passed+0(AX), DX
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
-	MOVQ   tile_x+0(AX), SI
+	MOVQ   tile_x+0(AX), DI
 	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
 
 loop2:
 	PREFETCHT1     (CX)
-	VBROADCASTF128 (DX), Y1
-	VINSERTF128    $0x01, (DX)(BX*1), Y1, Y1
-	VPSHUFB        constant11<>+0(SB), Y1, Y2
-	VPSHUFB        constant18<>+0(SB), Y1, Y3
-	VPERMQ         $0x08, Y3, Y3
-	VCVTPH2PS      X3, Y3
-	VMULPS         constant16<>+0(SB), Y3, Y3
-	VPSHUFB        constant10<>+0(SB), Y1, Y4
-	VANDPS         constant12<>+0(SB), Y4, Y5
+	VBROADCASTF128 (DX), Y2
+	VINSERTF128    $0x01, (DX)(BX*1), Y2, Y2
+	VPSHUFB        constant11<>+0(SB), Y2, Y3
+	VPSHUFB        constant18<>+0(SB), Y2, Y4
+	VPERMQ         $0x08, Y4, Y4
+	VCVTPH2PS      X4, Y4
+	VMULPS         constant16<>+0(SB), Y4, Y4
+	VPSHUFB        constant10<>+0(SB), Y2, Y5
+	VANDPS         constant12<>+0(SB), Y5, Y6
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y4, Y6, Y6
+	VBROADCASTF128 256(DI), Y7
+	VFMADD231PS    Y7, Y6, Y0
+	VPSRLW         $0x04, Y3, Y6
+	VANDPS         constant13<>+0(SB), Y6, Y6
+	VPSRLW         $0x02, Y5, Y5
+	VANDPS         constant14<>+0(SB), Y5, Y5
+	VORPS          Y5, Y6, Y5
 	VCVTDQ2PS      Y5, Y5
-	VMULPS         Y3, Y5, Y5
-	VBROADCASTF128 256(SI), Y6
-	VFMADD231PS    Y6, Y5, Y0
-	VPSRLW         $0x04, Y2, Y5
-	VANDPS         constant13<>+0(SB), Y5, Y5
-	VPSRLW         $0x02, Y4, Y4
-	VANDPS         constant14<>+0(SB), Y4, Y4
-	VORPS          Y4, Y5, Y4
-	VCVTDQ2PS      Y4, Y4
-	VMULPS         Y3, Y4, Y3
-	VBROADCASTF128 528(SI), Y4
-	VFMADD231PS    Y4, Y3, Y0
-	VPSHUFB        constant0<>+0(SB), Y1, Y3
-	VPERMQ         $0x08, Y3, Y3
-	VCVTPH2PS      X3, Y3
-	VMULPS         constant15<>+0(SB), Y3, Y3
-	VPSHUFB        constant9<>+0(SB), Y1, Y1
-	VANDPS         constant12<>+0(SB), Y1, Y4
-	VCVTDQ2PS      Y4, Y4
-	VMULPS         Y3, Y4, Y4
-	VMOVUPS        Y4, (SP)
-	VANDPS         constant13<>+0(SB), Y2, Y2
-	VPSRLW         $0x02, Y1, Y1
-	VANDPS         constant14<>+0(SB), Y1, Y1
-	VORPS          Y1, Y2, Y1
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y3, Y1, Y1
-	VMOVUPS        Y1, 32(SP)
-	VBROADCASTF128 16(DX), Y1
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y1, Y1
+	VMULPS         Y4, Y5, Y4
+	VBROADCASTF128 528(DI), Y5
+	VFMADD231PS    Y5, Y4, Y0
+	VPSHUFB        constant0<>+0(SB), Y2, Y4
+	VPERMQ         $0x08, Y4, Y4
+	VCVTPH2PS      X4, Y4
+	VMULPS         constant15<>+0(SB), Y4, Y4
+	VPSHUFB        constant9<>+0(SB), Y2, Y2
+	VANDPS         constant12<>+0(SB), Y2, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y4, Y5, Y5
+	VMOVUPS        Y5, (SP)
+	VANDPS         constant13<>+0(SB), Y3, Y3
+	VPSRLW         $0x02, Y2, Y2
+	VANDPS         constant14<>+0(SB), Y2, Y2
+	VORPS          Y2, Y3, Y2
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y4, Y2, Y2
+	VMOVUPS        Y2, 32(SP)
+	VBROADCASTF128 16(DX), Y2
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y2, Y2
 	PREFETCHT1     64(CX)
-	VBROADCASTF128 32(DX), Y2
-	VINSERTF128    $0x01, 32(DX)(BX*1), Y2, Y2
-	VANDPS         constant2<>+0(SB), Y1, Y3
-	VPSRLW         $0x08, Y1, Y4
-	VANDPS         constant2<>+0(SB), Y4, Y4
-	VANDPS         constant2<>+0(SB), Y2, Y5
-	VPSRLW         $0x08, Y2, Y6
-	VANDPS         constant2<>+0(SB), Y6, Y6
-	VPSHUFD        $0x00, (SP), Y7
-	VBROADCASTF128 (SI), Y8
-	VPMADDWD       Y8, Y3, Y3
-	VBROADCASTF128 16(SI), Y8
-	VPMADDWD       Y8, Y4, Y4
-	VPADDD         Y4, Y3, Y3
-	VBROADCASTF128 32(SI), Y4
-	VPMADDWD       Y4, Y5, Y4
-	VPADDD         Y4, Y3, Y3
-	VBROADCASTF128 48(SI), Y4
-	VPMADDWD       Y4, Y6, Y4
-	VPADDD         Y4, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VFMADD231PS    Y7, Y3, Y0
-	VANDPS         constant17<>+0(SB), Y1, Y3
-	VPSRLW         $0x08, Y1, Y1
-	VANDPS         constant17<>+0(SB), Y1, Y1
+	VBROADCASTF128 32(DX), Y3
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y3, Y3
+	VANDPS         constant2<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y5
+	VANDPS         constant2<>+0(SB), Y5, Y5
+	VANDPS         constant2<>+0(SB), Y3, Y6
+	VPSRLW         $0x08, Y3, Y7
+	VANDPS         constant2<>+0(SB), Y7, Y7
+	VPSHUFD        $0x00, (SP), Y8
+	VBROADCASTF128 (DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VBROADCASTF128 16(DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 32(DI), Y5
+	VPMADDWD       Y5, Y6, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 48(DI), Y5
+	VPMADDWD       Y5, Y7, Y5
+	VPADDD         Y5, Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y8, Y4, Y0
 	VANDPS         constant17<>+0(SB), Y2, Y4
 	VPSRLW         $0x08, Y2, Y2
 	VANDPS         constant17<>+0(SB), Y2, Y2
-	VPSHUFD        $0x55, (SP), Y5
-	VBROADCASTF128 64(SI), Y6
-	VPMADDWD       Y6, Y3, Y3
-	VBROADCASTF128 80(SI), Y6
-	VPMADDWD       Y6, Y1, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 96(SI), Y1
-	VPMADDWD       Y1, Y4, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 112(SI), Y1
-	VPMADDWD       Y1, Y2, Y1
-	VPADDD         Y1, Y3, Y3
-	VCVTDQ2PS      Y3, Y1
-	VFMADD231PS    Y5, Y1, Y0
-	VBROADCASTF128 48(DX), Y1
-	VINSERTF128    $0x01, 48(DX)(BX*1), Y1, Y1
+	VANDPS         constant17<>+0(SB), Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VANDPS         constant17<>+0(SB), Y3, Y3
+	VPSHUFD        $0x55, (SP), Y6
+	VBROADCASTF128 64(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 80(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 96(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 112(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y0
+	VBROADCASTF128 48(DX), Y2
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y2, Y2
 	PREFETCHT1     128(CX)
-	VBROADCASTF128 64(DX), Y2
-	VINSERTF128    $0x01, 64(DX)(BX*1), Y2, Y2
-	VANDPS         constant2<>+0(SB), Y1, Y3
-	VPSRLW         $0x08, Y1, Y4
-	VANDPS         constant2<>+0(SB), Y4, Y4
-	VANDPS         constant2<>+0(SB), Y2, Y5
-	VPSRLW         $0x08, Y2, Y6
-	VANDPS         constant2<>+0(SB), Y6, Y6
-	VPSHUFD        $0xaa, (SP), Y7
-	VBROADCASTF128 128(SI), Y8
-	VPMADDWD       Y8, Y3, Y3
-	VBROADCASTF128 144(SI), Y8
-	VPMADDWD       Y8, Y4, Y4
-	VPADDD         Y4, Y3, Y3
-	VBROADCASTF128 160(SI), Y4
-	VPMADDWD       Y4, Y5, Y4
-	VPADDD         Y4, Y3, Y3
-	VBROADCASTF128 176(SI), Y4
-	VPMADDWD       Y4, Y6, Y4
-	VPADDD         Y4, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VFMADD231PS    Y7, Y3, Y0
-	VANDPS         constant17<>+0(SB), Y1, Y3
-	VPSRLW         $0x08, Y1, Y1
-	VANDPS         constant17<>+0(SB), Y1, Y1
+	VBROADCASTF128 64(DX), Y3
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y3, Y3
+	VANDPS         constant2<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y5
+	VANDPS         constant2<>+0(SB), Y5, Y5
+	VANDPS         constant2<>+0(SB), Y3, Y6
+	VPSRLW         $0x08, Y3, Y7
+	VANDPS         constant2<>+0(SB), Y7, Y7
+	VPSHUFD        $0xaa, (SP), Y8
+	VBROADCASTF128 128(DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VBROADCASTF128 144(DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 160(DI), Y5
+	VPMADDWD       Y5, Y6, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 176(DI), Y5
+	VPMADDWD       Y5, Y7, Y5
+	VPADDD         Y5, Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y8, Y4, Y0
 	VANDPS         constant17<>+0(SB), Y2, Y4
 	VPSRLW         $0x08, Y2, Y2
 	VANDPS         constant17<>+0(SB), Y2, Y2
-	VPSHUFD        $0xff, (SP), Y5
-	VBROADCASTF128 192(SI), Y6
-	VPMADDWD       Y6, Y3, Y3
-	VBROADCASTF128 208(SI), Y6
-	VPMADDWD       Y6, Y1, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 224(SI), Y1
-	VPMADDWD       Y1, Y4, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 240(SI), Y1
-	VPMADDWD       Y1, Y2, Y1
-	VPADDD         Y1, Y3, Y3
-	VCVTDQ2PS      Y3, Y1
-	VFMADD231PS    Y5, Y1, Y0
-	VBROADCASTF128 80(DX), Y1
-	VINSERTF128    $0x01, 80(DX)(BX*1), Y1, Y1
+	VANDPS         constant17<>+0(SB), Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VANDPS         constant17<>+0(SB), Y3, Y3
+	VPSHUFD        $0xff, (SP), Y6
+	VBROADCASTF128 192(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 208(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 224(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 240(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y0
+	VBROADCASTF128 80(DX), Y2
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y2, Y2
 	PREFETCHT1     192(CX)
-	VBROADCASTF128 96(DX), Y2
-	VINSERTF128    $0x01, 96(DX)(BX*1), Y2, Y2
-	VANDPS         constant2<>+0(SB), Y1, Y3
-	VPSRLW         $0x08, Y1, Y4
-	VANDPS         constant2<>+0(SB), Y4, Y4
-	VANDPS         constant2<>+0(SB), Y2, Y5
-	VPSRLW         $0x08, Y2, Y6
-	VANDPS         constant2<>+0(SB), Y6, Y6
-	VPSHUFD        $0x00, 32(SP), Y7
-	VBROADCASTF128 272(SI), Y8
-	VPMADDWD       Y8, Y3, Y3
-	VBROADCASTF128 288(SI), Y8
-	VPMADDWD       Y8, Y4, Y4
-	VPADDD         Y4, Y3, Y3
-	VBROADCASTF128 304(SI), Y4
-	VPMADDWD       Y4, Y5, Y4
-	VPADDD         Y4, Y3, Y3
-	VBROADCASTF128 320(SI), Y4
-	VPMADDWD       Y4, Y6, Y4
-	VPADDD         Y4, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VFMADD231PS    Y7, Y3, Y0
-	VANDPS         constant17<>+0(SB), Y1, Y3
-	VPSRLW         $0x08, Y1, Y1
-	VANDPS         constant17<>+0(SB), Y1, Y1
+	VBROADCASTF128 96(DX), Y3
+	VINSERTF128    $0x01, 96(DX)(BX*1), Y3, Y3
+	VANDPS         constant2<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y5
+	VANDPS         constant2<>+0(SB), Y5, Y5
+	VANDPS         constant2<>+0(SB), Y3, Y6
+	VPSRLW         $0x08, Y3, Y7
+	VANDPS         constant2<>+0(SB), Y7, Y7
+	VPSHUFD        $0x00, 32(SP), Y8
+	VBROADCASTF128 272(DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VBROADCASTF128 288(DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 304(DI), Y5
+	VPMADDWD       Y5, Y6, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 320(DI), Y5
+	VPMADDWD       Y5, Y7, Y5
+	VPADDD         Y5, Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y8, Y4, Y0
 	VANDPS         constant17<>+0(SB), Y2, Y4
 	VPSRLW         $0x08, Y2, Y2
 	VANDPS         constant17<>+0(SB), Y2, Y2
-	VPSHUFD        $0x55, 32(SP), Y5
-	VBROADCASTF128 336(SI), Y6
-	VPMADDWD       Y6, Y3, Y3
-	VBROADCASTF128 352(SI), Y6
-	VPMADDWD       Y6, Y1, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 368(SI), Y1
-	VPMADDWD       Y1, Y4, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 384(SI), Y1
-	VPMADDWD       Y1, Y2, Y1
-	VPADDD         Y1, Y3, Y3
-	VCVTDQ2PS      Y3, Y1
-	VFMADD231PS    Y5, Y1, Y0
-	VBROADCASTF128 112(DX), Y1
-	VINSERTF128    $0x01, 112(DX)(BX*1), Y1, Y1
+	VANDPS         constant17<>+0(SB), Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VANDPS         constant17<>+0(SB), Y3, Y3
+	VPSHUFD        $0x55, 32(SP), Y6
+	VBROADCASTF128 336(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 352(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 368(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 384(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y0
+	VBROADCASTF128 112(DX), Y2
+	VINSERTF128    $0x01, 112(DX)(BX*1), Y2, Y2
 	PREFETCHT1     256(CX)
-	VBROADCASTF128 128(DX), Y2
-	VINSERTF128    $0x01, 128(DX)(BX*1), Y2, Y2
-	VANDPS         constant2<>+0(SB), Y1, Y3
-	VPSRLW         $0x08, Y1, Y4
-	VANDPS         constant2<>+0(SB), Y4, Y4
-	VANDPS         constant2<>+0(SB), Y2, Y5
-	VPSRLW         $0x08, Y2, Y6
-	VANDPS         constant2<>+0(SB), Y6, Y6
-	VPSHUFD        $0xaa, 32(SP), Y7
-	VBROADCASTF128 400(SI), Y8
-	VPMADDWD       Y8, Y3, Y3
-	VBROADCASTF128 416(SI), Y8
-	VPMADDWD       Y8, Y4, Y4
-	VPADDD         Y4, Y3, Y3
-	VBROADCASTF128 432(SI), Y4
-	VPMADDWD       Y4, Y5, Y4
-	VPADDD         Y4, Y3, Y3
-	VBROADCASTF128 448(SI), Y4
-	VPMADDWD       Y4, Y6, Y4
-	VPADDD         Y4, Y3, Y3
-	VCVTDQ2PS      Y3, Y3
-	VFMADD231PS    Y7, Y3, Y0
-	VANDPS         constant17<>+0(SB), Y1, Y3
-	VPSRLW         $0x08, Y1, Y1
-	VANDPS         constant17<>+0(SB), Y1, Y1
+	VBROADCASTF128 128(DX), Y3
+	VINSERTF128    $0x01, 128(DX)(BX*1), Y3, Y3
+	VANDPS         constant2<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y5
+	VANDPS         constant2<>+0(SB), Y5, Y5
+	VANDPS         constant2<>+0(SB), Y3, Y6
+	VPSRLW         $0x08, Y3, Y7
+	VANDPS         constant2<>+0(SB), Y7, Y7
+	VPSHUFD        $0xaa, 32(SP), Y8
+	VBROADCASTF128 400(DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VBROADCASTF128 416(DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 432(DI), Y5
+	VPMADDWD       Y5, Y6, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 448(DI), Y5
+	VPMADDWD       Y5, Y7, Y5
+	VPADDD         Y5, Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y8, Y4, Y0
 	VANDPS         constant17<>+0(SB), Y2, Y4
 	VPSRLW         $0x08, Y2, Y2
 	VANDPS         constant17<>+0(SB), Y2, Y2
-	VPSHUFD        $0xff, 32(SP), Y5
-	VBROADCASTF128 464(SI), Y6
-	VPMADDWD       Y6, Y3, Y3
-	VBROADCASTF128 480(SI), Y6
-	VPMADDWD       Y6, Y1, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 496(SI), Y1
-	VPMADDWD       Y1, Y4, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 512(SI), Y1
-	VPMADDWD       Y1, Y2, Y1
-	VPADDD         Y1, Y3, Y3
-	VCVTDQ2PS      Y3, Y1
-	VFMADD231PS    Y5, Y1, Y0
+	VANDPS         constant17<>+0(SB), Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VANDPS         constant17<>+0(SB), Y3, Y3
+	VPSHUFD        $0xff, 32(SP), Y6
+	VBROADCASTF128 464(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 480(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 496(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 512(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y0
+	VBROADCASTF128 (DX)(BX*2), Y2
+	VINSERTF128    $0x01, (DX)(SI*1), Y2, Y2
+	VPSHUFB        constant11<>+0(SB), Y2, Y3
+	VPSHUFB        constant18<>+0(SB), Y2, Y4
+	VPERMQ         $0x08, Y4, Y4
+	VCVTPH2PS      X4, Y4
+	VMULPS         constant16<>+0(SB), Y4, Y4
+	VPSHUFB        constant10<>+0(SB), Y2, Y5
+	VANDPS         constant12<>+0(SB), Y5, Y6
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y4, Y6, Y6
+	VBROADCASTF128 256(DI), Y7
+	VFMADD231PS    Y7, Y6, Y1
+	VPSRLW         $0x04, Y3, Y6
+	VANDPS         constant13<>+0(SB), Y6, Y6
+	VPSRLW         $0x02, Y5, Y5
+	VANDPS         constant14<>+0(SB), Y5, Y5
+	VORPS          Y5, Y6, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y4, Y5, Y4
+	VBROADCASTF128 528(DI), Y5
+	VFMADD231PS    Y5, Y4, Y1
+	VPSHUFB        constant0<>+0(SB), Y2, Y4
+	VPERMQ         $0x08, Y4, Y4
+	VCVTPH2PS      X4, Y4
+	VMULPS         constant15<>+0(SB), Y4, Y4
+	VPSHUFB        constant9<>+0(SB), Y2, Y2
+	VANDPS         constant12<>+0(SB), Y2, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y4, Y5, Y5
+	VMOVUPS        Y5, 64(SP)
+	VANDPS         constant13<>+0(SB), Y3, Y3
+	VPSRLW         $0x02, Y2, Y2
+	VANDPS         constant14<>+0(SB), Y2, Y2
+	VORPS          Y2, Y3, Y2
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y4, Y2, Y2
+	VMOVUPS        Y2, 96(SP)
+	PREFETCHT1     320(CX)
+	VBROADCASTF128 16(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 16(DX)(SI*1), Y2, Y2
+	VBROADCASTF128 32(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 32(DX)(SI*1), Y3, Y3
+	VANDPS         constant2<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y5
+	VANDPS         constant2<>+0(SB), Y5, Y5
+	VANDPS         constant2<>+0(SB), Y3, Y6
+	VPSRLW         $0x08, Y3, Y7
+	VANDPS         constant2<>+0(SB), Y7, Y7
+	VPSHUFD        $0x00, 64(SP), Y8
+	VBROADCASTF128 (DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VBROADCASTF128 16(DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 32(DI), Y5
+	VPMADDWD       Y5, Y6, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 48(DI), Y5
+	VPMADDWD       Y5, Y7, Y5
+	VPADDD         Y5, Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y8, Y4, Y1
+	VANDPS         constant17<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y2
+	VANDPS         constant17<>+0(SB), Y2, Y2
+	VANDPS         constant17<>+0(SB), Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VANDPS         constant17<>+0(SB), Y3, Y3
+	VPSHUFD        $0x55, 64(SP), Y6
+	VBROADCASTF128 64(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 80(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 96(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 112(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y1
+	PREFETCHT1     384(CX)
+	VBROADCASTF128 48(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 48(DX)(SI*1), Y2, Y2
+	VBROADCASTF128 64(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 64(DX)(SI*1), Y3, Y3
+	VANDPS         constant2<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y5
+	VANDPS         constant2<>+0(SB), Y5, Y5
+	VANDPS         constant2<>+0(SB), Y3, Y6
+	VPSRLW         $0x08, Y3, Y7
+	VANDPS         constant2<>+0(SB), Y7, Y7
+	VPSHUFD        $0xaa, 64(SP), Y8
+	VBROADCASTF128 128(DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VBROADCASTF128 144(DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 160(DI), Y5
+	VPMADDWD       Y5, Y6, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 176(DI), Y5
+	VPMADDWD       Y5, Y7, Y5
+	VPADDD         Y5, Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y8, Y4, Y1
+	VANDPS         constant17<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y2
+	VANDPS         constant17<>+0(SB), Y2, Y2
+	VANDPS         constant17<>+0(SB), Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VANDPS         constant17<>+0(SB), Y3, Y3
+	VPSHUFD        $0xff, 64(SP), Y6
+	VBROADCASTF128 192(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 208(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 224(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 240(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y1
+	PREFETCHT1     448(CX)
+	VBROADCASTF128 80(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 80(DX)(SI*1), Y2, Y2
+	VBROADCASTF128 96(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 96(DX)(SI*1), Y3, Y3
+	VANDPS         constant2<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y5
+	VANDPS         constant2<>+0(SB), Y5, Y5
+	VANDPS         constant2<>+0(SB), Y3, Y6
+	VPSRLW         $0x08, Y3, Y7
+	VANDPS         constant2<>+0(SB), Y7, Y7
+	VPSHUFD        $0x00, 96(SP), Y8
+	VBROADCASTF128 272(DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VBROADCASTF128 288(DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 304(DI), Y5
+	VPMADDWD       Y5, Y6, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 320(DI), Y5
+	VPMADDWD       Y5, Y7, Y5
+	VPADDD         Y5, Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y8, Y4, Y1
+	VANDPS         constant17<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y2
+	VANDPS         constant17<>+0(SB), Y2, Y2
+	VANDPS         constant17<>+0(SB), Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VANDPS         constant17<>+0(SB), Y3, Y3
+	VPSHUFD        $0x55, 96(SP), Y6
+	VBROADCASTF128 336(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 352(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 368(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 384(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y1
+	PREFETCHT1     512(CX)
+	VBROADCASTF128 112(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 112(DX)(SI*1), Y2, Y2
+	VBROADCASTF128 128(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 128(DX)(SI*1), Y3, Y3
+	VANDPS         constant2<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y5
+	VANDPS         constant2<>+0(SB), Y5, Y5
+	VANDPS         constant2<>+0(SB), Y3, Y6
+	VPSRLW         $0x08, Y3, Y7
+	VANDPS         constant2<>+0(SB), Y7, Y7
+	VPSHUFD        $0xaa, 96(SP), Y8
+	VBROADCASTF128 400(DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VBROADCASTF128 416(DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 432(DI), Y5
+	VPMADDWD       Y5, Y6, Y5
+	VPADDD         Y5, Y4, Y4
+	VBROADCASTF128 448(DI), Y5
+	VPMADDWD       Y5, Y7, Y5
+	VPADDD         Y5, Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y8, Y4, Y1
+	VANDPS         constant17<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y2
+	VANDPS         constant17<>+0(SB), Y2, Y2
+	VANDPS         constant17<>+0(SB), Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VANDPS         constant17<>+0(SB), Y3, Y3
+	VPSHUFD        $0xff, 96(SP), Y6
+	VBROADCASTF128 464(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 480(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 496(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 512(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y1
 	ADDQ           $0x00000090, DX
-	ADDQ           $0x00000220, SI
+	ADDQ           $0x00000220, DI
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           tile_left+0(AX)
 	JNZ            loop2
@@ -3067,18 +3413,27 @@ loop2:
 	ADDQ           tile_done+0(AX), DX
 	MOVQ           tile_to+0(AX), BX
 	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y1
-	VPERMILPS      $0xb1, Y0, Y2
-	VADDPS         Y2, Y0, Y0
-	VPERMILPS      $0x4e, Y0, Y2
-	VADDPS         Y2, Y0, Y0
-	VMOVUPS        constant1<>+0(SB), Y2
-	VPERMPS        Y0, Y2, Y0
-	VMOVSD         (DX), X2
-	VFMADD231PS    X0, X1, X2
-	VMOVSD         X2, (BX)
+	VBROADCASTSS   tile_scale+0(AX), Y2
+	VPERMILPS      $0xb1, Y0, Y3
+	VADDPS         Y3, Y0, Y0
+	VPERMILPS      $0x4e, Y0, Y3
+	VADDPS         Y3, Y0, Y0
+	VMOVUPS        constant1<>+0(SB), Y3
+	VPERMPS        Y0, Y3, Y0
+	VMOVSD         (DX), X3
+	VFMADD231PS    X0, X2, X3
+	VMOVSD         X3, (BX)
+	VPERMILPS      $0xb1, Y1, Y0
+	VADDPS         Y0, Y1, Y0
+	VPERMILPS      $0x4e, Y0, Y1
+	VADDPS         Y1, Y0, Y0
+	VMOVUPS        constant1<>+0(SB), Y1
+	VPERMPS        Y0, Y1, Y0
+	VMOVSD         8(DX), X1
+	VFMADD231PS    X0, X2, X1
+	VMOVSD         X1, 8(BX)
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
+	ADDQ           $0x00000010, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX
@@ -6349,7 +6704,7 @@ loop2:
 	RET
 
 // func avx2WordsQ5_Kx1(arg *tile)
-TEXT ·avx2WordsQ5_Kx1(SB), NOSPLIT, $128-8
+TEXT ·avx2WordsQ5_Kx1(SB), NOSPLIT, $256-8
 	MOVQ arg+0(FP), AX
 	MOVQ tile_ahead+0(AX), CX
 
@@ -6360,308 +6715,604 @@ loop1:
 	ADDQ   tile_passed+0(AX), DX
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
-	MOVQ   tile_x+0(AX), SI
+	MOVQ   tile_x+0(AX), DI
 	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
 
 loop2:
 	PREFETCHT1     (CX)
-	VBROADCASTF128 (DX), Y1
-	VINSERTF128    $0x01, (DX)(BX*1), Y1, Y1
-	VPSHUFB        constant11<>+0(SB), Y1, Y2
-	VPSHUFB        constant18<>+0(SB), Y1, Y3
-	VPERMQ         $0x08, Y3, Y3
-	VCVTPH2PS      X3, Y3
-	VMULPS         constant16<>+0(SB), Y3, Y3
-	VPSHUFB        constant10<>+0(SB), Y1, Y4
-	VANDPS         constant12<>+0(SB), Y4, Y5
+	VBROADCASTF128 (DX), Y2
+	VINSERTF128    $0x01, (DX)(BX*1), Y2, Y2
+	VPSHUFB        constant11<>+0(SB), Y2, Y3
+	VPSHUFB        constant18<>+0(SB), Y2, Y4
+	VPERMQ         $0x08, Y4, Y4
+	VCVTPH2PS      X4, Y4
+	VMULPS         constant16<>+0(SB), Y4, Y4
+	VPSHUFB        constant10<>+0(SB), Y2, Y5
+	VANDPS         constant12<>+0(SB), Y5, Y6
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y4, Y6, Y6
+	VBROADCASTF128 256(DI), Y7
+	VFMADD231PS    Y7, Y6, Y0
+	VPSRLW         $0x04, Y3, Y6
+	VANDPS         constant13<>+0(SB), Y6, Y6
+	VPSRLW         $0x02, Y5, Y5
+	VANDPS         constant14<>+0(SB), Y5, Y5
+	VORPS          Y5, Y6, Y5
 	VCVTDQ2PS      Y5, Y5
-	VMULPS         Y3, Y5, Y5
-	VBROADCASTF128 256(SI), Y6
-	VFMADD231PS    Y6, Y5, Y0
-	VPSRLW         $0x04, Y2, Y5
-	VANDPS         constant13<>+0(SB), Y5, Y5
-	VPSRLW         $0x02, Y4, Y4
-	VANDPS         constant14<>+0(SB), Y4, Y4
-	VORPS          Y4, Y5, Y4
-	VCVTDQ2PS      Y4, Y4
-	VMULPS         Y3, Y4, Y3
-	VBROADCASTF128 528(SI), Y4
-	VFMADD231PS    Y4, Y3, Y0
-	VPSHUFB        constant0<>+0(SB), Y1, Y3
-	VPERMQ         $0x08, Y3, Y3
-	VCVTPH2PS      X3, Y3
-	VMULPS         constant19<>+0(SB), Y3, Y3
-	VPSHUFB        constant9<>+0(SB), Y1, Y1
-	VANDPS         constant12<>+0(SB), Y1, Y4
-	VCVTDQ2PS      Y4, Y4
-	VMULPS         Y3, Y4, Y4
-	VMOVUPS        Y4, (SP)
-	VANDPS         constant13<>+0(SB), Y2, Y2
-	VPSRLW         $0x02, Y1, Y1
-	VANDPS         constant14<>+0(SB), Y1, Y1
-	VORPS          Y1, Y2, Y1
-	VCVTDQ2PS      Y1, Y1
-	VMULPS         Y3, Y1, Y1
-	VMOVUPS        Y1, 32(SP)
-	VBROADCASTF128 16(DX), Y1
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y1, Y1
-	VMOVUPS        Y1, 64(SP)
+	VMULPS         Y4, Y5, Y4
+	VBROADCASTF128 528(DI), Y5
+	VFMADD231PS    Y5, Y4, Y0
+	VPSHUFB        constant0<>+0(SB), Y2, Y4
+	VPERMQ         $0x08, Y4, Y4
+	VCVTPH2PS      X4, Y4
+	VMULPS         constant19<>+0(SB), Y4, Y4
+	VPSHUFB        constant9<>+0(SB), Y2, Y2
+	VANDPS         constant12<>+0(SB), Y2, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y4, Y5, Y5
+	VMOVUPS        Y5, (SP)
+	VANDPS         constant13<>+0(SB), Y3, Y3
+	VPSRLW         $0x02, Y2, Y2
+	VANDPS         constant14<>+0(SB), Y2, Y2
+	VORPS          Y2, Y3, Y2
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y4, Y2, Y2
+	VMOVUPS        Y2, 32(SP)
+	VBROADCASTF128 16(DX), Y2
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y2, Y2
+	VMOVUPS        Y2, 64(SP)
 	PREFETCHT1     64(CX)
-	VBROADCASTF128 32(DX), Y1
-	VINSERTF128    $0x01, 32(DX)(BX*1), Y1, Y1
-	VMOVUPS        Y1, 96(SP)
-	VBROADCASTF128 48(DX), Y1
-	VINSERTF128    $0x01, 48(DX)(BX*1), Y1, Y1
+	VBROADCASTF128 32(DX), Y2
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y2, Y2
+	VMOVUPS        Y2, 96(SP)
+	VBROADCASTF128 48(DX), Y2
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y2, Y2
 	PREFETCHT1     128(CX)
-	VBROADCASTF128 64(DX), Y2
-	VINSERTF128    $0x01, 64(DX)(BX*1), Y2, Y2
-	VANDPS         constant5<>+0(SB), Y1, Y3
-	VMOVUPS        64(SP), Y4
-	VPSLLW         $0x04, Y4, Y4
-	VANDPS         constant20<>+0(SB), Y4, Y4
-	VORPS          Y4, Y3, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y4
-	VPSRLW         $0x08, Y3, Y3
-	VANDPS         constant5<>+0(SB), Y2, Y5
-	VMOVUPS        96(SP), Y6
-	VPSLLW         $0x04, Y6, Y6
-	VANDPS         constant20<>+0(SB), Y6, Y6
-	VORPS          Y6, Y5, Y5
-	VANDPS         constant21<>+0(SB), Y5, Y6
-	VPSRLW         $0x08, Y5, Y5
-	VPSHUFD        $0x00, (SP), Y7
-	VBROADCASTF128 (SI), Y8
-	VPMADDWD       Y8, Y4, Y4
-	VBROADCASTF128 16(SI), Y8
-	VPMADDWD       Y8, Y3, Y3
-	VPADDD         Y3, Y4, Y4
-	VBROADCASTF128 32(SI), Y3
-	VPMADDWD       Y3, Y6, Y3
-	VPADDD         Y3, Y4, Y4
-	VBROADCASTF128 48(SI), Y3
-	VPMADDWD       Y3, Y5, Y3
-	VPADDD         Y3, Y4, Y4
-	VCVTDQ2PS      Y4, Y3
-	VFMADD231PS    Y7, Y3, Y0
-	VPSRLW         $0x04, Y1, Y1
-	VANDPS         constant5<>+0(SB), Y1, Y1
-	VMOVUPS        64(SP), Y3
-	VPSLLW         $0x03, Y3, Y3
-	VANDPS         constant20<>+0(SB), Y3, Y3
-	VORPS          Y3, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y3
-	VPSRLW         $0x08, Y1, Y1
+	VBROADCASTF128 64(DX), Y3
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y2, Y4
+	VMOVUPS        64(SP), Y5
+	VPSLLW         $0x04, Y5, Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VANDPS         constant5<>+0(SB), Y3, Y6
+	VMOVUPS        96(SP), Y7
+	VPSLLW         $0x04, Y7, Y7
+	VANDPS         constant20<>+0(SB), Y7, Y7
+	VORPS          Y7, Y6, Y6
+	VANDPS         constant21<>+0(SB), Y6, Y7
+	VPSRLW         $0x08, Y6, Y6
+	VPSHUFD        $0x00, (SP), Y8
+	VBROADCASTF128 (DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VBROADCASTF128 16(DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 32(DI), Y4
+	VPMADDWD       Y4, Y7, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 48(DI), Y4
+	VPMADDWD       Y4, Y6, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y8, Y4, Y0
 	VPSRLW         $0x04, Y2, Y2
 	VANDPS         constant5<>+0(SB), Y2, Y2
-	VMOVUPS        96(SP), Y4
+	VMOVUPS        64(SP), Y4
 	VPSLLW         $0x03, Y4, Y4
 	VANDPS         constant20<>+0(SB), Y4, Y4
 	VORPS          Y4, Y2, Y2
 	VANDPS         constant21<>+0(SB), Y2, Y4
 	VPSRLW         $0x08, Y2, Y2
-	VPSHUFD        $0x55, (SP), Y5
-	VBROADCASTF128 64(SI), Y6
-	VPMADDWD       Y6, Y3, Y3
-	VBROADCASTF128 80(SI), Y6
-	VPMADDWD       Y6, Y1, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 96(SI), Y1
-	VPMADDWD       Y1, Y4, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 112(SI), Y1
-	VPMADDWD       Y1, Y2, Y1
-	VPADDD         Y1, Y3, Y3
-	VCVTDQ2PS      Y3, Y1
-	VFMADD231PS    Y5, Y1, Y0
-	VBROADCASTF128 80(DX), Y1
-	VINSERTF128    $0x01, 80(DX)(BX*1), Y1, Y1
-	PREFETCHT1     192(CX)
-	VBROADCASTF128 96(DX), Y2
-	VINSERTF128    $0x01, 96(DX)(BX*1), Y2, Y2
-	VANDPS         constant5<>+0(SB), Y1, Y3
-	VMOVUPS        64(SP), Y4
-	VPSLLW         $0x02, Y4, Y4
-	VANDPS         constant20<>+0(SB), Y4, Y4
-	VORPS          Y4, Y3, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VMOVUPS        96(SP), Y5
+	VPSLLW         $0x03, Y5, Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y5
 	VPSRLW         $0x08, Y3, Y3
-	VANDPS         constant5<>+0(SB), Y2, Y5
-	VMOVUPS        96(SP), Y6
-	VPSLLW         $0x02, Y6, Y6
-	VANDPS         constant20<>+0(SB), Y6, Y6
-	VORPS          Y6, Y5, Y5
-	VANDPS         constant21<>+0(SB), Y5, Y6
-	VPSRLW         $0x08, Y5, Y5
-	VPSHUFD        $0xaa, (SP), Y7
-	VBROADCASTF128 128(SI), Y8
-	VPMADDWD       Y8, Y4, Y4
-	VBROADCASTF128 144(SI), Y8
-	VPMADDWD       Y8, Y3, Y3
-	VPADDD         Y3, Y4, Y4
-	VBROADCASTF128 160(SI), Y3
-	VPMADDWD       Y3, Y6, Y3
-	VPADDD         Y3, Y4, Y4
-	VBROADCASTF128 176(SI), Y3
-	VPMADDWD       Y3, Y5, Y3
-	VPADDD         Y3, Y4, Y4
-	VCVTDQ2PS      Y4, Y3
-	VFMADD231PS    Y7, Y3, Y0
-	VPSRLW         $0x04, Y1, Y1
-	VANDPS         constant5<>+0(SB), Y1, Y1
-	VMOVUPS        64(SP), Y3
-	VPSLLW         $0x01, Y3, Y3
-	VANDPS         constant20<>+0(SB), Y3, Y3
-	VORPS          Y3, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y3
-	VPSRLW         $0x08, Y1, Y1
+	VPSHUFD        $0x55, (SP), Y6
+	VBROADCASTF128 64(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 80(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 96(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 112(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y0
+	VBROADCASTF128 80(DX), Y2
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y2, Y2
+	PREFETCHT1     192(CX)
+	VBROADCASTF128 96(DX), Y3
+	VINSERTF128    $0x01, 96(DX)(BX*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y2, Y4
+	VMOVUPS        64(SP), Y5
+	VPSLLW         $0x02, Y5, Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VANDPS         constant5<>+0(SB), Y3, Y6
+	VMOVUPS        96(SP), Y7
+	VPSLLW         $0x02, Y7, Y7
+	VANDPS         constant20<>+0(SB), Y7, Y7
+	VORPS          Y7, Y6, Y6
+	VANDPS         constant21<>+0(SB), Y6, Y7
+	VPSRLW         $0x08, Y6, Y6
+	VPSHUFD        $0xaa, (SP), Y8
+	VBROADCASTF128 128(DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VBROADCASTF128 144(DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 160(DI), Y4
+	VPMADDWD       Y4, Y7, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 176(DI), Y4
+	VPMADDWD       Y4, Y6, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y8, Y4, Y0
 	VPSRLW         $0x04, Y2, Y2
 	VANDPS         constant5<>+0(SB), Y2, Y2
-	VMOVUPS        96(SP), Y4
+	VMOVUPS        64(SP), Y4
 	VPSLLW         $0x01, Y4, Y4
 	VANDPS         constant20<>+0(SB), Y4, Y4
 	VORPS          Y4, Y2, Y2
 	VANDPS         constant21<>+0(SB), Y2, Y4
 	VPSRLW         $0x08, Y2, Y2
-	VPSHUFD        $0xff, (SP), Y5
-	VBROADCASTF128 192(SI), Y6
-	VPMADDWD       Y6, Y3, Y3
-	VBROADCASTF128 208(SI), Y6
-	VPMADDWD       Y6, Y1, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 224(SI), Y1
-	VPMADDWD       Y1, Y4, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 240(SI), Y1
-	VPMADDWD       Y1, Y2, Y1
-	VPADDD         Y1, Y3, Y3
-	VCVTDQ2PS      Y3, Y1
-	VFMADD231PS    Y5, Y1, Y0
-	VBROADCASTF128 112(DX), Y1
-	VINSERTF128    $0x01, 112(DX)(BX*1), Y1, Y1
-	PREFETCHT1     256(CX)
-	VBROADCASTF128 128(DX), Y2
-	VINSERTF128    $0x01, 128(DX)(BX*1), Y2, Y2
-	VANDPS         constant5<>+0(SB), Y1, Y3
-	VMOVUPS        64(SP), Y4
-	VANDPS         constant20<>+0(SB), Y4, Y4
-	VORPS          Y4, Y3, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VMOVUPS        96(SP), Y5
+	VPSLLW         $0x01, Y5, Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y5
 	VPSRLW         $0x08, Y3, Y3
-	VANDPS         constant5<>+0(SB), Y2, Y5
-	VMOVUPS        96(SP), Y6
-	VANDPS         constant20<>+0(SB), Y6, Y6
-	VORPS          Y6, Y5, Y5
-	VANDPS         constant21<>+0(SB), Y5, Y6
-	VPSRLW         $0x08, Y5, Y5
-	VPSHUFD        $0x00, 32(SP), Y7
-	VBROADCASTF128 272(SI), Y8
-	VPMADDWD       Y8, Y4, Y4
-	VBROADCASTF128 288(SI), Y8
-	VPMADDWD       Y8, Y3, Y3
-	VPADDD         Y3, Y4, Y4
-	VBROADCASTF128 304(SI), Y3
-	VPMADDWD       Y3, Y6, Y3
-	VPADDD         Y3, Y4, Y4
-	VBROADCASTF128 320(SI), Y3
-	VPMADDWD       Y3, Y5, Y3
-	VPADDD         Y3, Y4, Y4
-	VCVTDQ2PS      Y4, Y3
-	VFMADD231PS    Y7, Y3, Y0
-	VPSRLW         $0x04, Y1, Y1
-	VANDPS         constant5<>+0(SB), Y1, Y1
-	VMOVUPS        64(SP), Y3
-	VPSRLW         $0x01, Y3, Y3
-	VANDPS         constant20<>+0(SB), Y3, Y3
-	VORPS          Y3, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y3
-	VPSRLW         $0x08, Y1, Y1
+	VPSHUFD        $0xff, (SP), Y6
+	VBROADCASTF128 192(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 208(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 224(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 240(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y0
+	VBROADCASTF128 112(DX), Y2
+	VINSERTF128    $0x01, 112(DX)(BX*1), Y2, Y2
+	PREFETCHT1     256(CX)
+	VBROADCASTF128 128(DX), Y3
+	VINSERTF128    $0x01, 128(DX)(BX*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y2, Y4
+	VMOVUPS        64(SP), Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VANDPS         constant5<>+0(SB), Y3, Y6
+	VMOVUPS        96(SP), Y7
+	VANDPS         constant20<>+0(SB), Y7, Y7
+	VORPS          Y7, Y6, Y6
+	VANDPS         constant21<>+0(SB), Y6, Y7
+	VPSRLW         $0x08, Y6, Y6
+	VPSHUFD        $0x00, 32(SP), Y8
+	VBROADCASTF128 272(DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VBROADCASTF128 288(DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 304(DI), Y4
+	VPMADDWD       Y4, Y7, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 320(DI), Y4
+	VPMADDWD       Y4, Y6, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y8, Y4, Y0
 	VPSRLW         $0x04, Y2, Y2
 	VANDPS         constant5<>+0(SB), Y2, Y2
-	VMOVUPS        96(SP), Y4
+	VMOVUPS        64(SP), Y4
 	VPSRLW         $0x01, Y4, Y4
 	VANDPS         constant20<>+0(SB), Y4, Y4
 	VORPS          Y4, Y2, Y2
 	VANDPS         constant21<>+0(SB), Y2, Y4
 	VPSRLW         $0x08, Y2, Y2
-	VPSHUFD        $0x55, 32(SP), Y5
-	VBROADCASTF128 336(SI), Y6
-	VPMADDWD       Y6, Y3, Y3
-	VBROADCASTF128 352(SI), Y6
-	VPMADDWD       Y6, Y1, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 368(SI), Y1
-	VPMADDWD       Y1, Y4, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 384(SI), Y1
-	VPMADDWD       Y1, Y2, Y1
-	VPADDD         Y1, Y3, Y3
-	VCVTDQ2PS      Y3, Y1
-	VFMADD231PS    Y5, Y1, Y0
-	VBROADCASTF128 144(DX), Y1
-	VINSERTF128    $0x01, 144(DX)(BX*1), Y1, Y1
-	PREFETCHT1     320(CX)
-	VBROADCASTF128 160(DX), Y2
-	VINSERTF128    $0x01, 160(DX)(BX*1), Y2, Y2
-	VANDPS         constant5<>+0(SB), Y1, Y3
-	VMOVUPS        64(SP), Y4
-	VPSRLW         $0x02, Y4, Y4
-	VANDPS         constant20<>+0(SB), Y4, Y4
-	VORPS          Y4, Y3, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VMOVUPS        96(SP), Y5
+	VPSRLW         $0x01, Y5, Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y5
 	VPSRLW         $0x08, Y3, Y3
-	VANDPS         constant5<>+0(SB), Y2, Y5
-	VMOVUPS        96(SP), Y6
-	VPSRLW         $0x02, Y6, Y6
-	VANDPS         constant20<>+0(SB), Y6, Y6
-	VORPS          Y6, Y5, Y5
-	VANDPS         constant21<>+0(SB), Y5, Y6
-	VPSRLW         $0x08, Y5, Y5
-	VPSHUFD        $0xaa, 32(SP), Y7
-	VBROADCASTF128 400(SI), Y8
-	VPMADDWD       Y8, Y4, Y4
-	VBROADCASTF128 416(SI), Y8
-	VPMADDWD       Y8, Y3, Y3
-	VPADDD         Y3, Y4, Y4
-	VBROADCASTF128 432(SI), Y3
-	VPMADDWD       Y3, Y6, Y3
-	VPADDD         Y3, Y4, Y4
-	VBROADCASTF128 448(SI), Y3
-	VPMADDWD       Y3, Y5, Y3
-	VPADDD         Y3, Y4, Y4
-	VCVTDQ2PS      Y4, Y3
-	VFMADD231PS    Y7, Y3, Y0
-	VPSRLW         $0x04, Y1, Y1
-	VANDPS         constant5<>+0(SB), Y1, Y1
-	VMOVUPS        64(SP), Y3
-	VPSRLW         $0x03, Y3, Y3
-	VANDPS         constant20<>+0(SB), Y3, Y3
-	VORPS          Y3, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y3
-	VPSRLW         $0x08, Y1, Y1
+	VPSHUFD        $0x55, 32(SP), Y6
+	VBROADCASTF128 336(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 352(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 368(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 384(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y0
+	VBROADCASTF128 144(DX), Y2
+	VINSERTF128    $0x01, 144(DX)(BX*1), Y2, Y2
+	PREFETCHT1     320(CX)
+	VBROADCASTF128 160(DX), Y3
+	VINSERTF128    $0x01, 160(DX)(BX*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y2, Y4
+	VMOVUPS        64(SP), Y5
+	VPSRLW         $0x02, Y5, Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VANDPS         constant5<>+0(SB), Y3, Y6
+	VMOVUPS        96(SP), Y7
+	VPSRLW         $0x02, Y7, Y7
+	VANDPS         constant20<>+0(SB), Y7, Y7
+	VORPS          Y7, Y6, Y6
+	VANDPS         constant21<>+0(SB), Y6, Y7
+	VPSRLW         $0x08, Y6, Y6
+	VPSHUFD        $0xaa, 32(SP), Y8
+	VBROADCASTF128 400(DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VBROADCASTF128 416(DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 432(DI), Y4
+	VPMADDWD       Y4, Y7, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 448(DI), Y4
+	VPMADDWD       Y4, Y6, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y8, Y4, Y0
 	VPSRLW         $0x04, Y2, Y2
 	VANDPS         constant5<>+0(SB), Y2, Y2
-	VMOVUPS        96(SP), Y4
+	VMOVUPS        64(SP), Y4
 	VPSRLW         $0x03, Y4, Y4
 	VANDPS         constant20<>+0(SB), Y4, Y4
 	VORPS          Y4, Y2, Y2
 	VANDPS         constant21<>+0(SB), Y2, Y4
 	VPSRLW         $0x08, Y2, Y2
-	VPSHUFD        $0xff, 32(SP), Y5
-	VBROADCASTF128 464(SI), Y6
-	VPMADDWD       Y6, Y3, Y3
-	VBROADCASTF128 480(SI), Y6
-	VPMADDWD       Y6, Y1, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 496(SI), Y1
-	VPMADDWD       Y1, Y4, Y1
-	VPADDD         Y1, Y3, Y3
-	VBROADCASTF128 512(SI), Y1
-	VPMADDWD       Y1, Y2, Y1
-	VPADDD         Y1, Y3, Y3
-	VCVTDQ2PS      Y3, Y1
-	VFMADD231PS    Y5, Y1, Y0
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VMOVUPS        96(SP), Y5
+	VPSRLW         $0x03, Y5, Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VPSHUFD        $0xff, 32(SP), Y6
+	VBROADCASTF128 464(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 480(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 496(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 512(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y0
+	VBROADCASTF128 (DX)(BX*2), Y2
+	VINSERTF128    $0x01, (DX)(SI*1), Y2, Y2
+	VPSHUFB        constant11<>+0(SB), Y2, Y3
+	VPSHUFB        constant18<>+0(SB), Y2, Y4
+	VPERMQ         $0x08, Y4, Y4
+	VCVTPH2PS      X4, Y4
+	VMULPS         constant16<>+0(SB), Y4, Y4
+	VPSHUFB        constant10<>+0(SB), Y2, Y5
+	VANDPS         constant12<>+0(SB), Y5, Y6
+	VCVTDQ2PS      Y6, Y6
+	VMULPS         Y4, Y6, Y6
+	VBROADCASTF128 256(DI), Y7
+	VFMADD231PS    Y7, Y6, Y1
+	VPSRLW         $0x04, Y3, Y6
+	VANDPS         constant13<>+0(SB), Y6, Y6
+	VPSRLW         $0x02, Y5, Y5
+	VANDPS         constant14<>+0(SB), Y5, Y5
+	VORPS          Y5, Y6, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y4, Y5, Y4
+	VBROADCASTF128 528(DI), Y5
+	VFMADD231PS    Y5, Y4, Y1
+	VPSHUFB        constant0<>+0(SB), Y2, Y4
+	VPERMQ         $0x08, Y4, Y4
+	VCVTPH2PS      X4, Y4
+	VMULPS         constant19<>+0(SB), Y4, Y4
+	VPSHUFB        constant9<>+0(SB), Y2, Y2
+	VANDPS         constant12<>+0(SB), Y2, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         Y4, Y5, Y5
+	VMOVUPS        Y5, 128(SP)
+	VANDPS         constant13<>+0(SB), Y3, Y3
+	VPSRLW         $0x02, Y2, Y2
+	VANDPS         constant14<>+0(SB), Y2, Y2
+	VORPS          Y2, Y3, Y2
+	VCVTDQ2PS      Y2, Y2
+	VMULPS         Y4, Y2, Y2
+	VMOVUPS        Y2, 160(SP)
+	PREFETCHT1     384(CX)
+	VBROADCASTF128 16(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 16(DX)(SI*1), Y2, Y2
+	VMOVUPS        Y2, 192(SP)
+	VBROADCASTF128 32(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 32(DX)(SI*1), Y2, Y2
+	VMOVUPS        Y2, 224(SP)
+	PREFETCHT1     448(CX)
+	VBROADCASTF128 48(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 48(DX)(SI*1), Y2, Y2
+	VBROADCASTF128 64(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 64(DX)(SI*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y2, Y4
+	VMOVUPS        192(SP), Y5
+	VPSLLW         $0x04, Y5, Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VANDPS         constant5<>+0(SB), Y3, Y6
+	VMOVUPS        224(SP), Y7
+	VPSLLW         $0x04, Y7, Y7
+	VANDPS         constant20<>+0(SB), Y7, Y7
+	VORPS          Y7, Y6, Y6
+	VANDPS         constant21<>+0(SB), Y6, Y7
+	VPSRLW         $0x08, Y6, Y6
+	VPSHUFD        $0x00, 128(SP), Y8
+	VBROADCASTF128 (DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VBROADCASTF128 16(DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 32(DI), Y4
+	VPMADDWD       Y4, Y7, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 48(DI), Y4
+	VPMADDWD       Y4, Y6, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y8, Y4, Y1
+	VPSRLW         $0x04, Y2, Y2
+	VANDPS         constant5<>+0(SB), Y2, Y2
+	VMOVUPS        192(SP), Y4
+	VPSLLW         $0x03, Y4, Y4
+	VANDPS         constant20<>+0(SB), Y4, Y4
+	VORPS          Y4, Y2, Y2
+	VANDPS         constant21<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y2
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VMOVUPS        224(SP), Y5
+	VPSLLW         $0x03, Y5, Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VPSHUFD        $0x55, 128(SP), Y6
+	VBROADCASTF128 64(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 80(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 96(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 112(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y1
+	PREFETCHT1     512(CX)
+	VBROADCASTF128 80(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 80(DX)(SI*1), Y2, Y2
+	VBROADCASTF128 96(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 96(DX)(SI*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y2, Y4
+	VMOVUPS        192(SP), Y5
+	VPSLLW         $0x02, Y5, Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VANDPS         constant5<>+0(SB), Y3, Y6
+	VMOVUPS        224(SP), Y7
+	VPSLLW         $0x02, Y7, Y7
+	VANDPS         constant20<>+0(SB), Y7, Y7
+	VORPS          Y7, Y6, Y6
+	VANDPS         constant21<>+0(SB), Y6, Y7
+	VPSRLW         $0x08, Y6, Y6
+	VPSHUFD        $0xaa, 128(SP), Y8
+	VBROADCASTF128 128(DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VBROADCASTF128 144(DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 160(DI), Y4
+	VPMADDWD       Y4, Y7, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 176(DI), Y4
+	VPMADDWD       Y4, Y6, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y8, Y4, Y1
+	VPSRLW         $0x04, Y2, Y2
+	VANDPS         constant5<>+0(SB), Y2, Y2
+	VMOVUPS        192(SP), Y4
+	VPSLLW         $0x01, Y4, Y4
+	VANDPS         constant20<>+0(SB), Y4, Y4
+	VORPS          Y4, Y2, Y2
+	VANDPS         constant21<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y2
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VMOVUPS        224(SP), Y5
+	VPSLLW         $0x01, Y5, Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VPSHUFD        $0xff, 128(SP), Y6
+	VBROADCASTF128 192(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 208(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 224(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 240(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y1
+	PREFETCHT1     576(CX)
+	VBROADCASTF128 112(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 112(DX)(SI*1), Y2, Y2
+	VBROADCASTF128 128(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 128(DX)(SI*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y2, Y4
+	VMOVUPS        192(SP), Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VANDPS         constant5<>+0(SB), Y3, Y6
+	VMOVUPS        224(SP), Y7
+	VANDPS         constant20<>+0(SB), Y7, Y7
+	VORPS          Y7, Y6, Y6
+	VANDPS         constant21<>+0(SB), Y6, Y7
+	VPSRLW         $0x08, Y6, Y6
+	VPSHUFD        $0x00, 160(SP), Y8
+	VBROADCASTF128 272(DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VBROADCASTF128 288(DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 304(DI), Y4
+	VPMADDWD       Y4, Y7, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 320(DI), Y4
+	VPMADDWD       Y4, Y6, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y8, Y4, Y1
+	VPSRLW         $0x04, Y2, Y2
+	VANDPS         constant5<>+0(SB), Y2, Y2
+	VMOVUPS        192(SP), Y4
+	VPSRLW         $0x01, Y4, Y4
+	VANDPS         constant20<>+0(SB), Y4, Y4
+	VORPS          Y4, Y2, Y2
+	VANDPS         constant21<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y2
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VMOVUPS        224(SP), Y5
+	VPSRLW         $0x01, Y5, Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VPSHUFD        $0x55, 160(SP), Y6
+	VBROADCASTF128 336(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 352(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 368(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 384(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y1
+	PREFETCHT1     640(CX)
+	VBROADCASTF128 144(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 144(DX)(SI*1), Y2, Y2
+	VBROADCASTF128 160(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 160(DX)(SI*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y2, Y4
+	VMOVUPS        192(SP), Y5
+	VPSRLW         $0x02, Y5, Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VANDPS         constant5<>+0(SB), Y3, Y6
+	VMOVUPS        224(SP), Y7
+	VPSRLW         $0x02, Y7, Y7
+	VANDPS         constant20<>+0(SB), Y7, Y7
+	VORPS          Y7, Y6, Y6
+	VANDPS         constant21<>+0(SB), Y6, Y7
+	VPSRLW         $0x08, Y6, Y6
+	VPSHUFD        $0xaa, 160(SP), Y8
+	VBROADCASTF128 400(DI), Y9
+	VPMADDWD       Y9, Y5, Y5
+	VBROADCASTF128 416(DI), Y9
+	VPMADDWD       Y9, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 432(DI), Y4
+	VPMADDWD       Y4, Y7, Y4
+	VPADDD         Y4, Y5, Y5
+	VBROADCASTF128 448(DI), Y4
+	VPMADDWD       Y4, Y6, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y8, Y4, Y1
+	VPSRLW         $0x04, Y2, Y2
+	VANDPS         constant5<>+0(SB), Y2, Y2
+	VMOVUPS        192(SP), Y4
+	VPSRLW         $0x03, Y4, Y4
+	VANDPS         constant20<>+0(SB), Y4, Y4
+	VORPS          Y4, Y2, Y2
+	VANDPS         constant21<>+0(SB), Y2, Y4
+	VPSRLW         $0x08, Y2, Y2
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VMOVUPS        224(SP), Y5
+	VPSRLW         $0x03, Y5, Y5
+	VANDPS         constant20<>+0(SB), Y5, Y5
+	VORPS          Y5, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VPSHUFD        $0xff, 160(SP), Y6
+	VBROADCASTF128 464(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VBROADCASTF128 480(DI), Y7
+	VPMADDWD       Y7, Y2, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 496(DI), Y2
+	VPMADDWD       Y2, Y5, Y2
+	VPADDD         Y2, Y4, Y4
+	VBROADCASTF128 512(DI), Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y6, Y2, Y1
 	ADDQ           $0x000000b0, DX
-	ADDQ           $0x00000220, SI
+	ADDQ           $0x00000220, DI
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           tile_left+0(AX)
 	JNZ            loop2
@@ -6669,18 +7320,27 @@ loop2:
 	ADDQ           tile_done+0(AX), DX
 	MOVQ           tile_to+0(AX), BX
 	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y1
-	VPERMILPS      $0xb1, Y0, Y2
-	VADDPS         Y2, Y0, Y0
-	VPERMILPS      $0x4e, Y0, Y2
-	VADDPS         Y2, Y0, Y0
-	VMOVUPS        constant1<>+0(SB), Y2
-	VPERMPS        Y0, Y2, Y0
-	VMOVSD         (DX), X2
-	VFMADD231PS    X0, X1, X2
-	VMOVSD         X2, (BX)
+	VBROADCASTSS   tile_scale+0(AX), Y2
+	VPERMILPS      $0xb1, Y0, Y3
+	VADDPS         Y3, Y0, Y0
+	VPERMILPS      $0x4e, Y0, Y3
+	VADDPS         Y3, Y0, Y0
+	VMOVUPS        constant1<>+0(SB), Y3
+	VPERMPS        Y0, Y3, Y0
+	VMOVSD         (DX), X3
+	VFMADD231PS    X0, X2, X3
+	VMOVSD         X3, (BX)
+	VPERMILPS      $0xb1, Y1, Y0
+	VADDPS         Y0, Y1, Y0
+	VPERMILPS      $0x4e, Y0, Y1
+	VADDPS         Y1, Y0, Y0
+	VMOVUPS        constant1<>+0(SB), Y1
+	VPERMPS        Y0, Y1, Y0
+	VMOVSD         8(DX), X1
+	VFMADD231PS    X0, X2, X1
+	VMOVSD         X1, 8(BX)
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
+	ADDQ           $0x00000010, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX
@@ -10294,7 +10954,7 @@ loop2:
 	RET
 
 // func avx2WordsQ6_Kx1(arg *tile)
-TEXT ·avx2WordsQ6_Kx1(SB), NOSPLIT, $128-8
+TEXT ·avx2WordsQ6_Kx1(SB), NOSPLIT, $256-8
 	MOVQ arg+0(FP), AX
 	MOVQ tile_ahead+0(AX), CX
 
@@ -10305,327 +10965,643 @@ loop1:
 	ADDQ   tile_passed+0(AX), DX
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
-	MOVQ   tile_x+0(AX), SI
+	MOVQ   tile_x+0(AX), DI
 	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
 
 loop2:
 	PREFETCHT1     (CX)
-	VBROADCASTF128 194(DX), Y1
-	VINSERTF128    $0x01, 194(DX)(BX*1), Y1, Y1
-	VPSHUFB        constant29<>+0(SB), Y1, Y1
-	VPERMQ         $0x08, Y1, Y1
-	VCVTPH2PS      X1, Y1
-	VMULPS         constant28<>+0(SB), Y1, Y1
-	VBROADCASTF128 192(DX), Y2
-	VINSERTF128    $0x01, 192(DX)(BX*1), Y2, Y2
-	VPSHUFB        constant22<>+0(SB), Y2, Y3
+	VBROADCASTF128 194(DX), Y2
+	VINSERTF128    $0x01, 194(DX)(BX*1), Y2, Y2
+	VPSHUFB        constant29<>+0(SB), Y2, Y2
+	VPERMQ         $0x08, Y2, Y2
+	VCVTPH2PS      X2, Y2
+	VMULPS         constant28<>+0(SB), Y2, Y2
+	VBROADCASTF128 192(DX), Y3
+	VINSERTF128    $0x01, 192(DX)(BX*1), Y3, Y3
+	VPSHUFB        constant22<>+0(SB), Y3, Y4
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y2, Y4, Y4
+	VMOVUPS        Y4, (SP)
+	VPSHUFB        constant23<>+0(SB), Y3, Y4
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y2, Y4, Y4
+	VMOVUPS        Y4, 32(SP)
+	VPSHUFB        constant24<>+0(SB), Y3, Y4
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y2, Y4, Y4
+	VMOVUPS        Y4, 64(SP)
+	VPSHUFB        constant25<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y3, Y3
-	VMULPS         Y1, Y3, Y3
-	VMOVUPS        Y3, (SP)
-	VPSHUFB        constant23<>+0(SB), Y2, Y3
-	VCVTDQ2PS      Y3, Y3
-	VMULPS         Y1, Y3, Y3
-	VMOVUPS        Y3, 32(SP)
-	VPSHUFB        constant24<>+0(SB), Y2, Y3
-	VCVTDQ2PS      Y3, Y3
-	VMULPS         Y1, Y3, Y3
-	VMOVUPS        Y3, 64(SP)
-	VPSHUFB        constant25<>+0(SB), Y2, Y2
-	VCVTDQ2PS      Y2, Y2
-	VMULPS         Y1, Y2, Y1
-	VMOVUPS        Y1, 96(SP)
+	VMULPS         Y2, Y3, Y2
+	VMOVUPS        Y2, 96(SP)
 	PREFETCHT1     64(CX)
-	VBROADCASTF128 128(DX), Y1
-	VINSERTF128    $0x01, 128(DX)(BX*1), Y1, Y1
-	VBROADCASTF128 (DX), Y2
-	VINSERTF128    $0x01, (DX)(BX*1), Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y3
-	VPSLLW         $0x04, Y1, Y4
-	VANDPS         constant26<>+0(SB), Y4, Y4
+	VBROADCASTF128 128(DX), Y2
+	VINSERTF128    $0x01, 128(DX)(BX*1), Y2, Y2
+	VBROADCASTF128 (DX), Y3
+	VINSERTF128    $0x01, (DX)(BX*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x04, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0x00, (SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VBROADCASTF128 (DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 16(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y0
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VANDPS         constant26<>+0(SB), Y2, Y4
 	VORPS          Y4, Y3, Y3
 	VANDPS         constant21<>+0(SB), Y3, Y4
 	VPSRLW         $0x08, Y3, Y3
-	VPSHUFD        $0x00, (SP), Y5
+	VPSHUFD        $0x00, 32(SP), Y5
 	VPSUBW         constant27<>+0(SB), Y4, Y4
 	VPSUBW         constant27<>+0(SB), Y3, Y3
-	VBROADCASTF128 (SI), Y6
+	VBROADCASTF128 128(DI), Y6
 	VPMADDWD       Y6, Y4, Y4
-	VBROADCASTF128 16(SI), Y6
+	VBROADCASTF128 144(DI), Y6
 	VPMADDWD       Y6, Y3, Y3
 	VPADDD         Y3, Y4, Y4
 	VCVTDQ2PS      Y4, Y3
 	VFMADD231PS    Y5, Y3, Y0
-	VPSRLW         $0x04, Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y2
-	VANDPS         constant26<>+0(SB), Y1, Y3
-	VORPS          Y3, Y2, Y2
-	VANDPS         constant21<>+0(SB), Y2, Y3
-	VPSRLW         $0x08, Y2, Y2
-	VPSHUFD        $0x00, 32(SP), Y4
-	VPSUBW         constant27<>+0(SB), Y3, Y3
-	VPSUBW         constant27<>+0(SB), Y2, Y2
-	VBROADCASTF128 128(SI), Y5
-	VPMADDWD       Y5, Y3, Y3
-	VBROADCASTF128 144(SI), Y5
-	VPMADDWD       Y5, Y2, Y2
-	VPADDD         Y2, Y3, Y3
-	VCVTDQ2PS      Y3, Y2
-	VFMADD231PS    Y4, Y2, Y0
 	PREFETCHT1     128(CX)
-	VBROADCASTF128 32(DX), Y2
-	VINSERTF128    $0x01, 32(DX)(BX*1), Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y3
-	VPSLLW         $0x02, Y1, Y4
-	VANDPS         constant26<>+0(SB), Y4, Y4
-	VORPS          Y4, Y3, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y4
-	VPSRLW         $0x08, Y3, Y3
-	VPSHUFD        $0xaa, (SP), Y5
+	VBROADCASTF128 32(DX), Y3
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x02, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0xaa, (SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
 	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VBROADCASTF128 64(DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 80(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y0
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VPSRLW         $0x02, Y2, Y2
+	VANDPS         constant26<>+0(SB), Y2, Y2
+	VORPS          Y2, Y3, Y2
+	VANDPS         constant21<>+0(SB), Y2, Y3
+	VPSRLW         $0x08, Y2, Y2
+	VPSHUFD        $0xaa, 32(SP), Y4
 	VPSUBW         constant27<>+0(SB), Y3, Y3
-	VBROADCASTF128 64(SI), Y6
-	VPMADDWD       Y6, Y4, Y4
-	VBROADCASTF128 80(SI), Y6
-	VPMADDWD       Y6, Y3, Y3
-	VPADDD         Y3, Y4, Y4
-	VCVTDQ2PS      Y4, Y3
-	VFMADD231PS    Y5, Y3, Y0
-	VPSRLW         $0x04, Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y2
-	VPSRLW         $0x02, Y1, Y1
-	VANDPS         constant26<>+0(SB), Y1, Y1
-	VORPS          Y1, Y2, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y2
-	VPSRLW         $0x08, Y1, Y1
-	VPSHUFD        $0xaa, 32(SP), Y3
 	VPSUBW         constant27<>+0(SB), Y2, Y2
-	VPSUBW         constant27<>+0(SB), Y1, Y1
-	VBROADCASTF128 192(SI), Y4
-	VPMADDWD       Y4, Y2, Y2
-	VBROADCASTF128 208(SI), Y4
-	VPMADDWD       Y4, Y1, Y1
-	VPADDD         Y1, Y2, Y2
-	VCVTDQ2PS      Y2, Y1
-	VFMADD231PS    Y3, Y1, Y0
-	VBROADCASTF128 144(DX), Y1
-	VINSERTF128    $0x01, 144(DX)(BX*1), Y1, Y1
+	VBROADCASTF128 192(DI), Y5
+	VPMADDWD       Y5, Y3, Y3
+	VBROADCASTF128 208(DI), Y5
+	VPMADDWD       Y5, Y2, Y2
+	VPADDD         Y2, Y3, Y3
+	VCVTDQ2PS      Y3, Y2
+	VFMADD231PS    Y4, Y2, Y0
+	VBROADCASTF128 144(DX), Y2
+	VINSERTF128    $0x01, 144(DX)(BX*1), Y2, Y2
 	PREFETCHT1     192(CX)
-	VBROADCASTF128 16(DX), Y2
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y3
-	VPSLLW         $0x04, Y1, Y4
-	VANDPS         constant26<>+0(SB), Y4, Y4
+	VBROADCASTF128 16(DX), Y3
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x04, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0x55, (SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VBROADCASTF128 32(DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 48(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y0
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VANDPS         constant26<>+0(SB), Y2, Y4
 	VORPS          Y4, Y3, Y3
 	VANDPS         constant21<>+0(SB), Y3, Y4
 	VPSRLW         $0x08, Y3, Y3
-	VPSHUFD        $0x55, (SP), Y5
+	VPSHUFD        $0x55, 32(SP), Y5
 	VPSUBW         constant27<>+0(SB), Y4, Y4
 	VPSUBW         constant27<>+0(SB), Y3, Y3
-	VBROADCASTF128 32(SI), Y6
+	VBROADCASTF128 160(DI), Y6
 	VPMADDWD       Y6, Y4, Y4
-	VBROADCASTF128 48(SI), Y6
+	VBROADCASTF128 176(DI), Y6
 	VPMADDWD       Y6, Y3, Y3
 	VPADDD         Y3, Y4, Y4
 	VCVTDQ2PS      Y4, Y3
 	VFMADD231PS    Y5, Y3, Y0
-	VPSRLW         $0x04, Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y2
-	VANDPS         constant26<>+0(SB), Y1, Y3
-	VORPS          Y3, Y2, Y2
+	VBROADCASTF128 48(DX), Y3
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x02, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0xff, (SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VBROADCASTF128 96(DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 112(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y0
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VPSRLW         $0x02, Y2, Y2
+	VANDPS         constant26<>+0(SB), Y2, Y2
+	VORPS          Y2, Y3, Y2
 	VANDPS         constant21<>+0(SB), Y2, Y3
 	VPSRLW         $0x08, Y2, Y2
-	VPSHUFD        $0x55, 32(SP), Y4
+	VPSHUFD        $0xff, 32(SP), Y4
 	VPSUBW         constant27<>+0(SB), Y3, Y3
 	VPSUBW         constant27<>+0(SB), Y2, Y2
-	VBROADCASTF128 160(SI), Y5
+	VBROADCASTF128 224(DI), Y5
 	VPMADDWD       Y5, Y3, Y3
-	VBROADCASTF128 176(SI), Y5
+	VBROADCASTF128 240(DI), Y5
 	VPMADDWD       Y5, Y2, Y2
 	VPADDD         Y2, Y3, Y3
 	VCVTDQ2PS      Y3, Y2
 	VFMADD231PS    Y4, Y2, Y0
-	VBROADCASTF128 48(DX), Y2
-	VINSERTF128    $0x01, 48(DX)(BX*1), Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y3
-	VPSLLW         $0x02, Y1, Y4
-	VANDPS         constant26<>+0(SB), Y4, Y4
-	VORPS          Y4, Y3, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y4
-	VPSRLW         $0x08, Y3, Y3
-	VPSHUFD        $0xff, (SP), Y5
-	VPSUBW         constant27<>+0(SB), Y4, Y4
-	VPSUBW         constant27<>+0(SB), Y3, Y3
-	VBROADCASTF128 96(SI), Y6
-	VPMADDWD       Y6, Y4, Y4
-	VBROADCASTF128 112(SI), Y6
-	VPMADDWD       Y6, Y3, Y3
-	VPADDD         Y3, Y4, Y4
-	VCVTDQ2PS      Y4, Y3
-	VFMADD231PS    Y5, Y3, Y0
-	VPSRLW         $0x04, Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y2
-	VPSRLW         $0x02, Y1, Y1
-	VANDPS         constant26<>+0(SB), Y1, Y1
-	VORPS          Y1, Y2, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y2
-	VPSRLW         $0x08, Y1, Y1
-	VPSHUFD        $0xff, 32(SP), Y3
-	VPSUBW         constant27<>+0(SB), Y2, Y2
-	VPSUBW         constant27<>+0(SB), Y1, Y1
-	VBROADCASTF128 224(SI), Y4
-	VPMADDWD       Y4, Y2, Y2
-	VBROADCASTF128 240(SI), Y4
-	VPMADDWD       Y4, Y1, Y1
-	VPADDD         Y1, Y2, Y2
-	VCVTDQ2PS      Y2, Y1
-	VFMADD231PS    Y3, Y1, Y0
 	PREFETCHT1     256(CX)
-	VBROADCASTF128 160(DX), Y1
-	VINSERTF128    $0x01, 160(DX)(BX*1), Y1, Y1
-	VBROADCASTF128 64(DX), Y2
-	VINSERTF128    $0x01, 64(DX)(BX*1), Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y3
-	VPSLLW         $0x04, Y1, Y4
-	VANDPS         constant26<>+0(SB), Y4, Y4
+	VBROADCASTF128 160(DX), Y2
+	VINSERTF128    $0x01, 160(DX)(BX*1), Y2, Y2
+	VBROADCASTF128 64(DX), Y3
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x04, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0x00, 64(SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VBROADCASTF128 256(DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 272(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y0
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VANDPS         constant26<>+0(SB), Y2, Y4
 	VORPS          Y4, Y3, Y3
 	VANDPS         constant21<>+0(SB), Y3, Y4
 	VPSRLW         $0x08, Y3, Y3
-	VPSHUFD        $0x00, 64(SP), Y5
+	VPSHUFD        $0x00, 96(SP), Y5
 	VPSUBW         constant27<>+0(SB), Y4, Y4
 	VPSUBW         constant27<>+0(SB), Y3, Y3
-	VBROADCASTF128 256(SI), Y6
+	VBROADCASTF128 384(DI), Y6
 	VPMADDWD       Y6, Y4, Y4
-	VBROADCASTF128 272(SI), Y6
+	VBROADCASTF128 400(DI), Y6
 	VPMADDWD       Y6, Y3, Y3
 	VPADDD         Y3, Y4, Y4
 	VCVTDQ2PS      Y4, Y3
 	VFMADD231PS    Y5, Y3, Y0
-	VPSRLW         $0x04, Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y2
-	VANDPS         constant26<>+0(SB), Y1, Y3
-	VORPS          Y3, Y2, Y2
-	VANDPS         constant21<>+0(SB), Y2, Y3
-	VPSRLW         $0x08, Y2, Y2
-	VPSHUFD        $0x00, 96(SP), Y4
-	VPSUBW         constant27<>+0(SB), Y3, Y3
-	VPSUBW         constant27<>+0(SB), Y2, Y2
-	VBROADCASTF128 384(SI), Y5
-	VPMADDWD       Y5, Y3, Y3
-	VBROADCASTF128 400(SI), Y5
-	VPMADDWD       Y5, Y2, Y2
-	VPADDD         Y2, Y3, Y3
-	VCVTDQ2PS      Y3, Y2
-	VFMADD231PS    Y4, Y2, Y0
 	PREFETCHT1     320(CX)
-	VBROADCASTF128 96(DX), Y2
-	VINSERTF128    $0x01, 96(DX)(BX*1), Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y3
-	VPSLLW         $0x02, Y1, Y4
-	VANDPS         constant26<>+0(SB), Y4, Y4
-	VORPS          Y4, Y3, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y4
-	VPSRLW         $0x08, Y3, Y3
-	VPSHUFD        $0xaa, 64(SP), Y5
+	VBROADCASTF128 96(DX), Y3
+	VINSERTF128    $0x01, 96(DX)(BX*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x02, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0xaa, 64(SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
 	VPSUBW         constant27<>+0(SB), Y4, Y4
-	VPSUBW         constant27<>+0(SB), Y3, Y3
-	VBROADCASTF128 320(SI), Y6
-	VPMADDWD       Y6, Y4, Y4
-	VBROADCASTF128 336(SI), Y6
-	VPMADDWD       Y6, Y3, Y3
-	VPADDD         Y3, Y4, Y4
-	VCVTDQ2PS      Y4, Y3
-	VFMADD231PS    Y5, Y3, Y0
-	VPSRLW         $0x04, Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y2
-	VPSRLW         $0x02, Y1, Y1
-	VANDPS         constant26<>+0(SB), Y1, Y1
-	VORPS          Y1, Y2, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y2
-	VPSRLW         $0x08, Y1, Y1
-	VPSHUFD        $0xaa, 96(SP), Y3
-	VPSUBW         constant27<>+0(SB), Y2, Y2
-	VPSUBW         constant27<>+0(SB), Y1, Y1
-	VBROADCASTF128 448(SI), Y4
-	VPMADDWD       Y4, Y2, Y2
-	VBROADCASTF128 464(SI), Y4
-	VPMADDWD       Y4, Y1, Y1
-	VPADDD         Y1, Y2, Y2
-	VCVTDQ2PS      Y2, Y1
-	VFMADD231PS    Y3, Y1, Y0
-	VBROADCASTF128 176(DX), Y1
-	VINSERTF128    $0x01, 176(DX)(BX*1), Y1, Y1
-	PREFETCHT1     384(CX)
-	VBROADCASTF128 80(DX), Y2
-	VINSERTF128    $0x01, 80(DX)(BX*1), Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y3
-	VPSLLW         $0x04, Y1, Y4
-	VANDPS         constant26<>+0(SB), Y4, Y4
-	VORPS          Y4, Y3, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y4
-	VPSRLW         $0x08, Y3, Y3
-	VPSHUFD        $0x55, 64(SP), Y5
-	VPSUBW         constant27<>+0(SB), Y4, Y4
-	VPSUBW         constant27<>+0(SB), Y3, Y3
-	VBROADCASTF128 288(SI), Y6
-	VPMADDWD       Y6, Y4, Y4
-	VBROADCASTF128 304(SI), Y6
-	VPMADDWD       Y6, Y3, Y3
-	VPADDD         Y3, Y4, Y4
-	VCVTDQ2PS      Y4, Y3
-	VFMADD231PS    Y5, Y3, Y0
-	VPSRLW         $0x04, Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y2
-	VANDPS         constant26<>+0(SB), Y1, Y3
-	VORPS          Y3, Y2, Y2
+	VBROADCASTF128 320(DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 336(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y0
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VPSRLW         $0x02, Y2, Y2
+	VANDPS         constant26<>+0(SB), Y2, Y2
+	VORPS          Y2, Y3, Y2
 	VANDPS         constant21<>+0(SB), Y2, Y3
 	VPSRLW         $0x08, Y2, Y2
-	VPSHUFD        $0x55, 96(SP), Y4
+	VPSHUFD        $0xaa, 96(SP), Y4
 	VPSUBW         constant27<>+0(SB), Y3, Y3
 	VPSUBW         constant27<>+0(SB), Y2, Y2
-	VBROADCASTF128 416(SI), Y5
+	VBROADCASTF128 448(DI), Y5
 	VPMADDWD       Y5, Y3, Y3
-	VBROADCASTF128 432(SI), Y5
+	VBROADCASTF128 464(DI), Y5
 	VPMADDWD       Y5, Y2, Y2
 	VPADDD         Y2, Y3, Y3
 	VCVTDQ2PS      Y3, Y2
 	VFMADD231PS    Y4, Y2, Y0
-	VBROADCASTF128 112(DX), Y2
-	VINSERTF128    $0x01, 112(DX)(BX*1), Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y3
-	VPSLLW         $0x02, Y1, Y4
-	VANDPS         constant26<>+0(SB), Y4, Y4
+	VBROADCASTF128 176(DX), Y2
+	VINSERTF128    $0x01, 176(DX)(BX*1), Y2, Y2
+	PREFETCHT1     384(CX)
+	VBROADCASTF128 80(DX), Y3
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x04, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0x55, 64(SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VBROADCASTF128 288(DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 304(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y0
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VANDPS         constant26<>+0(SB), Y2, Y4
 	VORPS          Y4, Y3, Y3
 	VANDPS         constant21<>+0(SB), Y3, Y4
 	VPSRLW         $0x08, Y3, Y3
-	VPSHUFD        $0xff, 64(SP), Y5
+	VPSHUFD        $0x55, 96(SP), Y5
 	VPSUBW         constant27<>+0(SB), Y4, Y4
 	VPSUBW         constant27<>+0(SB), Y3, Y3
-	VBROADCASTF128 352(SI), Y6
+	VBROADCASTF128 416(DI), Y6
 	VPMADDWD       Y6, Y4, Y4
-	VBROADCASTF128 368(SI), Y6
+	VBROADCASTF128 432(DI), Y6
 	VPMADDWD       Y6, Y3, Y3
 	VPADDD         Y3, Y4, Y4
 	VCVTDQ2PS      Y4, Y3
 	VFMADD231PS    Y5, Y3, Y0
-	VPSRLW         $0x04, Y2, Y2
-	VANDPS         constant5<>+0(SB), Y2, Y2
-	VPSRLW         $0x02, Y1, Y1
-	VANDPS         constant26<>+0(SB), Y1, Y1
-	VORPS          Y1, Y2, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y2
-	VPSRLW         $0x08, Y1, Y1
-	VPSHUFD        $0xff, 96(SP), Y3
+	VBROADCASTF128 112(DX), Y3
+	VINSERTF128    $0x01, 112(DX)(BX*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x02, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0xff, 64(SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VBROADCASTF128 352(DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 368(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y0
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VPSRLW         $0x02, Y2, Y2
+	VANDPS         constant26<>+0(SB), Y2, Y2
+	VORPS          Y2, Y3, Y2
+	VANDPS         constant21<>+0(SB), Y2, Y3
+	VPSRLW         $0x08, Y2, Y2
+	VPSHUFD        $0xff, 96(SP), Y4
+	VPSUBW         constant27<>+0(SB), Y3, Y3
 	VPSUBW         constant27<>+0(SB), Y2, Y2
-	VPSUBW         constant27<>+0(SB), Y1, Y1
-	VBROADCASTF128 480(SI), Y4
-	VPMADDWD       Y4, Y2, Y2
-	VBROADCASTF128 496(SI), Y4
-	VPMADDWD       Y4, Y1, Y1
-	VPADDD         Y1, Y2, Y2
-	VCVTDQ2PS      Y2, Y1
-	VFMADD231PS    Y3, Y1, Y0
+	VBROADCASTF128 480(DI), Y5
+	VPMADDWD       Y5, Y3, Y3
+	VBROADCASTF128 496(DI), Y5
+	VPMADDWD       Y5, Y2, Y2
+	VPADDD         Y2, Y3, Y3
+	VCVTDQ2PS      Y3, Y2
+	VFMADD231PS    Y4, Y2, Y0
+	PREFETCHT1     448(CX)
+	VBROADCASTF128 194(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 194(DX)(SI*1), Y2, Y2
+	VPSHUFB        constant29<>+0(SB), Y2, Y2
+	VPERMQ         $0x08, Y2, Y2
+	VCVTPH2PS      X2, Y2
+	VMULPS         constant28<>+0(SB), Y2, Y2
+	VBROADCASTF128 192(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 192(DX)(SI*1), Y3, Y3
+	VPSHUFB        constant22<>+0(SB), Y3, Y4
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y2, Y4, Y4
+	VMOVUPS        Y4, 128(SP)
+	VPSHUFB        constant23<>+0(SB), Y3, Y4
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y2, Y4, Y4
+	VMOVUPS        Y4, 160(SP)
+	VPSHUFB        constant24<>+0(SB), Y3, Y4
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         Y2, Y4, Y4
+	VMOVUPS        Y4, 192(SP)
+	VPSHUFB        constant25<>+0(SB), Y3, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         Y2, Y3, Y2
+	VMOVUPS        Y2, 224(SP)
+	PREFETCHT1     512(CX)
+	VBROADCASTF128 128(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 128(DX)(SI*1), Y2, Y2
+	VBROADCASTF128 (DX)(BX*2), Y3
+	VINSERTF128    $0x01, (DX)(SI*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x04, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0x00, 128(SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VBROADCASTF128 (DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 16(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y1
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VANDPS         constant26<>+0(SB), Y2, Y4
+	VORPS          Y4, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y4
+	VPSRLW         $0x08, Y3, Y3
+	VPSHUFD        $0x00, 160(SP), Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VPSUBW         constant27<>+0(SB), Y3, Y3
+	VBROADCASTF128 128(DI), Y6
+	VPMADDWD       Y6, Y4, Y4
+	VBROADCASTF128 144(DI), Y6
+	VPMADDWD       Y6, Y3, Y3
+	VPADDD         Y3, Y4, Y4
+	VCVTDQ2PS      Y4, Y3
+	VFMADD231PS    Y5, Y3, Y1
+	PREFETCHT1     576(CX)
+	VBROADCASTF128 32(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 32(DX)(SI*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x02, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0xaa, 128(SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VBROADCASTF128 64(DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 80(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y1
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VPSRLW         $0x02, Y2, Y2
+	VANDPS         constant26<>+0(SB), Y2, Y2
+	VORPS          Y2, Y3, Y2
+	VANDPS         constant21<>+0(SB), Y2, Y3
+	VPSRLW         $0x08, Y2, Y2
+	VPSHUFD        $0xaa, 160(SP), Y4
+	VPSUBW         constant27<>+0(SB), Y3, Y3
+	VPSUBW         constant27<>+0(SB), Y2, Y2
+	VBROADCASTF128 192(DI), Y5
+	VPMADDWD       Y5, Y3, Y3
+	VBROADCASTF128 208(DI), Y5
+	VPMADDWD       Y5, Y2, Y2
+	VPADDD         Y2, Y3, Y3
+	VCVTDQ2PS      Y3, Y2
+	VFMADD231PS    Y4, Y2, Y1
+	VBROADCASTF128 144(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 144(DX)(SI*1), Y2, Y2
+	PREFETCHT1     640(CX)
+	VBROADCASTF128 16(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 16(DX)(SI*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x04, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0x55, 128(SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VBROADCASTF128 32(DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 48(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y1
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VANDPS         constant26<>+0(SB), Y2, Y4
+	VORPS          Y4, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y4
+	VPSRLW         $0x08, Y3, Y3
+	VPSHUFD        $0x55, 160(SP), Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VPSUBW         constant27<>+0(SB), Y3, Y3
+	VBROADCASTF128 160(DI), Y6
+	VPMADDWD       Y6, Y4, Y4
+	VBROADCASTF128 176(DI), Y6
+	VPMADDWD       Y6, Y3, Y3
+	VPADDD         Y3, Y4, Y4
+	VCVTDQ2PS      Y4, Y3
+	VFMADD231PS    Y5, Y3, Y1
+	VBROADCASTF128 48(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 48(DX)(SI*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x02, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0xff, 128(SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VBROADCASTF128 96(DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 112(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y1
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VPSRLW         $0x02, Y2, Y2
+	VANDPS         constant26<>+0(SB), Y2, Y2
+	VORPS          Y2, Y3, Y2
+	VANDPS         constant21<>+0(SB), Y2, Y3
+	VPSRLW         $0x08, Y2, Y2
+	VPSHUFD        $0xff, 160(SP), Y4
+	VPSUBW         constant27<>+0(SB), Y3, Y3
+	VPSUBW         constant27<>+0(SB), Y2, Y2
+	VBROADCASTF128 224(DI), Y5
+	VPMADDWD       Y5, Y3, Y3
+	VBROADCASTF128 240(DI), Y5
+	VPMADDWD       Y5, Y2, Y2
+	VPADDD         Y2, Y3, Y3
+	VCVTDQ2PS      Y3, Y2
+	VFMADD231PS    Y4, Y2, Y1
+	PREFETCHT1     704(CX)
+	VBROADCASTF128 160(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 160(DX)(SI*1), Y2, Y2
+	VBROADCASTF128 64(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 64(DX)(SI*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x04, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0x00, 192(SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VBROADCASTF128 256(DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 272(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y1
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VANDPS         constant26<>+0(SB), Y2, Y4
+	VORPS          Y4, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y4
+	VPSRLW         $0x08, Y3, Y3
+	VPSHUFD        $0x00, 224(SP), Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VPSUBW         constant27<>+0(SB), Y3, Y3
+	VBROADCASTF128 384(DI), Y6
+	VPMADDWD       Y6, Y4, Y4
+	VBROADCASTF128 400(DI), Y6
+	VPMADDWD       Y6, Y3, Y3
+	VPADDD         Y3, Y4, Y4
+	VCVTDQ2PS      Y4, Y3
+	VFMADD231PS    Y5, Y3, Y1
+	PREFETCHT1     768(CX)
+	VBROADCASTF128 96(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 96(DX)(SI*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x02, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0xaa, 192(SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VBROADCASTF128 320(DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 336(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y1
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VPSRLW         $0x02, Y2, Y2
+	VANDPS         constant26<>+0(SB), Y2, Y2
+	VORPS          Y2, Y3, Y2
+	VANDPS         constant21<>+0(SB), Y2, Y3
+	VPSRLW         $0x08, Y2, Y2
+	VPSHUFD        $0xaa, 224(SP), Y4
+	VPSUBW         constant27<>+0(SB), Y3, Y3
+	VPSUBW         constant27<>+0(SB), Y2, Y2
+	VBROADCASTF128 448(DI), Y5
+	VPMADDWD       Y5, Y3, Y3
+	VBROADCASTF128 464(DI), Y5
+	VPMADDWD       Y5, Y2, Y2
+	VPADDD         Y2, Y3, Y3
+	VCVTDQ2PS      Y3, Y2
+	VFMADD231PS    Y4, Y2, Y1
+	VBROADCASTF128 176(DX)(BX*2), Y2
+	VINSERTF128    $0x01, 176(DX)(SI*1), Y2, Y2
+	PREFETCHT1     832(CX)
+	VBROADCASTF128 80(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 80(DX)(SI*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x04, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0x55, 192(SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VBROADCASTF128 288(DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 304(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y1
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VANDPS         constant26<>+0(SB), Y2, Y4
+	VORPS          Y4, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y4
+	VPSRLW         $0x08, Y3, Y3
+	VPSHUFD        $0x55, 224(SP), Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VPSUBW         constant27<>+0(SB), Y3, Y3
+	VBROADCASTF128 416(DI), Y6
+	VPMADDWD       Y6, Y4, Y4
+	VBROADCASTF128 432(DI), Y6
+	VPMADDWD       Y6, Y3, Y3
+	VPADDD         Y3, Y4, Y4
+	VCVTDQ2PS      Y4, Y3
+	VFMADD231PS    Y5, Y3, Y1
+	VBROADCASTF128 112(DX)(BX*2), Y3
+	VINSERTF128    $0x01, 112(DX)(SI*1), Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y4
+	VPSLLW         $0x02, Y2, Y5
+	VANDPS         constant26<>+0(SB), Y5, Y5
+	VORPS          Y5, Y4, Y4
+	VANDPS         constant21<>+0(SB), Y4, Y5
+	VPSRLW         $0x08, Y4, Y4
+	VPSHUFD        $0xff, 192(SP), Y6
+	VPSUBW         constant27<>+0(SB), Y5, Y5
+	VPSUBW         constant27<>+0(SB), Y4, Y4
+	VBROADCASTF128 352(DI), Y7
+	VPMADDWD       Y7, Y5, Y5
+	VBROADCASTF128 368(DI), Y7
+	VPMADDWD       Y7, Y4, Y4
+	VPADDD         Y4, Y5, Y5
+	VCVTDQ2PS      Y5, Y4
+	VFMADD231PS    Y6, Y4, Y1
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant5<>+0(SB), Y3, Y3
+	VPSRLW         $0x02, Y2, Y2
+	VANDPS         constant26<>+0(SB), Y2, Y2
+	VORPS          Y2, Y3, Y2
+	VANDPS         constant21<>+0(SB), Y2, Y3
+	VPSRLW         $0x08, Y2, Y2
+	VPSHUFD        $0xff, 224(SP), Y4
+	VPSUBW         constant27<>+0(SB), Y3, Y3
+	VPSUBW         constant27<>+0(SB), Y2, Y2
+	VBROADCASTF128 480(DI), Y5
+	VPMADDWD       Y5, Y3, Y3
+	VBROADCASTF128 496(DI), Y5
+	VPMADDWD       Y5, Y2, Y2
+	VPADDD         Y2, Y3, Y3
+	VCVTDQ2PS      Y3, Y2
+	VFMADD231PS    Y4, Y2, Y1
 	ADDQ           $0x000000d2, DX
-	ADDQ           $0x00000200, SI
+	ADDQ           $0x00000200, DI
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           tile_left+0(AX)
 	JNZ            loop2
@@ -10633,18 +11609,27 @@ loop2:
 	ADDQ           tile_done+0(AX), DX
 	MOVQ           tile_to+0(AX), BX
 	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y1
-	VPERMILPS      $0xb1, Y0, Y2
-	VADDPS         Y2, Y0, Y0
-	VPERMILPS      $0x4e, Y0, Y2
-	VADDPS         Y2, Y0, Y0
-	VMOVUPS        constant1<>+0(SB), Y2
-	VPERMPS        Y0, Y2, Y0
-	VMOVSD         (DX), X2
-	VFMADD231PS    X0, X1, X2
-	VMOVSD         X2, (BX)
+	VBROADCASTSS   tile_scale+0(AX), Y2
+	VPERMILPS      $0xb1, Y0, Y3
+	VADDPS         Y3, Y0, Y0
+	VPERMILPS      $0x4e, Y0, Y3
+	VADDPS         Y3, Y0, Y0
+	VMOVUPS        constant1<>+0(SB), Y3
+	VPERMPS        Y0, Y3, Y0
+	VMOVSD         (DX), X3
+	VFMADD231PS    X0, X2, X3
+	VMOVSD         X3, (BX)
+	VPERMILPS      $0xb1, Y1, Y0
+	VADDPS         Y0, Y1, Y0
+	VPERMILPS      $0x4e, Y0, Y1
+	VADDPS         Y1, Y0, Y0
+	VMOVUPS        constant1<>+0(SB), Y1
+	VPERMPS        Y0, Y1, Y0
+	VMOVSD         8(DX), X1
+	VFMADD231PS    X0, X2, X1
+	VMOVSD         X1, 8(BX)
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
+	ADDQ           $0x00000010, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX

@@ -13,8 +13,8 @@ const (
 	// MaxGroup is the most rows of input that pass a panel together. They should stay in the second-level cache.
 	MaxGroup = 48
 	// run is the most columns that are summed in one go, so that the error does not grow with their number.
-	// A router's are fewer, since its logits decide near-ties.
-	run, routerRun = 2048, 256
+	// Words are first summed exactly, by groups. A router's runs are short, since its logits decide near-ties.
+	run, wordRun, routerRun = 2048, 8192, 256
 )
 
 // Matrix is weights that are ready to multiply. It borrows them.
@@ -42,6 +42,9 @@ func (l *Level) Load(w experts.Matrix) (Matrix, error) {
 	if m.data, dataErr = w.Weights.Bytes(); m.kernel == nil || m.Cols%m.kernel.step != 0 {
 		m.kernel, m.typ = l.decoded, experts.F32
 		m.decode, decodeErr = w.RowDecoder()
+	}
+	if m.kernel.layout >= words {
+		m.run = wordRun
 	}
 	return m, cmp.Or(dataErr, decodeErr)
 }

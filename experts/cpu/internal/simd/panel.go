@@ -99,34 +99,28 @@ func (p Panel) sweep(s *Scratch, all []term, start []float32, ahead []byte) {
 		ahead = data[:0] // a prefetch of no memory would walk the page tables each time
 	}
 	t.ahead = uintptr(unsafe.Pointer(unsafe.SliceData(ahead)))
-	for col := 0; col < cols; col += p.run {
-		t.steps = min(p.run, cols-col) / k.step
-		for i := range passes {
-			terms := all[i*len(all)/passes : (i+1)*len(all)/passes]
-			r := pass{k.byTokens[len(terms)-1], s, data[p.typ.Bytes(col):], stride, terms, start}
-			for i := range terms {
-				t.x[i], t.scale[i] = &terms[i].x[k.layout.bytes(col)], terms[i].scale
-			}
-			t.pace = uintptr((len(ahead)*r.rows + steps - 1) / steps)
-			if tiles := p.Count / r.rows; streaming {
-				r.apart(0, tiles, tiles)
-			} else {
-				r.adjacent(tiles)
-			}
-			r.apart(p.Count-p.Count%r.rows, p.Count%r.rows, 0)
+	for i := range passes {
+		terms := all[i*len(all)/passes : (i+1)*len(all)/passes]
+		r := pass{k.byTokens[len(terms)-1], s, p.Matrix, data, stride, cols, terms, start}
+		t.pace = uintptr((len(ahead)*r.rows + steps - 1) / steps)
+		if tiles := p.Count / r.rows; streaming {
+			r.apart(0, tiles, tiles)
+		} else if tiles > 0 {
+			r.adjacent(tiles)
 		}
-		start = nil
+		r.apart(p.Count-p.Count%r.rows, p.Count%r.rows, 0)
 	}
 }
 
-// pass is one routine's way over some columns of a panel.
+// pass is one routine's way over a panel.
 type pass struct {
 	routine
 	*Scratch
-	data   []byte
-	stride int
-	terms  []term
-	start  []float32
+	matrix       *Matrix
+	data         []byte
+	stride, cols int
+	terms        []term
+	start        []float32
 }
 
 // from returns what a term's products are added to.
@@ -137,13 +131,19 @@ func (p *pass) from(term int) []float32 {
 	return p.start
 }
 
-// run multiplies tiles whose rows are so many apart, and whose first rows are so many apart.
+// run multiplies tiles whose rows are a gap apart, and whose first rows are a jump apart, a run of columns at a time.
 func (p *pass) run(first, tiles, gap, jump int) {
-	if t := &p.tile; tiles > 0 {
-		t.weights, t.stride, t.jump = &p.data[first*p.stride], gap*p.stride, jump*p.stride
+	t, m := &p.tile, p.matrix
+	t.stride, t.jump = gap*p.stride, jump*p.stride
+	for col := 0; col < p.cols; col += m.run {
+		for i := range p.terms {
+			t.x[i], t.scale[i] = &p.terms[i].x[m.kernel.layout.bytes(col)], p.terms[i].scale
+		}
+		t.weights, t.steps = &p.data[first*p.stride+m.typ.Bytes(col)], min(m.run, p.cols-col)/m.kernel.step
 		t.tiles, t.passed, t.done = tiles, 0, 0
 		p.multiply(t)
 		t.ahead += t.pace * uintptr(tiles*t.steps)
+		t.from = t.to
 	}
 }
 
@@ -167,9 +167,17 @@ func (p *pass) apart(first, tiles, gap int) {
 				spare[tile*p.rows+r] = v
 			}
 		}
-		p.tile.from[i], p.tile.to[i] = &spare[0], &spare[0]
 	}
-	p.run(first, tiles, gap, 1)
+	together := tiles
+	if p.cols > p.matrix.run {
+		together = 1 // each row is still read from end to end
+	}
+	for tile := 0; tile < tiles; tile += together {
+		for i := range p.terms {
+			p.tile.from[i], p.tile.to[i] = &p.spare[i][tile*p.rows], &p.spare[i][tile*p.rows]
+		}
+		p.run(first+tile, together, gap, 1)
+	}
 	for i := range p.terms {
 		for r := range p.rows {
 			spare, to := p.spare[i][r:], p.terms[i].to[first+r*gap:][:tiles]

@@ -91,7 +91,7 @@ var precision = [layouts]float64{floats: 2e-6, pairs: 3e-3, words: 1e-4, summedW
 
 func TestEveryTileGivesTheSameAccurateBits(t *testing.T) {
 	eachKernel(t, func(t *testing.T, level *Level, typ experts.Type) {
-		const rows, cols, tokens = 2*maxRows + 3, run + 256, 2*maxTokens + 1
+		const rows, cols, tokens = 2*maxRows + 3, wordRun + 256, 2*maxTokens + 1
 		m, w := weightsOf(t, level, typ, rows, cols)
 		assert.Equal(t, level.Name == "go", m.Decoded())
 		x := gaussian(2, tokens*cols)

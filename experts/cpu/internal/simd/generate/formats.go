@@ -24,6 +24,7 @@ const summedBytes = 256 + 16
 
 // floatStep takes 32 bytes of each row, of which each 16 give so many vectors.
 func (p *product) floatStep(parts int, multiply func(sum, a, b value), widen func(raw value, part int) value) func() {
+	p.together = p.vectors
 	return func() {
 		raw, w := make([]value, p.vectors), make([]value, p.vectors)
 		for i := range 2 * parts {

@@ -29,7 +29,7 @@ type family struct {
 var architectures = map[string][]family{
 	"amd64": {
 		{"avx2Floats", floatFormats, 2, []int{4, 2, 2, 2, 2}},
-		{"avx2Words", wordFormats, 2, []int{1, 1, 1, 1, 1, 1}},
+		{"avx2Words", wordFormats, 2, []int{2, 1, 1, 1, 1, 1}},
 		{"avx512Floats", floatFormats, 4, []int{2, 2, 2, 2, 2, 2, 2, 2}},
 		{"avx512Words", wordFormats, 4, []int{1, 1, 1, 1, 1, 1, 1, 1}},
 		{"avx512Pairs", pairFormats, 4, []int{2, 2, 2, 2, 2, 2, 2, 2}},

@@ -22,21 +22,26 @@ type product struct {
 	format                 format
 	lanes, vectors, tokens int // a tile has lanes·vectors rows
 
-	weights            rows
-	inputs             []reg.Register
-	sums               [][]value // by token and vector
+	weights rows
+	inputs  []reg.Register
+	sums    [][]value // by token and vector
+	// A step takes so many vectors together, from the first on.
+	first, together    int
 	ahead              reg.Register
 	loaded, prefetched int // bytes so far in a step
 }
 
 func (p *product) write(name string) {
 	p.begin(name, "tile")
+	p.together = 1
 	step := p.format.prepare(p)
 	p.ahead = p.integer(p.field("ahead", 0))
 	p.repeat(p.field("tiles", 0), func() {
 		p.start()
 		p.repeat(p.field("left", 0), func() {
-			step()
+			for p.first = 0; p.first < p.vectors; p.first += p.together {
+				step()
+			}
 			p.next()
 		})
 		p.store()
@@ -89,7 +94,7 @@ func (p *product) read(vector, offset int) value {
 	for ; p.prefetched < p.loaded; p.prefetched += 64 {
 		p.prefetch(at(p.ahead, p.prefetched))
 	}
-	return p.weights.load(vector*p.lanes, offset)
+	return p.weights.load((p.first+vector)*p.lanes, offset)
 }
 
 // each multiplies one value for each vector of rows by the input at an offset.
@@ -97,7 +102,7 @@ func (p *product) each(offset int, multiply func(sum, a, b value), w ...value) {
 	for t, input := range p.inputs {
 		x := p.load(at(input, offset))
 		for v := range w {
-			multiply(p.sums[t][v], w[v], x)
+			multiply(p.sums[t][p.first+v], w[v], x)
 		}
 	}
 }
@@ -105,6 +110,6 @@ func (p *product) each(offset int, multiply func(sum, a, b value), w ...value) {
 // group multiplies words that share a scale by the input at an offset.
 func (p *product) group(offset int, scale value, w ...value) {
 	for t, input := range p.inputs {
-		p.addProduct(p.sums[t][0], p.apply(toFloats, p.dot(w, at(input, offset))), scale)
+		p.addProduct(p.sums[t][p.first], p.apply(toFloats, p.dot(w, at(input, offset))), scale)
 	}
 }
