@@ -52,8 +52,8 @@ func conform(t *testing.T, d *experts.Device, options conformance.Options, paths
 func TestConformance(t *testing.T) {
 	products := conformance.Options{Groups: []string{"MulMatID", "Layer", "Quantized", "Fixtures"}}
 	t.Run("Default", func(t *testing.T) {
-		d, b := open(t, Options{})
-		conform(t, d, conformance.Options{Large: !b.adapter.Software && b.limits.Buffer >= 32<<30}, fewPath, tiledPath)
+		d, _ := open(t, Options{})
+		conform(t, d, conformance.Options{}, fewPath, tiledPath)
 	})
 	t.Run("AlwaysFewTokens", func(t *testing.T) {
 		d, b := open(t, Options{})

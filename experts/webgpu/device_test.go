@@ -151,6 +151,32 @@ func TestMatricesLargerThanABindingGiveTheSameBits(t *testing.T) {
 	}
 }
 
+// The suite's own large cases need single buffers of over 4 GiB, which Vulkan drivers do not allocate.
+func TestBanksAndResultsBeyondTheAdaptersOwnBinding(t *testing.T) {
+	r := newRig(t, Options{})
+	const rows, cols, period = 4096, 1024, 3
+	count, tokens := 2*r.limits.Binding/(4*rows*cols)+2, r.limits.Binding/(2*rows)+100
+	if testing.Short() || 2*rows*tokens > r.limits.Buffer {
+		t.Skip("it takes three bindings' worth of memory, and a buffer that is larger than one")
+	}
+	var matrices []experts.Matrix
+	for e := range period {
+		matrices = append(matrices, experts.Matrix{Weights: r.upload(experts.Wrap(slices.Repeat([]float32{float32(e + 1)}, rows*cols), rows, cols))})
+	}
+	w := must(r.dev.LoadWeights(slices.Repeat(matrices, count)[:count]))
+	ids := slices.Repeat([]int32{mask.Skip}, tokens)
+	computed := map[int]int{0: count - 1, tokens / 2: 0, tokens - 100: count / 2, tokens - 1: count - 2}
+	for token, id := range computed {
+		ids[token] = int32(id)
+	}
+	x := r.upload(experts.WrapBytes(experts.BF16, slices.Repeat([]byte{0x80, 0x3f}, tokens*cols), tokens, 1, cols)) // ones
+	dst := must(r.dev.Alloc(experts.BF16, tokens, 1, rows))
+	require.NoError(t, r.stream.MulMatID(dst, w, x, r.upload(experts.Wrap(ids, tokens, 1))))
+	for token, id := range computed {
+		sameBits(t, slices.Repeat([]float32{float32((id%period + 1) * cols)}, rows), r.floats(must(dst.Index(0, token))))
+	}
+}
+
 func TestWhatCannotBeCutToABindingIsRefusedWithTheLimit(t *testing.T) {
 	r := newRig(t, Options{})
 	r.limits.Binding, r.limits.Buffer = 4096, 1<<20

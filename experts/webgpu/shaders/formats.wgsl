@@ -105,10 +105,10 @@ fn decode(row: u32, step: u32) -> Step {
 // The exponent, in the top byte of a word, and 4 words of E2M1 nibbles.
 const GAP = 4u;
 
-// e2m1 returns the value of the low nibble. The constant lists twice the magnitudes.
-fn e2m1(codes: vec4<u32>) -> vec4<f32> {
+// e2m1 returns the value of the low nibble, times a power of two. The constant lists twice the magnitudes.
+fn e2m1(codes: vec4<u32>, scale: vec4<f32>) -> vec4<f32> {
     let doubled = biased(vec4(0xc8643210u) >> ((codes & vec4(7u)) * 4u), 0u, 4u);
-    return bitcast<vec4<f32>>(bitcast<vec4<u32>>(doubled * 0.5 - 8.0) | ((codes & vec4(8u)) << vec4(28u)));
+    return bitcast<vec4<f32>>(bitcast<vec4<u32>>(fma(doubled, 0.5 * scale, -8.0 * scale)) | ((codes & vec4(8u)) << vec4(28u)));
 }
 
 fn decode(row: u32, step: u32) -> Step {
@@ -118,6 +118,6 @@ fn decode(row: u32, step: u32) -> Step {
     let first = bitcast<vec4<f32>>((exponent / 2u + 64u) << vec4(23u));
     let second = bitcast<vec4<f32>>(((exponent + 1u) / 2u + 63u) << vec4(23u));
     let codes = word(row, block + 1u + step % 4u);
-    return Step({{range $quad := 2}}mat4x4({{range 4}}e2m1(codes >> vec4(8u * {{.}}u + 4u * {{$quad}}u)) * first * second, {{end}}), {{end}});
+    return Step({{range $quad := 2}}mat4x4({{range 4}}e2m1(codes >> vec4(8u * {{.}}u + 4u * {{$quad}}u), first) * second, {{end}}), {{end}});
 }
 {{end}}

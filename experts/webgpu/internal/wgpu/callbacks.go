@@ -9,8 +9,9 @@ import (
 	"unsafe"
 )
 
-// ErrOutOfMemory is the cause of the error for a buffer that the device has no room for.
-var ErrOutOfMemory = errors.New("the device is out of memory")
+// ErrOutOfMemory is the cause of the error for a buffer that the device has no room for. Some drivers also say this
+// of a buffer that is only larger than they allocate at once, though within the limit that they report.
+var ErrOutOfMemory = errors.New("the device is out of memory, or its driver allocates less at once")
 
 // listeners maps the user data of a callback to its *Device. The library calls back only within one of that device's
 // own calls, so under its lock.
@@ -32,13 +33,7 @@ var callbacks = sync.OnceValue(func() (c struct{ opened, failed, lost, mapped ui
 		return 0
 	})
 	c.failed = newCallback(func(_ uintptr, kind uint32, text unsafe.Pointer, length, id uintptr) uintptr {
-		switch d := listener(id); {
-		case d.failure != nil: // the first error causes the others
-		case kind == errorOutOfMemory:
-			d.failure = ErrOutOfMemory
-		default:
-			d.failure = fmt.Errorf("wgpu-native: %s", message(text, length))
-		}
+		listener(id).reported(kind, message(text, length))
 		return 0
 	})
 	c.lost = newCallback(func(_, _ uintptr, text unsafe.Pointer, length, id uintptr) uintptr {
@@ -51,6 +46,20 @@ var callbacks = sync.OnceValue(func() (c struct{ opened, failed, lost, mapped ui
 	})
 	return c
 })
+
+// reported takes an error of the library's. That passes most lost devices and shortages of memory off as errors
+// of validation, so only its words tell them apart.
+func (d *Device) reported(kind uint32, text string) {
+	switch {
+	case strings.Contains(text, "device is lost"):
+		d.lose(errors.New(text))
+	case d.failure != nil: // the first error causes the others
+	case kind == errorOutOfMemory || strings.Contains(text, "Not enough memory"):
+		d.failure = ErrOutOfMemory
+	default:
+		d.failure = fmt.Errorf("wgpu-native: %s", text)
+	}
+}
 
 // message returns a callback's message on one line.
 func message(text unsafe.Pointer, length uintptr) string {

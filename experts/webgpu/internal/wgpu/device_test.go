@@ -2,8 +2,8 @@ package wgpu
 
 import (
 	"encoding/binary"
-	"errors"
 	"math"
+	"slices"
 	"testing"
 	"unsafe"
 
@@ -94,13 +94,29 @@ func TestWhatTheLibraryRefusesIsAnErrorAndRunsNothing(t *testing.T) {
 }
 
 func TestALostDeviceRefusesWorkAndGivesBackItsMemory(t *testing.T) {
-	a, cause := newAdder(t), errors.New("unplugged")
-	a.lose(cause)
-	_, allocErr := a.NewBuffer(4)
-	for _, err := range []error{allocErr, a.Run([]Dispatch{a.add(1)}), a.Write(a.counter, 0, make([]byte, 4)), a.Read(a.counter, 0, 4, nil), a.Wait(), a.Close()} {
-		assert.ErrorIs(t, err, cause)
+	calls := []func(adder) error{
+		func(a adder) error { return a.Run([]Dispatch{a.add(1)}) },
+		func(a adder) error { return a.Write(a.counter, 0, make([]byte, 4)) },
+		func(a adder) error { return a.Read(a.counter, 0, 4, nil) },
+		func(a adder) error { _, err := a.NewBuffer(4); return err },
+		func(a adder) error {
+			_, err := a.Compile("empty", "@compute @workgroup_size(1) fn main() {}")
+			return err
+		},
+		adder.Wait,
 	}
-	assert.Empty(t, a.buffers)
+	for _, first := range calls {
+		a := newAdder(t)
+		lookup, err := open()
+		require.NoError(t, err)
+		var destroy func(handle)
+		bind(&destroy, lookup("wgpuDeviceDestroy"))
+		destroy(a.handle)
+		for _, call := range slices.Concat([]func(adder) error{first}, calls, []func(adder) error{adder.Close}) {
+			assert.ErrorContains(t, call(a), "must be opened again")
+		}
+		assert.Empty(t, a.buffers)
+	}
 }
 
 func TestABufferBeyondTheDevicesMemoryIsAnError(t *testing.T) {
@@ -117,11 +133,12 @@ func TestABufferBeyondTheDevicesMemoryIsAnError(t *testing.T) {
 
 func TestMemoryThatRunsOutLosesTheDeviceOnlyInAWrite(t *testing.T) {
 	a := newAdder(t)
+	const shortage = "Validation Error Caused by: Not enough memory left."
 	usual, shortages := lib, 0
 	defer func() { lib = usual }()
 	lib.DeviceCreateBuffer = func(device handle, d *bufferDescriptor) handle {
 		if shortages--; shortages >= 0 {
-			a.failure = ErrOutOfMemory
+			a.reported(0, shortage)
 		}
 		return usual.DeviceCreateBuffer(device, d)
 	}
@@ -132,7 +149,7 @@ func TestMemoryThatRunsOutLosesTheDeviceOnlyInAWrite(t *testing.T) {
 	_, err = a.NewBuffer(4)
 	require.NoError(t, err)
 
-	lib.QueueWriteBuffer = func(handle, handle, uint64, *byte, uintptr) { a.failure = ErrOutOfMemory }
+	lib.QueueWriteBuffer = func(handle, handle, uint64, *byte, uintptr) { a.reported(0, shortage) }
 	lib.QueueSubmitForIndex = func(handle, uintptr, *handle) uint64 { panic("the library would end the process") }
 	require.ErrorIs(t, a.Run([]Dispatch{a.add(1)}), ErrOutOfMemory)
 	assert.ErrorContains(t, a.Wait(), "lost")
