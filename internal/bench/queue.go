@@ -2,7 +2,6 @@ package bench
 
 import (
 	"bytes"
-	"errors"
 
 	"github.com/moe/moe/experts"
 )
@@ -23,22 +22,34 @@ type pattern struct {
 	value  byte
 }
 
-// median first runs the work once, which compiles its shaders and sizes its scratch.
+// passesInBudget sets the least length of a pass. A short one would mostly time its idle start and its wait.
+const passesInBudget = 32
+
+// median first runs the work once, which compiles its shaders and sizes its scratch, and then once more to learn
+// how often a pass must repeat it.
 func (c queueClock) median(work, ready func() error) (float64, error) {
 	mark, err := c.source(pattern{experts.I32, 1, 0})
 	if err != nil {
 		return 0, err
 	}
-	waiting := func(step func() error) func() error {
+	pass := func(step func() error, repeats int) func() error {
 		return func() error {
-			if err := step(); err != nil {
-				return err
+			for range repeats {
+				if err := step(); err != nil {
+					return err
+				}
 			}
 			_, err := c.stream.Download(mark) // Sync would also take the report
 			return err
 		}
 	}
-	return c.hostClock.median(waiting(work), waiting(func() error { return errors.Join(work(), ready()) }))
+	once, err := hostClock{}.median(pass(work, 1), pass(work, 1))
+	if err != nil {
+		return 0, err
+	}
+	repeats := 1 + int(float64(c.budget.Microseconds())/passesInBudget/max(once, 1))
+	micros, err := c.hostClock.median(pass(work, repeats), pass(ready, 1))
+	return micros / float64(repeats), err
 }
 
 // fill copies on the device, since streams have no operation that only writes.

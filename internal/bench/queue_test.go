@@ -50,5 +50,5 @@ func TestQueuedWorkIsTimedAfterAWarmUpAndUntilItIsDone(t *testing.T) {
 	_, err = clock.median(func() error { return l.note("work") }, func() error { return l.note("poison") })
 	require.NoError(t, err)
 	require.NoError(t, own.release())
-	assert.Equal(t, []string{"upload", "work", "poison", "wait", "work", "wait", "free"}, l.log)
+	assert.Equal(t, []string{"upload", "work", "wait", "work", "wait", "poison", "wait", "work", "wait", "free"}, l.log)
 }
