@@ -3,6 +3,7 @@ package cuda
 import (
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/edsrzf/mmap-go"
 
@@ -47,6 +48,27 @@ func (p *pinned) Free() error {
 		return nil
 	}
 	return errors.Join(p.Close(), p.host.Unmap())
+}
+
+// UploadRate takes the best of a few copies, since the first wakes the bus.
+func (b *backend) UploadRate(q experts.Queue) (rate float64, err error) {
+	const bytes, copies = 16 << 20, 4
+	_, src, err := b.Pin(bytes)
+	if err != nil {
+		return 0, err
+	}
+	defer func() { err = errors.Join(err, src.Free()) }()
+	dst, err := b.alloc(bytes)
+	if err != nil {
+		return 0, err
+	}
+	stream := q.(*queue).stream
+	for i := 0; i < copies && err == nil; i++ {
+		start := time.Now()
+		err = errors.Join(b.gpu.CopyAsync(stream, dst.pointer, pointer(src.Address()), driver.Rows{Count: 1, Bytes: bytes}), b.gpu.SyncStream(stream))
+		rate = max(rate, bytes/time.Since(start).Seconds())
+	}
+	return rate, errors.Join(err, dst.Free())
 }
 
 // fence is an event.

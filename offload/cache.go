@@ -2,7 +2,7 @@
 //
 // The layers of a model share one budget. Their routers and shared experts stay on the GPU, and the rest of the budget
 // is a cache of the experts that are most in demand. For a few tokens, the CPU computes the absent experts while the GPU
-// computes the others. For many, the absent experts that the batch uses pass through the cache in waves, each
+// computes the others; the GPU also takes those that the cache uploads, if they arrive sooner. For many, the absent experts that the batch uses pass through the cache in waves, each
 // uploaded while the one before it is computed.
 //
 // An offloaded layer is an ordinary [moe.Layer], with three differences. A call waits for the router's choice, so it
@@ -82,6 +82,7 @@ type Cache struct {
 	mutex   sync.Mutex // held during every call of an offloaded layer
 	stats   Stats
 	demand  demand
+	pace    pace
 	uploads *experts.Stream
 	staging experts.Buffer // the room that storing an expert needs
 	workspace

@@ -103,7 +103,17 @@ func TestAnExpertWithoutAPinnedCopyMustEarnItsUpload(t *testing.T) {
 	assert.Equal(t, []bool{false, false, false, false, false, true}, hits)
 }
 
-func TestNoSmallBatchWaitsForAnUpload(t *testing.T) {
+func TestASmallBatchTakesItsExpertsFromABusThatBeatsTheCPU(t *testing.T) {
+	r := newRig(t, (&mock.Backend{FastBus: true}).Open())
+	m := r.load(2, offload.Options{}, r.spec(experts.F32, 8, 8, 8))
+	m.hit(0, 2) // which shows how fast the CPU is
+	m.hit(0, 3)
+	assert.Equal(t, offload.Stats{Misses: 2, CPUSlots: 1, Uploads: 2, UploadedBytes: 2 * 3 * 8 * 8 * 4}, m.Stats())
+	m.hit(0, 4)
+	assert.Equal(t, 2, m.Stats().CPUSlots, "an expert that the cache does not want stays on the CPU")
+}
+
+func TestNoSmallBatchWaitsForASlowBus(t *testing.T) {
 	r := newRig(t, (&mock.Backend{}).Open())
 	m := r.load(1, offload.Options{}, r.spec(experts.F32, 2, 8, 8))
 	stream, x := must(r.dev.NewStream()), must(experts.Wrap(r.floats(1, 8), 1, 8))
@@ -185,7 +195,7 @@ func TestRefusals(t *testing.T) {
 
 func TestAFailedOrCancelledCallLeavesTheCacheSound(t *testing.T) {
 	for _, options := range ways {
-		backend := &mock.Backend{}
+		backend := &mock.Backend{FastBus: true}
 		r := newRig(t, backend.Open())
 		m := r.load(4, options, r.spec(experts.F32, 12, 8, 8))
 		in := m.replay(2, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11)

@@ -47,7 +47,7 @@ func conform(t *testing.T, s conformance.Subject) {
 
 func TestConformanceOnTheMock(t *testing.T) {
 	ration := -1
-	backend := &mock.Backend{Fail: func() error {
+	backend := &mock.Backend{FastBus: true, Fail: func() error {
 		if ration == 0 {
 			return errors.New("the ration is spent: OUT_OF_MEMORY")
 		}

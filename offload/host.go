@@ -2,10 +2,78 @@ package offload
 
 import (
 	"errors"
+	"slices"
+	"time"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/mask"
 )
+
+// besideCPU starts the device on whatever it holds before the slots are known, and leaves the rest to the CPU.
+// Absent experts that deserve it are uploaded, one batch of a layer at a time. The call waits for only as many of those
+// as arrive before the CPU could have computed them.
+func (p *pass) besideCPU() {
+	if len(p.arriving) > 0 {
+		p.queue(func(experts.Queue) error {
+			reached, err := p.arrived.Reached()
+			if reached {
+				p.settle()
+			}
+			return err
+		})
+	}
+	p.compute((*expert).present)
+	if p.tally(); p.Err != nil || len(p.misses) == 0 {
+		return
+	}
+	if len(p.arriving) > 0 {
+		p.computeAbsent()
+		return
+	}
+	use := p.demand.use()
+	for _, e := range slices.Backward(p.misses) {
+		if e.deserves(use) {
+			p.admit(e)
+		}
+	}
+	if n := p.pace.split(p.arriving, p.misses); n > 0 {
+		p.computeArriving(n)
+	}
+	p.computeAbsent()
+	p.upload()
+}
+
+// computeArriving uploads the first so many of the admitted experts, and has the device compute them.
+func (p *pass) computeArriving(n int) {
+	admitted := slices.Clone(p.arriving)
+	p.arriving = p.arriving[:n]
+	p.upload()
+	p.awaitUploads()
+	if start(p.batch.Input) == start(p.sum) { // the first part has overwritten it
+		p.batch.Input = p.pinned(&p.x, experts.F32, p.tokens, p.hidden)
+	}
+	p.computeOnly(admitted[:n])
+	p.arriving = append(p.arriving, admitted[n:]...)
+}
+
+func start(b experts.Buffer) uintptr {
+	block, offset := b.Memory()
+	return block.Address() + uintptr(offset)
+}
+
+// computeAbsent has the CPU compute the experts that are still absent, and adds its result.
+func (p *pass) computeAbsent() {
+	absent := slices.DeleteFunc(slices.Clone(p.misses), (*expert).present)
+	if len(absent) == 0 {
+		return
+	}
+	part, output := p.hostPart(func(e *expert) bool { return !e.present() })
+	p.Do(func() error {
+		defer func(began time.Time) { p.pace.computed(absent, time.Since(began)) }(time.Now())
+		return p.onCPU(part)
+	})
+	p.add(p.sum, output, true)
+}
 
 // hostPart returns the batch in which the CPU computes the chosen experts, and its output as the device sees it.
 func (p *pass) hostPart(chosen func(*expert) bool) (part experts.Batch, output experts.Buffer) {

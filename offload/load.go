@@ -111,6 +111,12 @@ func (c *Cache) open(p *plan, host *experts.Device) (err error) {
 		return err
 	}
 	c.owned = append(c.owned, c.staging.Free)
+	if err := c.uploads.Do(func(q experts.Queue) (err error) {
+		c.pace.busRate, err = c.backend.UploadRate(q)
+		return err
+	}); err != nil {
+		return err
+	}
 	c.demand.clocks = make([]float64, len(p.layers))
 	fences := []*paging.Fence{&c.routed, &c.done}
 	for i := range c.waves {

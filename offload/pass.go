@@ -142,36 +142,6 @@ func (p *pass) tally() {
 
 func (e *expert) present() bool { return e.slot != nil && !e.arriving }
 
-// besideCPU starts the device on whatever it holds before the slots are known, and leaves the rest to the CPU.
-// Experts that deserve it are uploaded for later calls, one batch of a layer at a time, so no call waits for an upload.
-func (p *pass) besideCPU() {
-	if len(p.arriving) > 0 {
-		p.queue(func(experts.Queue) error {
-			reached, err := p.arrived.Reached()
-			if reached {
-				p.settle()
-			}
-			return err
-		})
-	}
-	p.compute((*expert).present)
-	if p.tally(); p.Err != nil || len(p.misses) == 0 {
-		return
-	}
-	part, output := p.hostPart(func(e *expert) bool { return !e.present() })
-	p.Do(func() error { return p.onCPU(part) })
-	if p.add(p.sum, output, true); len(p.arriving) > 0 {
-		return
-	}
-	use := p.demand.use()
-	for _, e := range slices.Backward(p.misses) {
-		if e.deserves(use) {
-			p.admit(e)
-		}
-	}
-	p.upload()
-}
-
 // compute queues the device's part for the chosen experts. The first of a call also has the identity experts and the shared one.
 func (p *pass) compute(chosen func(*expert) bool) {
 	// Each turn takes the next row, which is free, as no more than wavesInFlight turns before it can still be running.
@@ -201,6 +171,17 @@ func (p *pass) compute(chosen func(*expert) bool) {
 	p.queue(func(q experts.Queue) error { return p.gpu.Forward(p.ctx, q, part, first) })
 }
 
+// computeOnly is compute for a list.
+func (p *pass) computeOnly(list []*expert) {
+	for _, e := range list {
+		e.chosen = true
+	}
+	p.compute(func(e *expert) bool { return e.chosen })
+	for _, e := range list {
+		e.chosen = false
+	}
+}
+
 // admit gives an expert a slot, for the next upload.
 func (p *pass) admit(e *expert) {
 	e.claim()
@@ -212,6 +193,7 @@ func (p *pass) upload() {
 	if len(p.arriving) == 0 {
 		return
 	}
+	p.pace.sent(p.arriving)
 	p.Do(func() error {
 		return p.uploads.Do(func(q experts.Queue) error {
 			for _, e := range p.arriving {
@@ -224,6 +206,15 @@ func (p *pass) upload() {
 			return errors.Join(p.gpu.Publish(q), p.arrived.Set(q))
 		})
 	})
+}
+
+// awaitUploads holds the stream back until the layer's uploads are complete.
+func (p *pass) awaitUploads() {
+	if len(p.arriving) > 0 {
+		if p.queue(p.arrived.Hold); p.Err == nil {
+			p.settle()
+		}
+	}
 }
 
 // end lets go of the slots, which the next call leaves alone until this one is complete. After a failure it trusts

@@ -46,10 +46,11 @@ func openGPU(t *testing.T) *cuda.Device {
 	return must(cuda.Open(cuda.Options{Driver: gputest.Driver(t)}))
 }
 
-// everywhere runs a test on the mock with uploads as late and as early as can be, and on the GPU if there is one.
+// everywhere runs a test on the mock with uploads as late, as early and as welcome as can be, and on the GPU if there is one.
 func everywhere(t *testing.T, test func(*rig)) {
 	t.Run("LateUploads", func(t *testing.T) { test(newRig(t, (&mock.Backend{}).Open())) })
 	t.Run("EarlyUploads", func(t *testing.T) { test(onMock(t)) })
+	t.Run("AwaitedUploads", func(t *testing.T) { test(newRig(t, (&mock.Backend{FastBus: true}).Open())) })
 	t.Run("GPU", func(t *testing.T) { test(newRig(t, openGPU(t).Device)) })
 }
 

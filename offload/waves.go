@@ -52,15 +52,6 @@ func (p *pass) inWaves() {
 	}
 }
 
-// awaitUploads holds the stream back until the layer's uploads are complete.
-func (p *pass) awaitUploads() {
-	if len(p.arriving) > 0 {
-		if p.queue(p.arrived.Hold); p.Err == nil {
-			p.settle()
-		}
-	}
-}
-
 // stream queues the waves. None may write Output, since that may be Input.
 func (p *pass) stream(absent []*expert) {
 	p.widen()
@@ -99,13 +90,7 @@ type flight struct {
 func (f *flight) launch(list []*expert) {
 	w := &f.waves[f.turn%wavesInFlight]
 	w.experts = list
-	for _, e := range list {
-		e.chosen = true
-	}
-	f.compute(func(e *expert) bool { return e.chosen })
-	for _, e := range list {
-		e.chosen = false
-	}
+	f.computeOnly(list)
 	f.queue(w.done.Set)
 }
 

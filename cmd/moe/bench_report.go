@@ -85,6 +85,7 @@ func (r *benchReport) tableLines(row bench.Row) string {
 	if p := row.Placement; p != nil {
 		column("room", 6, "%s", percent(p.Room))
 		column("hits", 6, "%s", percent(p.HitRate))
+		column("on CPU", 6, "%.2f", p.CPUSlots)
 		column("uploads", 7, "%.2f", p.Uploads)
 		column("transfer µs", 11, "%.1f", p.TransferMicros)
 	}

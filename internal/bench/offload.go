@@ -43,12 +43,13 @@ type Offloading struct {
 
 // Placement is where the experts of a row were. Amounts are for one call.
 type Placement struct {
-	Way     string  `json:"way"`
-	Budget  string  `json:"budget,omitempty"`
-	Layers  int     `json:"layers"`
-	Room    float64 `json:"room"` // the share of the experts that the GPU has room for
-	HitRate float64 `json:"hit_rate"`
-	Uploads float64 `json:"uploads"`
+	Way      string  `json:"way"`
+	Budget   string  `json:"budget,omitempty"`
+	Layers   int     `json:"layers"`
+	Room     float64 `json:"room"` // the share of the experts that the GPU has room for
+	HitRate  float64 `json:"hit_rate"`
+	Uploads  float64 `json:"uploads"`
+	CPUSlots float64 `json:"cpu_slots"` // of a cache's misses
 	// TransferMicros is the time of the uploads alone, at the rate of one large copy from pinned memory.
 	TransferMicros float64 `json:"transfer_microseconds"`
 }
@@ -58,7 +59,7 @@ type comparison struct {
 	Offloading
 	gpu, host *Bench
 	specs     []experts.Spec // in host memory
-	rate      float64        // of uploads, in bytes per microsecond
+	rate      float64        // of uploads, in bytes a second
 }
 
 // Offload times a model under each budget, and then wholly on the GPU, if it fits, and wholly on the CPU.
@@ -88,7 +89,10 @@ func Offload(ctx context.Context, subject Subject, opts Options, o Offloading) (
 	for i := range layers {
 		c.specs = append(c.specs, opts.Variant.apply(c.host.op.(*layer).separated[i%copies]))
 	}
-	if c.rate, err = uploadRate(backend, c.gpu.stream); err != nil {
+	if err := c.gpu.stream.Do(func(q experts.Queue) (err error) {
+		c.rate, err = backend.UploadRate(q)
+		return err
+	}); err != nil {
 		return err
 	}
 	return c.run(ctx, backend)
@@ -185,7 +189,7 @@ func (c *comparison) time(ctx context.Context, b *Bench, cache *offload.Cache, r
 		if after := statsOf(cache); steps[0].timed {
 			row.Micros, row.Path = row.Micros+micros, path
 			counted.Hits, counted.Misses = counted.Hits+after.Hits-before.Hits, counted.Misses+after.Misses-before.Misses
-			counted.Uploads += after.Uploads - before.Uploads
+			counted.Uploads, counted.CPUSlots = counted.Uploads+after.Uploads-before.Uploads, counted.CPUSlots+after.CPUSlots-before.CPUSlots
 			counted.UploadedBytes += after.UploadedBytes - before.UploadedBytes
 			for _, s := range steps[:n] {
 				timed = append(timed, s.batch)
@@ -196,7 +200,8 @@ func (c *comparison) time(ctx context.Context, b *Bench, cache *offload.Cache, r
 	calls := float64(len(timed))
 	row.Calls, row.Micros = len(timed), row.Micros/calls
 	if p := row.Placement; cache != nil {
-		p.HitRate, p.Uploads, p.TransferMicros = counted.HitRate(), float64(counted.Uploads)/calls, float64(counted.UploadedBytes)/c.rate/calls
+		p.HitRate, p.CPUSlots = counted.HitRate(), float64(counted.CPUSlots)/calls
+		p.Uploads, p.TransferMicros = float64(counted.Uploads)/calls, 1e6*float64(counted.UploadedBytes)/c.rate/calls
 	}
 	b.rate(row, timed)
 	samples, err := b.sample(timed)
@@ -224,27 +229,4 @@ func (b *Bench) stretch(ctx context.Context, steps []step) (micros float64, path
 	}
 	report, err := b.stream.Sync()
 	return time.Since(start).Seconds() * 1e6, report.Path, err
-}
-
-// uploadRate returns the bytes that a copy from pinned memory moves in a microsecond.
-func uploadRate(backend paging.Backend, s *experts.Stream) (rate float64, err error) {
-	const bytes = 64 << 20
-	var own holdings
-	defer func() { err = errors.Join(err, own.release()) }()
-	_, pinned, err := backend.Pin(bytes)
-	if err != nil {
-		return 0, err
-	}
-	own = append(own, pinned.Free)
-	src, srcErr := experts.NewBuffer(pinned, experts.I32, bytes/4)
-	dst, dstErr := own.buffer(s.Device().Alloc(experts.I32, bytes/4))
-	if err := errors.Join(srcErr, dstErr); err != nil {
-		return 0, err
-	}
-	micros, err := hostClock{briefBudget}.median(func() error {
-		copyErr := s.Copy(dst, src)
-		_, err := s.Sync()
-		return errors.Join(copyErr, err)
-	}, func() error { return nil })
-	return bytes / micros, err
 }

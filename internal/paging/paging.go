@@ -23,6 +23,8 @@ type Backend interface {
 	// Pin returns new host memory, and the same bytes as a block of the device. Freeing the block does not wait
 	// for the work that uses it. The bytes stay valid until then, even if the device is closed.
 	Pin(bytes int) ([]byte, experts.Memory, error)
+	// UploadRate measures the bytes a second of a copy from pinned memory, on an idle queue.
+	UploadRate(q experts.Queue) (float64, error)
 	NewFence() (Fence, error)
 	// Capturing reports whether a queue's work is being recorded instead of run.
 	Capturing(q experts.Queue) (bool, error)

@@ -17,6 +17,8 @@ type Backend struct {
 	Free int
 	// EagerCopies runs uploads as soon as they are queued, ahead of the work that was queued elsewhere.
 	EagerCopies bool
+	// FastBus makes the device say that uploads take almost no time, and not almost for ever.
+	FastBus bool
 	// Captures makes every queue say that it is being captured.
 	Captures bool
 	// Fail, if set, is asked before every allocation and every copy.
@@ -110,6 +112,14 @@ func (b *Backend) Pin(size int) ([]byte, experts.Memory, error) {
 
 // FreeBytes implements [paging.Backend].
 func (b *Backend) FreeBytes() (int, error) { return b.Free, nil }
+
+// UploadRate implements [paging.Backend].
+func (b *Backend) UploadRate(experts.Queue) (float64, error) {
+	if b.FastBus {
+		return 1e18, nil
+	}
+	return 1, nil
+}
 
 // Capturing implements [paging.Backend].
 func (b *Backend) Capturing(experts.Queue) (bool, error) { return b.Captures, nil }
