@@ -29,8 +29,9 @@ def main() -> int:
     parser.add_argument("--types", nargs="+", default=["bf16", "q8_0", "q4_K"])
     parser.add_argument("--tokens", nargs="+", default=["1", "8", "64", "512"])
     parser.add_argument("--turns", type=int, default=1, help="how often each side runs; its best time counts")
+    parser.add_argument("--cache-kib", help="both sides rotate through six times this much (default: the last-level cache)")
     args = parser.parse_args()
-    cache = LAST_LEVEL.read_text().strip().removesuffix("K")
+    cache = args.cache_kib or LAST_LEVEL.read_text().strip().removesuffix("K")
 
     print("| Shape | Type | Tokens | moe, µs | ggml, µs | Speed-up |\n|---|---|--:|--:|--:|--:|")
     ratios = []
