@@ -25,6 +25,11 @@ func open(t testing.TB, options Options) *Device {
 	return d
 }
 
+// wholeRun reports whether no flag leaves subtests out.
+func wholeRun() bool {
+	return !strings.Contains(flag.Lookup("test.run").Value.String(), "/") && flag.Lookup("test.skip").Value.String() == ""
+}
+
 // conform runs the suite, and holds each type to the paths that the device's settings allow. In a whole
 // run, the type must have taken all of them.
 func conform(t *testing.T, d *Device, options conformance.Options) {
@@ -40,7 +45,7 @@ func conform(t *testing.T, d *Device, options conformance.Options) {
 	}
 	conformance.Run(t, d.Device, options)
 
-	whole := !testing.Short() && !strings.Contains(flag.Lookup("test.run").Value.String(), "/") && flag.Lookup("test.skip").Value.String() == ""
+	whole := !testing.Short() && wholeRun()
 	delete(ran, 0) // layers that mix types
 	if b := d.backend; whole && b.target == kernels.Hopper && ran[experts.F8E4M3] != nil {
 		require.Contains(t, b.library.modules, format{fp8: true}.module(), "no case took FP8 activations")
@@ -52,6 +57,9 @@ func conform(t *testing.T, d *Device, options conformance.Options) {
 				want[d.backend.newJob(tokens, 1, 1).path(format{typ: typ}).name] = true
 			}
 		}
+		if b := d.backend; typ == experts.BF16 && b.target == kernels.Hopper && b.tuning.oneLaunchTokens > 0 && !b.tuning.plain {
+			want[oneLaunchName] = true
+		}
 		if !typ.Quantized() {
 			want[plainPath.name] = true // for misaligned weights
 		} else {
@@ -59,7 +67,7 @@ func conform(t *testing.T, d *Device, options conformance.Options) {
 		}
 		got := slices.Collect(maps.Keys(paths))
 		require.Subset(t, slices.Collect(maps.Keys(want)), got, "%v", typ)
-		if whole {
+		if whole && (!typ.Quantized() || options.Groups == nil || slices.Contains(options.Groups, "Quantized")) {
 			require.Len(t, got, len(want), "%v took only %v", typ, got)
 		}
 	}
@@ -67,7 +75,9 @@ func conform(t *testing.T, d *Device, options conformance.Options) {
 
 func TestConformance(t *testing.T) {
 	products := []string{"MulMatID", "Layer", "Quantized", "Fixtures"}
-	alwaysGrouped := func(b *backend) { b.tuning.fewTokens, b.tuning.fp8Rows, b.exactScratch = 0, 0, true }
+	alwaysGrouped := func(b *backend) {
+		b.tuning.fewTokens, b.tuning.oneLaunchTokens, b.tuning.fp8Rows, b.tuning.manyLogits, b.exactScratch = 0, 0, 0, 0, true
+	}
 	for _, c := range []struct {
 		name    string
 		options Options
@@ -75,8 +85,8 @@ func TestConformance(t *testing.T) {
 		adjust  func(*backend)
 	}{
 		{"Default", Options{}, conformance.Options{Large: true}, func(*backend) {}},
-		{"AlwaysGrouped", Options{}, conformance.Options{Groups: products}, alwaysGrouped},
-		{"FewTokensToTheLimit", Options{}, conformance.Options{Groups: products}, func(b *backend) { b.tuning.fewTokens, b.exactScratch = 16, true }},
+		{"AlwaysGrouped", Options{}, conformance.Options{Groups: append(products, "Router")}, alwaysGrouped},
+		{"FewTokensToTheLimit", Options{}, conformance.Options{Groups: products}, func(b *backend) { b.tuning.fewTokens, b.tuning.oneLaunchTokens, b.exactScratch = 16, 0, true }},
 		{"AlwaysPlain", Options{}, conformance.Options{Groups: products[:2]}, func(b *backend) { b.tuning.plain = true }},
 		{"InParts", Options{ScratchLimit: 1 << 20}, conformance.Options{}, func(*backend) {}},
 		{"Portable", Options{Portable: true}, conformance.Options{Large: true}, func(*backend) {}},

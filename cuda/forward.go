@@ -8,6 +8,9 @@ import (
 	"github.com/moe/moe/experts"
 )
 
+// A layer takes no more scratch memory than a batch of so many tokens would.
+const wholeTokens = 1 << 14
+
 // pass is one call of Forward.
 type pass struct {
 	*layer
@@ -15,6 +18,7 @@ type pass struct {
 	batch    *experts.Batch
 	perToken int          // slots, the shared expert's included
 	rowType  experts.Type // of the rows between kernels
+	whole    bool         // one launch does everything
 
 	// Of the part of the batch that is being queued:
 	selection selectParams
@@ -24,26 +28,12 @@ type pass struct {
 func (b *backend) Forward(ctx context.Context, on experts.Queue, loaded io.Closer, batch experts.Batch) error {
 	q, f, tokens := on.(*queue), loaded.(*layer), batch.Input.Dim(0)
 	p := pass{layer: f, batch: &batch, perToken: f.routing.slotsOf(&batch) + int(oneIf(f.shared)), rowType: experts.F32}
-	p.job = b.newJob(tokens, p.perToken, 3*f.hidden*f.width)
-	p.few = p.few && !f.invariant
-	p.fp8 = f.allowsFP8 && p.hopper && !p.few && (f.invariant || tokens*p.perToken >= b.tuning.fp8Rows*f.routing.ids)
-	// The report names the plain path if any product takes it, since that is the slow one.
-	slowest := (*path)(nil)
-	for i := range f.segments {
-		for _, w := range f.segments[i].projections() {
-			if path := p.path(w.format); slowest == nil || path == plainPath {
-				slowest = path
-			}
-			if p.path(w.format) != plainPath {
-				p.rowType = experts.BF16
-			}
-		}
+	q.path = p.choosePaths(b)
+	room := maxInt
+	if tokens > wholeTokens {
+		room = blockFor(new(p.need(wholeTokens)).total())
 	}
-	if q.path = plainPath.name; slowest != nil {
-		q.path = slowest.name
-	}
-
-	part, at, err := q.reserve(tokens, p.perToken, p.need)
+	part, at, err := q.reserveWithin(room, tokens, p.perToken, p.need)
 	p.at = at
 	for first := 0; first < tokens && err == nil && q.err == nil; first += part {
 		if err = ctx.Err(); err == nil {
@@ -53,9 +43,34 @@ func (b *backend) Forward(ctx context.Context, on experts.Queue, loaded io.Close
 	return errors.Join(err, q.done())
 }
 
+// choosePaths returns the name for the report: the plain path's if any product takes it, since that is the slow one.
+func (p *pass) choosePaths(b *backend) string {
+	tokens := p.batch.Input.Dim(0)
+	p.job = b.newJob(tokens, p.perToken, 3*p.hidden*p.width)
+	p.few = p.few && !p.invariant
+	p.fp8 = p.allowsFP8 && p.hopper && !p.few && (p.invariant || tokens*p.perToken >= b.tuning.fp8Rows*p.routing.ids)
+	p.sharedEnd = p.experts * int(oneIf(p.shared))
+	slowest := plainPath
+	for i := range p.segments {
+		for j, w := range p.segments[i].projections() {
+			path := p.path(w.format)
+			if i+j == 0 || path == plainPath {
+				slowest = path
+			}
+			if path != plainPath {
+				p.rowType = experts.BF16
+			}
+		}
+	}
+	if p.whole = p.fitsOneLaunch(b.tuning); p.whole {
+		return oneLaunchName
+	}
+	return slowest.name
+}
+
 // summed reports whether the kernel of the down product also adds up the slots.
 func (p *pass) summed() bool {
-	return len(p.segments) == 1 && p.path(p.segments[0].down.format) == fewTokensPath
+	return p.whole || len(p.segments) == 1 && p.path(p.segments[0].down.format) == fewTokensPath
 }
 
 func (p *pass) need(tokens int) sizes {
@@ -94,7 +109,11 @@ func (p *pass) run(q *queue, first, tokens int) {
 		tokens: int32(tokens), slots: int32(p.perToken), rowsPerToken: int32(p.perToken), width: int32(p.hidden),
 		accumulate: oneIf(p.batch.Accumulate),
 	}
-	q.startRouting(&p.routing, p.batch, first, at, &p.selection)
+	if p.whole {
+		p.runInOneLaunch(q, first)
+		return
+	}
+	q.startRouting(&p.routing, p.batch, first, at, &p.selection, p.invariant)
 	selects := p.productSelects(input)
 	if !selects {
 		q.finishRouting(&p.selection, p.batch.Capacity, at)
@@ -108,6 +127,10 @@ func (p *pass) run(q *queue, first, tokens int) {
 	combine := combineAnyRows
 	if p.rowType == experts.BF16 && (!p.identity || input.direct(experts.BF16, p.hidden)) {
 		combine = combineRows
+		// Rows that still lie in L2 need never reach memory, if they are whole cache lines.
+		if p.hidden%64 == 0 && p.width%64 == 0 && 2*tokens*p.perToken*(p.hidden+p.width) <= q.backend.tuning.spentBytes {
+			p.sum.spentBytes, p.sum.spent = int32(2*p.width), paddedView(at[partHidden], p.rowType, p.perToken, p.width)
+		}
 	}
 	launch(q, combine, overRows(combine, tokens, p.hidden), &p.sum)
 }
@@ -121,64 +144,4 @@ func (p *pass) productSelects(input view) bool {
 	s := &p.segments[0]
 	return p.path(s.gate.format) == fewTokensPath && s.paired() && !p.staged(&s.gate, input) &&
 		p.sum.tokens <= fewChoosing && p.routing.inRegisters
-}
-
-func (p *pass) runSegment(q *queue, segment *segment, input view, selects bool) {
-	var selection selectParams
-	if selects {
-		selection = p.selection
-	}
-	s := p.selection.slots
-	s.lo, s.hi = int32(segment.lo), int32(segment.hi)
-	hidden := paddedView(p.at[partHidden], p.rowType, p.perToken, p.width)
-	gate, down := q.input(&p.job, s, &segment.gate, input, hidden, 1), p.step(&segment.down, hidden, p.sum.rows, p.perToken)
-	gate.slotScale = p.at[partSlotScale]
-	// Only a gated product on tensor cores pads its rows, and none scales them.
-	restage := down.path != plainPath && (down.format.scalesInput() || segment.down.ragged && (!segment.paired() || gate.path == plainPath))
-
-	var plan groupedParams
-	onePlan := segment.paired() && gate.path == down.path
-	if segment.paired() {
-		gate.second, gate.activation = segment.up.table, p.activation
-	}
-	switch {
-	case !segment.paired():
-		q.single(&p.job, s, &gate)
-		p.finishUnpaired(q, s, segment, input, hidden)
-	case gate.path == fewTokensPath:
-		plan.slots = s
-		q.multiplyFew(s, &gate, selection)
-	case !onePlan:
-		q.single(&p.job, s, &gate)
-	case gate.path.kernel == groupedHopper && gate.format == down.format && !restage:
-		plan = q.plan(&p.job, s, &gate, &down)
-		q.multiply(&plan, 0, &gate, &down)
-		return
-	default:
-		plan = q.plan(&p.job, s, &gate, &down)
-		q.multiply(&plan, 0, &gate)
-	}
-
-	if restage {
-		q.stage(s, &down, hidden, p.at[partHiddenScale])
-	}
-	switch {
-	case p.summed():
-		q.sumFew(s, &down, selection, p.sum)
-	case onePlan:
-		q.multiply(&plan, 1, &down)
-	default:
-		q.single(&p.job, s, &down)
-	}
-}
-
-// finishUnpaired queues the up product and the activation, which replaces the gate's rows. It also passes over
-// the rows of other slots, which nothing reads.
-func (p *pass) finishUnpaired(q *queue, s slots, segment *segment, input, hidden view) {
-	up := q.input(&p.job, s, &segment.up, input, paddedView(p.at[partUp], p.rowType, p.perToken, p.width), 1)
-	up.slotScale = p.at[partSlotScale]
-	q.single(&p.job, s, &up)
-	launch(q, activateRows, overRows(activateRows, s.count(), segment.gate.rows), &activateParams{
-		out: hidden, gate: hidden, up: up.out, tokens: s.tokens, slots: s.perToken, width: int32(segment.gate.rows), activation: p.activation,
-	})
 }

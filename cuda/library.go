@@ -21,13 +21,12 @@ type kernel struct {
 	index       int
 }
 
-const maxKernels = 32
+const maxKernels = 40
 
-var kernelCount int
+var declared []*kernel
 
 func declare(k kernel) *kernel {
-	k.index = kernelCount
-	kernelCount++
+	k.index, declared = len(declared), append(declared, &k)
 	return &k
 }
 
@@ -49,6 +48,7 @@ var (
 	fewProduct       = declare(kernel{name: "few_product", threads: 384, sharedBytes: 99 << 10})
 	fewProductHopper = declare(kernel{name: "few_product", threads: 384, sharedBytes: 120 << 10})
 	fewSum           = declare(kernel{name: "few_sum", threads: 384, sharedBytes: 99 << 10})
+	oneLaunch        = declare(kernel{module: "one_launch", name: "one_launch", threads: 384, sharedBytes: 19<<10 + oneLaunchRingBytes})
 	groupedHopper    = declare(kernel{name: "grouped", threads: 384, sharedBytes: 227 << 10})
 	groupedPortable  = declare(kernel{name: "grouped", threads: 256, sharedBytes: 83 << 10})
 )

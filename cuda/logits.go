@@ -1,6 +1,10 @@
 package cuda
 
-import "github.com/moe/moe/experts"
+import (
+	"fmt"
+
+	"github.com/moe/moe/experts"
+)
 
 // logitsTile is a kernel for the router's product.
 type logitsTile struct {
@@ -29,19 +33,41 @@ var logitsTiles = []logitsTile{
 	declareLogits("logits_any_64x32", 64, 32, false),
 }
 
+func declareHopperLogits(rows, tokens, stages int) logitsTile {
+	k := kernel{module: "logits_hopper", name: fmt.Sprintf("logits_%dx%d", rows, tokens), threads: 256, sharedBytes: stages * 128 / rows * (rows + tokens) * 128}
+	return logitsTile{declare(k), rows, tokens, true}
+}
+
+// hopperLogitsTiles is faster for many tokens, but gives other bits.
+var hopperLogitsTiles = append([]logitsTile{
+	declareHopperLogits(64, 32, 6),
+	declareHopperLogits(64, 64, 6),
+	declareHopperLogits(64, 128, 4),
+	declareHopperLogits(128, 128, 6),
+	declareHopperLogits(128, 160, 6),
+}, logitsTiles[len(logitsTiles)-2:]...)
+
 // logits takes the tile that leaves the busiest multiprocessor the least to read.
-func (q *queue) logits(r *routing, in view, tokens int, out pointer) {
+func (q *queue) logits(tiles []logitsTile, r *routing, in view, tokens int, out pointer) {
 	var best logitsTile
 	least, blocks := maxInt, 0
-	for _, tile := range logitsTiles {
+	for _, tile := range tiles {
 		n := ceilDiv(r.rows, tile.rows) * ceilDiv(tokens, tile.tokens)
 		reads := ceilDiv(n, q.backend.properties.Multiprocessors) * (tile.rows + tile.tokens)
 		if tile.direct == in.direct(experts.BF16, r.hidden) && reads < least {
 			best, least, blocks = tile, reads, n
 		}
 	}
-	launch(q, best.kernel, grid{blocks: blocks, sharedBytes: best.kernel.sharedBytes}, &logitsParams{
+	p := r.product(in, tokens, out)
+	if best.kernel.module == "logits" {
+		p.weights = r.interleaved
+	}
+	launch(q, best.kernel, grid{blocks: blocks, sharedBytes: best.kernel.sharedBytes}, &p)
+}
+
+func (r *routing) product(in view, tokens int, out pointer) logitsParams {
+	return logitsParams{
 		weights: r.weights, bias: r.logitBias, logits: out, in: in,
 		tokens: int32(tokens), rows: int32(r.rows), hidden: int32(r.hidden), terms: int32(r.terms),
-	})
+	}
 }

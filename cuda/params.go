@@ -60,7 +60,7 @@ type product struct {
 	activation          activation
 }
 
-const runBytes, listHeaderBytes, boardBytes = 32, 20, 33024
+const runBytes, listHeaderBytes, boardBytes = 32, 20, 24832
 
 type workList struct {
 	header, runs, order, finished pointer
@@ -78,11 +78,14 @@ type planParams struct {
 	grouped                groupedParams
 	counts                 pointer
 	experts, slotsPerBlock int32
+	lastLeads              int32
 }
 
 type combineParams struct {
 	out, rows, identity, ids, weights              view
 	tokens, slots, rowsPerToken, width, accumulate int32
+	spentBytes                                     int32
+	spent                                          view
 }
 
 type fewParams struct {
@@ -123,6 +126,16 @@ type selectParams struct {
 	poolCount, idCount, topK              int32
 	widest, wordsPerWarp, firstToken      int32
 	inRegisters                           int32
+}
+
+type layerParams struct {
+	selection            selectParams
+	logits               logitsParams
+	matrices             [3]pointer
+	board                pointer
+	hidden, out          view
+	activation           activation
+	accumulate, ringRows int32
 }
 
 type maskParams struct {

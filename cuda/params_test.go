@@ -35,6 +35,7 @@ func TestStructsHaveTheKernelsSizes(t *testing.T) {
 		"MaskParams": unsafe.Sizeof(maskParams{}), "CapacityParams": unsafe.Sizeof(capacityParams{}),
 		"ZeroParams": unsafe.Sizeof(zeroParams{}), "StageParams": unsafe.Sizeof(stageParams{}),
 		"ActivateParams": unsafe.Sizeof(activateParams{}), "PackParams": unsafe.Sizeof(packParams{}),
+		"LayerParams": unsafe.Sizeof(layerParams{}), "Board": boardBytes,
 	})
 }
 

@@ -32,17 +32,27 @@ type tuning struct {
 	// fewWeights is the most weights that it takes for several tokens. It starts sooner than the grouped path,
 	// but streams more slowly, and reads an expert once for each slot.
 	fewWeights int
+	// The same two for the one-launch path, whose blocks take fixed shares and so drift apart on long runs.
+	oneLaunchTokens, oneLaunchWeights int
+
+	manyLogits int  // the least logits of a batch for which Hopper's own kernels pay
+	spentBytes int  // the most bytes of rows between kernels that are worth dropping from L2
 	fp8Rows    int  // the least slots for each expert, on average, at which FP8 activations pay
 	plain      bool // take floating-point weights off the tensor cores
 }
 
-var defaultTuning = tuning{fewTokens: 4, fewWeights: 96 << 20, fp8Rows: 192}
+var defaultTuning = tuning{
+	fewTokens: 4, fewWeights: 96 << 20, oneLaunchTokens: 6, oneLaunchWeights: 150 << 20,
+	manyLogits: 1 << 15, spentBytes: 64 << 20, fp8Rows: 192,
+}
 
 // job is what the products of one operation share. Every part of its batch takes the same paths.
 type job struct {
 	few, hopper, plain bool
 	fp8                bool // round activations to FP8 where the weights allow
-	at                 parts
+	// sharedEnd is the end of the experts if the last is a shared one. Its items are the longest, so they go first.
+	sharedEnd int
+	at        parts
 }
 
 // newJob is for slots that each multiply up to so many weights.
@@ -51,6 +61,8 @@ func (b *backend) newJob(tokens, slotsPerToken, weights int) job {
 	few := tokens <= t.fewTokens && slots <= fewSlots && (tokens == 1 || weights <= t.fewWeights/slots)
 	return job{few: few, hopper: b.target == kernels.Hopper, plain: t.plain}
 }
+
+func (j job) roundsToFP8(w *projection) bool { return j.fp8 && w.takesFP8 }
 
 func (j job) path(f format) *path {
 	switch {

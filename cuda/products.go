@@ -17,7 +17,7 @@ type step struct {
 
 func (j *job) step(w *projection, in, out view, rowsPerToken int) step {
 	s := step{product{first: w.table, codebook: w.codebook, in: in, out: out, rowsPerToken: int32(rowsPerToken)}, w.format, j.path(w.format), w.rows, w.cols}
-	if s.format.fp8 = j.fp8 && w.takesFP8; s.path == plainPath {
+	if s.format.fp8 = j.roundsToFP8(w); s.path == plainPath {
 		s.format = format{}
 	}
 	return s
@@ -35,7 +35,7 @@ func needList(s *sizes, slots, experts int) {
 
 // staged reports whether a product needs a copy of its input, because it cannot read that as it is.
 func (j *job) staged(w *projection, in view) bool {
-	return j.path(w.format) != plainPath && (!in.direct(w.format.operand(), w.cols) || j.fp8 && w.takesFP8)
+	return j.path(w.format) != plainPath && (!in.direct(w.format.operand(), w.cols) || j.roundsToFP8(w))
 }
 
 // needInput adds the scratch memory for that copy.
@@ -83,6 +83,7 @@ func (q *queue) plan(j *job, s slots, steps ...*step) groupedParams {
 	count := int(s.hi - s.lo)
 	blocks := planBlocks(s.count(), count)
 	p := planParams{grouped: g, counts: at[partCounts], experts: int32(count), slotsPerBlock: int32(ceilDiv(s.count(), blocks))}
+	p.lastLeads = oneIf(int(s.hi) == j.sharedEnd)
 	if blocks > 1 {
 		launch(q, countSlots, grid{blocks: blocks, sharedBytes: 4 * count}, &p)
 	}

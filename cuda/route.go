@@ -5,6 +5,7 @@ import (
 	"math"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/kernels"
 	"github.com/moe/moe/mask"
 )
 
@@ -17,7 +18,7 @@ func (q *queue) Route(loaded io.Closer, batch experts.Batch) error {
 	}
 	for first := 0; first < tokens; first += step {
 		p := selectParams{slots: slots{tokens: int32(min(step, tokens-first)), perToken: int32(topK)}}
-		q.startRouting(r, &batch, first, &at, &p)
+		q.startRouting(r, &batch, first, &at, &p, false)
 		q.finishRouting(&p, batch.Capacity, &at)
 	}
 	return q.done()
@@ -46,11 +47,20 @@ func (r *routing) need(batch *experts.Batch, tokens int) (s sizes) {
 
 // startRouting queues the logits of a part of a batch, and fills in p. That brings the size of the part,
 // and the fields of a fused layer.
-func (q *queue) startRouting(r *routing, batch *experts.Batch, first int, at *parts, p *selectParams) {
-	tokens, topK := int(p.slots.tokens), r.slotsOf(batch)
+func (q *queue) startRouting(r *routing, batch *experts.Batch, first int, at *parts, p *selectParams, invariant bool) {
 	if at[partLogits] != 0 {
-		q.logits(r, viewOf(batch.Input, first), tokens, at[partLogits])
+		b := q.backend
+		tiles := logitsTiles
+		if b.target == kernels.Hopper && !invariant && batch.Input.Dim(0)*r.rows >= b.tuning.manyLogits {
+			tiles = hopperLogitsTiles
+		}
+		q.logits(tiles, r, viewOf(batch.Input, first), int(p.slots.tokens), at[partLogits])
 	}
+	q.describeRouting(r, batch, first, at, p)
+}
+
+func (q *queue) describeRouting(r *routing, batch *experts.Batch, first int, at *parts, p *selectParams) {
+	topK := r.slotsOf(batch)
 	p.pools, p.bias, p.table, p.status = r.pools, r.bias, addressOf(batch.Table), q.status.pointer
 	p.ownLogits, p.givenLogits = wordsView(at[partLogits], r.rows), viewOf(batch.Logits, first)
 	p.replayIDs, p.replayWeights = viewOf(batch.ReplayIDs, first), viewOf(batch.ReplayWeights, first)
@@ -59,13 +69,18 @@ func (q *queue) startRouting(r *routing, batch *experts.Batch, first int, at *pa
 	if at[partIDs] != 0 {
 		p.ids = wordsView(at[partIDs], topK)
 	}
-	words := 128 + 2*topK // the layout of select.cu
-	if p.inRegisters = oneIf(r.inRegisters); !r.inRegisters {
+	p.inRegisters = oneIf(r.inRegisters)
+	p.poolCount, p.idCount, p.topK = int32(r.poolCount), int32(r.ids), int32(topK)
+	p.widest, p.wordsPerWarp, p.firstToken = int32(r.widest), int32(r.tableWords(topK)), int32(first)
+}
+
+// tableWords returns the shared memory that a warp chooses in (kernels/src/select.cuh).
+func (r *routing) tableWords(topK int) int {
+	words := 128 + 2*topK
+	if !r.inRegisters {
 		words += 2*r.widest + r.groups
 	}
-	words = roundUp(words, 4)
-	p.poolCount, p.idCount, p.topK = int32(r.poolCount), int32(r.ids), int32(topK)
-	p.widest, p.wordsPerWarp, p.firstToken = int32(r.widest), int32(words), int32(first)
+	return roundUp(words, 4)
 }
 
 func (q *queue) finishRouting(p *selectParams, capacity int, at *parts) {

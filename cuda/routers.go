@@ -15,7 +15,8 @@ import (
 type routing struct {
 	pools, bias        pointer
 	weights, logitBias pointer
-	terms              int // BF16 terms of each weight
+	interleaved        pointer // the weights again, as kernels/src/logits.cu takes them
+	terms              int     // BF16 terms of each weight
 	rows, hidden       int
 	poolCount, ids     int
 	topK               int
@@ -59,7 +60,8 @@ func (l *loader) routing(routers []router.Router, sharedGate []float32) routing 
 	}
 	if r.hidden > 0 {
 		terms := splitTerms(weights, r.hidden)
-		r.terms, r.weights = len(terms), upload(l, slices.Concat(terms...))
+		plain := slices.Concat(terms...)
+		r.terms, r.weights, r.interleaved = len(terms), upload(l, plain), upload(l, interleave(plain, 2*roundUp(r.hidden, 32)))
 	}
 	return r
 }
@@ -87,6 +89,17 @@ func splitTerms(rest []float32, cols int) [][]byte {
 		terms = append(terms, term)
 	}
 	return terms
+}
+
+// interleave shares out the 4-byte words of rows g and g + 8 of each 16 between them, 16 bytes at a time.
+func interleave(rows []byte, pitch int) []byte {
+	out := make([]byte, len(rows))
+	for from := 0; from < len(rows); from += 4 {
+		lower, word := from/pitch/8%2, from/4%4
+		to := from + (word/2-lower)*8*pitch + 4*(word%2*2+lower-word)
+		copy(out[to:to+4], rows[from:])
+	}
+	return out
 }
 
 // routers is what LoadRouters returns.

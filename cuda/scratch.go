@@ -50,7 +50,13 @@ func (s *sizes) total() int {
 // reserve cuts a batch into equal parts that fit the scratch limit. It returns the tokens of a part, and
 // where its scratch memory is. Parts of no size have no address.
 func (q *queue) reserve(tokens, slotsPerToken int, need func(tokens int) sizes) (step int, at parts, err error) {
-	limit := q.backend.scratchLimit
+	return q.reserveWithin(maxInt, tokens, slotsPerToken, need)
+}
+
+func blockFor(bytes int) int { return 1 << bits.Len(uint(max(bytes, leastScratch)-1)) }
+
+func (q *queue) reserveWithin(bytes, tokens, slotsPerToken int, need func(tokens int) sizes) (step int, at parts, err error) {
+	limit := min(bytes, q.backend.scratchLimit)
 	var s sizes
 	for count := ceilDiv(tokens, maxSlots/slotsPerToken); ; count += 1 + count/8 {
 		step = ceilDiv(tokens, count)
@@ -66,7 +72,7 @@ func (q *queue) reserve(tokens, slotsPerToken int, need func(tokens int) sizes) 
 		return step, at, err
 	}
 	if last := len(q.scratch) - 1; last < 0 || q.scratch[last].Size() < s.total() {
-		size := min(1<<bits.Len(uint(max(s.total(), leastScratch)-1)), limit)
+		size := min(blockFor(s.total()), limit)
 		block, err := q.backend.alloc(size)
 		if err != nil {
 			return 0, at, fmt.Errorf("allocating %d bytes of scratch memory (Options.ScratchLimit can lower that): %w", size, err)

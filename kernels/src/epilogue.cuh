@@ -14,37 +14,55 @@ struct alignas(128) Staging {
 
 template <int kColumns> using Sums = float[2][kColumns / 2];
 
-template <int kColumns>
-INLINE void write_gated(const Product& p, const Item<kColumns>& item, const Sums<kColumns>& sums, int first, Staging& staging) {
-    const int lane = lane_id(), g = lane / 4, q = lane % 4, rows = item.rows, columns = item.columns;
-    const Activation activation = p.activation;
-    const float factor[] = {item.factor[0], item.factor[1]};
-    float bias[2][2];
-#pragma unroll
-    for (int i = 0; i < 4; i++) bias[i / 2][i % 2] = bias_at(item.bias[i / 2], first + i % 2 * 8 + g, rows);
+// value(at, column, h) gives the two results whose gate and up are at sums[..][at] and the next.
+template <int kColumns, class Values> INLINE void write_gated(const Item<kColumns>& item, int first, Staging& staging, Values values) {
+    const int lane = lane_id(), g = lane / 4, rows = item.rows, columns = item.columns;
     auto chunk = [&](int column, int h) { return &staging.chunks[2 * column + (h ^ (column / 4 % 2))]; };
     const uint32_t to = shared_address(chunk(lane / 16 * 8 + lane % 8, lane / 8 % 2));
     const int channel = first + lane % 2 * 8;
 
 #pragma unroll
-    for (int base = 0; base < kColumns; base += 16) {
+    for (int base = 0; base < kColumns; base += 32) {
         if (base >= columns) break;
-        uint32_t matrices[4];
+        const int halves = base + 16 < kColumns ? 2 : 1;
+        char* out[2];
 #pragma unroll
-        for (int m = 0; m < 4; m++) {
-            const int h = m % 2, at = base / 2 + 2 * m;
-            float2 scale = *reinterpret_cast<const float2*>(&item.scale[base + m / 2 * 8 + 2 * q]);
-            auto value = [&](int i, float s) {
-                return activate(activation, fmaf(sums[0][at + i], s * factor[0], bias[0][h]), fmaf(sums[1][at + i], s * factor[1], bias[1][h]));
-            };
-            matrices[m] = first + 8 * h + g < rows ? pack(kBF16, value(0, scale.x), value(1, scale.y)) : 0;
+        for (int half = 0; half < halves; half++) {
+            uint32_t matrices[4];
+            out[half] = item.out[base + 16 * half + lane / 2];
+#pragma unroll
+            for (int m = 0; m < 4; m++) {
+                const float2 v = values(base / 2 + 8 * half + 2 * m, base + 16 * half + m / 2 * 8 + lane % 4 * 2, m % 2);
+                matrices[m] = first + m % 2 * 8 + g < rows ? pack(kBF16, v.x, v.y) : 0;
+            }
+            store_transposed(to + 512 * half, matrices);
         }
-        store_transposed(to, matrices);
         __syncwarp();
-        if (int column = base + lane / 2; column < columns && channel < rows)
-            reinterpret_cast<uint4*>(item.out[column])[channel / 8] = *chunk(lane / 2, lane % 2);
+        const uint4 row[] = {*chunk(lane / 2, lane % 2), *chunk(16 + lane / 2, lane % 2)};
         __syncwarp();
+#pragma unroll
+        for (int half = 0; half < halves; half++)
+            if (base + 16 * half + lane / 2 < columns && channel < rows) reinterpret_cast<uint4*>(out[half])[channel / 8] = row[half];
     }
+}
+
+template <int kColumns>
+INLINE void write_gated(const Product& p, const Item<kColumns>& item, const Sums<kColumns>& sums, int first, Staging& staging) {
+    const Activation activation = p.activation;
+    // Most layers have plain SwiGLU, which takes half the instructions.
+    if (!Format::kPacked && !item.bias[0] && !item.bias[1] && !p.row_scale && !p.slot_scale && activation.limit == INFINITY && activation.offset == 0) {
+        auto value = [&](int at) { return swish(activation, sums[0][at]) * sums[1][at]; };
+        return write_gated(item, first, staging, [&](int at, int, int) { return float2{value(at), value(at + 1)}; });
+    }
+    const float factor[] = {item.factor[0], item.factor[1]};
+    float bias[2][2];
+#pragma unroll
+    for (int i = 0; i < 4; i++) bias[i / 2][i % 2] = bias_at(item.bias[i / 2], first + i % 2 * 8 + lane_id() / 4, item.rows);
+    write_gated(item, first, staging, [&](int at, int column, int h) {
+        const float2 scale = *reinterpret_cast<const float2*>(&item.scale[column]);
+        auto value = [&](int i, float s) { return activate(activation, fmaf(sums[0][i], s * factor[0], bias[0][h]), fmaf(sums[1][i], s * factor[1], bias[1][h])); };
+        return float2{value(at, scale.x), value(at + 1, scale.y)};
+    });
 }
 
 template <int kColumns>

@@ -13,6 +13,15 @@ struct alignas(16) Job {
     int slot;
 };
 
+// The slot's top bit is 0, and hides from ptxas how the address is made.
+INLINE void copy_weights(void* to, const char* from, bool wanted, const Job& job) {
+#if __CUDA_ARCH__ >= 900
+    copy_async(shared_address(to) ^ job.slot >> 31, from, wanted, evict_first_policy());
+#else
+    copy_async(shared_address(to), from, wanted);
+#endif
+}
+
 // What a warp copies at a time: one step of dense rows, swizzled.
 template <class F, bool = F::kPacked> struct Piece {
     static constexpr int kSteps = 1;
@@ -24,7 +33,7 @@ template <class F, bool = F::kPacked> struct Piece {
         for (int base = 0; base < 16; base += 4) {
             const int row = base + lane_id() / 8;
             const char* from = job.tile + min(row, job.last_row) * job.pitch + (col < job.end ? 2u * col : 0);
-            copy_async(shared_address(&rows[row][chunk ^ row % 8]), from, col < job.end);
+            copy_weights(&rows[row][chunk ^ row % 8], from, col < job.end, job);
         }
     }
 
@@ -46,7 +55,7 @@ template <class F> struct Piece<F, true> {
         const int own = 16 * lane_id(), start = first / (kSteps * kStep) * U::kTurnBytes, bytes = min(int(job.pitch) - start, U::kTurnBytes);
 #pragma unroll
         for (int i = 0; i < U::kTurnBytes; i += 512)
-            if (i + own < bytes) copy_async(shared_address(units) + own + i, job.tile + start + own + i, true);
+            if (i + own < bytes) copy_weights(units + own + i, job.tile + start + own + i, true, job);
     }
 
     INLINE Fragments read(int step, const uint8_t* codebook) const { return U::decode(units, step, codebook); }

@@ -33,7 +33,7 @@ template <int kRoom> struct FewShared {
 
     // All threads call this. Only one block of one kernel may publish the routing.
     INLINE void look_up(const FewParams& p, const RouterConstants& router, bool publish) {
-        auto describe = [&](int slot, int work) {
+        auto describe = [&](int slot, int work, float = 0) {
             Slot found = {{}, 0, 0, work};
             if (const int expert = mask_range(work, p.slots.lo, p.slots.hi); expert != kSkip) {
                 const Matrix &a = p.product.first[expert], &b = p.product.second ? p.product.second[expert] : a;
@@ -42,7 +42,8 @@ template <int kRoom> struct FewShared {
             slots[slot] = found;
         };
         const int token = warp_id();
-        if (p.select.pools && token < p.slots.tokens) select_token<false>(p.select, router, token, choices[token].tables(), publish, describe);
+        if (p.select.pools && token < p.slots.tokens)
+            select_token<false>(p.select, router, {token, &p.select.own_logits.at<float>(token), choices[token].tables(), publish, publish}, describe);
         if (!p.select.pools && threadIdx.x < p.slots.count()) describe(threadIdx.x, p.slots.work[threadIdx.x]);
         __syncthreads();
     }

@@ -13,7 +13,7 @@ struct Format : ScaledE4M3<64> {
 // latest one, and converted before each step.
 template <> struct WeightRing<Format> : WeightRing<ScaledE4M3<64>> {
     template <int kWidth, class Sums>
-    INLINE void multiply(Sums& sums, Turns<kStages>& turns, uint32_t& turn, InputReader<kWidth> inputs, uint32_t halves, bool, int warp, const uint8_t*) {
+    INLINE void multiply(Sums& sums, Turns<kStages, true>& turns, uint32_t& turn, InputReader<kWidth> inputs, uint32_t halves, bool, int warp, const uint8_t*) {
         auto convert = [&](int tile, float upper, float lower) {
 #pragma unroll
             for (int i = 0; i < kWidth / 2; i++) pin(sums[tile][i] *= i % 4 < 2 ? upper : lower);

@@ -25,7 +25,7 @@ struct Shared {
     Codebook<Format> codebook;
     HopperItem items[kItems];  // no columns: there are no more
     Turns<InputRing::kStages> input_turns;
-    Turns<Weights::kStages> weight_turns;
+    Turns<Weights::kStages, Format::kPacked> weight_turns;
     Barrier item_found[kItems], item_ready[kItems], item_done[kItems], claim;
 };
 static_assert(sizeof(Shared) <= 227 * 1024);
@@ -56,7 +56,7 @@ INLINE void claim_items(const GroupedParams& p, Shared& s) {
             __syncwarp();
         } else if (more && claimed - retired < kItems && s.claim.passed(claimed - 1)) {
             HopperItem& item = s.items[claimed % kItems];
-            const int index = __shfl_sync(kAllLanes, claimed ? claim() : first_claim, 0);
+            const int index = uniform(claimed ? claim() : first_claim);
             more = index < reader.items();
             const int first_slot = more ? reader.locate(p, index, item) : 0;
             if (leader && more) Weights::prepare(item);
@@ -114,7 +114,6 @@ struct Multiplier {
 INLINE void compute_items(const GroupedParams& p, Shared& s, int warp) {
     Multiplier multiplier = {s, warp};
     follow_items(s, s.item_ready, [&](const HopperItem& item) {
-        auto uniform = [](int value) { return __shfl_sync(kAllLanes, value, 0); };
         const Product& product = p.products[uniform(item.product)];
         multiplier.input_turn = uniform(multiplier.input_turn), multiplier.weight_turn = uniform(multiplier.weight_turn);
         Sums<kColumns> sums;  // those past the item's columns stay unset, and unread
@@ -132,6 +131,9 @@ KERNEL __launch_bounds__(384, 1) grouped(const __grid_constant__ GroupedParams p
         fence_async_proxy();
     }
     s.codebook.load(p.products[p.begin].codebook);
+    // The first items would otherwise wait for memory twice before their weights are asked for.
+    if (const int expert = threadIdx.x / 6 * gridDim.x + blockIdx.x; expert < p.slots.hi - p.slots.lo)
+        if (const Matrix* table = threadIdx.x % 2 ? p.products[p.begin].second : p.products[p.begin].first) prefetch_l2(&table[expert].tensor_map[threadIdx.x / 2 % 3 * 8]);
     __syncthreads();
     wait_for_previous_kernel();
 

@@ -37,15 +37,15 @@ struct Barrier {
 // Orders ordinary accesses to shared memory before those of the copy engine and the tensor cores.
 INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// A barrier of so many warps.
+template <int kName, int kWarps> INLINE void sync_warps() { asm volatile("barrier.sync %0, %1;" ::"n"(kName), "n"(32 * kWarps) : "memory"); }
+
+// wait_for_previous_kernel, for a kernel that lets the next one in later.
+INLINE void wait_alone_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 // A tensor map in global memory may have been rewritten by the host since this multiprocessor last read that address.
 INLINE void acquire_tensor_map(const void* map) {
     asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;\n prefetch.tensormap [%0];" ::"l"(map) : "memory");
-}
-
-INLINE uint64_t evict_first_policy() {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
 }
 
 INLINE uint64_t evict_normal_policy() {
@@ -74,11 +74,19 @@ INLINE uint32_t pack_e4m3(float low, float high) {
 }
 
 // Counters that carry data between blocks.
-INLINE void increment_release(int* counter) { asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory"); }
-INLINE int load_acquire(const int* counter) {
+INLINE void increment_release(void* counter) { asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory"); }
+INLINE int load_acquire(const void* counter) {
     int value;
     asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
     return value;
+}
+
+// Words that are their own signal.
+INLINE void store_relaxed(uint32_t* word, uint32_t value) { asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory"); }
+INLINE uint4 load_relaxed(const uint32_t* words) {
+    uint4 v;
+    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(words) : "memory");
+    return v;
 }
 
 template <int kRegisters> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters)); }

@@ -10,18 +10,19 @@ constexpr int kColumns = Format::kPacked ? 144 : 160, kMathWarps = 8, kGatherThr
 using HopperItem = Item<kColumns>;
 
 // Turns count up over all the items of a block. Turn n uses stage n mod kStages.
-template <int kStages> struct Turns {
+// Racecheck sees that a warp has read a stage only if every lane arrives, which wgmma's reads do not need.
+template <int kStages, bool kEveryLane = false> struct Turns {
     Barrier filled[kStages], drained[kStages];
 
     INLINE void init(int fillers) {
-        for (int i = 0; i < kStages; i++) filled[i].init(fillers), drained[i].init(kMathWarps);
+        for (int i = 0; i < kStages; i++) filled[i].init(fillers), drained[i].init(kEveryLane ? 32 * kMathWarps : kMathWarps);
     }
     INLINE Barrier& wait_drained(uint32_t turn) {
         drained[turn % kStages].wait(turn / kStages - 1);
         return filled[turn % kStages];
     }
     INLINE void wait_filled(uint32_t turn) { filled[turn % kStages].wait(turn / kStages); }
-    INLINE void release(uint32_t turn) { drained[turn % kStages].arrive_as_warp(); }
+    INLINE void release(uint32_t turn) { kEveryLane ? drained[turn % kStages].arrive() : drained[turn % kStages].arrive_as_warp(); }
 };
 
 // A stage holds one step of the slots' input rows, or several steps of a narrow item's.
@@ -145,7 +146,7 @@ template <class F> struct WeightRing<F, true> {
     // Each tile is decoded while the other's products run. None runs across the loop's end: ptxas would
     // keep its registers for ever, run out, and serialise them all.
     template <int kWidth, class Sums>
-    INLINE void multiply(Sums& sums, Turns<kStages>& turns, uint32_t& turn, InputReader<kWidth> inputs, uint32_t steps, bool, int warp, const uint8_t* codebook) {
+    INLINE void multiply(Sums& sums, Turns<kStages, true>& turns, uint32_t& turn, InputReader<kWidth> inputs, uint32_t steps, bool, int warp, const uint8_t* codebook) {
         auto decode = [&](int tile, uint32_t step) { return U::decode(stages[turn % kStages][warp][tile], step % kStepsPerTurn, codebook); };
         auto start = [&](int tile, const Fragments& a, uint64_t b) {
             wgmma_begin();

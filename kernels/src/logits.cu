@@ -1,37 +1,23 @@
-// The router's product, at float32 precision on tensor cores: a float32 value is a sum of BF16 terms.
-//
-// Every kernel here adds in one order, so a token's logits do not depend on the batch. The columns are cut into
-// eight equal spans. Within a span, the products of 32 columns are added one after the other, term by term from
-// the smallest; tensor cores truncate as they accumulate, so that long sum is kept outside them. Then the spans are added.
-#include "values.cuh"
+// The router's product as a kernel of its own.
+#include "logits.cuh"
 
-constexpr int kWarps = 8, kStep = 32;
+constexpr int kWarps = kSpans;
 
-struct Shape {
-    int span, first_row, first_token;
-    int64_t pitch, term_size;
+struct Shape : RouterLayout {
+    int first_row, first_token;
     const uint16_t* weights;
 
-    INLINE Shape(const LogitsParams& p, int rows, int tokens) {
+    INLINE Shape(const LogitsParams& p, int rows, int tokens) : RouterLayout(p) {
         const int row_blocks = ceil_div(p.rows, rows);
         first_row = blockIdx.x % row_blocks * rows, first_token = blockIdx.x / row_blocks * tokens;
-        span = round_up(ceil_div(p.hidden, kWarps), 2 * kStep);
-        pitch = round_up(p.hidden, kStep), term_size = round_up(p.rows, 128) * pitch;
         weights = p.weights + first_row * pitch;
     }
 };
 
-INLINE void add_step(float (&sums)[4], uint4 upper, uint4 lower, uint4 b) {
-    float step[4] = {};
-    mma_rows<kBF16>(step, upper, lower, b);
-#pragma unroll
-    for (int i = 0; i < 4; i++) sums[i] += step[i];
-}
-
 // Value i of a lane's share of the 16×8 tile at (row, token).
 INLINE void write_logit(const LogitsParams& p, int row, int token, int i, float sum) {
     row += lane_id() / 4 + i / 2 * 8, token += lane_id() % 4 * 2 + i % 2;
-    if (row < p.rows && token < p.tokens) p.logits[int64_t(token) * p.rows + row] = p.bias ? sum + p.bias[row] : sum;
+    if (row < p.rows && token < p.tokens) p.logits[int64_t(token) * p.rows + row] = sum + bias_at(p.bias, row, p.rows);
 }
 
 // Term `term` of eight values. Cutting off 8 bits at a time makes the three terms add up exactly.
@@ -161,9 +147,7 @@ template <int kRows, int kTokens, int kStages> INLINE void logits_by_tile(const 
 #pragma unroll
         for (int i = 0; i < kRowTiles * kTokenTiles * 4; i++) (&totals[0][0][0])[i] += (&sums[0][0][0])[i];
     }
-#pragma unroll
-    for (int i = 0; i < kRowTiles * kTokenTiles * 4; i++)
-        write_logit(p, shape.first_row + first_row + i / 4 / kTokenTiles * 16, shape.first_token + first_token + i / 4 % kTokenTiles * 8, i % 4, (&totals[0][0][0])[i]);
+    write_logits<kRowTiles, kTokenTiles>(p, shape.first_row + first_row, shape.first_token + first_token, &totals[0][0][0]);
 }
 
 // Named for the rows and tokens of a tile.

@@ -108,21 +108,26 @@ struct PlanParams {
     GroupedParams grouped;
     int32_t* counts;  // [blocks, experts], if there are several blocks
     int32_t experts, slots_per_block;
+    int32_t last_leads;  // the last expert's run comes first
 };
-static_assert(sizeof(PlanParams) == 328);
+static_assert(sizeof(PlanParams) == 336);
 
 // out[t] (+)= Σ_s weights[t][s] · rows[t][s mod rows_per_token], over slots whose id is not negative.
 // If identity is present, slots whose id is kIdentity take identity[t].
 struct CombineParams {
     View out, rows, identity, ids, weights;
     int32_t tokens, slots, rows_per_token, width, accumulate;
+    int32_t spent_bytes;  // if not 0, nothing reads `rows` again, nor so many bytes of each row of `spent`
+    View spent;
 };
-static_assert(sizeof(CombineParams) == 184);
+static_assert(sizeof(CombineParams) == 216);
 
 struct LogitsParams {
-    const uint16_t* weights;  // [terms, rows padded to 128, hidden padded to 32]: BF16 terms, largest first
-    const float* bias;        // [rows]
-    float* logits;            // [tokens, rows]
+    // [terms, rows padded to 128, hidden padded to 32]: BF16 terms, largest first. For logits.cu, each 16 bytes of
+    // rows g and g + 8 of a tile are interleaved word by word, as mma takes them.
+    const uint16_t* weights;
+    const float* bias;  // [rows]
+    float* logits;  // [tokens, rows]
     View in;
     int32_t tokens, rows, hidden, terms;
 };
@@ -179,7 +184,27 @@ struct FewSumParams {
     FewParams few;
     CombineParams sum;
 };
-static_assert(sizeof(FewSumParams) == 712);
+static_assert(sizeof(FewSumParams) == 744);
+
+// Where the blocks of a launch meet. A stream has one, which is all zeros between launches.
+struct Board {
+    alignas(128) uint32_t roll;
+    alignas(128) uint32_t meeting;
+    alignas(128) uint32_t logits[6][1024];
+};
+static_assert(sizeof(Board) == 24832);
+
+// A whole layer. Its input is that of the logits, which have no rows if routing does not need them.
+struct LayerParams {
+    SelectParams select;
+    LogitsParams logits;
+    const Matrix* matrices[3];  // gate, up and down
+    Board* board;
+    View hidden, out;
+    Activation activation;
+    int32_t accumulate, ring_rows;
+};
+static_assert(sizeof(LayerParams) == 568);
 
 struct MaskParams {
     View in, out, keep;

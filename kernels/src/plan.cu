@@ -51,14 +51,17 @@ KERNEL __launch_bounds__(1024) plan_slots(const __grid_constant__ PlanParams p) 
     for (int e = threadIdx.x; e < p.experts; e += blockDim.x) cursors[e] = 0;
     // Most threads have one expert, and look it up while the previous kernel runs.
     const int share = ceil_div(p.experts, blockDim.x), begin = threadIdx.x * share, end = min(begin + share, p.experts);
-    auto look_up = [&](int i, int e) { return i < g.end && e < end && blockIdx.x == 0 ? weight_tiles(list, g.products[i], e) : 0; };
+    auto expert_at = [&](int place) { return place < p.last_leads ? p.experts - 1 : place - p.last_leads; };
+    auto look_up = [&](int i, int place) { return i < g.end && place < end && blockIdx.x == 0 ? weight_tiles(list, g.products[i], expert_at(place)) : 0; };
     const int known[] = {look_up(0, begin), look_up(1, begin)};
+    const int first = blockIdx.x * p.slots_per_block, last = min(first + p.slots_per_block, g.slots.count());
     if (gridDim.x == 1) {
         count_share(p, counts);
     } else {
         for (int e = threadIdx.x; e < p.experts; e += blockDim.x) counts[e] = 0;
         __syncthreads();
         wait_for_previous_kernel();
+        if (const int i = first + 32 * threadIdx.x; i < last) prefetch_l1(&g.slots.work[i]);
 #pragma unroll 4
         for (int i = threadIdx.x; i < gridDim.x * p.experts; i += blockDim.x) {
             int count = p.counts[i], e = i % p.experts;
@@ -68,23 +71,24 @@ KERNEL __launch_bounds__(1024) plan_slots(const __grid_constant__ PlanParams p) 
         __syncthreads();
     }
 
-    auto add_run = [&](int (&totals)[kTotals], int e) {
-        const int tiles = counts[e] <= list.tile_slots ? 1 : ceil_div(counts[e], list.tile_slots);
-        totals[kSlots] += counts[e], totals[kRuns]++, totals[kTiles] += tiles;
+    auto add_run = [&](int (&totals)[kTotals], int place) {
+        const int count = counts[expert_at(place)], tiles = count <= list.tile_slots ? 1 : ceil_div(count, list.tile_slots);
+        totals[kSlots] += count, totals[kRuns]++, totals[kTiles] += tiles;
 #pragma unroll
-        for (int i = 0; i < 2; i++) totals[kItems + i] += tiles * (e == begin ? known[i] : look_up(i, e));
+        for (int i = 0; i < 2; i++) totals[kItems + i] += tiles * (place == begin ? known[i] : look_up(i, place));
     };
     int totals[kTotals] = {};
 #pragma unroll 1
-    for (int e = begin; e < end; e++)
-        if (counts[e]) add_run(totals, e);
+    for (int place = begin; place < end; place++)
+        if (counts[expert_at(place)]) add_run(totals, place);
     exclusive_scan(totals);
 #pragma unroll 1
-    for (int e = begin; e < end; e++) {
+    for (int place = begin; place < end; place++) {
+        const int e = expert_at(place);
         if (!counts[e]) continue;
         cursors[e] += totals[kSlots];
         Run run = {e, totals[kSlots], counts[e], totals[kTiles], {totals[kItems], totals[kItems + 1]}};
-        add_run(totals, e);
+        add_run(totals, place);
         if (blockIdx.x > 0) continue;
         run.end_item[0] = totals[kItems], run.end_item[1] = totals[kItems + 1];
         list.runs[totals[kRuns] - 1] = run;
@@ -94,7 +98,6 @@ KERNEL __launch_bounds__(1024) plan_slots(const __grid_constant__ PlanParams p) 
     if (blockIdx.x == 0 && threadIdx.x == blockDim.x - 1) *list.header = {totals[kRuns], {totals[kItems], totals[kItems + 1]}};
     __syncthreads();
 
-    const int first = blockIdx.x * p.slots_per_block, last = min(first + p.slots_per_block, g.slots.count());
 #pragma unroll 4
     for (int i = first + threadIdx.x; i < last; i += blockDim.x)
         if (int e = expert_of(g.slots, i); e >= 0) list.order[atomicAdd(&cursors[e], 1)] = i;

@@ -8,8 +8,9 @@
 constexpr unsigned kAllLanes = 0xffffffff;
 
 INLINE int lane_id() { return threadIdx.x % 32; }
-// The shuffle tells the compiler that the value is uniform.
-INLINE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+// Tells the compiler that all lanes have the same value.
+template <class T> INLINE T uniform(T value) { return __shfl_sync(kAllLanes, value, 0); }
+INLINE int warp_id() { return uniform(threadIdx.x / 32); }
 __host__ __device__ constexpr int ceil_div(int a, int b) { return a / b + (a % b != 0); }
 __host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
@@ -23,10 +24,10 @@ INLINE void wait_for_previous_kernel() {
 #endif
 }
 
-// For a kernel that waits only at its end. The next one may then read nothing but constants before its own wait.
+// In a kernel that waits only at its end, this leaves the next one nothing but constants to read before its own wait.
 INLINE void let_next_kernel_in() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
@@ -58,10 +59,30 @@ INLINE uint4 load_cached(const void* p, bool wanted) {
     return v;
 }
 
-// Starts copying 16 bytes to shared memory, or writing 16 zeros without reading. It takes no cache policy:
-// with one, ptxas 12.9 can emit an illegal instruction.
+INLINE uint64_t evict_first_policy() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+// load_cached for bytes that should not push others out of the caches.
+INLINE uint4 load_last_time(const void* p, bool wanted) {
+    uint4 v = {0, 0, 0, 0};
+    if (wanted)
+        asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(p), "l"(evict_first_policy()));
+    return v;
+}
+
+// Leaves 128 aligned bytes undefined, which spares L2 writing them back.
+INLINE void discard_line(const void* p) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(p) : "memory"); }
+
+// Starts copying 16 bytes to shared memory, or writing 16 zeros without reading.
 INLINE void copy_async(uint32_t dst, const void* src, bool wanted) {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(dst), "l"(src), "r"(wanted ? 16 : 0) : "memory");
+}
+// With a cache policy, ptxas 12.9 emits an illegal instruction if it finds a uniform term in dst. The build looks for that.
+INLINE void copy_async(uint32_t dst, const void* src, bool wanted, uint64_t policy) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(dst), "l"(src), "r"(wanted ? 16 : 0), "l"(policy) : "memory");
 }
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kPending> INLINE void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory"); }
@@ -103,13 +124,6 @@ template <Type kType> INLINE void mma(float* d, uint4 a, uint32_t b0, uint32_t b
     if constexpr (kType == kBF16) MMA("bf16");
     else MMA("f16");
 #undef MMA
-}
-
-// The same over 32 columns, straight from memory: lane 4g + q brings columns 8q to 8q + 7 of rows g
-// (upper) and g + 8 (lower) of a, and of column g of b. Both sides permute the sum's terms alike.
-template <Type kType> INLINE void mma_rows(float* d, uint4 upper, uint4 lower, uint4 b) {
-    mma<kType>(d, {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-    mma<kType>(d, {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
 }
 
 // Unlike fminf and fmaxf, these keep a NaN.

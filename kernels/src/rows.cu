@@ -61,10 +61,18 @@ template <bool kDirect> INLINE void combine(const CombineParams& p) {
             }
 #pragma unroll
             for (int i = 0; i < kInFlight; i++)
-                bits[i] = load_cached((ids[i] == kIdentity ? p.identity.row(token) : p.rows.row(token, base + i)) + 2u * place.first, ids[i] != kSkip);
+                bits[i] = load_last_time((ids[i] == kIdentity ? p.identity.row(token) : p.rows.row(token, base + i)) + 2u * place.first, ids[i] != kSkip);
 #pragma unroll
             for (int i = 0; i < kInFlight; i++)
                 if (ids[i] != kSkip) add(weights[i], unpack(kBF16, bits[i]));
+            if (!p.spent_bytes) continue;
+            __syncwarp();  // eight lanes have read each line
+#pragma unroll
+            for (int i = 0; i < kInFlight; i++) {
+                if (ids[i] < 0 || place.first % 64) continue;
+                discard_line(p.rows.row(token, base + i) + 2u * place.first);
+                for (int at = 2 * place.first; at < p.spent_bytes; at += 2 * p.width) discard_line(p.spent.row(token, base + i) + at);
+            }
         }
     } else {
         for (int s = 0; s < p.slots; s++) {

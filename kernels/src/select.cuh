@@ -23,6 +23,21 @@ struct Tables {
     uint32_t* merits;  // [groups]
 };
 
+// Tables of p.words_per_warp words.
+INLINE Tables tables_at(uint32_t* words, const SelectParams& p) {
+    uint32_t *slots = words + 128, *candidates = slots + 2 * p.top_k;
+    return {reinterpret_cast<int*>(slots),        reinterpret_cast<float*>(slots + p.top_k), reinterpret_cast<uint4*>(words),
+            reinterpret_cast<float*>(candidates), candidates + p.widest,                     candidates + 2 * p.widest};
+}
+
+// A warp that routes a token. Several blocks may route the same one if only one publishes.
+struct Chooser {
+    int token;
+    const float* own_logits;  // the token's
+    Tables tables;
+    bool publishes, weighs;  // the first needs the second
+};
+
 template <int kSlots> struct Choice {
     int ids[kSlots];
     float weights[kSlots];
@@ -180,8 +195,9 @@ INLINE void weigh(const Pool& pool, int filled, const Tables& t) {
 
 // Fills the first slots of t.ids with experts and of t.weights with their scores, and returns how many.
 // kAnyRule: the tables have room for the candidates.
-template <bool kAnyRule> INLINE int choose(const SelectParams& p, const Pool& pool, int token, const Tables& t) {
-    const float* logits = p.given_logits.data ? &p.given_logits.at<float>(token) : &p.own_logits.at<float>(token, pool.first);
+template <bool kAnyRule> INLINE int choose(const SelectParams& p, const Pool& pool, const Chooser& chooser) {
+    const Tables& t = chooser.tables;
+    const float* logits = p.given_logits.data ? &p.given_logits.at<float>(chooser.token) : chooser.own_logits + pool.first;
     auto among = [&](auto candidates, bool grouped) {
         score(pool, logits, p.bias + pool.first, candidates);
         if (grouped) drop_groups(pool, t);
@@ -198,6 +214,7 @@ struct RouterConstants {
     Pool pool;
     Bank banks[2];
 
+    RouterConstants() = default;
     INLINE RouterConstants(const SelectParams& p) {
         if (!p.pools) return;
         pool = p.pools[0];
@@ -219,11 +236,12 @@ struct RouterConstants {
     }
 };
 
-// Fills one token's slots. It calls assigned(slot, work) for those of a fused layer.
-// Several blocks may do so if only one publishes.
+// Fills one token's slots. It calls assigned(slot, work, weight) for those of a fused layer.
 template <bool kAnyRule, class Assigned>
-INLINE void select_token(const SelectParams& p, const RouterConstants& constants, int token, const Tables& t, bool publish, Assigned assigned) {
-    const int lane = lane_id(), place = p.first_token + token;
+INLINE void select_token(const SelectParams& p, const RouterConstants& constants, const Chooser& chooser, Assigned assigned) {
+    const Tables& t = chooser.tables;
+    const bool publish = chooser.publishes;
+    const int lane = lane_id(), token = chooser.token, place = p.first_token + token;
     Status* status = publish ? p.status : nullptr;
     // Replayed ids are checked even for padding: a mask must not hide a bad id.
     const bool kept = !p.keep.data || p.keep.at<int>(token), replay = p.replay_ids.data;
@@ -233,14 +251,14 @@ INLINE void select_token(const SelectParams& p, const RouterConstants& constants
 
     int filled = type >= 0 && replay ? p.top_k : 0;
     if (type >= 0 && !replay && kept) {
-        filled = choose<kAnyRule>(p, pool, token, t);
+        filled = choose<kAnyRule>(p, pool, chooser);
         __syncwarp();
-        if (publish || pool.min_share > 0) weigh(pool, filled, t);
+        if (chooser.weighs || pool.min_share > 0) weigh(pool, filled, t);
         if (publish && filled < p.top_k && lane == 0) atomicAdd(&status->unfilled, 1);
     }
     auto assign = [&](int slot, int work, float weight, bool on_input) {
         const int i = token * p.slots.per_token + slot;
-        assigned(i, work);
+        assigned(i, work, weight);
         if (!publish) return;
         p.slots.work[i] = work;
         p.mix[i] = on_input ? 1 : weight;
@@ -264,5 +282,5 @@ INLINE void select_token(const SelectParams& p, const RouterConstants& constants
         }
     }
     if (p.slots.per_token > p.top_k && lane == 0)
-        assign(p.top_k, kept ? p.shared : kSkip, p.shared_gated && publish ? sigmoid(p.own_logits.at<float>(token, p.id_count)) : 1, false);
+        assign(p.top_k, kept ? p.shared : kSkip, p.shared_gated && chooser.weighs ? sigmoid(chooser.own_logits[p.id_count]) : 1, false);
 }

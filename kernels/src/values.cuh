@@ -78,11 +78,13 @@ INLINE void store_eight(const View& view, char* row, int first, int width, const
 }
 
 // The approximations are good to about 1e-6, far inside the limit for float32 weights.
-INLINE float activate(const Activation& a, float gate, float up) {
+INLINE float swish(const Activation& a, float gate) {
     constexpr float kLog2e = 1.44269504f;
-    gate = min_nan(gate, a.limit);
-    up = max_nan(min_nan(up, a.limit), -a.limit);
-    return gate * approximate_reciprocal(1 + approximate_exp2(gate * (-kLog2e * a.alpha))) * (up + a.offset);
+    return gate * approximate_reciprocal(1 + approximate_exp2(gate * (-kLog2e * a.alpha)));
+}
+
+INLINE float activate(const Activation& a, float gate, float up) {
+    return swish(a, min_nan(gate, a.limit)) * (max_nan(min_nan(up, a.limit), -a.limit) + a.offset);
 }
 
 INLINE float bias_at(const float* bias, int row, int rows) { return bias && row < rows ? bias[row] : 0; }

@@ -17,7 +17,7 @@ var codes = map[string][]string{
 // images lists what the sources call for: the common kernels, and the products for each header in src/formats.
 func images(root string) []image {
 	formats, _ := filepath.Glob(filepath.Join(root, "src", "formats", "*.cuh")) // the pattern is well formed
-	all := []image{{"fp8_activations", "", "hopper"}}
+	all := []image{{"fp8_activations", "", "hopper"}, {"logits_hopper", "", "hopper"}, {"one_launch", "", "hopper"}}
 	for _, target := range []string{"hopper", "portable"} {
 		for _, source := range []string{"logits", "select", "masks", "plan", "rows", "plain"} {
 			all = append(all, image{source, "", target})

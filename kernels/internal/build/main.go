@@ -15,6 +15,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"strings"
 
@@ -108,8 +109,17 @@ func (im image) compile(root string) (fatbin []byte, err error) {
 	if remarks, err := nvcc.CombinedOutput(); err != nil || len(remarks) > 0 {
 		return nil, errors.Join(fmt.Errorf("compiling %s:\n%s", im.name(), remarks), err)
 	}
+	if im.target == string(kernels.Hopper) {
+		listing, err := exec.Command("cuobjdump", "-sass", output).Output()
+		if found := illegalCopy.Find(listing); err != nil || found != nil {
+			return nil, errors.Join(fmt.Errorf("checking %s for illegal instructions: %s", im.name(), found), err)
+		}
+	}
 	return os.ReadFile(output)
 }
+
+// illegalCopy is what ptxas can make of a copy with a cache policy (src/ptx.cuh): its descriptor is in an odd register.
+var illegalCopy = regexp.MustCompile(`LDGSTS.*desc\[UR\d*[13579]\]`)
 
 // write stores a fatbin. gzip makes it much smaller than nvcc's own compression does.
 func (im image) write(root string, fatbin []byte) error {
