@@ -4,6 +4,7 @@ import (
 	"os"
 	"regexp"
 	"strconv"
+	"strings"
 	"testing"
 	"unsafe"
 
@@ -22,7 +23,9 @@ func TestStructsHaveTheKernelsSizes(t *testing.T) {
 		size, err := strconv.Atoi(match[2])
 		require.NoError(t, err)
 		asserted[match[1]] = uintptr(size)
-		require.LessOrEqual(t, uintptr(size), unsafe.Sizeof(queue{}.params), match[1])
+		if strings.HasSuffix(match[1], "Params") {
+			require.LessOrEqual(t, uintptr(size), unsafe.Sizeof(queue{}.params), match[1])
+		}
 	}
 	require.Equal(t, asserted, map[string]uintptr{
 		"View": unsafe.Sizeof(view{}), "Matrix": unsafe.Sizeof(matrix{}), "Status": unsafe.Sizeof(status{}),
