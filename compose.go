@@ -34,6 +34,9 @@ type projections struct {
 }
 
 func (l *Layer) compose(spec experts.Spec) (err error) {
+	if spec.BatchInvariant && !l.device.OnHost() {
+		return fmt.Errorf("composing a layer that is BatchInvariant on %s: %w", l.device.Kind(), errors.ErrUnsupported)
+	}
 	c := &composed{Layer: l, activation: spec.Activation, weightInput: spec.WeightInput}
 	if c.routers, err = l.loadRouters(spec.Routers...); err != nil {
 		return err

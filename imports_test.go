@@ -20,7 +20,7 @@ const modulePath = "github.com/moe/moe"
 // An internal package that is not listed counts as a part of whatever imports it.
 var importOrder = [][]string{
 	{"internal/half"},
-	{"internal/quant"},
+	{"internal/quant", "internal/kernels"},
 	{"mask", "kernels", "internal/tensorfile", "cuda/driver"},
 	{"router"},
 	{"experts"},

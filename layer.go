@@ -7,6 +7,12 @@
 // and buffers. A slot whose expert id is -1 is skipped, and costs nothing.
 //
 // A layer runs on the CPU unless it is given a device, such as one from package cuda.
+//
+// # Compatibility
+//
+// Later releases keep the exported names and signatures of this module's packages, and the commands and flags of cmd/moe.
+// They may add struct fields, whose zero values change nothing, so write struct literals with field names. They may also raise
+// limits such as router.MaxTopK, reword errors, and change the last bits of results and the names in [Result.Path].
 package moe
 
 import (
@@ -54,11 +60,13 @@ func New(dev *experts.Device, spec experts.Spec) (*Layer, error) {
 
 // Compose is [New] for the composed form, on any device: route, mask, one MulMatID for each bank and
 // projection, activate and combine. It allocates temporaries in every call and waits for its work.
+// Off the host it refuses a description that is BatchInvariant, with [errors.ErrUnsupported].
 func Compose(dev *experts.Device, spec experts.Spec) (*Layer, error) {
 	return load(dev, spec, (*Layer).compose)
 }
 
-// Form is a way to run a layer that another package provides, as package parallel does.
+// Form is a way to run a layer that another package provides, as packages offload and parallel do.
+// It never gains methods.
 type Form interface {
 	// Forward does what [Layer.Forward] describes. It checks its arguments, and is safe for concurrent use.
 	Forward(ctx context.Context, s *experts.Stream, batch experts.Batch) error
@@ -102,10 +110,10 @@ func load(dev *experts.Device, spec experts.Spec, build func(*Layer, experts.Spe
 }
 
 func (l *Layer) fuse(spec experts.Spec) error {
-	fused, err := l.device.Fuse(spec)
-	if errors.Is(err, errors.ErrUnsupported) {
+	if _, fuses := l.device.Backend().(experts.Fuser); !fuses {
 		return l.compose(spec)
 	}
+	fused, err := l.device.Fuse(spec)
 	if err != nil {
 		return err
 	}

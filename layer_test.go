@@ -128,6 +128,23 @@ func TestNewFusesAndComposeDoesNot(t *testing.T) {
 	assert.Equal(t, "reference", must(must(Compose(dev, mixedSpec())).Run(t.Context(), mixedInput(1))).Path)
 }
 
+func TestOnlyTheHostComposesAnInvariantLayer(t *testing.T) {
+	spec := mixedSpec()
+	spec.BatchInvariant = true
+	plain, fuser := experts.NewDevice(newQueued()), experts.NewDevice(fusing{newQueued()})
+	for _, refused := range []func() (*Layer, error){
+		func() (*Layer, error) { return Compose(plain, spec) },
+		func() (*Layer, error) { return Compose(fuser, spec) },
+		func() (*Layer, error) { return New(plain, spec) },
+	} {
+		_, err := refused()
+		require.ErrorIs(t, err, errors.ErrUnsupported)
+		require.ErrorContains(t, err, "BatchInvariant")
+	}
+	require.NoError(t, must(New(fuser, spec)).Close())
+	require.NoError(t, must(Compose(nil, spec)).Close())
+}
+
 func TestConcurrentRunsAndClose(t *testing.T) {
 	l, in := must(New(nil, mixedSpec())), mixedInput(20)
 	want := must(l.Run(t.Context(), in))

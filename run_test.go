@@ -96,8 +96,9 @@ func TestMasksApplyInOrderOverTheWholeBatch(t *testing.T) {
 		assert.Equal(t, &Result{
 			Y: r.Y, IDs: slices.Concat(skipped, slices.Repeat([]int32{0, 7, -1}, 4), skipped),
 			Weights: append([]float32{0, 0, 0}, in.ReplayWeights[3:]...), Tokens: 6, Slots: 3,
-			Banks: []BankUse{{"big", 4}, {"identity", 0}, {"small", 4}}, Skipped: 10, Path: l.Device().Kind(),
+			Banks: []BankUse{{"big", 4}, {"identity", 0}, {"small", 4}}, Skipped: 10, Path: r.Path,
 		}, r)
+		assert.Regexp(t, "^"+l.Device().Kind()+"(/|$)", r.Path)
 	})
 }
 

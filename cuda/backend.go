@@ -9,7 +9,7 @@ import (
 
 	"github.com/moe/moe/cuda/driver"
 	"github.com/moe/moe/experts"
-	"github.com/moe/moe/kernels"
+	"github.com/moe/moe/internal/kernels"
 )
 
 const maxInt = math.MaxInt

@@ -13,7 +13,7 @@ import (
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/conformance"
 	"github.com/moe/moe/internal/gputest"
-	"github.com/moe/moe/kernels"
+	"github.com/moe/moe/internal/kernels"
 )
 
 func open(t testing.TB, options Options) *Device {

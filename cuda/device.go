@@ -15,7 +15,7 @@ import (
 
 	"github.com/moe/moe/cuda/driver"
 	"github.com/moe/moe/experts"
-	"github.com/moe/moe/kernels"
+	"github.com/moe/moe/internal/kernels"
 )
 
 // Options chooses a GPU and how to use it. The zero value takes the first GPU's primary context.
@@ -98,7 +98,7 @@ func (d *Device) Wrap(p driver.Pointer, t experts.Type, shape ...int) (experts.B
 
 // WrapStream returns a stream that queues its work on the caller's, which it borrows. 0 is the default stream.
 func (d *Device) WrapStream(s driver.Stream) (*experts.Stream, error) {
-	return d.Adopt(func() (experts.Queue, error) { return d.backend.newQueue(s, true) })
+	return d.WrapQueue(func() (experts.Queue, error) { return d.backend.newQueue(s, true) })
 }
 
 // Handle returns the driver's handle of a stream.

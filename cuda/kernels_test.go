@@ -12,8 +12,8 @@ import (
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/experts/reference"
 	"github.com/moe/moe/internal/accuracy"
+	"github.com/moe/moe/internal/kernels"
 	"github.com/moe/moe/internal/synthetic"
-	"github.com/moe/moe/kernels"
 	"github.com/moe/moe/router"
 )
 

@@ -9,7 +9,8 @@ import (
 	"unsafe"
 
 	"github.com/moe/moe/cuda/driver"
-	"github.com/moe/moe/kernels"
+	"github.com/moe/moe/internal/kernels"
+	_ "github.com/moe/moe/kernels" // embeds the images
 )
 
 // kernel is an entry point of an embedded module.
@@ -57,14 +58,14 @@ var (
 type library struct {
 	functions [maxKernels][maxFormats]atomic.Uintptr
 	loading   sync.Mutex
-	modules   map[string]driver.Module
+	modules   map[string]kernels.Module
 }
 
-func (b *backend) function(k *kernel, weights format) (driver.Function, error) {
+func (b *backend) function(k *kernel, weights format) (kernels.Function, error) {
 	l := &b.library
 	known := &l.functions[k.index][weights.index()]
 	if f := known.Load(); f != 0 {
-		return driver.Function(f), nil
+		return kernels.Function(f), nil
 	}
 	l.loading.Lock()
 	defer l.loading.Unlock()
@@ -82,7 +83,7 @@ func (b *backend) function(k *kernel, weights format) (driver.Function, error) {
 			return 0, err
 		}
 		if l.modules == nil {
-			l.modules = map[string]driver.Module{}
+			l.modules = map[string]kernels.Module{}
 		}
 		l.modules[name] = module
 	}
@@ -123,7 +124,7 @@ func launch[P any](q *queue, k *kernel, g grid, params *P) {
 		err = fmt.Errorf("it would take %d blocks", g.blocks)
 	}
 	if err == nil {
-		q.launch = driver.Launch{
+		q.launch = kernels.Launch{
 			Function:    f,
 			Grid:        [3]uint32{uint32(g.blocks), 1, 1},
 			Threads:     uint32(g.threads),

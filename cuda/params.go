@@ -6,6 +6,7 @@ import (
 
 	"github.com/moe/moe/cuda/driver"
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/kernels"
 )
 
 // These mirror the structs of kernels/src/params.cuh, which documents them.
@@ -19,7 +20,7 @@ type view struct {
 }
 
 type matrix struct {
-	tensorMap       driver.TensorMap
+	tensorMap       kernels.TensorMap
 	data, bias      pointer
 	pitch           int64
 	rows, cols, typ int32

@@ -12,7 +12,7 @@ import (
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/half"
-	"github.com/moe/moe/kernels"
+	"github.com/moe/moe/internal/kernels"
 )
 
 func TestStructsHaveTheKernelsSizes(t *testing.T) {

@@ -1,6 +1,6 @@
 package cuda
 
-import "github.com/moe/moe/kernels"
+import "github.com/moe/moe/internal/kernels"
 
 // path is a kernel for grouped products, with the tiles that its work list is cut into.
 type path struct {

@@ -4,7 +4,7 @@ import (
 	"io"
 
 	"github.com/moe/moe/experts"
-	"github.com/moe/moe/kernels"
+	"github.com/moe/moe/internal/kernels"
 )
 
 // step is a product with the weights that it reads.

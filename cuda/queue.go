@@ -7,6 +7,7 @@ import (
 
 	"github.com/moe/moe/cuda/driver"
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/kernels"
 	"github.com/moe/moe/mask"
 )
 
@@ -21,7 +22,7 @@ type queue struct {
 	path     string
 
 	err    error // the first failure of the operation under way
-	launch driver.Launch
+	launch kernels.Launch
 	params [96]uint64
 }
 

@@ -5,7 +5,7 @@ import (
 	"math"
 
 	"github.com/moe/moe/experts"
-	"github.com/moe/moe/kernels"
+	"github.com/moe/moe/internal/kernels"
 	"github.com/moe/moe/mask"
 )
 

@@ -7,8 +7,8 @@ import (
 
 	"github.com/moe/moe/cuda/driver"
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/kernels"
 	"github.com/moe/moe/internal/quant"
-	"github.com/moe/moe/kernels"
 )
 
 // maxCols keeps the bytes of a packed tile, and the kernels' counts of columns, within 31 bits.
@@ -101,8 +101,8 @@ func (l *loader) copyMatrix(entry *matrix, m experts.Matrix, f format, room poin
 // mapTensor completes an entry whose kernel reads it through the tensor memory accelerator.
 func (b *backend) mapTensor(entry *matrix, f format) (err error) {
 	if !f.plain() && !f.packed() && b.target == kernels.Hopper {
-		entry.tensorMap, err = b.gpu.EncodeTensorMap(driver.Tiling{
-			Data: entry.data, Rows: int(entry.rows), Cols: int(entry.cols), Pitch: int(entry.pitch), BoxRows: hopperBoxRows, BoxCols: hopperBoxCols,
+		entry.tensorMap, err = b.gpu.EncodeTensorMap(kernels.Tiling{
+			Data: uintptr(entry.data), Rows: int(entry.rows), Cols: int(entry.cols), Pitch: int(entry.pitch), BoxRows: hopperBoxRows, BoxCols: hopperBoxCols,
 		})
 	}
 	return err

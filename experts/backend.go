@@ -15,7 +15,8 @@ import (
 //
 // Loading a type that a back end does not run is an error that names it, with the cause errors.ErrUnsupported.
 //
-// A back end is safe for concurrent use. Further abilities are optional interfaces, such as [Fuser].
+// A back end is safe for concurrent use. This interface, [Queue], [Memory] and [Fuser] never gain methods: further
+// abilities are optional interfaces, as Fuser is. The structs that they take may gain fields, whose zero values change nothing.
 type Backend interface {
 	// Name returns the kind of device, such as "cuda", and the hardware behind it.
 	Name() (kind, hardware string)

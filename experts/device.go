@@ -7,6 +7,17 @@
 //
 // Shapes are row-major: T tokens, H hidden size, E experts, U slots per token, and M outputs and
 // K inputs of one matrix.
+//
+// # Errors
+//
+// Wrong arguments are errors, never panics. A program can test for [ErrClosed], [ErrTokenType], a *[mask.IDError],
+// and [errors.ErrUnsupported] for what is well formed but beyond the device. The wording of an error may change.
+//
+// # Writing a back end
+//
+// Only a new kind of device needs [Backend], [Queue], [Fuser], [Memory], [HostMemory], [NewDevice], [NewBuffer],
+// [Device.Backend], [Device.WrapQueue], [Stream.Queue], [Stream.Do], [Buffer.Memory] and [Matrix.RowDecoder].
+// They lie behind the argument checks, so other programs should leave them alone.
 package experts
 
 import (
@@ -39,22 +50,34 @@ func (d *Device) Backend() Backend {
 	return d.backend
 }
 
-// Kind returns "cuda", "webgpu", "cpu" or "reference".
+// Kind returns the name of the back end, such as "cuda", "webgpu", "cpu" or "reference".
 func (d *Device) Kind() string {
-	if d.Backend() == nil {
-		return ""
-	}
-	kind, _ := d.backend.Name()
+	kind, _ := d.name()
 	return kind
 }
+
+// Hardware describes what the device computes on, such as the model of a GPU.
+func (d *Device) Hardware() string {
+	_, hardware := d.name()
+	return hardware
+}
+
+func (d *Device) name() (kind, hardware string) {
+	if d.Backend() == nil {
+		return "", ""
+	}
+	return d.backend.Name()
+}
+
+// OnHost reports whether the device computes in host memory, and so takes wrapped slices without an upload.
+func (d *Device) OnHost() bool { return d.Backend() != nil && d.backend.Host() }
 
 // String returns the kind and the hardware.
 func (d *Device) String() string {
 	if d.Backend() == nil {
 		return "no device"
 	}
-	kind, hardware := d.backend.Name()
-	return kind + " (" + hardware + ")"
+	return d.Kind() + " (" + d.Hardware() + ")"
 }
 
 // enter holds the device open until leave.

@@ -30,7 +30,7 @@ type Spec struct {
 	// large batches. The limit of the layer's error is then 8e-2. Host devices ignore it.
 	FP8Activations bool
 	// BatchInvariant gives a token the same ids and output bits alone and at any place in any batch, on one kind of
-	// device and with one release. A GPU gives up its fastest kernels for few tokens, and needs the fused form.
+	// device and with one release. A GPU gives up its fastest kernels for few tokens, and refuses the composed form.
 	// Host devices are invariant without it.
 	BatchInvariant bool
 }

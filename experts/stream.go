@@ -17,12 +17,12 @@ type Stream struct {
 
 // NewStream returns a stream of the device's own.
 func (d *Device) NewStream() (*Stream, error) {
-	return d.Adopt(func() (Queue, error) { return d.backend.NewQueue() })
+	return d.WrapQueue(func() (Queue, error) { return d.backend.NewQueue() })
 }
 
-// Adopt puts the argument checks in front of a queue that the device's back end makes, while the device
+// WrapQueue puts the argument checks in front of a queue that the device's back end makes, while the device
 // is held open. It is for back ends.
-func (d *Device) Adopt(newQueue func() (Queue, error)) (*Stream, error) {
+func (d *Device) WrapQueue(newQueue func() (Queue, error)) (*Stream, error) {
 	if err := d.enter(); err != nil {
 		return nil, err
 	}

@@ -11,6 +11,7 @@ import (
 )
 
 // Type is the element type of a buffer, which for weights is their format.
+// Its number is no file format's, and may differ between releases: store its name, and read that with [ParseType].
 type Type uint8
 
 // The types. Activations are F32, F16 or BF16; ids, token types and masks are I32; weights are anything but I32.

@@ -24,7 +24,7 @@ func (c *Cache) load(specs []experts.Spec, options Options) (err error) {
 		return errors.New("no device was given")
 	case options.Memory < 0:
 		return fmt.Errorf("the budget is %d bytes", options.Memory)
-	case options.CPU != nil && (options.CPU.Backend() == nil || !options.CPU.Backend().Host()):
+	case options.CPU != nil && !options.CPU.OnHost():
 		return fmt.Errorf("Options.CPU is %v, which does not compute in host memory", options.CPU)
 	}
 	p := &plan{layers: make([][]*expert, len(specs))}

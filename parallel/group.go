@@ -26,6 +26,7 @@ const DefaultTimeout = time.Minute
 var ErrBroken = errors.New("the group of ranks is broken")
 
 // Transport moves buffers between ranks. It serves one goroutine at a time.
+// A program may supply its own: the interface never gains methods.
 type Transport interface {
 	// Rank returns this rank's number, and how many there are.
 	Rank() (rank, ranks int)

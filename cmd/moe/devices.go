@@ -44,7 +44,7 @@ func (k deviceKind) try(ordinal int) deviceEntry {
 	entry, d := deviceEntry{Kind: k.name, GPU: ordinal}, &device{}
 	err := k.open(d, deviceFlags{ordinal: ordinal})
 	if err == nil {
-		_, entry.Hardware = d.Backend().Name()
+		entry.Hardware = d.Hardware()
 	}
 	if err := errors.Join(err, d.Close()); err != nil {
 		entry.Unavailable = err.Error()

@@ -51,16 +51,21 @@ func main() {
 	os.Exit(execute(ctx, os.Args[1:], console{os.Stdout, os.Stderr, term.IsTerminal(int(os.Stderr.Fd()))}))
 }
 
+func newParser(options ...kong.Option) *kong.Kong {
+	return kong.Must(&commands{}, append(options,
+		kong.Name("moe"),
+		kong.Description("Runs, checks, studies and times Mixture-of-Experts layers."),
+		kong.WithHyphenPrefixedParameters(true),
+		kong.Vars{"shapes": bench.ShapeNames(), "devices": strings.Join(kindNames(), ",")},
+	)...)
+}
+
 // execute runs a command line and returns its exit status.
 func execute(ctx context.Context, args []string, c console) int {
 	helped := false
-	parser := kong.Must(&commands{},
-		kong.Name("moe"),
-		kong.Description("Runs, checks, studies and times Mixture-of-Experts layers."),
+	parser := newParser(
 		kong.Writers(c.out, c.err),
 		kong.Exit(func(int) { helped = true }),
-		kong.WithHyphenPrefixedParameters(true),
-		kong.Vars{"shapes": bench.ShapeNames(), "devices": strings.Join(kindNames(), ",")},
 		kong.BindTo(ctx, (*context.Context)(nil)),
 		kong.Bind(c),
 	)

@@ -34,7 +34,7 @@ func (c console) busy(what string, bytes int) (done func()) {
 // loading shows the progress of a load until done is called. Only a GPU counts the bytes as they arrive.
 func (d *device) loading(c console, bytes int) (done func()) {
 	const what = "loading weights"
-	if d.Backend().Host() {
+	if d.OnHost() {
 		return c.busy(what, bytes)
 	}
 	d.bar.Store(c.progress(what, bytes, max(bytes, 1)))

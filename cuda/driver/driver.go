@@ -1,20 +1,20 @@
-// Package driver is the part of the CUDA driver API that package cuda needs, over raw handles.
+// Package driver gives a program that has no CUDA binding of its own the calls that go with package cuda:
+// memory, copies, streams, events and graphs, over raw handles.
 //
 // [Load] returns the default implementation, which opens libcuda at run time and needs no cgo.
-// Package gorgoniacu has a second one.
+// Package gorgoniacu has a second one. Other packages can wrap a [Driver] or a [GPU] by embedding it, but cannot
+// implement one, so both may gain methods.
 package driver
 
-import "unsafe"
+import "github.com/moe/moe/internal/kernels"
 
 // Raw handles, as the driver API has them.
 type (
-	Context  uintptr // CUcontext
-	Stream   uintptr // CUstream
-	Event    uintptr // CUevent
-	Module   uintptr // CUmodule
-	Function uintptr // CUfunction
-	Graph    uintptr // CUgraphExec
-	Pointer  uintptr // CUdeviceptr
+	Context uintptr // CUcontext
+	Stream  uintptr // CUstream
+	Event   uintptr // CUevent
+	Graph   uintptr // CUgraphExec
+	Pointer uintptr // CUdeviceptr
 )
 
 // Driver opens GPUs.
@@ -25,10 +25,12 @@ type Driver interface {
 	Count() (int, error)
 	// Open works in the given context of a GPU, which it borrows; or, given 0, retains the GPU's primary context.
 	Open(ordinal int, context Context) (GPU, error)
+
+	sealed()
 }
 
 // GPU is one context. Every method makes the context current for its own duration and restores the
-// caller's, so any goroutine may call it. Launch, MemsetAsync and Record allocate nothing on the Go heap.
+// caller's, so any goroutine may call it. MemsetAsync and Record allocate nothing on the Go heap.
 type GPU interface {
 	Properties() Properties
 	// MemoryInfo returns the free and the total bytes of the GPU.
@@ -51,17 +53,6 @@ type GPU interface {
 	// CopyAsync copies between addresses of the GPU, among which are those that Pin returns.
 	CopyAsync(s Stream, dst, src Pointer, rows Rows) error
 	MemsetAsync(s Stream, dst Pointer, value byte, bytes int) error
-
-	// LoadModule loads a fatbin.
-	LoadModule(image []byte) (Module, error)
-	UnloadModule(m Module) error
-	// Function finds a kernel and allows it sharedBytes of dynamic shared memory. From 96 KB on, the kernel asks
-	// for all of a multiprocessor's to be set aside, so that a block of the next kernel can join it.
-	Function(m Module, name string, sharedBytes int) (Function, error)
-	// Launch queues a kernel. It keeps nothing of l, and several goroutines may call it at once.
-	Launch(s Stream, l *Launch) error
-	// EncodeTensorMap describes a matrix to the tensor memory accelerator.
-	EncodeTensorMap(t Tiling) (TensorMap, error)
 
 	// NewStream returns a stream that does not synchronise with the default one.
 	NewStream() (Stream, error)
@@ -91,6 +82,23 @@ type GPU interface {
 
 	// Close releases the primary context, if Open retained it.
 	Close() error
+
+	launcher
+}
+
+// launcher is what a GPU does for package cuda alone. Its types are internal, and it may change with the kernels.
+type launcher interface {
+	// LoadModule loads a fatbin.
+	LoadModule(image []byte) (kernels.Module, error)
+	UnloadModule(m kernels.Module) error
+	// Function finds a kernel and allows it sharedBytes of dynamic shared memory. From 96 KB on, the kernel asks
+	// for all of a multiprocessor's to be set aside, so that a block of the next kernel can join it.
+	Function(m kernels.Module, name string, sharedBytes int) (kernels.Function, error)
+	// Launch queues a kernel. It allocates nothing on the Go heap and keeps nothing of l,
+	// and several goroutines may call it at once.
+	Launch(s Stream, l *kernels.Launch) error
+	// EncodeTensorMap describes a matrix to the tensor memory accelerator.
+	EncodeTensorMap(t kernels.Tiling) (kernels.TensorMap, error)
 }
 
 // Properties describes a GPU.
@@ -105,29 +113,3 @@ type Properties struct {
 // Rows is the shape of a copy: Count runs of Bytes, which start a pitch apart on each side.
 // Any pitch of at least Bytes works, and with one run the pitches are ignored.
 type Rows struct{ Count, Bytes, DstPitch, SrcPitch int }
-
-// Launch describes a launch of a kernel that takes one struct by value.
-type Launch struct {
-	Function    Function
-	Grid        [3]uint32
-	Threads     uint32
-	SharedBytes uint32
-	// Overlap lets the kernel start before the previous one ends (programmatic dependent launch).
-	// Only kernels that wait for their predecessor themselves may set it.
-	Overlap bool
-	// Params points to the struct, which is on the heap. ParamBytes is a multiple of 8.
-	Params     unsafe.Pointer
-	ParamBytes int
-}
-
-// Tiling describes a row-major matrix of 16-bit elements that is read in boxes, swizzled over
-// 128 bytes, with L2 promotion to 256 bytes. What a box has outside the matrix reads as zero.
-type Tiling struct {
-	Data             Pointer // a multiple of 16
-	Rows, Cols       int
-	Pitch            int // in bytes, a multiple of 16
-	BoxRows, BoxCols int
-}
-
-// TensorMap is a CUtensorMap.
-type TensorMap [16]uint64

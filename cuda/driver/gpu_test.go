@@ -18,6 +18,7 @@ import (
 
 	"github.com/moe/moe/cuda/driver"
 	"github.com/moe/moe/internal/gputest"
+	"github.com/moe/moe/internal/kernels"
 )
 
 //go:embed testdata/fill.ptx
@@ -66,14 +67,14 @@ func (r rig) event() driver.Event {
 	return e
 }
 
-func (r rig) module() driver.Module {
+func (r rig) module() kernels.Module {
 	m, err := r.LoadModule(fillPTX)
 	require.NoError(r.t, err)
 	r.t.Cleanup(func() { assert.NoError(r.t, r.UnloadModule(m)) })
 	return m
 }
 
-func (r rig) fill() driver.Function {
+func (r rig) fill() kernels.Function {
 	f, err := r.Function(r.module(), "fill", fillShared)
 	require.NoError(r.t, err)
 	return f
@@ -85,8 +86,8 @@ func (r rig) read(p driver.Pointer, bytes int) []byte {
 	return host
 }
 
-func launchOf(f driver.Function, p fillParams) *driver.Launch {
-	return &driver.Launch{
+func launchOf(f kernels.Function, p fillParams) *kernels.Launch {
+	return &kernels.Launch{
 		Function: f, Grid: [3]uint32{(p.count + 63) / 64, 1, 1}, Threads: 64, SharedBytes: fillShared,
 		Overlap: p.attributes == 1, Params: unsafe.Pointer(&p), ParamBytes: int(unsafe.Sizeof(p)),
 	}
@@ -378,7 +379,7 @@ func TestGPUEncodesTensorMaps(t *testing.T) {
 	if r.Properties().Major < 9 {
 		t.Skip("tensor maps need compute capability 9.0")
 	}
-	tiling := driver.Tiling{Data: r.alloc(300 * 160), Rows: 300, Cols: 72, Pitch: 160, BoxRows: 128, BoxCols: 64}
+	tiling := kernels.Tiling{Data: uintptr(r.alloc(300 * 160)), Rows: 300, Cols: 72, Pitch: 160, BoxRows: 128, BoxCols: 64}
 	first, err := r.EncodeTensorMap(tiling)
 	require.NoError(t, err)
 	tiling.Rows--

@@ -8,9 +8,10 @@ import (
 	"unsafe"
 
 	"github.com/moe/moe/cuda/internal/libcuda"
+	"github.com/moe/moe/internal/kernels"
 )
 
-func (g *gpu) LoadModule(image []byte) (m Module, err error) {
+func (g *gpu) LoadModule(image []byte) (m kernels.Module, err error) {
 	if len(image) == 0 {
 		return 0, errors.New("the module's image is empty")
 	}
@@ -20,11 +21,13 @@ func (g *gpu) LoadModule(image []byte) (m Module, err error) {
 	return m, err
 }
 
-func (g *gpu) UnloadModule(m Module) error { return g.context.Do(libcuda.ModuleUnload, uintptr(m)) }
+func (g *gpu) UnloadModule(m kernels.Module) error {
+	return g.context.Do(libcuda.ModuleUnload, uintptr(m))
+}
 
 const largeSharedBytes = 96 << 10
 
-func (g *gpu) Function(m Module, name string, sharedBytes int) (f Function, err error) {
+func (g *gpu) Function(m kernels.Module, name string, sharedBytes int) (f kernels.Function, err error) {
 	text := []byte(name + "\x00")
 	err = g.context.Call(libcuda.ModuleGetFunction, uintptr(unsafe.Pointer(&f)), uintptr(m), uintptr(unsafe.Pointer(&text[0])))
 	if err == nil && sharedBytes > 0 {
@@ -39,25 +42,25 @@ func (g *gpu) Function(m Module, name string, sharedBytes int) (f Function, err 
 	return f, nil
 }
 
-func (g *gpu) Launch(s Stream, l *Launch) error {
+func (g *gpu) Launch(s Stream, l *kernels.Launch) error {
 	if l == nil || l.Params == nil || l.ParamBytes <= 0 || l.ParamBytes%8 != 0 {
 		return errors.New("a launch needs a parameter struct whose size is a multiple of 8 bytes")
 	}
 	return g.context.Launch(uintptr(l.Function), uintptr(s), l.Grid, l.Threads, l.SharedBytes, l.Overlap, l.Params)
 }
 
-func (g *gpu) EncodeTensorMap(t Tiling) (TensorMap, error) {
+func (g *gpu) EncodeTensorMap(t kernels.Tiling) (kernels.TensorMap, error) {
 	// Dimensions go innermost first, and the innermost has no stride.
 	shape, pitch := [2]uint64{uint64(t.Cols), uint64(t.Rows)}, uint64(t.Pitch)
 	box, step := [2]uint32{uint32(t.BoxCols), uint32(t.BoxRows)}, [2]uint32{1, 1}
 	// Go cannot declare the alignment, so the map is placed in a larger block.
-	block := new([unsafe.Sizeof(TensorMap{}) + libcuda.TensorMapAlignment]byte)
+	block := new([unsafe.Sizeof(kernels.TensorMap{}) + libcuda.TensorMapAlignment]byte)
 	aligned := unsafe.Pointer(&block[-uintptr(unsafe.Pointer(block))%libcuda.TensorMapAlignment])
-	err := g.context.Call(libcuda.TensorMapEncodeTiled, uintptr(aligned), libcuda.TensorMapUint16, uintptr(len(shape)), uintptr(t.Data),
+	err := g.context.Call(libcuda.TensorMapEncodeTiled, uintptr(aligned), libcuda.TensorMapUint16, uintptr(len(shape)), t.Data,
 		uintptr(unsafe.Pointer(&shape)), uintptr(unsafe.Pointer(&pitch)), uintptr(unsafe.Pointer(&box)), uintptr(unsafe.Pointer(&step)),
 		libcuda.TensorMapNoInterleave, libcuda.TensorMapSwizzle128, libcuda.TensorMapL2Promotion256, libcuda.TensorMapZeroFill)
 	if err != nil {
-		return TensorMap{}, fmt.Errorf("tiling %+v: %w", t, err)
+		return kernels.TensorMap{}, fmt.Errorf("tiling %+v: %w", t, err)
 	}
-	return *(*TensorMap)(aligned), nil
+	return *(*kernels.TensorMap)(aligned), nil
 }

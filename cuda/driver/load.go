@@ -21,6 +21,8 @@ func Load() (Driver, error) {
 
 type loaded struct{ version int }
 
+func (loaded) sealed() {}
+
 func (loaded) Name() string { return "purego" }
 
 func (loaded) Count() (int, error) {

@@ -25,7 +25,7 @@ func Driver() (driver.Driver, error) {
 	return cuDriver{base}, nil
 }
 
-type cuDriver struct{ base driver.Driver }
+type cuDriver struct{ driver.Driver }
 
 func (cuDriver) Name() string { return "gorgonia.org/cu" }
 
@@ -45,7 +45,7 @@ func (d cuDriver) Open(ordinal int, context driver.Context) (driver.GPU, error) 
 			return nil, fmt.Errorf("opening GPU %d: %w", ordinal, named(libcuda.DevicePrimaryCtxRetain, err))
 		}
 	}
-	if g.GPU, err = d.base.Open(ordinal, Context(g.context)); err != nil {
+	if g.GPU, err = d.Driver.Open(ordinal, Context(g.context)); err != nil {
 		return nil, errors.Join(err, g.release())
 	}
 	return g, nil

@@ -10,25 +10,26 @@ import (
 
 	"github.com/moe/moe/cuda/driver"
 	"github.com/moe/moe/cuda/internal/libcuda"
+	"github.com/moe/moe/internal/kernels"
 )
 
-func (g *gpu) LoadModule(image []byte) (driver.Module, error) {
+func (g *gpu) LoadModule(image []byte) (kernels.Module, error) {
 	if len(image) == 0 {
 		return g.GPU.LoadModule(image)
 	}
 	// LoadData copies the whole string, past any NUL, so a binary image arrives intact.
-	return create[driver.Module](g, libcuda.ModuleLoadData, func() (cu.Module, error) { return cu.LoadData(string(image)) })
+	return create[kernels.Module](g, libcuda.ModuleLoadData, func() (cu.Module, error) { return cu.LoadData(string(image)) })
 }
 
-func (g *gpu) UnloadModule(m driver.Module) error {
+func (g *gpu) UnloadModule(m kernels.Module) error {
 	return g.in(libcuda.ModuleUnload, cast[cu.Module](m).Unload)
 }
 
-func (g *gpu) Function(m driver.Module, name string, sharedBytes int) (driver.Function, error) {
+func (g *gpu) Function(m kernels.Module, name string, sharedBytes int) (kernels.Function, error) {
 	if sharedBytes > 0 { // cu cannot set the allowance
 		return g.GPU.Function(m, name, sharedBytes)
 	}
-	f, err := create[driver.Function](g, libcuda.ModuleGetFunction, func() (cu.Function, error) { return cast[cu.Module](m).Function(name) })
+	f, err := create[kernels.Function](g, libcuda.ModuleGetFunction, func() (cu.Function, error) { return cast[cu.Module](m).Function(name) })
 	if err != nil {
 		return 0, fmt.Errorf("kernel %s: %w", name, err)
 	}
@@ -41,7 +42,7 @@ const maxParamBytes = 4096
 // Launch passes the struct as 8-byte slots. cu's Launch copies exactly 8 bytes of each argument, but into one
 // contiguous array, and hands the driver the address of each slot. The kernel has one parameter, so the driver
 // reads the whole struct from the first address and ignores the others.
-func (g *gpu) Launch(s driver.Stream, l *driver.Launch) error {
+func (g *gpu) Launch(s driver.Stream, l *kernels.Launch) error {
 	if l == nil || l.Overlap || l.Params == nil || l.ParamBytes <= 0 || l.ParamBytes%8 != 0 || l.ParamBytes > maxParamBytes {
 		return g.GPU.Launch(s, l)
 	}

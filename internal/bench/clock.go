@@ -38,7 +38,7 @@ func (b *Bench) clock(own *holdings) (clock, error) {
 	if b.Brief {
 		wall.budget = briefBudget
 	}
-	if b.Device.Backend().Host() {
+	if b.Device.OnHost() {
 		return wall, nil
 	}
 	return queueClock{wall, b.stream, own, map[pattern]experts.Buffer{}}, nil

@@ -33,7 +33,7 @@ func Growth(b *testing.B, s Subject, hidden, width, tokens int) {
 		for range n {
 			var own [3]experts.Matrix
 			for i, m := range matrices {
-				if own[i].Weights = m; dev.Backend().Host() { // it would borrow them, and find them in its cache
+				if own[i].Weights = m; dev.OnHost() { // it would borrow them, and find them in its cache
 					data, err := m.Bytes()
 					require.NoError(b, err)
 					own[i].Weights, err = experts.WrapBytes(m.Type(), slices.Clone(data), m.Shape()...)

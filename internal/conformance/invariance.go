@@ -61,7 +61,7 @@ func (r *rig) invariant(m model, many int) {
 	m.invariant = true
 	asked := r.layer(m)
 	r.run("asked", func(r *rig) { r.inAnyBatch(m, asked.forms[0], append(counts, many)) })
-	if r.dev.Backend().Host() {
+	if r.dev.OnHost() {
 		m.invariant = false
 		for i, f := range r.layer(m).forms {
 			r.run("unasked,"+f.name, func(r *rig) { r.inAnyBatch(m, f, counts[:len(counts)-i]) })

@@ -48,7 +48,7 @@ func (k soak) misuse() {
 		freed := k.buffer(k.dev.Alloc(right.Type(), right.Shape()...))
 		k.ok(freed.Free())
 		with("freed", experts.ErrClosed, freed)
-		if !k.dev.Backend().Host() {
+		if !k.dev.OnHost() {
 			with("on_the_host", errAny, k.buffer(k.stream.Download(right)))
 			with("on_another_device", errAny, other.owned(other.dev.Alloc(right.Type(), right.Shape()...)))
 		}

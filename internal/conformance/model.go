@@ -162,10 +162,16 @@ type layer struct {
 
 func (r *rig) layer(m model) layer { return layer{m, r.forms(r.spec(m))} }
 
+// forms asks for invariance only where it can be had: on the host, and in a device's fused form.
 func (r *rig) forms(spec experts.Spec) []form {
+	composable := spec
+	composable.BatchInvariant = spec.BatchInvariant && r.dev.OnHost()
+	if _, fuses := r.dev.Backend().(experts.Fuser); !fuses {
+		spec = composable
+	}
 	fused, err := moe.New(r.dev, spec)
 	r.own(fused, err)
-	composed, err := moe.Compose(r.dev, spec)
+	composed, err := moe.Compose(r.dev, composable)
 	r.own(composed, err)
 	return []form{{fused, "New", weightTypes(spec), spec.FP8Activations}, {composed, "Compose", weightTypes(spec), false}}
 }

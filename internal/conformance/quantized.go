@@ -250,7 +250,7 @@ func everyBatchSize(r *rig, t experts.Type) {
 	w := r.load(r.stack(t, size(512, 64), 64, 256), home{layout: bare})
 	c := r.drawProduct(w.stack, mulmat{tokens: tokens, slots: slots, rows: 1, in: experts.F32})
 	want, step := c.expected(w.stack, c.ids), size(1, 46)
-	if r.dev.Backend().Host() {
+	if r.dev.OnHost() {
 		step = 46
 	}
 	for n := 1; n <= tokens; n += step {

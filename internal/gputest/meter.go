@@ -7,6 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/moe/moe/cuda/driver"
+	"github.com/moe/moe/internal/kernels"
 )
 
 // Meter is [Driver] with an account of what its GPUs hold, which other processes cannot disturb.
@@ -79,14 +80,14 @@ func (g metered) Alloc(bytes int) (driver.Pointer, error) {
 	return take(g.meter, bytes, func() (driver.Pointer, error) { return g.GPU.Alloc(bytes) })
 }
 
-func (g metered) LoadModule(image []byte) (driver.Module, error) {
-	return take(g.meter, 1, func() (driver.Module, error) { return g.GPU.LoadModule(image) })
+func (g metered) LoadModule(image []byte) (kernels.Module, error) {
+	return take(g.meter, 1, func() (kernels.Module, error) { return g.GPU.LoadModule(image) })
 }
 
 func (g metered) NewStream() (driver.Stream, error)   { return take(g.meter, 1, g.GPU.NewStream) }
 func (g metered) NewEvent() (driver.Event, error)     { return take(g.meter, 1, g.GPU.NewEvent) }
 func (g metered) Free(p driver.Pointer) error         { return g.GPU.Free(give(g.meter, p)) }
-func (g metered) UnloadModule(m driver.Module) error  { return g.GPU.UnloadModule(give(g.meter, m)) }
+func (g metered) UnloadModule(m kernels.Module) error { return g.GPU.UnloadModule(give(g.meter, m)) }
 func (g metered) DestroyStream(s driver.Stream) error { return g.GPU.DestroyStream(give(g.meter, s)) }
 func (g metered) DestroyEvent(e driver.Event) error   { return g.GPU.DestroyEvent(give(g.meter, e)) }
 func (g metered) Close() error                        { return give(g.meter, g.GPU).Close() }

@@ -21,7 +21,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/moe/moe/kernels"
+	"github.com/moe/moe/internal/kernels"
+	_ "github.com/moe/moe/kernels" // embeds the images
 )
 
 func main() {
