@@ -3,13 +3,11 @@ package offload
 import (
 	"context"
 	"errors"
-	"fmt"
 
 	"github.com/moe/moe"
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/paging"
 	"github.com/moe/moe/internal/steps"
-	"github.com/moe/moe/router"
 )
 
 // layer is an offloaded layer. The device and the host each have all its ids, and a mask gives each its share.
@@ -36,17 +34,14 @@ func (l *layer) Forward(ctx context.Context, s *experts.Stream, batch experts.Ba
 		return errors.New("forward: no stream was given")
 	case s.Device() != l.device:
 		return errors.New("layer: loaded on another device than the stream's")
-	case batch.Input.IsZero() || batch.Output.IsZero():
-		return errors.New("forward: the batch needs Input and Output")
-	case batch.Input.Dim(1) != l.hidden:
-		return fmt.Errorf("forward: Input is %v, want the shape [T %d]", batch.Input, l.hidden)
+	}
+	slots, err := steps.Slots(&batch, l.hidden, l.topK)
+	if err != nil {
+		return err
 	}
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
-	p := &pass{Call: steps.Call{Stream: s}, layer: l, ctx: ctx, batch: batch, tokens: batch.Input.Dim(0), slots: l.topK}
-	if !batch.ReplayIDs.IsZero() {
-		p.slots = min(batch.ReplayIDs.Dim(1), router.MaxTopK) // Route refuses more
-	}
+	p := &pass{Call: steps.Call{Stream: s}, layer: l, ctx: ctx, batch: batch, tokens: batch.Input.Dim(0), slots: slots}
 	if err := s.Do(p.begin); err != nil {
 		return err
 	}

@@ -18,14 +18,17 @@ import (
 	. "github.com/moe/moe/parallel/internal/ranktest"
 )
 
-// forward runs tokens of a type through a layer on the host, and reports whether that wrote the output.
-func forward(ctx context.Context, l *moe.Layer, t experts.Type, hidden int) (written bool, err error) {
+// output runs tokens of a type through a layer on the host, and returns the output, or nil if that was not written.
+func output(ctx context.Context, l *moe.Layer, t experts.Type, hidden int) ([]float32, error) {
 	const tokens = 20
 	y := slices.Repeat([]float32{7}, tokens*hidden)
-	err = l.Forward(ctx, Must(l.Device().NewStream()), experts.Batch{
+	err := l.Forward(ctx, Must(l.Device().NewStream()), experts.Batch{
 		Input: Must(experts.Encode(t, Values(1, 1, len(y)), tokens, hidden)), Output: Must(experts.Wrap(y, tokens, hidden)),
 	})
-	return slices.Min(y) != 7 || slices.Max(y) != 7, err
+	if slices.Min(y) == 7 && slices.Max(y) == 7 {
+		return nil, err
+	}
+	return y, err
 }
 
 func TestARankLostAtAnyStepGivesTheOthersAnErrorAndNoOutput(t *testing.T) {
@@ -35,15 +38,15 @@ func TestARankLostAtAnyStepGivesTheOthersAnErrorAndNoOutput(t *testing.T) {
 		transports[1] = &Faulty{Transport: transports[1], After: step, Fault: func() error { return lost }}
 		together(transports, func(rank int, transport parallel.Transport) error {
 			group := owned(t, Must(parallel.Join(dev, transport, parallel.Options{Timeout: 300 * time.Millisecond})))
-			written, err := forward(t.Context(), Must(group.Load(spec, nil)), experts.F32, 32)
-			assert.False(t, written)
+			y, err := output(t.Context(), Must(group.Load(spec, nil)), experts.F32, 32)
+			assert.Nil(t, y)
 			assert.ErrorIs(t, err, parallel.ErrBroken)
 			if rank != 1 {
 				assert.ErrorIs(t, err, context.DeadlineExceeded)
 				assert.ErrorContains(t, err, "no answer within 300ms")
 			}
 			// Messages of the failed call are still on their way, so no layer of the group may read any.
-			_, later := forward(t.Context(), Must(group.Load(spec, nil)), experts.F32, 32)
+			_, later := output(t.Context(), Must(group.Load(spec, nil)), experts.F32, 32)
 			assert.Equal(t, err, later)
 			return nil
 		})
@@ -59,37 +62,109 @@ func TestCancellingEndsTheWait(t *testing.T) {
 
 func TestRanksThatDisagreeAllFailAndCanGoOn(t *testing.T) {
 	dev, spec := owned(t, reference.Open()), Spec(experts.F32, 32)
-	other := Spec(experts.F32, 32)
-	other.Routers[0].Weights[5]++
+	changed := func(change func(*experts.Spec)) experts.Spec {
+		other := Spec(experts.F32, 32)
+		change(&other)
+		return other
+	}
 	var groups []*parallel.Group
 	var layers []*moe.Layer
 	for _, transport := range connect(3) {
 		groups = append(groups, owned(t, Must(parallel.Join(dev, transport, parallel.Options{}))))
 		layers = append(layers, Must(groups[len(layers)].Load(spec, nil)))
 	}
-	for _, odd := range []struct {
+	type oddity struct {
 		layer       *moe.Layer
 		typ         experts.Type
 		hidden      int
 		own, others string
-	}{
+	}
+	another := func(spec experts.Spec, p parallel.Placement) oddity {
+		return oddity{Must(groups[2].Load(spec, p)), experts.F32, 32, "another layer", "rank 2 runs another layer or placement"}
+	}
+	for _, odd := range []oddity{
 		{layers[2], experts.F32, 31, "want the shape [T 32]", "rank 2 refused its batch"},
 		{layers[2], experts.BF16, 32, "the Input of rank 0 is f32", "the Input of rank 2 is bf16"},
-		{Must(groups[2].Load(other, nil)), experts.F32, 32, "another layer", "rank 2 runs another layer or placement"},
-		{Must(groups[2].Load(spec, parallel.Placement{2, 2, 2, 2, 2, -1, -1, 2, 2, 2})), experts.F32, 32, "another layer", "rank 2 runs another layer or placement"},
+		another(spec, parallel.Placement{2, 2, 2, 2, 2, -1, -1, 2, 2, 2}),
+		another(changed(func(s *experts.Spec) { s.Routers[0].Weights[5]++ }), nil),
+		another(changed(func(s *experts.Spec) { s.Routers[0].TopK-- }), nil),
+		another(changed(func(s *experts.Spec) { s.Routers[0].Banned = []int{4} }), nil),
+		another(changed(func(s *experts.Spec) { s.Activation.Limit = 7 }), nil),
+		another(changed(func(s *experts.Spec) { s.WeightInput = true }), nil),
 	} {
 		together(layers, func(rank int, l *moe.Layer) error {
 			typ, hidden, cause := experts.F32, 32, odd.others
 			if rank == 2 {
 				l, typ, hidden, cause = odd.layer, odd.typ, odd.hidden, odd.own
 			}
-			written, err := forward(t.Context(), l, typ, hidden)
-			assert.False(t, written)
+			y, err := output(t.Context(), l, typ, hidden)
+			assert.Nil(t, y)
 			assert.ErrorContains(t, err, cause)
 			assert.NotErrorIs(t, err, parallel.ErrBroken)
 			return nil
 		})
 		match(t, layers, spec, func(rank int) moe.Input { return Tokens(spec, rank, 5) })
+	}
+}
+
+func TestARankThatMissesACallNeverMixesLayersThatLookAlike(t *testing.T) {
+	dev, first, second := owned(t, reference.Open()), Spec(experts.F32, 32), Spec(experts.F32, 32)
+	first.Routers[0].Weights, second.Routers[0].Weights = nil, nil
+	slices.Reverse(second.Banks[0].Experts)
+	together(connect(2), func(rank int, transport parallel.Transport) error {
+		group := owned(t, Must(parallel.Join(dev, transport, parallel.Options{})))
+		layers := []*moe.Layer{Must(group.Load(first, nil)), Must(group.Load(second, nil))}
+		in := replayed(first, rank, 3, 0, 4)
+		if rank == 1 {
+			_, err := layers[0].Run(t.Context(), moe.Input{X: in.X[1:]})
+			assert.ErrorContains(t, err, "not whole tokens")
+		}
+		_, err := layers[rank].Run(t.Context(), in)
+		assert.ErrorContains(t, err, "runs another layer")
+		assert.NoError(t, Match(t.Context(), layers[1], second, in))
+		return nil
+	})
+}
+
+// rationed is a host device that fails one allocation.
+type rationed struct {
+	experts.Backend
+	left int
+}
+
+var errNoMemory = errors.New("out of memory")
+
+func (r *rationed) Alloc(bytes int) (experts.Memory, error) {
+	if r.left--; r.left == -1 {
+		return nil, errNoMemory
+	}
+	return r.Backend.Alloc(bytes)
+}
+
+func TestARankOutOfMemoryAtAnyStepLeavesEachOutputRightOrUntouched(t *testing.T) {
+	spec := Spec(experts.F32, 32)
+	want := Whole(t.Context(), spec, moe.Input{X: Values(1, 1, 20*32)}).Y
+	for allowed, failed := 0, true; failed; allowed++ {
+		backends := []*rationed{{reference.Open().Backend(), -1}, {reference.Open().Backend(), allowed}}
+		ctx, cancel := context.WithCancel(t.Context())
+		errs := together(connect(2), func(rank int, transport parallel.Transport) error {
+			layer := load(t, owned(t, experts.NewDevice(backends[rank])), []parallel.Transport{transport}, spec, nil)[0]
+			y, err := output(ctx, layer, experts.F32, 32)
+			if err != nil {
+				cancel() // in place of the other's timeout
+				assert.Nil(t, y)
+			} else {
+				assert.InDeltaSlice(t, want, y, 1e-5)
+			}
+			return err
+		})
+		cancel()
+		if failed = backends[1].left < 0; failed {
+			assert.ErrorIs(t, errs[1], errNoMemory, "after %d allocations", allowed)
+		} else {
+			assert.NoError(t, errors.Join(errs...))
+			assert.Greater(t, allowed, 10)
+		}
 	}
 }
 

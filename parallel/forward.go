@@ -7,7 +7,6 @@ import (
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/steps"
-	"github.com/moe/moe/router"
 )
 
 // pass is one call of a layer on one rank.
@@ -74,15 +73,7 @@ func (l *layer) Forward(ctx context.Context, s *experts.Stream, batch experts.Ba
 // route checks the whole batch, chooses the experts and plans what to send.
 func (p *pass) route() {
 	b := &p.batch
-	switch {
-	case b.Input.IsZero() || b.Output.IsZero():
-		p.Err = errors.New("forward: the batch needs Input and Output")
-	case b.Input.Dim(1) != p.hidden:
-		p.Err = fmt.Errorf("forward: Input is %v, want the shape [T %d]", b.Input, p.hidden)
-	}
-	if p.slots = p.topK; !b.ReplayIDs.IsZero() {
-		p.slots = min(b.ReplayIDs.Dim(1), router.MaxTopK) // Route refuses more
-	}
+	p.slots, p.Err = steps.Slots(b, p.hidden, p.topK)
 	if b.IDs.IsZero() {
 		b.IDs = p.take(routedIDs, experts.I32, b.Input.Dim(0), p.slots)
 	}

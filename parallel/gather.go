@@ -16,8 +16,10 @@ func (p *pass) gather(dst, rows, index experts.Buffer, accumulate bool) {
 	if dst.Len() == 0 {
 		return
 	}
-	if q, ok := p.Stream.Queue().(gatherer); ok {
-		p.Do(func() error { return q.Gather(dst, rows, index, accumulate) })
+	if _, ok := p.Stream.Queue().(gatherer); ok {
+		p.Do(func() error {
+			return p.Stream.Do(func(q experts.Queue) error { return q.(gatherer).Gather(dst, rows, index, accumulate) })
+		})
 		return
 	}
 	to, from, list := p.onHost(dst), p.onHost(rows), steps.Fetch(&p.Call, index, experts.Buffer.Int32s)

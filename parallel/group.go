@@ -60,7 +60,8 @@ type Group struct {
 
 	mutex   sync.Mutex
 	scratch [parts]experts.Buffer
-	err     error // why it is closed or broken
+	loaded  map[uint32]uint32 // the layers so far, by the checksum of their description
+	err     error             // why it is closed or broken
 }
 
 // Join returns this rank's side of the ranks that a transport connects. The group borrows the device and the transport.
@@ -68,7 +69,7 @@ func Join(dev *experts.Device, t Transport, options Options) (*Group, error) {
 	if dev == nil || t == nil {
 		return nil, errors.New("a group needs a device and a transport")
 	}
-	g := &Group{device: dev, transport: t, timeout: cmp.Or(options.Timeout, DefaultTimeout)}
+	g := &Group{device: dev, transport: t, timeout: cmp.Or(options.Timeout, DefaultTimeout), loaded: map[uint32]uint32{}}
 	switch g.rank, g.ranks = t.Rank(); {
 	case g.rank < 0 || g.rank >= g.ranks:
 		return nil, fmt.Errorf("the transport says that it is rank %d of %d", g.rank, g.ranks)

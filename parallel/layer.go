@@ -1,10 +1,7 @@
 package parallel
 
 import (
-	"encoding/binary"
 	"errors"
-	"fmt"
-	"hash/crc32"
 	"slices"
 
 	"github.com/moe/moe"
@@ -26,16 +23,19 @@ type layer struct {
 }
 
 // Load loads this rank's share of a layer. It reads no weights of other ranks' experts, and does not wait for the
-// other ranks. All of them give the same description and placement; nil stands for [Even].
+// other ranks. All of them give the same description and placement; nil stands for [Even]. Layers that differ only
+// in the weights of their experts must be loaded in the same order on every rank.
 //
 // Each call of the layer is collective: all ranks call their layers in the same order, with inputs of one type, even
 // if they have no tokens. A call waits for its work, so it cannot be captured in a graph. A batch's Capacity counts
 // only the tokens of that batch.
 //
-// A batch whose buffers one rank refuses is an error on all of them, after which they can go on. Any other failure,
-// such as a rank that dies or stalls, is [ErrBroken]. Output is written only once every partial result is back.
+// A batch whose buffers one rank refuses is an error on all of them, after which they can go on. A call that is refused
+// before it starts, for an ended context, a wrong stream or slices of the wrong length, does not count: the others wait for
+// that rank's next one. Any other failure, such as a rank that dies or stalls, is [ErrBroken]. Output is written only once
+// every partial result is back.
 func (g *Group) Load(spec experts.Spec, p Placement) (loaded *moe.Layer, err error) {
-	if g == nil {
+	if g == nil || g.transport == nil {
 		return nil, errors.New("no group was given")
 	}
 	if p == nil {
@@ -48,7 +48,7 @@ func (g *Group) Load(spec experts.Spec, p Placement) (loaded *moe.Layer, err err
 	}
 	l := &layer{
 		Group: g, hidden: spec.Hidden, topK: spec.Routers[0].TopK,
-		placement: slices.Clone(p), local: p.localIDs(g.ranks), fingerprint: fingerprint(spec, p),
+		placement: slices.Clone(p), local: p.localIDs(g.ranks),
 	}
 	if err = l.load(spec); err == nil {
 		loaded, err = moe.Adopt(g.device, spec, l)
@@ -56,6 +56,7 @@ func (g *Group) Load(spec experts.Spec, p Placement) (loaded *moe.Layer, err err
 	if err != nil {
 		return nil, errors.Join(err, l.Close())
 	}
+	l.fingerprint = g.identify(spec, p)
 	return loaded, nil
 }
 
@@ -82,15 +83,6 @@ func (l *layer) replaying(spec experts.Spec, banks ...experts.Bank) (*moe.Layer,
 		spec.Routers[0].Experts += bank.Len()
 	}
 	return moe.New(l.device, spec)
-}
-
-// fingerprint tells layers and placements apart by what every rank holds of them.
-func fingerprint(spec experts.Spec, p Placement) int32 {
-	data := fmt.Append(nil, spec.Hidden, p)
-	for _, r := range spec.Routers {
-		data, _ = binary.Append(data, binary.LittleEndian, r.Weights) // it takes any []float32
-	}
-	return int32(crc32.ChecksumIEEE(data))
 }
 
 func (l *layer) Close() error { return errors.Join(l.share.Close(), l.home.Close(), l.routers.Close()) }

@@ -13,8 +13,10 @@ const (
 	soname         = "libmpi.so.40"
 	threadFunneled = 1
 	maxErrorString = 256
-	ignoreStatus   = 0
 )
+
+// status has room for an MPI_Status, of which only MPI reads any.
+type status [3]uint64
 
 type startFunc func(data *byte, count int32, datatype uintptr, peer, tag int32, comm uintptr, request *uintptr) int32
 
@@ -24,7 +26,8 @@ var lib struct {
 	setErrhandler func(comm, handler uintptr) int32
 	rank, size    func(comm uintptr, value *int32) int32
 	isend, irecv  startFunc
-	test          func(request *uintptr, done *int32, status uintptr) int32
+	test          func(request *uintptr, done *int32, s *status) int32
+	getCount      func(s *status, datatype uintptr, count *int32) int32
 	errorString   func(code int32, text *byte, length *int32) int32
 	finalize      func() int32
 
@@ -36,7 +39,7 @@ var load = sync.OnceValue(func() error {
 		"MPI_Initialized": &lib.initialized, "MPI_Init_thread": &lib.initThread, "MPI_Finalize": &lib.finalize,
 		"MPI_Comm_set_errhandler": &lib.setErrhandler, "MPI_Error_string": &lib.errorString,
 		"MPI_Comm_rank": &lib.rank, "MPI_Comm_size": &lib.size,
-		"MPI_Isend": &lib.isend, "MPI_Irecv": &lib.irecv, "MPI_Test": &lib.test,
+		"MPI_Isend": &lib.isend, "MPI_Irecv": &lib.irecv, "MPI_Test": &lib.test, "MPI_Get_count": &lib.getCount,
 		"ompi_mpi_comm_world": &lib.world, "ompi_mpi_byte": &lib.byteType, "ompi_mpi_errors_return": &lib.errorsReturn,
 	})
 	if err != nil {

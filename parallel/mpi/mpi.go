@@ -18,14 +18,7 @@ import (
 	"github.com/moe/moe/parallel/internal/native"
 )
 
-// pieceBytes bounds one transfer, whose count MPI takes as an int32.
-var pieceBytes = 1 << 30
-
-var (
-	opened atomic.Bool
-	// lent keeps the memory of transfers that never finished, which MPI or a peer may touch until the process ends.
-	lent *runtime.Pinner
-)
+var opened atomic.Bool
 
 // World is the ranks of MPI_COMM_WORLD. It serves one goroutine at a time.
 type World struct {
@@ -112,43 +105,6 @@ func (w *World) Exchange(ctx context.Context, s *experts.Stream, sends, receives
 			return err
 		}
 	}
-	return nil
-}
-
-// transfer receives the first so many messages and sends the rest. It notes which rank it waits for.
-func transfer(ctx context.Context, messages []parallel.Message, data [][]byte, receives int, awaited *atomic.Int32) error {
-	type request struct {
-		handle uintptr
-		peer   int32
-	}
-	var requests []*request
-	lent = new(runtime.Pinner)
-	for i, m := range messages {
-		start := lib.isend
-		if i < receives {
-			start = lib.irecv
-		}
-		lent.Pin(&data[i][0])
-		awaited.Store(int32(m.Peer))
-		for piece := range slices.Chunk(data[i], pieceBytes) {
-			r := &request{peer: int32(m.Peer)}
-			if err := check(start(&piece[0], int32(len(piece)), lib.byteType, r.peer, 0, lib.world, &r.handle)); err != nil {
-				return err
-			}
-			requests = append(requests, r)
-		}
-	}
-	for _, r := range requests { // testing any request advances them all
-		awaited.Store(r.peer)
-		var done int32
-		if err := native.Poll(ctx, func() (bool, error) {
-			err := check(lib.test(&r.handle, &done, ignoreStatus))
-			return done != 0, err
-		}); err != nil {
-			return err
-		}
-	}
-	lent.Unpin()
 	return nil
 }
 

@@ -50,6 +50,15 @@ func act(ctx context.Context) error {
 	case "batches":
 		pieceBytes = 10_000
 		return errors.Join(ranktest.Batches(ctx, dev, world), world.Close(ctx))
+	case "shorter", "longer":
+		message := func(peer, n int) []parallel.Message {
+			return []parallel.Message{{Peer: peer, Data: ranktest.Must(experts.Wrap(make([]int32, n), n))}}
+		}
+		if rank, _ := world.Rank(); rank == 0 {
+			return world.Exchange(ctx, ranktest.Must(dev.NewStream()), nil, message(1, 3))
+		}
+		sends := message(0, map[string]int{"shorter": 2, "longer": 4}[*role])
+		return errors.Join(world.Exchange(ctx, ranktest.Must(dev.NewStream()), sends, nil), world.Close(ctx))
 	case "misuse":
 		misuse(ctx, world, ranktest.Must(dev.NewStream()))
 		return nil
@@ -94,6 +103,14 @@ func TestOpenGivesUpOnARankThatNeverStartsMPI(t *testing.T) {
 	out, notes, err := mpitest.Run(t, "-n", "1", os.Args[0], "-role", "impatient", ":", "-n", "1", os.Args[0], "-role", "absent")
 	assert.Error(t, err)
 	assert.Contains(t, out, "starting MPI: context deadline exceeded", notes)
+}
+
+func TestAMessageOfAnotherSizeThanItsBufferIsAnError(t *testing.T) {
+	for role, cause := range map[string]string{"shorter": "it sent 8 bytes, want 12", "longer": "MPI_ERR_TRUNCATE"} {
+		out, notes, err := mpitest.Run(t, "-n", "2", os.Args[0], "-role", role)
+		assert.Error(t, err)
+		assert.Contains(t, out, "waiting for rank 1: "+cause, notes)
+	}
 }
 
 func TestMisuseIsRefused(t *testing.T) {

@@ -1,6 +1,7 @@
 // Package nccl is a [parallel.Transport] over NVIDIA's NCCL, between GPUs. It sends from and receives into device memory.
 //
-// It loads libnccl.so.2 at run time, so nothing is needed to build it. NCCL's own environment variables apply.
+// It loads libnccl.so.2 at run time, so nothing is needed to build it. NCCL's own environment variables apply;
+// with NCCL_COMM_BLOCKING=1, a wait for a lost rank may outlast its context.
 package nccl
 
 import (
