@@ -22,11 +22,11 @@ func (b *backend) FreeBytes() (int, error) {
 
 func (b *backend) Capturing(q experts.Queue) (bool, error) { return b.gpu.Capturing(q.(*queue).stream) }
 
-// FixedBytes allows for routers whose weights need all three BF16 terms.
+// FixedBytes allows for routers whose weights need all three BF16 terms, each of which is kept in two layouts.
 func (b *backend) FixedBytes(spec experts.Spec) int {
 	f, _ := outlineLayer(spec)
 	ids := int(banksOf(spec)[len(spec.Banks)-1].hi)
-	term := roundUp(ids+1, 128) * 2 * roundUp(spec.Hidden, 32)
+	term := 2 * roundUp(ids+1, 128) * 2 * roundUp(spec.Hidden, 32)
 	total := 3*term + 16*ids + len(layout{})*f.experts*matrixBytes
 	if spec.SharedGate != nil {
 		total += 3 * term // the hollow form has it, as a row of a router
