@@ -2,8 +2,8 @@
 //
 // The layers of a model share one budget. Their routers and shared experts stay on the GPU, and the rest of the budget
 // is a cache of the experts that are most in demand. For a few tokens, the CPU computes the absent experts while the GPU
-// computes the others; the GPU also takes those that the cache uploads, if they arrive sooner. For many, the absent experts that the batch uses pass through the cache in waves, each
-// uploaded while the one before it is computed.
+// computes the others; the GPU also takes those that the cache uploads, if they arrive sooner. For many, the absent
+// experts that the batch uses pass through the cache in waves, each uploaded while the one before it is computed.
 //
 // An offloaded layer is an ordinary [moe.Layer], with three differences. A call waits for the router's choice, so it
 // cannot be captured in a graph. Calls on the layers of one cache run one after the other. And the last bits of a result

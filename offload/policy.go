@@ -7,7 +7,6 @@ import (
 	"slices"
 
 	"github.com/moe/moe/experts"
-	"github.com/moe/moe/internal/paging"
 )
 
 // The cache keeps the experts of the greatest demand: the count of their uses, of which older ones count for less.
@@ -38,12 +37,6 @@ type expert struct {
 	slot           *slot   // nil while it is absent
 	arriving       bool    // its upload may not be complete
 	chosen         bool    // for the wave that is being queued
-}
-
-// image is a copy, in pinned memory, of a slot that holds an expert.
-type image struct {
-	memory experts.Buffer
-	layout paging.Layout
 }
 
 // slot is room for one expert on the device.
