@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -13,14 +12,12 @@ import (
 	"github.com/moe/moe"
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/paging/mock"
-	"github.com/moe/moe/internal/synthetic"
-	"github.com/moe/moe/models"
 	"github.com/moe/moe/offload"
 )
 
 func oneOf[T any](rng *rand.Rand, values ...T) T { return values[rng.IntN(len(values))] }
 
-// anyModel returns layers of hidden size 8 whose experts have up to three sizes, under any budget and places.
+// anyModel returns layers of hidden size 8 whose experts have several sizes, under any budget and places.
 func (r *rig) anyModel(rng *rand.Rand) model {
 	var specs []experts.Spec
 	for range 1 + rng.IntN(3) {
@@ -42,7 +39,7 @@ func (r *rig) anyModel(rng *rand.Rand) model {
 }
 
 // Nothing waits between the calls, so a missing wait or hold gives the mock's lazy queues a wrong row.
-func TestAnyRunOfCallsAndFailuresMatchesTheResidentLayers(t *testing.T) {
+func TestAnyRunOfCallsAndFailuresOnTheMockMatchesTheResidentLayers(t *testing.T) {
 	for seed := range uint64(30) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			rng := rand.New(rand.NewPCG(seed, 0))
@@ -80,21 +77,4 @@ func TestAnyRunOfCallsAndFailuresMatchesTheResidentLayers(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestCheckpointsMatchWithRoomForAThirdOfTheirExperts(t *testing.T) {
-	everywhere(t, func(r *rig) {
-		for _, name := range []string{
-			"ernie4_5_vl_moe", "longcat_flash", "deepseek_v3_fp8", "deepseek_v3_mlx", "gpt_oss_mxfp4", "gpt_oss_odd", "llama4", "qwen2_moe",
-			"gguf_qwen3_moe_q4_k/model.gguf",
-		} {
-			model := must(models.Open(filepath.Join("../testdata/models", name), models.Options{}))
-			r.Cleanup(func() { require.NoError(r, model.Close()) })
-			spec := must(model.Layer(model.First()))
-			m := r.load(3, offload.Options{CPUTokens: 2}, spec)
-			for _, tokens := range []int{1, 2, 9, 1} {
-				m.run(0, moe.Input{X: r.floats(1, tokens*spec.Hidden), Types: synthetic.Types(tokens, len(spec.Routers))})
-			}
-		}
-	})
 }

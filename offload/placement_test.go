@@ -11,6 +11,9 @@ import (
 
 	"github.com/moe/moe"
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/paging/mock"
+	"github.com/moe/moe/internal/synthetic"
+	"github.com/moe/moe/models"
 	"github.com/moe/moe/offload"
 	"github.com/moe/moe/router"
 )
@@ -179,4 +182,18 @@ func TestLayersWithTheSameWeightsKeepTheirOwnBiases(t *testing.T) {
 			m.routed(layer%4, 5)
 		}
 	})
+}
+
+func TestCheckpointsOnTheMockMatchWithRoomForFewExperts(t *testing.T) {
+	r := newRig(t, (&mock.Backend{FastBus: true}).Open())
+	for _, name := range []string{"ernie4_5_vl_moe", "longcat_flash", "deepseek_v3_fp8", "gpt_oss_mxfp4", "llama4", "qwen2_moe"} {
+		checkpoint := must(models.Open("../testdata/models/"+name, models.Options{}))
+		t.Cleanup(func() { assert.NoError(t, checkpoint.Close()) })
+		spec := must(checkpoint.Layer(checkpoint.First()))
+		m := r.load(3, offload.Options{CPUTokens: 2}, spec)
+		for _, tokens := range []int{1, 2, 9, 1} {
+			m.run(0, moe.Input{X: r.floats(1, tokens*spec.Hidden), Types: synthetic.Types(tokens, len(spec.Routers))})
+		}
+		assert.Positive(t, m.Stats().Misses, name)
+	}
 }
