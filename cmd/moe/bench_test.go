@@ -94,3 +94,9 @@ func TestBenchComparesVariants(t *testing.T) {
 		refuse(t, statusUsage, cause, append([]string{"bench", "--shape", "qwen3"}, args...)...)
 	}
 }
+
+func TestBenchMakesFewCopiesOfVeryManyTinyExperts(t *testing.T) {
+	o := invoke(t, "bench", "--device", "cpu", "--shape", "1x1x8192x1", "--tokens", "9", "--brief")
+	assert.Zero(t, o.status)
+	assert.Contains(t, o.err, "too small to outgrow the cache at 9 tokens, even in 16 copies")
+}

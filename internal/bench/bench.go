@@ -6,23 +6,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"math"
-	"slices"
 
 	"github.com/moe/moe/cuda/driver"
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/mask"
-)
-
-const (
-	// coldFactor is how many caches' worth of weights the calls rotate through. Routing is random,
-	// so about one read in coldFactor can still find its expert cached.
-	coldFactor = 6
-	maxBatches = 256
-	maxCopies  = 1024
-	// sampled is the number of tokens that are checked in each measurement.
-	sampled = 4
 )
 
 // Options is what every measurement of a run shares.
@@ -47,12 +35,6 @@ type Options struct {
 	Overhead bool
 }
 
-// Ceilings is the most that a device reads and computes.
-type Ceilings struct {
-	TBPerS    float64 `json:"tb_per_s"`
-	TFLOPPerS float64 `json:"tflop_per_s"`
-}
-
 var errLayerOption = errors.New("FP8 activations and variants are options of the layer, not of MulMatID")
 
 // GPU is the driver behind a device, and the way from the device's streams and buffers to its handles.
@@ -60,31 +42,6 @@ type GPU struct {
 	driver.GPU
 	Handle  func(*experts.Stream) (driver.Stream, error)
 	Address func(experts.Buffer) (driver.Pointer, error)
-}
-
-// Row is one measurement. Times and amounts are for one call.
-type Row struct {
-	Shape        string  `json:"shape"`
-	Variant      string  `json:"variant,omitempty"`
-	Type         string  `json:"type"`
-	Tokens       int     `json:"tokens"`
-	Micros       float64 `json:"microseconds"`
-	ClearMicros  float64 `json:"clear_microseconds,omitempty"` // of only clearing the output of MulMatID
-	FloorMicros  float64 `json:"floor_microseconds"`           // of the bytes or the FLOPs at the ceilings, whichever is longer
-	GBPerS       float64 `json:"gb_per_s"`
-	TFLOPPerS    float64 `json:"tflop_per_s"`
-	TouchedBytes float64 `json:"touched_bytes"`
-	FLOPs        float64 `json:"flops"`
-	// Calls were timed together, and read RotatedBytes of distinct weights from so many Copies.
-	Calls        int     `json:"calls"`
-	Copies       int     `json:"copies"`
-	RotatedBytes int     `json:"rotated_bytes"`
-	Path         string  `json:"path"`
-	Error        float64 `json:"error"`
-	// Mismatch, unless empty, says how the sampled tokens differ from the reference.
-	Mismatch  string     `json:"mismatch,omitempty"`
-	Overhead  *Overhead  `json:"overhead,omitempty"`
-	Placement *Placement `json:"placement,omitempty"`
 }
 
 // operation is what is timed.
@@ -185,10 +142,6 @@ func (b *Bench) loadCopies(n int) error {
 	return nil
 }
 
-func (b *Bench) row(tokens int) Row {
-	return Row{Shape: b.subject.Name, Variant: b.Variant.name(), Type: b.subject.weightType().String(), Tokens: tokens}
-}
-
 // Measure times calls of so many tokens. A result that differs from the reference is a row with a Mismatch.
 func (b *Bench) Measure(ctx context.Context, tokens int) (row Row, err error) {
 	var own holdings
@@ -215,83 +168,6 @@ func (b *Bench) Measure(ctx context.Context, tokens int) (row Row, err error) {
 	}
 	b.verify(ctx, &row, samples)
 	return row, ctx.Err()
-}
-
-// verify fills in the row's error or mismatch.
-func (b *Bench) verify(ctx context.Context, row *Row, samples []sample) {
-	relative, mismatch := b.op.verify(ctx, samples)
-	if !math.IsNaN(relative) && !math.IsInf(relative, 0) {
-		row.Error = relative
-	}
-	if mismatch != nil {
-		row.Mismatch = mismatch.Error()
-	}
-}
-
-// rotation draws batches, and then loads copies of the weights, until the calls outgrow the cache.
-func (b *Bench) rotation(ctx context.Context, row *Row, own *holdings) ([]*batch, error) {
-	least, most := 1, 1
-	switch {
-	case row.Tokens <= 8:
-		least, most = 16, maxBatches
-	case row.Tokens <= 512:
-		least, most = 4, 16
-	}
-	need, reachable := coldFactor*b.CacheBytes, b.work(b.table).bytes
-	if err := b.fits(most, row.Tokens, b.tokenBytes()); err != nil {
-		return nil, fmt.Errorf("%d tokens: %w", row.Tokens, err)
-	}
-	var batches []*batch
-	var ids []int32
-	for len(batches) < least || len(batches) < most && b.work(ids).bytes < min(need, reachable*3/4) {
-		next, err := b.op.draw(ctx, len(batches), row.Tokens, own)
-		if err != nil {
-			return nil, err
-		}
-		batches, ids = append(batches, next), append(ids, next.ids...)
-	}
-	touched := b.work(ids).bytes
-	row.Copies = 1
-	if touched > 0 {
-		row.Copies = min(max((need+touched-1)/touched, 1), maxCopies)
-	}
-	row.Calls, row.RotatedBytes = row.Copies*len(batches), row.Copies*touched
-	return batches, b.loadCopies(row.Copies)
-}
-
-// work returns the bytes of the distinct experts among ids, the shared one included, and the arithmetic
-// of the routed ones.
-func (b *Bench) work(ids []int32) cost {
-	total := cost{bytes: b.shared.bytes}
-	seen := make([]bool, len(b.costs))
-	for _, id := range ids {
-		if id == mask.Skip {
-			continue
-		}
-		total.flops += b.costs[id].flops
-		if !seen[id] {
-			seen[id] = true
-			total.bytes += b.costs[id].bytes
-		}
-	}
-	return total
-}
-
-func (b *Bench) copyBytes() int {
-	total := b.shared.bytes
-	for _, c := range b.costs {
-		total += c.bytes
-	}
-	return total
-}
-
-// tokenBytes bounds the memory of one token's input and output.
-func (b *Bench) tokenBytes() int {
-	spec := &b.subject.spec
-	if b.MulMatID {
-		return 4 * (2*spec.Hidden + spec.Routers[0].TopK*spec.Banks[0].Experts[0].Gate.Weights.Dim(0))
-	}
-	return 4 * 3 * spec.Hidden
 }
 
 // time fills in the row's times, rates and path.
@@ -336,40 +212,5 @@ func (b *Bench) time(ctx context.Context, row *Row, batches []*batch) (err error
 	report, err := b.stream.Sync()
 	row.Path, row.Micros = report.Path, took/float64(row.Calls)
 	b.rate(row, batches)
-	return err
-}
-
-// rate fills in the work of a row's calls, and how fast that went.
-func (b *Bench) rate(row *Row, batches []*batch) {
-	row.TouchedBytes, row.FLOPs = 0, 0
-	for _, batch := range batches {
-		work := b.work(batch.ids)
-		row.TouchedBytes += float64(work.bytes) / float64(len(batches))
-		row.FLOPs += float64(work.flops+row.Tokens*b.shared.flops) / float64(len(batches))
-	}
-	if row.Micros > 0 {
-		row.GBPerS, row.TFLOPPerS = row.TouchedBytes/row.Micros/1e3, row.FLOPs/row.Micros/1e6
-	}
-	if b.Ceilings != (Ceilings{}) {
-		row.FloorMicros = max(row.TouchedBytes/b.Ceilings.TBPerS, row.FLOPs/b.Ceilings.TFLOPPerS) / 1e6
-	}
-}
-
-// holdings is what must be released, last first.
-type holdings []func() error
-
-func (h *holdings) keep(c io.Closer) { *h = append(*h, c.Close) }
-
-// buffer passes on a new buffer and holds it.
-func (h *holdings) buffer(b experts.Buffer, err error) (experts.Buffer, error) {
-	*h = append(*h, b.Free)
-	return b, err
-}
-
-func (h *holdings) release() (err error) {
-	for _, free := range slices.Backward(*h) {
-		err = errors.Join(err, free())
-	}
-	*h = nil
 	return err
 }

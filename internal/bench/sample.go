@@ -12,6 +12,9 @@ import (
 	"github.com/moe/moe/internal/accuracy"
 )
 
+// sampled is the number of tokens that are checked in each measurement.
+const sampled = 4
+
 // sample is what went into one token of a timed call, and what came out.
 type sample struct {
 	batch, token int

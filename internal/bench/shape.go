@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/router"
 )
 
 // Shape is the size of a routed layer without a shared expert.
@@ -81,8 +82,8 @@ func parseShape(name string) (Shape, error) {
 	if _, err := fmt.Sscanf(name, sizes, &hidden, &width, &count, &topK); err != nil || fmt.Sprintf(sizes, hidden, width, count, topK) != name {
 		return Shape{}, fmt.Errorf("unknown shape %q: the shapes are %s, all, or HIDDENxWIDTHxEXPERTSxTOPK with sizes up to 65535", name, ShapeNames())
 	}
-	if min(hidden, width, topK) < 1 || topK > count {
-		return Shape{}, fmt.Errorf("shape %s needs sizes above 0, and a top-k of at most its experts", name)
+	if min(hidden, width, topK) < 1 || topK > min(count, router.MaxTopK) || count > router.MaxExperts {
+		return Shape{}, fmt.Errorf("shape %s needs sizes above 0, up to %d experts, and a top-k of at most its experts and %d", name, router.MaxExperts, router.MaxTopK)
 	}
 	return Shape{name, int(hidden), []int{int(width)}, int(count), 0, int(topK)}, nil
 }
