@@ -112,7 +112,8 @@ func (f deviceFlags) place(c console, spec experts.Spec) (placed, error) {
 	if err != nil {
 		return placed{}, err
 	}
-	layer, err := d.load(c, spec)
+	defer d.loading(c, describe.Spec(spec).Bytes)()
+	layer, err := moe.New(d.Device, spec)
 	if err != nil {
 		return placed{}, errors.Join(err, d.Close())
 	}
@@ -120,8 +121,3 @@ func (f deviceFlags) place(c console, spec experts.Spec) (placed, error) {
 }
 
 func (p placed) Close() error { return errors.Join(p.Layer.Close(), p.Device().Close()) }
-
-func (d *device) load(c console, spec experts.Spec) (*moe.Layer, error) {
-	defer d.loading(c, describe.Spec(spec).Bytes)()
-	return moe.New(d.Device, spec)
-}

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/signal"
 	"reflect"
+	"runtime/debug"
 	"strings"
 
 	"github.com/alecthomas/kong"
@@ -24,6 +25,8 @@ const (
 )
 
 type commands struct {
+	Version kong.VersionFlag `help:"Print the version."`
+
 	Run     runCommand     `cmd:"" help:"Run one MoE layer of a checkpoint."`
 	Mulmat  mulmatCommand  `cmd:"" help:"Compute one grouped product, in which the id -1 means skip."`
 	Bench   benchCommand   `cmd:"" help:"Time a layer of a given shape, or a checkpoint's own."`
@@ -56,7 +59,7 @@ func newParser(options ...kong.Option) *kong.Kong {
 		kong.Name("moe"),
 		kong.Description("Runs, checks, studies and times Mixture-of-Experts layers."),
 		kong.WithHyphenPrefixedParameters(true),
-		kong.Vars{"shapes": bench.ShapeNames(), "devices": strings.Join(kindNames(), ",")},
+		kong.Vars{"version": version(), "shapes": bench.ShapeNames(), "devices": strings.Join(kindNames(), ",")},
 	)...)
 }
 
@@ -76,7 +79,7 @@ func execute(ctx context.Context, args []string, c console) int {
 	case err != nil:
 		err = usageError{err}
 	default:
-		if err = refuseEmpty(command); err == nil {
+		if err = refuseMissing(command); err == nil {
 			err = command.Run()
 		}
 	}
@@ -95,15 +98,39 @@ func execute(ctx context.Context, args []string, c console) int {
 // note writes a line to standard error, which has nowhere to report a failure of its own.
 func (c console) note(format string, args ...any) { _, _ = fmt.Fprintf(c.err, format+"\n", args...) }
 
-// refuseEmpty catches an unset shell variable, which would otherwise pass for a flag that was left out.
-func refuseEmpty(command *kong.Context) error {
+// refuseMissing catches an unset shell variable. In quotes it would pass for a flag that was left out, and without them
+// the next flag would be taken for the value.
+func refuseMissing(command *kong.Context) error {
 	for _, step := range command.Path {
-		if f := step.Flag; f != nil && (f.Target.Kind() == reflect.String || f.IsSlice()) && f.Target.Len() == 0 {
+		switch f, p := step.Flag, step.Positional; {
+		case p != nil && p.Target.Len() == 0:
+			return usageError{fmt.Errorf("<%s> is empty", p.Name)}
+		case f == nil:
+		case (f.Target.Kind() == reflect.String || f.IsSlice()) && f.Target.Len() == 0:
 			return usageError{fmt.Errorf("--%s is empty", f.Name)}
+		case f.Target.Kind() == reflect.String && strings.HasPrefix(f.Target.String(), "-"):
+			return usageError{fmt.Errorf("--%s needs a value, not %q: a file of that name is ./%[2]s", f.Name, f.Target.String())}
 		}
 	}
 	return nil
 }
 
+// version returns the module's version, as go install recorded it.
+func version() string {
+	info, ok := debug.ReadBuildInfo()
+	if !ok {
+		return "moe (unknown version)"
+	}
+	return "moe " + info.Main.Version + " " + info.GoVersion
+}
+
 // closing adds the error of closing c to a function's own.
 func closing(err *error, c io.Closer) { *err = errors.Join(*err, c.Close()) }
+
+// naming says what an error, if there is one, is about.
+func naming(subject string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", subject, err)
+}

@@ -176,6 +176,11 @@ func TestWrongUsageExitsWithTwo(t *testing.T) {
 		"run M --capacity 0":                    "--capacity",
 		"run M --input=":                        "--input is empty",
 		"run M --output=":                       "--output is empty",
+		"run M --output --json":                 `--output needs a value, not "--json"`,
+		"run M --output -":                      "./-",
+		"stats S --model --json":                "--model needs a value",
+		"bench --shape 8x8x9000x1":              "shape 8x8x9000x1 needs",
+		"bench --shape 8x8x500x400":             "shape 8x8x500x400 needs",
 		"run M --ban=":                          "--ban",
 		"stats S --plot=":                       "--plot is empty",
 		"run M --top-k 0":                       "--top-k",
@@ -204,6 +209,12 @@ func TestWrongUsageExitsWithTwo(t *testing.T) {
 	} {
 		refuse(t, statusUsage, cause, strings.Fields(line)...)
 	}
+	refuse(t, statusUsage, "<model> is empty", "run", "")
+	refuse(t, statusUsage, "<case> is empty", "check", mixtral, "")
+}
+
+func TestVersionNamesTheBuild(t *testing.T) {
+	assert.Regexp(t, `^moe \S* go\S+\n$`, succeed(t, "--version"))
 }
 
 func TestOutputNeverReplacesAnInput(t *testing.T) {

@@ -106,7 +106,7 @@ func (f *passFlags) run(ctx context.Context, c console, path string, tokens int)
 		return p, f.rank.run(ctx, c, device, spec, in, p)
 	}
 	if f.quantizer != 0 {
-		if spec, p.cost, err = quantize(ctx, c, device, spec, f.quantizer, in); err != nil {
+		if spec, p.cost, err = f.quantize(ctx, c, device, spec, in); err != nil {
 			return nil, err
 		}
 		p.layer = describe.Spec(spec)

@@ -42,14 +42,14 @@ func parseQuantizer(name string) (experts.Type, error) {
 	return 0, fmt.Errorf("--quantize: there is no quantizer for %q, only for %v", name, able)
 }
 
-// quantize returns the layer with its float experts in type t. It runs the original once, to compare with.
-func quantize(ctx context.Context, c console, d *device, spec experts.Spec, t experts.Type, in moe.Input) (_ experts.Spec, q *quantization, err error) {
-	quantized, q, err := quantizeWeights(ctx, c, spec, t)
+// quantize returns the layer with its float experts quantized. It runs the original once, to compare with.
+func (f *passFlags) quantize(ctx context.Context, c console, d *device, spec experts.Spec, in moe.Input) (_ experts.Spec, q *quantization, err error) {
+	quantized, q, err := quantizeWeights(ctx, c, spec, f.quantizer)
 	if err != nil {
 		return spec, nil, err
 	}
 	spec.FP8Activations = false
-	layer, err := d.load(c, spec)
+	layer, err := f.offload.fit(c, d, spec, f.Threads)
 	if err != nil {
 		return spec, nil, err
 	}

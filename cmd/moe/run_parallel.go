@@ -143,6 +143,9 @@ func (r *rank) run(ctx context.Context, c console, d *device, spec experts.Spec,
 	if _, err := layer.Run(ctx, moe.Input{}); err != nil { // so that the time leaves out the loading of other ranks
 		return err
 	}
+	if err := r.agree(ctx, in); err != nil {
+		return err
+	}
 	tokens, start := len(in.X)/spec.Hidden, time.Now()
 	if p.Result, err = layer.Run(ctx, r.share(in, tokens)); err != nil {
 		return err

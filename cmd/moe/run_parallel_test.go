@@ -146,11 +146,20 @@ func TestRanksShareOneGPU(t *testing.T) {
 
 func TestAFailedRankFailsTheRunAndLeavesNoOutput(t *testing.T) {
 	out := scratch(t, "out.safetensors")
+	differing := func(more ...string) func(...string) []string {
+		return func(flags ...string) []string {
+			return append(over("mpi", []string{longcat, longcat})(flags...), more...)
+		} // for the last rank
+	}
 	for cause, launch := range map[string]func(...string) []string{
-		"rank 1: .*nowhere":              over("mpi", []string{longcat, "nowhere"}),
-		"runs another layer":             over("mpi", []string{longcat, ernieVL}),
-		"has no loads for layer 1":       over("mpi", []string{longcat}, "--balance", writeFile(t, "empty.json", "{}")),
-		"is not the output of moe stats": over("mpi", []string{longcat}, "--balance", writeFile(t, "loads.txt", "1 2 3")),
+		"rank 1: .*nowhere":                over("mpi", []string{longcat, "nowhere"}),
+		"runs another layer":               over("mpi", []string{longcat, ernieVL}),
+		"runs another layer or placement":  differing("--top-k", "1"),
+		"rank 1 has other tokens":          differing("--tokens", "8"),
+		"rank 1 has other tokens or":       differing("--seed", "1"),
+		"rank 1 has other tokens or masks": differing("--ban-after", "1"),
+		"has no loads for layer 1":         over("mpi", []string{longcat}, "--balance", writeFile(t, "empty.json", "{}")),
+		"is not the output of moe stats":   over("mpi", []string{longcat}, "--balance", writeFile(t, "loads.txt", "1 2 3")),
 	} {
 		text, notes, err := mpitest.Run(t, launch("--device", "cpu", "--output", out)...)
 		assert.Error(t, err)

@@ -3,7 +3,10 @@ package main
 import (
 	"cmp"
 	"context"
+	"encoding/binary"
 	"errors"
+	"fmt"
+	"hash/crc32"
 	"slices"
 
 	"github.com/dustin/go-humanize"
@@ -60,6 +63,21 @@ func rowsOf[T any](values []T, tokens, rank, ranks int) []T {
 		return own
 	}
 	return nil
+}
+
+// agree fails on rank 0 unless all the ranks cut their tokens from the same batch. On several machines, each reads a file of its own.
+func (r *rank) agree(ctx context.Context, in moe.Input) error {
+	sum := crc32.NewIEEE()
+	for _, values := range []any{in.X, in.Types, in.ReplayIDs, in.ReplayWeights, []int32(in.Keep), []int32(in.Table)} {
+		if err := cmp.Or(binary.Write(sum, binary.LittleEndian, int64(binary.Size(values))), binary.Write(sum, binary.LittleEndian, values)); err != nil {
+			return err
+		}
+	}
+	sums, err := concatenate(ctx, r, []int32{int32(sum.Sum32())}, r.count, 1)
+	if other := slices.IndexFunc(sums, func(s int32) bool { return s != sums[0] }); err == nil && other >= 0 {
+		return fmt.Errorf("rank %d has other tokens or masks: every rank needs the same input and flags", other)
+	}
+	return naming("comparing the inputs", err)
 }
 
 // share returns this rank's tokens.

@@ -151,13 +151,6 @@ func (cmd *statsCommand) readCounts(ctx context.Context, layer int) (counts *sta
 	return counts, naming(cmd.Source, counts.AddIDs(layer, run.IDs, run.Slots))
 }
 
-func naming(path string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("%s: %w", path, err)
-}
-
 type statsReport struct {
 	Source string `json:"source"`
 	*stats.Report
