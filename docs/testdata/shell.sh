@@ -12,6 +12,7 @@ ln -s "$root"/{bench,testdata} .
 ln -s testdata/models/deepseek_v3 MODEL
 for name in in out dump; do cp MODEL/case.safetensors $name.safetensors; done
 printf '%s\n' layer,phase,step,expert {0,1},0,0,{0,5} {0,1},1,1,{2,7} {0,1},1,2,{2,3} >routes.csv
+gzip -c routes.csv >qwen.route.csv.gz
 
 fail() { echo "$*" >&2 && exit 1; }
 checked() { echo "checked: $*" >>"$notes"; }
@@ -107,7 +108,7 @@ selects_tests() {
     "-bench "*) names+=("^func Benchmark\w*(${word%%/*})") ;;
     "-fuzz "*) names+=("^func $word\(") ;;
     *" ./"*) folders+=("$root/${word%...}") ;;
-    *" -large") names+=('flag.Bool\("large"') ;;
+    *" -large" | *" -update") grep -rqF --include='*.go' "flag.Bool(\"${word#-}\"" "$root" || fail "$*: no test takes $word" ;;
     esac
     previous=$word
   done
