@@ -2,6 +2,7 @@ package simd
 
 import (
 	"math"
+	"slices"
 
 	"github.com/moe/moe/experts/internal/host"
 	"github.com/moe/moe/internal/half"
@@ -76,10 +77,10 @@ func (in *Input) Prepare(s *Scratch, row, cols int, forms Forms) {
 	}
 	scale, factor, coarse := in.round(row, x, forms)
 	in.scales[row] = [2]float32{scale}
-	if coarse {
+	if coarse || hasFaintBlock(x, faintPeak*scale) {
 		s.floats = host.Resized(s.floats, len(x))
 		for i, v := range x {
-			s.floats[i] = v - float32(math.RoundToEven(float64(v*factor))*float64(scale))
+			s.floats[i] = float32(float64(v) - math.RoundToEven(float64(v*factor))*float64(scale)) // the product may pass MaxFloat32
 		}
 		in.scales[row][1], _, _ = in.round(in.rows+row, s.floats, forms)
 	}
@@ -88,6 +89,24 @@ func (in *Input) Prepare(s *Scratch, row, cols int, forms Forms) {
 // A row is coarse if its words average under coarseMean, with each counted as at most coarseClip. Outliers have then
 // left the other values too few bits, so what rounding lost is multiplied too, as a second row.
 const coarseMean, coarseClip = 48, 256
+
+// The same goes for a row with a block whose words are all under faintPeak: its weights have a scale of their own,
+// which may be as much larger.
+const faintBlock, faintPeak = 32, 128
+
+// hasFaintBlock reports whether some block is all under least, and not all 0. Most blocks end at their first value.
+func hasFaintBlock(x []float32, least float32) bool {
+	for block := range slices.Chunk(x, faintBlock) {
+		strong := slices.ContainsFunc(block, func(v float32) bool { return magnitude(v) >= magnitude(least) })
+		if !strong && slices.ContainsFunc(block, func(v float32) bool { return v != 0 }) {
+			return true
+		}
+	}
+	return false
+}
+
+// magnitude orders values by their size, with NaN above all others.
+func magnitude(v float32) uint32 { return math.Float32bits(v) &^ (1 << 31) }
 
 // round writes the words of x·factor. A row that is not finite gets a scale that is not.
 func (in *Input) round(row int, x []float32, forms Forms) (scale, factor float32, coarse bool) {

@@ -135,6 +135,10 @@ func TestOutliersLeaveTheOtherValuesTheirPrecision(t *testing.T) {
 			token := gaussian(uint64(outlier), cols)
 			token[3], token[200] = outlier, -outlier/3
 			x = append(x, token...)
+			for i := range 256 { // and then a quarter of the row
+				token[i] *= min(outlier, 1e5) / max(1, float32(math.Abs(float64(token[i]))))
+			}
+			x = append(x, token...)
 		}
 		y, want := product(t, m, x), exactProduct(m, w, x)
 		for token := range len(x) / cols {
@@ -142,6 +146,40 @@ func TestOutliersLeaveTheOtherValuesTheirPrecision(t *testing.T) {
 			require.NoError(t, err, "an outlier of %g", x[token*cols+3])
 		}
 	})
+}
+
+func TestTheLargestInputGivesFiniteResults(t *testing.T) {
+	eachKernel(t, func(t *testing.T, level *Level, typ experts.Type) {
+		w, err := synthetic.Matrix(1, 0.01, typ, maxRows, 256)
+		require.NoError(t, err)
+		m, err := level.Load(w)
+		require.NoError(t, err)
+		if m.kernel.layout == pairs {
+			t.Skip("BF16 rounds it to infinity")
+		}
+		x := make([]float32, m.Cols)
+		x[5] = math.MaxFloat32
+		for r, v := range product(t, m, x) {
+			require.LessOrEqual(t, math.Abs(float64(v)), math.MaxFloat32/10, "row %d", r)
+		}
+	})
+}
+
+func TestOnlyUnevenRowsTakeASecondPass(t *testing.T) {
+	const cols = 2048
+	x := gaussian(1, 3*cols)
+	for i, up := range gaussian(2, cols) {
+		x[cols+i] *= up / float32(1+math.Exp(float64(-x[cols+i]))) // as between a layer's products
+	}
+	clear(x[2*cols:][:256])
+	x = append(x, x[:cols]...)
+	for i := range faintBlock {
+		x[3*cols+i] /= 1000
+	}
+	in, _ := inputOf(&Scratch{}, 1<<words, cols, x)
+	for row, scales := range in.scales {
+		assert.Equal(t, row == 3, scales[1] != 0, "row %d", row)
+	}
 }
 
 func TestInputThatIsNotFiniteReachesItsOwnResultsAlone(t *testing.T) {
