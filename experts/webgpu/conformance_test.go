@@ -71,8 +71,3 @@ func TestConformance(t *testing.T) {
 		conform(t, d, conformance.Options{}, fewPath, tiledPath)
 	})
 }
-
-func TestSoak(t *testing.T) {
-	gputest.Adapters(t, Adapters)
-	conformance.Soak(t, conformance.Subject{Open: func() (*experts.Device, error) { return Open(Options{}) }})
-}

@@ -107,13 +107,15 @@ func (k soak) calls(n int) {
 	f := k.subject.form(k.rig, k.spec)
 	jobs := mapped([]int{1, 2, 1, 4, 1, 9, 40}, func(tokens int) job { return k.job(f, tokens) })
 	bad := k.rig.job(layer{model: k.model}, f, request{tokens: 2, replay: 2, replayIDs: []int32{0, 1, 2, 99}})
+	fail := func() { k.finish(f.Forward(k.Context(), k.stream, bad.staged.Batch), bad.pass.bad) }
+	fail() // a device may load the code for replayed slots only now
 	k.level(n, func(i int) {
 		j := cycle(jobs, i)
 		switch i % 100 {
 		case 0:
 			k.again(j)
 		case 9:
-			k.finish(f.Forward(k.Context(), k.stream, bad.staged.Batch), bad.pass.bad)
+			fail()
 		default:
 			k.ok(f.Forward(k.Context(), k.stream, j.staged.Batch))
 		}

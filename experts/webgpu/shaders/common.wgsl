@@ -74,7 +74,11 @@ fn activate(a: Activation, gate: f32, up: f32) -> f32 {
     return g * sigmoid(a.alpha * g) * (u + a.offset);
 }
 
-{{/* An input is bound for writing too: WebGPU forbids one buffer in both ways, and views may share a buffer. */}}
+{{/*
+An input is bound for writing too: WebGPU forbids one buffer in both ways, and views may share a buffer.
+It also forbids writable ranges that overlap, which wgpu-native 27 allows. A write through one binding need not show
+through another, so no shader may depend on that.
+*/}}
 {{define "input"}}
 @group(0) @binding({{.Index}}) var<storage, read_write> {{.Name}}: array<u32>;
 
