@@ -238,6 +238,24 @@ func TestTheLongestLoopsRunToTheirEnd(t *testing.T) {
 	})
 }
 
+func TestVeryLongSumsOfAnyTypeDoNotDrift(t *testing.T) {
+	r := newRig(t, Options{})
+	const cols, slots = 1 << 16, defaultFewSlots + 1
+	w := must(r.dev.LoadWeights([]experts.Matrix{{Weights: must(experts.Encode(experts.BF16, slices.Repeat([]float32{1}, cols), 1, cols))}}))
+	x, dst := r.upload(experts.Wrap(slices.Repeat([]float32{0.1}, cols), 1, 1, cols)), must(r.dev.Alloc(experts.F32, 1, slots, 1))
+	require.NoError(t, r.stream.MulMatID(dst, w, x, r.upload(experts.Wrap(make([]int32, slots), 1, slots))))
+	assert.InEpsilon(t, 0.1*cols, r.floats(dst)[0], 2e-5)
+}
+
+func TestScratchThatGrowsKeepsTheFailureOfEarlierSteps(t *testing.T) {
+	r := newRig(t, Options{})
+	q, tokens := r.stream.Queue().(*queue), must(r.dev.Alloc(experts.F32, 1, 8))
+	q.widen(tokens)
+	require.NoError(t, tokens.Free())
+	q.temporary(inputRole, experts.F32, 1000)
+	assert.ErrorIs(t, q.done(), experts.ErrClosed)
+}
+
 func TestOpenRefusesWhatItCannotHonour(t *testing.T) {
 	_, err := Open(Options{ScratchLimit: -1})
 	assert.ErrorContains(t, err, "scratch limit")

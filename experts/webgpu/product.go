@@ -62,6 +62,10 @@ type product struct {
 	scales     experts.Buffer // a value for each slot; optional
 }
 
+// sumsInRuns reports whether one long sum could drift past the type's limit of error, as it does if its terms are alike.
+// Summing short runs first takes twice the registers.
+func (w weights) sumsInRuns() bool { return w.typ == experts.F32 || w.cols > 1<<15 }
+
 // multiply computes the rows of a work list's slots that belong to the product's experts, and touches no others.
 func (q *queue) multiply(l workList, p product) {
 	if q.err != nil {
@@ -76,7 +80,7 @@ func (q *queue) multiply(l workList, p product) {
 		if p.activation != nil {
 			params = append(params, activationWords(*p.activation)...)
 		}
-		q.dispatch(shader{l.shader, p.typ}, l.mostJobs(s.end-s.first)*tiles, params,
+		q.dispatch(shader{l.shader, p.typ, p.sumsInRuns()}, l.mostJobs(s.end-s.first)*tiles, params,
 			p.dst, p.x, s.packed, l.firstJobs, l.jobs, l.order, p.scales)
 	}
 }

@@ -40,8 +40,9 @@ func (q *queue) temporary(role int, t experts.Type, shape ...int) experts.Buffer
 		elements *= n
 	}
 	if old, need := q.scratch[role], t.Bytes(elements); q.err == nil && (old == nil || old.size < need) {
-		q.release(role)
-		q.scratch[role], q.err = q.alloc(need)
+		if q.release(role); q.err == nil {
+			q.scratch[role], q.err = q.alloc(need)
+		}
 	}
 	if q.err != nil {
 		return experts.Buffer{}

@@ -16,10 +16,11 @@ var sources embed.FS
 // elementLanes is the size of a workgroup in the shaders that take one element at a time.
 const elementLanes = 128
 
-// shader names a file of shaders/, and for a product its weights' type.
+// shader names a file of shaders/, and for a product its weights' type and how it sums.
 type shader struct {
 	name   string
 	Format experts.Type
+	Runs   bool // see weights.sumsInRuns
 }
 
 var templates = sync.OnceValue(func() *template.Template {

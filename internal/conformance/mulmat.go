@@ -313,6 +313,17 @@ func beyondF16(r *rig, w projection) {
 	}
 }
 
+// longSums adds equal terms, whose rounding errors do not cancel.
+func longSums(r *rig) {
+	const cols = 1 << 14
+	for _, v := range []float32{0.1, 0.3, 1.7} {
+		w := r.load(constant(experts.F32, 2, cols, v), home{})
+		for _, slots := range []int{1, 40} {
+			r.multiply(fmt.Sprintf("all_%v,", v), w, mulmat{tokens: 1, slots: slots, rows: 1, b: filled(cols, v)})
+		}
+	}
+}
+
 // knownProducts has results worked out by hand.
 func knownProducts(r *rig, t experts.Type) {
 	sumsOfOnes(r, func(k int) projection { return r.load(constant(t, 64, k, 1, 1), home{}) })
@@ -320,6 +331,7 @@ func knownProducts(r *rig, t experts.Type) {
 	if t != experts.F32 {
 		return
 	}
+	longSums(r)
 	for _, n := range size([]int32{257, 513, 1024, 1025, 4096}, []int32{257}) {
 		c := mulmat{tokens: 1, slots: 4, rows: 1, ids: []int32{n - 1, 1, 255, 256}, b: filled[float32](32, 1)}
 		for _, id := range c.ids {

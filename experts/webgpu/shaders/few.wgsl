@@ -16,6 +16,7 @@ fn stream{{$slots}}(job: Job, lane: u32) {
     {{range $slots}}
     let input{{.}} = input_of(slot_of(job, {{.}}u));
     var sum{{.}} = vec4(0.0);
+    {{if $.Runs}}var earlier{{.}} = vec4(0.0);{{end}}
     {{end}}
     for (var step = lane / STRIPE_QUADS; step < call.params.steps; step += SHARES) {
         let w = decode(row, step);
@@ -23,9 +24,15 @@ fn stream{{$slots}}(job: Job, lane: u32) {
         {{range $slots}}
         sum{{.}} = plus(plus(sum{{.}}, w.first, x[input{{.}} + column]), w.second, x[input{{.}} + column + GAP]);
         {{end}}
+        {{if $.Runs}}if (step / SHARES + 1u) % RUN == 0u {
+            {{range $slots}}
+            earlier{{.}} += sum{{.}};
+            sum{{.}} = vec4(0.0);
+            {{end}}
+        }{{end}}
     }
     {{range $slots}}
-    sums[{{.}}][lane] = sum{{.}};
+    sums[{{.}}][lane] = sum{{.}}{{if $.Runs}} + earlier{{.}}{{end}};
     {{end}}
 }
 {{end}}

@@ -23,6 +23,7 @@ struct Params {
 {{template "input" binding 6 "scales"}}
 
 const STRIPE_QUADS = {{const "stripeRows"}}u / 4u;
+const RUN = 32u; // steps, after which a shader with Runs sets its sums aside
 
 struct Job { expert: u32, first: u32, slots: u32, tile: u32 }
 

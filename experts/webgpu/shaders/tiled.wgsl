@@ -55,6 +55,8 @@ fn main(@builtin(workgroup_id) place: vec3<u32>, @builtin(local_invocation_index
     {{range 8}}
     var even{{.}} = vec4(0.0);
     var odd{{.}} = vec4(0.0);
+    {{if $.Runs}}var earlier_even{{.}} = vec4(0.0);
+    var earlier_odd{{.}} = vec4(0.0);{{end}}
     {{end}}
     for (var step = 0u; step < call.params.steps; step += 2u) {
         if decodes {
@@ -74,8 +76,20 @@ fn main(@builtin(workgroup_id) place: vec3<u32>, @builtin(local_invocation_index
                 {{end}}
             }
         }
+        {{if .Runs}}if (step + 2u) % RUN == 0u {
+            {{range 8}}
+            earlier_even{{.}} += even{{.}};
+            earlier_odd{{.}} += odd{{.}};
+            even{{.}} = vec4(0.0);
+            odd{{.}} = vec4(0.0);
+            {{end}}
+        }{{end}}
         workgroupBarrier();
     }
+    {{if .Runs}}{{range 8}}
+    even{{.}} += earlier_even{{.}};
+    odd{{.}} += earlier_odd{{.}};
+    {{end}}{{end}}
     if computes {
         var results = array({{range 8}}even{{.}}, odd{{.}}, {{end}});
         for (var n = 0u; n < 2u * min(8u, job.slots - first_slot); n++) {
