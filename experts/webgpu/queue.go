@@ -7,7 +7,7 @@ import (
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/experts/webgpu/internal/wgpu"
-	"github.com/moe/moe/mask"
+	"github.com/moe/moe/internal/fault"
 )
 
 // queue collects the dispatches of an operation, and submits them together.
@@ -25,18 +25,11 @@ type queue struct {
 
 // status is struct Status of the shaders.
 type status struct {
-	Unfilled, Claimed, Fault, Token, Slot uint32
-	Value, Lo, Hi                         int32
+	Unfilled, Claimed uint32
+	fault.Record
 }
 
 const statusWords = 8
-
-// The faults of a status.
-const (
-	badID = iota + 1
-	badTableEntry
-	badTokenType
-)
 
 func (b *backend) NewQueue() (experts.Queue, error) { return &queue{backend: b}, nil }
 
@@ -85,21 +78,8 @@ func (q *queue) Sync() (experts.Report, error) {
 		q.write(q.status(), make([]byte, 4*statusWords))
 	}
 	report.Unfilled = int(s.Unfilled)
-	q.fail(s.err())
+	q.fail(s.Err())
 	return report, q.done()
-}
-
-func (s status) err() error {
-	id := &mask.IDError{Token: int(s.Token), Slot: int(s.Slot), ID: s.Value, Valid: mask.Range{Lo: s.Lo, Hi: s.Hi}}
-	switch s.Fault {
-	case badID:
-		return id
-	case badTableEntry:
-		return fmt.Errorf("an entry of the table is bad: %w", id)
-	case badTokenType:
-		return fmt.Errorf("token %d has type %d: %w", s.Token, s.Value, experts.ErrTokenType)
-	}
-	return nil
 }
 
 func (q *queue) Close() error {

@@ -2,11 +2,11 @@ package host
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
 	"sync/atomic"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/fault"
 	"github.com/moe/moe/mask"
 	"github.com/moe/moe/router"
 )
@@ -73,7 +73,7 @@ func (r *Routing) Start(routers *Routers, b *experts.Batch) error {
 		switch {
 		case r.Padding(t) && !replayIDs.Given():
 		case pool < 0:
-			r.Fault = cmp.Or(r.Fault, fmt.Errorf("token %d has type %d: %w", t, pool, experts.ErrTokenType))
+			r.Fault = cmp.Or(r.Fault, fault.Record{Kind: fault.TokenType, Token: int32(t), Value: int32(pool)}.Err())
 		case replayIDs.Given():
 			for slot := range slots {
 				r.IDs[t*slots+slot], r.Weights[t*slots+slot] = replayIDs.int(t, slot), replayWeights.float(t, slot)
