@@ -28,6 +28,7 @@ func (b *backend) FixedBytes(spec experts.Spec) int {
 	ids := int(banksOf(spec)[len(spec.Banks)-1].hi)
 	term := 2 * roundUp(ids+1, 128) * 2 * roundUp(spec.Hidden, 32)
 	total := 3*term + 16*ids + len(layout{})*f.experts*matrixBytes
+	total += (len(spec.Routers)+1)*int(unsafe.Sizeof(pool{})) + len(spec.Banks)*int(unsafe.Sizeof(bank{}))
 	if spec.SharedGate != nil {
 		total += 3 * term // the hollow form has it, as a row of a router
 	}
