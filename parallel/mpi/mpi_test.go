@@ -6,6 +6,8 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"runtime"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -50,6 +52,8 @@ func act(ctx context.Context) error {
 	case "batches":
 		pieceBytes = 10_000
 		return errors.Join(ranktest.Batches(ctx, dev, world), world.Close(ctx))
+	case "soak":
+		return errors.Join(soak(ctx, world, ranktest.Must(dev.NewStream())), world.Close(ctx))
 	case "shorter", "longer":
 		message := func(peer, n int) []parallel.Message {
 			return []parallel.Message{{Peer: peer, Data: ranktest.Must(experts.Wrap(make([]int32, n), n))}}
@@ -70,6 +74,33 @@ func act(ctx context.Context) error {
 	return err
 }
 
+// soak swaps messages of both of Open MPI's protocols, while the collector runs, and fails if one is wrong or memory is kept.
+func soak(ctx context.Context, world *World, s *experts.Stream) error {
+	rank, _ := world.Rank()
+	var heap [2]runtime.MemStats
+	for i := range heap {
+		for round := range 1000 {
+			n := []int{1, 300, 20_000}[round%3]
+			out, in := slices.Repeat([]int32{int32(2*round + rank)}, n), make([]int32, n)
+			message := func(values []int32) []parallel.Message {
+				return []parallel.Message{{Peer: 1 - rank, Data: ranktest.Must(experts.Wrap(values, n))}}
+			}
+			if err := world.Exchange(ctx, s, message(out), message(in)); err != nil {
+				return err
+			}
+			if want := int32(2*round + 1 - rank); slices.Min(in) != want || slices.Max(in) != want {
+				return fmt.Errorf("message %d is wrong", round)
+			}
+		}
+		runtime.GC()
+		runtime.ReadMemStats(&heap[i])
+	}
+	if grown := int(heap[1].HeapAlloc) - int(heap[0].HeapAlloc); grown > 256<<10 {
+		return fmt.Errorf("the heap grew by %d bytes", grown)
+	}
+	return nil
+}
+
 func misuse(ctx context.Context, world *World, s *experts.Stream) {
 	square := ranktest.Must(experts.Wrap(make([]int32, 4), 2, 2))
 	for _, m := range []parallel.Message{{Peer: 1, Data: square}, {}, {Data: ranktest.Must(square.Slice(1, 0, 1))}} {
@@ -85,6 +116,11 @@ func TestRanksMatchOneProcess(t *testing.T) {
 		out, notes, err := mpitest.Run(t, "-n", ranks, os.Args[0], "-role", "batches")
 		require.NoError(t, err, "%s%s", out, notes)
 	}
+}
+
+func TestManyExchangesArriveWholeAndKeepNoMemory(t *testing.T) {
+	out, notes, err := mpitest.Run(t, "-n", "2", os.Args[0], "-role", "soak")
+	require.NoError(t, err, "%s%s", out, notes)
 }
 
 func TestAKilledRankGivesTheOthersAnError(t *testing.T) {
