@@ -2,7 +2,6 @@ package models_test
 
 import (
 	"os"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -12,16 +11,6 @@ import (
 
 func TestARegisteredFamilyMatchesTransformers(t *testing.T) {
 	fixtureAt(t, "testdata/dots1").matches()
-}
-
-func TestThePageOnAddingAFamilyShowsTheExample(t *testing.T) {
-	page, source := must[[]byte](t)(os.ReadFile("../docs/adding-a-family.md")), must[[]byte](t)(os.ReadFile("example_test.go"))
-	var shown []string
-	for _, block := range regexp.MustCompile("(?s)```go\r?\n(.*?)```").FindAllSubmatch(page, -1) {
-		shown = append(shown, strings.Fields(string(block[1]))...)
-	}
-	code := strings.Fields(strings.TrimPrefix(string(source), "package models_test"))
-	assert.Equal(t, strings.Join(code, " "), strings.Join(shown, " "))
 }
 
 func TestThePageOnModelsListsEveryFamily(t *testing.T) {

@@ -166,6 +166,9 @@ func TestTheLargestInputGivesFiniteResults(t *testing.T) {
 }
 
 func TestOnlyUnevenRowsTakeASecondPass(t *testing.T) {
+	if !Levels[0].rowwise {
+		t.Skip("plain Go does not round its input")
+	}
 	const cols = 2048
 	x := gaussian(1, 3*cols)
 	for i, up := range gaussian(2, cols) {
