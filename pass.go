@@ -3,13 +3,11 @@ package moe
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math"
 	"slices"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/steps"
-	"github.com/moe/moe/router"
 )
 
 // pass is one call of a composed layer. Its temporaries hold one chunk of tokens.
@@ -26,19 +24,14 @@ type pass struct {
 // run routes the whole batch at once, so that the stream checks all of it before anything is written and
 // a capacity counts over all of it. The experts then take a chunk at a time.
 func (c *composed) run(ctx context.Context, s *experts.Stream, batch experts.Batch) error {
-	switch {
-	case s == nil:
+	if s == nil {
 		return errors.New("forward: no stream was given")
-	case batch.Input.IsZero() || batch.Output.IsZero():
-		return errors.New("forward: the batch needs Input and Output")
-	case batch.Input.Dim(1) != c.hidden:
-		return fmt.Errorf("forward: Input is %v, want the shape [T %d]", batch.Input, c.hidden)
 	}
-	p := &pass{Call: steps.Call{Stream: s}, composed: c}
-	tokens, slots := batch.Input.Dim(0), c.topK
-	if !batch.ReplayIDs.IsZero() {
-		slots = min(batch.ReplayIDs.Dim(1), router.MaxTopK) // Route refuses more
+	slots, err := steps.Slots(&batch, c.hidden, c.topK)
+	if err != nil {
+		return err
 	}
+	p, tokens := &pass{Call: steps.Call{Stream: s}, composed: c}, batch.Input.Dim(0)
 	if batch.IDs.IsZero() {
 		batch.IDs = p.Alloc(experts.I32, tokens, slots)
 	}
