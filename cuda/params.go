@@ -6,6 +6,7 @@ import (
 
 	"github.com/moe/moe/cuda/driver"
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/fault"
 	"github.com/moe/moe/internal/kernels"
 )
 
@@ -29,16 +30,9 @@ type matrix struct {
 }
 
 type status struct {
-	fault                      uint32
-	token, slot, value, lo, hi int32
-	unfilled                   uint64
+	fault.Record
+	unfilled uint64
 }
-
-const (
-	badID = iota + 1
-	badTableEntry
-	badTokenType
-)
 
 const identityWork = -2
 

@@ -2,13 +2,11 @@ package cuda
 
 import (
 	"errors"
-	"fmt"
 	"unsafe"
 
 	"github.com/moe/moe/cuda/driver"
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/kernels"
-	"github.com/moe/moe/mask"
 )
 
 // queue is a CUDA stream with its scratch memory and its deferred error.
@@ -77,22 +75,9 @@ func (q *queue) Sync() (experts.Report, error) {
 	}
 	report.Unfilled = int(s[0].unfilled)
 	if err := q.clearStatus(); err != nil {
-		return report, errors.Join(s[0].err(), err)
+		return report, errors.Join(s[0].Err(), err)
 	}
-	return report, s[0].err()
-}
-
-func (s status) err() error {
-	id := &mask.IDError{Token: int(s.token), Slot: int(s.slot), ID: s.value, Valid: mask.Range{Lo: s.lo, Hi: s.hi}}
-	switch s.fault {
-	case badID:
-		return id
-	case badTableEntry:
-		return fmt.Errorf("an entry of the table is bad: %w", id)
-	case badTokenType:
-		return fmt.Errorf("token %d has type %d: %w", s.token, s.value, experts.ErrTokenType)
-	}
-	return nil
+	return report, s[0].Err()
 }
 
 func (q *queue) Close() error {
