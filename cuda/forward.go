@@ -113,7 +113,11 @@ func (p *pass) run(q *queue, first, tokens int) {
 		p.runInOneLaunch(q, first)
 		return
 	}
-	q.startRouting(&p.routing, p.batch, first, at, &p.selection, p.invariant)
+	tiles := logitsTiles
+	if !p.invariant {
+		tiles = q.backend.fastestTiles(&p.routing, p.batch.Input.Dim(0))
+	}
+	q.startRouting(&p.routing, p.batch, first, at, &p.selection, tiles)
 	selects := p.productSelects(input)
 	if !selects {
 		q.finishRouting(&p.selection, p.batch.Capacity, at)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/kernels"
 )
 
 // logitsTile is a kernel for the router's product.
@@ -11,6 +12,7 @@ type logitsTile struct {
 	kernel       *kernel
 	rows, tokens int
 	direct       bool // it takes only BF16 rows that it can read 16 bytes at a time
+	interleaved  bool // which of the router's two layouts it reads
 }
 
 func declareLogits(name string, rows, tokens int, direct bool) logitsTile {
@@ -18,7 +20,7 @@ func declareLogits(name string, rows, tokens int, direct bool) logitsTile {
 	if direct && rows >= 64 { // these read through a ring
 		k.sharedBytes = 96 << 10
 	}
-	return logitsTile{declare(k), rows, tokens, direct}
+	return logitsTile{declare(k), rows, tokens, direct, true}
 }
 
 // logitsTiles is in order of preference.
@@ -35,7 +37,7 @@ var logitsTiles = []logitsTile{
 
 func declareHopperLogits(rows, tokens, stages int) logitsTile {
 	k := kernel{module: "logits_hopper", name: fmt.Sprintf("logits_%dx%d", rows, tokens), threads: 256, sharedBytes: stages * 128 / rows * (rows + tokens) * 128}
-	return logitsTile{declare(k), rows, tokens, true}
+	return logitsTile{declare(k), rows, tokens, true, false}
 }
 
 // hopperLogitsTiles is faster for many tokens, but gives other bits.
@@ -46,6 +48,13 @@ var hopperLogitsTiles = append([]logitsTile{
 	declareHopperLogits(128, 128, 6),
 	declareHopperLogits(128, 160, 6),
 }, logitsTiles[len(logitsTiles)-2:]...)
+
+func (b *backend) fastestTiles(r *routing, tokens int) []logitsTile {
+	if b.target == kernels.Hopper && tokens*r.rows >= b.tuning.manyLogits {
+		return hopperLogitsTiles
+	}
+	return logitsTiles
+}
 
 // logits takes the tile that leaves the busiest multiprocessor the least to read.
 func (q *queue) logits(tiles []logitsTile, r *routing, in view, tokens int, out pointer) {
@@ -59,7 +68,7 @@ func (q *queue) logits(tiles []logitsTile, r *routing, in view, tokens int, out 
 		}
 	}
 	p := r.product(in, tokens, out)
-	if best.kernel.module == "logits" {
+	if best.interleaved {
 		p.weights = r.interleaved
 	}
 	launch(q, best.kernel, grid{blocks: blocks, sharedBytes: best.kernel.sharedBytes}, &p)

@@ -5,7 +5,6 @@ import (
 	"math"
 
 	"github.com/moe/moe/experts"
-	"github.com/moe/moe/internal/kernels"
 	"github.com/moe/moe/mask"
 )
 
@@ -18,7 +17,7 @@ func (q *queue) Route(loaded io.Closer, batch experts.Batch) error {
 	}
 	for first := 0; first < tokens; first += step {
 		p := selectParams{slots: slots{tokens: int32(min(step, tokens-first)), perToken: int32(topK)}}
-		q.startRouting(r, &batch, first, &at, &p, false)
+		q.startRouting(r, &batch, first, &at, &p, q.backend.fastestTiles(r, tokens))
 		q.finishRouting(&p, batch.Capacity, &at)
 	}
 	return q.done()
@@ -47,13 +46,8 @@ func (r *routing) need(batch *experts.Batch, tokens int) (s sizes) {
 
 // startRouting queues the logits of a part of a batch, and fills in p. That brings the size of the part,
 // and the fields of a fused layer.
-func (q *queue) startRouting(r *routing, batch *experts.Batch, first int, at *parts, p *selectParams, invariant bool) {
+func (q *queue) startRouting(r *routing, batch *experts.Batch, first int, at *parts, p *selectParams, tiles []logitsTile) {
 	if at[partLogits] != 0 {
-		b := q.backend
-		tiles := logitsTiles
-		if b.target == kernels.Hopper && !invariant && batch.Input.Dim(0)*r.rows >= b.tuning.manyLogits {
-			tiles = hopperLogitsTiles
-		}
 		q.logits(tiles, r, viewOf(batch.Input, first), int(p.slots.tokens), at[partLogits])
 	}
 	q.describeRouting(r, batch, first, at, p)
