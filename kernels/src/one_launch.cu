@@ -32,7 +32,7 @@ struct Shared {
     TurnBarriers barriers;
     Team team;
     Outputs outputs;
-    Barrier named, met;
+    Barrier met;
 };
 static_assert(sizeof(Shared) <= kFixedBytes && kSpans == kStripWarps && kWarps == 2 * kMaxTokens);
 
@@ -106,47 +106,55 @@ struct Multiplier {
     static INLINE int row() { return threadIdx.x / kStripTokens; }
     static INLINE int token() { return threadIdx.x % kStripTokens; }
 
-    // The first weights are in registers before the previous kernel ends.
-    INLINE void post_logits(int2 share) {
+    // A warp's span of eight of the router's rows. The first weights are in registers before the previous kernel ends.
+    INLINE StripSum<1> multiply_router(int first, int last) {
         constexpr int kRound = 4;
         const LogitsParams& l = p.logits;
         const RouterLayout layout(l);
         const int g = lane_id() / 4, begin = warp * layout.span + 8 * (lane_id() % 4), end = min((warp + 1) * layout.span, l.hidden);
-        const uint16_t* input = &l.in.at<uint16_t>(g);
+        const int weights_end = first + g < last ? end : 0, input_end = g < l.tokens ? end : 0;
+        const uint16_t* const input = &l.in.at<uint16_t>(g);
+        const uint16_t* const weights = l.weights + (first + g) * layout.pitch;
+        // Later rounds find their rows in L1.
+        auto warm = [&](const void* row, int end) {
+#pragma unroll 1
+            for (int k = warp * layout.span + lane_id() % 4 * 64; k < end; k += 256) prefetch_l1(static_cast<const uint16_t*>(row) + k);
+        };
+        auto warm_weights = [&] {
+#pragma unroll 1
+            for (int term = 0; term < l.terms; term++) warm(weights + term * layout.term_size, weights_end);
+        };
+        warm_weights();
+        __syncwarp();
+        float sums[4] = {};
+#pragma unroll 1
+        for (int term = l.terms - 1; term >= 0; term--)
+#pragma unroll 1
+            for (int base = 0; base < layout.span; base += kRound * kStep) {
+                const int k = begin + base;
+                uint4 a[kRound], b[kRound];
+#pragma unroll
+                for (int u = 0; u < kRound; u++) a[u] = load_cached(weights + term * layout.term_size + k + u * kStep, k + u * kStep < weights_end);
+                wait_alone_for_previous_kernel();
+#pragma unroll
+                for (int u = 0; u < kRound; u++) b[u] = load_cached(input + k + u * kStep, k + u * kStep < input_end);
+                if (base == 0 && term == l.terms - 1) warm(input, input_end), warm_weights();
+                __syncwarp();
+#pragma unroll
+                for (int u = 0; u < kRound; u++) add_step(sums, {a[u].x, 0, a[u].y, 0}, {a[u].z, 0, a[u].w, 0}, b[u]);
+            }
+        return {{{sums[0], sums[1]}}};
+    }
+
+    // Every warp calls this: after a barrier that only some warps pass, racecheck overlooks the next one of the whole block.
+    INLINE void post_logits(int2 share) {
 #pragma unroll 1
         for (int first = share.x; first < share.y; first += 8) {
-            const int weights_end = first + g < share.y ? end : 0, input_end = g < l.tokens ? end : 0;
-            const uint16_t* const weights = l.weights + (first + g) * layout.pitch;
-            // Later rounds find their rows in L1.
-            auto warm = [&](const void* row, int end) {
-#pragma unroll 1
-                for (int k = warp * layout.span + lane_id() % 4 * 64; k < end; k += 256) prefetch_l1(static_cast<const uint16_t*>(row) + k);
-            };
-            auto warm_weights = [&] {
-#pragma unroll 1
-                for (int term = 0; term < l.terms; term++) warm(weights + term * layout.term_size, weights_end);
-            };
-            warm_weights();
-            __syncwarp();
-            float sums[4] = {};
-#pragma unroll 1
-            for (int term = l.terms - 1; term >= 0; term--)
-#pragma unroll 1
-                for (int base = 0; base < layout.span; base += kRound * kStep) {
-                    const int k = begin + base;
-                    uint4 a[kRound], b[kRound];
-#pragma unroll
-                    for (int u = 0; u < kRound; u++) a[u] = load_cached(weights + term * layout.term_size + k + u * kStep, k + u * kStep < weights_end);
-                    wait_alone_for_previous_kernel();
-#pragma unroll
-                    for (int u = 0; u < kRound; u++) b[u] = load_cached(input + k + u * kStep, k + u * kStep < input_end);
-                    if (base == 0 && term == l.terms - 1) warm(input, input_end), warm_weights();
-                    __syncwarp();
-#pragma unroll
-                    for (int u = 0; u < kRound; u++) add_step(sums, {a[u].x, 0, a[u].y, 0}, {a[u].z, 0, a[u].w, 0}, b[u]);
-                }
-            s.totals.gather(warp, StripSum<1>{{{sums[0], sums[1]}}});
-            if (row() < min(8, share.y - first) && token() < l.tokens) post_logit(*p.board, token(), first + row(), s.totals.at(row(), token()) + bias_at(l.bias, first + row(), share.y));
+            if (warp < kStripWarps) s.totals.put(warp, multiply_router(first, share.y));
+            __syncthreads();
+            if (row() < min(8, share.y - first) && token() < p.logits.tokens)
+                post_logit(*p.board, token(), first + row(), s.totals.at(row(), token()) + bias_at(p.logits.bias, first + row(), share.y));
+            if (first + 8 < share.y) __syncthreads();
         }
     }
 
@@ -211,7 +219,7 @@ KERNEL __launch_bounds__(32 * kWarps, 2) one_launch(const __grid_constant__ Laye
     if (threadIdx.x == 0) s.team = answer_roll(*p.board);
     if (warp == 1) {
         if (lane_id() < kTurns) s.barriers.init(lane_id());
-        if (lane_id() == 0) s.named.init(32 * kMaxTokens), s.met.init(32);
+        if (lane_id() == 0) s.met.init(32);
     }
     if (warp >= kStripWarps) s.visits.prepare(p, threadIdx.x - 32 * kStripWarps, 32 * (kWarps - kStripWarps));
     if (blockIdx.x < p.logits.tokens && warp == 2) prefetch_stretch(p.logits.in.row(blockIdx.x), 2 * p.logits.hidden);  // L2 is never stale
@@ -225,13 +233,11 @@ KERNEL __launch_bounds__(32 * kWarps, 2) one_launch(const __grid_constant__ Laye
     const RingCursor cursor = {s.barriers, reinterpret_cast<RingRow*>(dynamic_shared + kFixedBytes), p.ring_rows};
     Multiplier multiplier = {p, s, {cursor}, warp};
     if (threadIdx.x == 32 * kStripWarps) s.outputs = team.share(p.logits.hidden);
-    if (warp < kStripWarps) multiplier.post_logits(team.share(p.logits.rows));
+    multiplier.post_logits(team.share(p.logits.rows));
     wait_alone_for_previous_kernel();
     s.visits.choose(p, team, reinterpret_cast<uint32_t*>(cursor.ring), warp);
-    if (warp < kMaxTokens) {
-        s.named.arrive(), s.named.wait(0);  // racecheck loses track of a named barrier that only some multiplying warps pass
-        s.visits.list(p, team);
-    }
+    __syncthreads();
+    s.visits.list(p, team);
     __syncthreads();
     if (warp == kWarps - 1) return bring_inputs(p, s, {cursor, evict_normal_policy()}, team);
     if (warp >= kStripWarps) return bring_weights(p, s, {cursor, evict_first_policy()}, warp - kStripWarps);

@@ -121,10 +121,13 @@ struct StripMultiplier : RingCursor {
 struct StripTotals {
     float sums[kStripWarps][kStripRows][kStripTokens];
 
-    template <int kGroups> INLINE void gather(int warp, const StripSum<kGroups>& sum) {
-        sync_warps<1, kStripWarps>();  // the last ones have been read
+    template <int kGroups> INLINE void put(int warp, const StripSum<kGroups>& sum) {
 #pragma unroll
         for (int i = 0; i < kGroups; i++) reinterpret_cast<float2*>(sums[warp])[32 * i + lane_id()] = sum.groups[i];
+    }
+    template <int kGroups> INLINE void gather(int warp, const StripSum<kGroups>& sum) {
+        sync_warps<1, kStripWarps>();  // the last ones have been read
+        put(warp, sum);
         sync_warps<1, kStripWarps>();
     }
     INLINE float at(int row, int token) const {
