@@ -130,6 +130,9 @@ func (l *Layer) Device() *experts.Device { return l.orZero().device }
 // Hidden returns H, the length of a token.
 func (l *Layer) Hidden() int { return l.orZero().hidden }
 
+// Experts returns how many ids the routers choose among, over all pools and with identity experts: the length of a [mask.Table].
+func (l *Layer) Experts() int { return l.orZero().ids }
+
 // TopK returns how many slots the routers give each token.
 func (l *Layer) TopK() int { return l.orZero().topK }
 

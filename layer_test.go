@@ -172,7 +172,7 @@ func TestConcurrentRunsAndClose(t *testing.T) {
 
 func TestCloseReleasesOnlyItsOwnDevice(t *testing.T) {
 	own, given := must(New(nil, mixedSpec())), must(New(reference.Open(), mixedSpec()))
-	assert.Equal(t, []int{hidden, 2}, []int{own.Hidden(), own.TopK()})
+	assert.Equal(t, []int{hidden, 2, 8}, []int{own.Hidden(), own.TopK(), own.Experts()})
 	require.NoError(t, errors.Join(own.Close(), own.Close(), given.Close()))
 	_, err := own.Device().NewStream()
 	require.ErrorIs(t, err, experts.ErrClosed)

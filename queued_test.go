@@ -58,7 +58,7 @@ func (q *queued) Alloc(bytes int) (experts.Memory, error) {
 	return queuedMemory{memory, q}, nil
 }
 
-func (q *queued) Host() bool                       { return false }
+func (q *queued) OnHost() bool                     { return false }
 func (q *queued) NewQueue() (experts.Queue, error) { return q, nil }
 func (q *queued) Close() error                     { return nil }
 

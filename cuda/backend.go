@@ -32,7 +32,7 @@ type backend struct {
 
 func (b *backend) Name() (kind, hardware string) { return "cuda", b.properties.Name }
 
-func (b *backend) Host() bool { return false }
+func (b *backend) OnHost() bool { return false }
 
 func (b *backend) Close() error {
 	var err error

@@ -16,13 +16,19 @@ import (
 	"github.com/moe/moe/internal/kernels"
 )
 
-func open(t testing.TB, options Options) *Device {
+// device shows tests the back end of a device.
+type device struct {
+	*experts.Device
+	backend *backend
+}
+
+func open(t testing.TB, options Options) device {
 	t.Helper()
 	options.Driver = gputest.Driver(t)
 	d, err := Open(options)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, d.Close()) })
-	return d
+	return device{d, must(backendOf(d))}
 }
 
 // wholeRun reports whether no flag leaves subtests out.
@@ -32,7 +38,7 @@ func wholeRun() bool {
 
 // conform runs the suite, and holds each type to the paths that the device's settings allow. In a whole
 // run, the type must have taken all of them.
-func conform(t *testing.T, d *Device, options conformance.Options) {
+func conform(t *testing.T, d device, options conformance.Options) {
 	var lock sync.Mutex
 	ran := map[experts.Type]map[string]bool{}
 	options.Ran = func(_ *testing.T, weights experts.Type, path string) {

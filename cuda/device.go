@@ -1,7 +1,7 @@
 // Package cuda runs layers on NVIDIA GPUs of compute capability 8.0 and later, with kernels that are embedded.
 //
 // It needs a driver and no toolkit, and a program that imports it still runs on a machine without a GPU:
-// only [Open] fails there. A [Device] works on its own buffers and streams, or on the caller's.
+// only [Open] fails there. A device works on its own buffers and streams, or on the caller's: see [Wrap] and [WrapStream].
 //
 // Once a stream has run a batch, the same call again allocates nothing and never waits for the GPU, and can be
 // captured in a CUDA graph. The graph stays valid until the stream or the layer is closed, and must not
@@ -33,14 +33,8 @@ type Options struct {
 	Uploaded func(bytes int)
 }
 
-// Device is an [experts.Device] that can also wrap the caller's memory and streams.
-type Device struct {
-	*experts.Device
-	backend *backend
-}
-
 // Open opens a GPU.
-func Open(options Options) (*Device, error) {
+func Open(options Options) (*experts.Device, error) {
 	if options.ScratchLimit < 0 {
 		return nil, fmt.Errorf("the scratch limit is %d bytes", options.ScratchLimit)
 	}
@@ -74,48 +68,5 @@ func Open(options Options) (*Device, error) {
 		return nil, errors.Join(fmt.Errorf("on %s an NVIDIA driver for CUDA 12.9 or later (release 575 or later) is needed, but this one is for CUDA %d.%d",
 			p.Name, v/1000, v%1000/10), gpu.Close())
 	}
-	return &Device{experts.NewDevice(b), b}, nil
-}
-
-// GPU returns the driver calls of the device's context, for events, graphs and raw memory.
-func (d *Device) GPU() driver.GPU { return d.backend.gpu }
-
-// Wrap returns a dense buffer over the caller's device memory, which it borrows. Slice it for strided views.
-func (d *Device) Wrap(p driver.Pointer, t experts.Type, shape ...int) (experts.Buffer, error) {
-	if size := t.Bytes(1); size > 0 && uintptr(p)%uintptr(size) != 0 {
-		return experts.Buffer{}, fmt.Errorf("address %#x is not aligned for %v", p, t)
-	}
-	block := &memory{backend: d.backend, pointer: p, borrowed: true}
-	if p != 0 {
-		size, err := d.backend.gpu.Extent(p)
-		if err != nil {
-			return experts.Buffer{}, err
-		}
-		block.size.Store(int64(size))
-	}
-	return experts.NewBuffer(block, t, shape...)
-}
-
-// WrapStream returns a stream that queues its work on the caller's, which it borrows. 0 is the default stream.
-func (d *Device) WrapStream(s driver.Stream) (*experts.Stream, error) {
-	return d.WrapQueue(func() (experts.Queue, error) { return d.backend.newQueue(s, true) })
-}
-
-// Handle returns the driver's handle of a stream.
-func Handle(s *experts.Stream) (driver.Stream, error) {
-	if s != nil {
-		if q, ok := s.Queue().(*queue); ok {
-			return q.stream, nil
-		}
-	}
-	return 0, errors.New("this is not an open CUDA stream")
-}
-
-// Address returns the device address of a buffer's first element.
-func Address(b experts.Buffer) (driver.Pointer, error) {
-	block, _ := b.Memory()
-	if _, ok := block.(*memory); !ok {
-		return 0, fmt.Errorf("%v is not in CUDA memory", b)
-	}
-	return addressOf(b), nil
+	return experts.NewDevice(b), nil
 }

@@ -47,7 +47,7 @@ func smallSpec() experts.Spec {
 
 // rig is a small layer and a stream. Closing the device releases all that it makes.
 type rig struct {
-	*Device
+	device
 	t      *testing.T
 	stream *experts.Stream
 	layer  *experts.Fused
@@ -72,7 +72,7 @@ func (r rig) forward(b experts.Batch) []float32 {
 func TestGraphReplaysWithNewInputAfterScratchGrows(t *testing.T) {
 	for _, tokens := range []int{1, 100} {
 		r := newRig(t, Options{})
-		gpu, handle, small := r.GPU(), must(Handle(r.stream)), r.batch(1, tokens)
+		gpu, handle, small := must(GPU(r.Device)), must(Handle(r.stream)), r.batch(1, tokens)
 		first := r.forward(small)
 		require.NoError(t, gpu.BeginCapture(handle))
 		require.NoError(t, r.stream.Forward(context.Background(), r.layer, small))
@@ -130,12 +130,12 @@ func TestRunsOnTheCallersStreamAndMemory(t *testing.T) {
 	const tokens = 20
 	want := r.forward(r.batch(1, tokens))
 
-	gpu := r.GPU()
+	gpu := must(GPU(r.Device))
 	own, input := must(gpu.NewStream()), must(randomBF16(1, tokens, hidden).Bytes())
 	x, y := must(gpu.Alloc(len(input))), must(gpu.Alloc(4*tokens*hidden))
 	require.NoError(t, gpu.Upload(own, x, input, driver.Rows{Count: 1, Bytes: len(input)}))
-	stream := must(r.WrapStream(own))
-	batch := experts.Batch{Input: must(r.Wrap(x, experts.BF16, tokens, hidden)), Output: must(r.Wrap(y, experts.F32, tokens, hidden))}
+	stream := must(WrapStream(r.Device, own))
+	batch := experts.Batch{Input: must(Wrap(r.Device, x, experts.BF16, tokens, hidden)), Output: must(Wrap(r.Device, y, experts.F32, tokens, hidden))}
 	require.NoError(t, stream.Forward(context.Background(), r.layer, batch))
 	require.Equal(t, own, must(Handle(stream)))
 	require.Equal(t, y, must(Address(batch.Output)))
@@ -146,11 +146,11 @@ func TestRunsOnTheCallersStreamAndMemory(t *testing.T) {
 	require.NoError(t, gpu.Download(own, bytesOf(got), y, driver.Rows{Count: 1, Bytes: 4 * len(got)}), "both should only have been borrowed")
 	require.Equal(t, want, got)
 
-	_, err := r.Wrap(x, experts.BF16, 1<<20, hidden)
+	_, err := Wrap(r.Device, x, experts.BF16, 1<<20, hidden)
 	require.ErrorContains(t, err, "bytes")
-	_, err = r.Wrap(x+1, experts.BF16, 1)
+	_, err = Wrap(r.Device, x+1, experts.BF16, 1)
 	require.ErrorContains(t, err, "not aligned")
-	_, err = r.Wrap(0x1000, experts.BF16, 1)
+	_, err = Wrap(r.Device, 0x1000, experts.BF16, 1)
 	require.Error(t, err)
 	for _, err := range []error{gpu.Free(x), gpu.Free(y), gpu.DestroyStream(own)} {
 		require.NoError(t, err)
@@ -207,7 +207,7 @@ func TestClosingReleasesEveryBlock(t *testing.T) {
 	block, _ := left.Memory()
 	require.Zero(t, block.Size())
 	require.NoError(t, left.Free())
-	_, err := r.WrapStream(0)
+	_, err := WrapStream(r.Device, 0)
 	require.ErrorIs(t, err, experts.ErrClosed)
 }
 

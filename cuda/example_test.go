@@ -13,13 +13,11 @@ import (
 
 // Run a checkpoint's layer on the GPU, or on the CPU if there is none.
 func ExampleOpen() {
-	var dev *experts.Device
-	if gpu, err := cuda.Open(cuda.Options{}); err != nil {
-		log.Print(err)
-	} else {
-		defer gpu.Close()
-		dev = gpu.Device
+	dev, err := cuda.Open(cuda.Options{})
+	if err != nil {
+		log.Print(err) // dev is nil, which stands for the CPU
 	}
+	defer dev.Close()
 	layer := must(moe.Open(dev, "../testdata/models/ernie4_5_vl_moe", moe.FirstLayer))
 	defer layer.Close()
 	x := slices.Repeat([]float32{0.5}, 3*layer.Hidden())
@@ -31,14 +29,14 @@ func ExampleOpen() {
 func ExampleHandle() {
 	dev := must(cuda.Open(cuda.Options{}))
 	defer dev.Close()
-	layer := must(moe.Open(dev.Device, "../testdata/models/ernie4_5_vl_moe", moe.FirstLayer))
+	layer := must(moe.Open(dev, "../testdata/models/ernie4_5_vl_moe", moe.FirstLayer))
 	defer layer.Close()
 	stream := must(dev.NewStream())
 	x := must(experts.Wrap(slices.Repeat([]float32{0.5}, layer.Hidden()), 1, layer.Hidden()))
 	batch := experts.Batch{Input: must(stream.Upload(x)), Output: must(dev.Alloc(experts.F32, x.Shape()...))}
 	check(layer.Forward(context.Background(), stream, batch)) // the first call allocates scratch memory
 
-	gpu, handle := dev.GPU(), must(cuda.Handle(stream))
+	gpu, handle := must(cuda.GPU(dev)), must(cuda.Handle(stream))
 	check(gpu.BeginCapture(handle))
 	check(layer.Forward(context.Background(), stream, batch))
 	graph := must(gpu.EndCapture(handle))

@@ -19,7 +19,7 @@ import (
 
 // tour runs small layers on a device that has two multiprocessors, so that each block takes many items and each ring wraps.
 type tour struct {
-	*Device
+	device
 	stream *experts.Stream
 }
 
@@ -44,7 +44,7 @@ func tourSpec(typ experts.Type, blockCols int) experts.Spec {
 type loadLayer func(*experts.Device, experts.Spec) (*moe.Layer, error)
 
 func (r tour) check(t *testing.T, load loadLayer, spec experts.Spec, input experts.Type, capacity int, counts ...int) {
-	layer, oracle := must(load(r.Device.Device, spec)), must(moe.New(reference.Open(), spec))
+	layer, oracle := must(load(r.Device, spec)), must(moe.New(reference.Open(), spec))
 	limit := accuracy.LayerLimit("cuda", spec.Banks[0].Experts[0].Gate.Weights.Type())
 	if spec.FP8Activations {
 		limit = accuracy.FP8LayerLimit("cuda")

@@ -134,9 +134,9 @@ type layerParams struct {
 }
 
 type maskParams struct {
-	in, out, keep                  view
-	table, status                  pointer
-	tokens, slots, experts, lo, hi int32
+	in, out, keep                              view
+	table, status                              pointer
+	tokens, slots, experts, lo, hi, firstToken int32
 }
 
 type capacityParams struct {

@@ -39,7 +39,7 @@ func (l *loader) routing(routers []router.Router, sharedGate []float32) routing 
 		})
 		weights = append(weights, orZeros(from.Weights, from.Experts*r.hidden)...)
 		logitBias = append(logitBias, orZeros(from.LogitBias, from.Experts)...)
-		bias = append(bias, orZeros(from.Bias, from.Experts)...)
+		bias = append(bias, orZeros(from.CorrectionBias, from.Experts)...)
 		for _, id := range from.Banned {
 			bias[r.ids+id] = float32(math.NaN())
 		}

@@ -1,6 +1,9 @@
 package cuda
 
-import "github.com/moe/moe/experts"
+import (
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/router"
+)
 
 // overRows returns the grid of a kernel whose threads each take eight values of a row.
 func overRows(k *kernel, rows, width int) grid {
@@ -17,11 +20,30 @@ func (q *queue) Activate(dst experts.Buffer, g experts.Gated) error {
 }
 
 func (q *queue) Combine(dst experts.Buffer, sum experts.Sum) error {
-	launch(q, combineAnyRows, overRows(combineAnyRows, dst.Dim(0), dst.Dim(1)), &combineParams{
-		out: viewOf(dst, 0), rows: viewOf(sum.Rows, 0), ids: viewOf(sum.IDs, 0), weights: viewOf(sum.Weights, 0),
-		tokens: int32(dst.Dim(0)), slots: int32(sum.Slots()), rowsPerToken: int32(sum.Rows.Dim(1)), width: int32(dst.Dim(1)),
-		accumulate: oneIf(sum.Accumulate),
-	})
+	tokens, slots, width, masked := dst.Dim(0), sum.Slots(), dst.Dim(1), sum.IDs.Len() > 0
+	part, at := tokens, parts{}
+	if masked {
+		var err error
+		if part, at, err = q.reserve(tokens, slots, func(tokens int) sizes { return sizes{partIDs: 4 * tokens * slots} }); err != nil {
+			return err
+		}
+	}
+	for first := 0; first < tokens; first += part {
+		count := min(part, tokens-first)
+		p := combineParams{
+			out: viewOf(dst, first), rows: viewOf(sum.Rows, first), weights: viewOf(sum.Weights, first),
+			tokens: int32(count), slots: int32(slots), rowsPerToken: int32(sum.Rows.Dim(1)), width: int32(width),
+			accumulate: oneIf(sum.Accumulate),
+		}
+		if masked {
+			p.ids = wordsView(at[partIDs], slots)
+			launch(q, maskIDs, grid{blocks: ceilDiv(count*slots, maskIDs.threads)}, &maskParams{
+				in: viewOf(sum.IDs, first), out: p.ids, status: q.status.pointer,
+				tokens: p.tokens, slots: p.slots, experts: router.MaxExperts, hi: router.MaxExperts, firstToken: int32(first),
+			})
+		}
+		launch(q, combineAnyRows, overRows(combineAnyRows, count, width), &p)
+	}
 	return q.done()
 }
 

@@ -14,19 +14,13 @@ import (
 func subject(t testing.TB) conformance.Subject {
 	meter := gputest.NewMeter(t)
 	return conformance.Subject{
-		Open: func() (*experts.Device, error) {
-			d, err := Open(Options{Driver: meter})
-			if err != nil {
-				return nil, err
-			}
-			return d.Device, nil
-		},
+		Open: func() (*experts.Device, error) { return Open(Options{Driver: meter}) },
 		Held: meter.Held, Ration: meter.Ration,
 	}
 }
 
 func TestSoak(t *testing.T) {
-	fused, gpu, long := subject(t), open(t, Options{}).GPU(), conformance.LongSoak()
+	fused, gpu, long := subject(t), open(t, Options{}).backend.gpu, conformance.LongSoak()
 	composed := fused
 	composed.Load = func(d *experts.Device, spec experts.Spec) (conformance.Layer, error) { return moe.Compose(d, spec) }
 	t.Setenv("MOE_SOAK", "")

@@ -5,6 +5,7 @@ import (
 	"go/scanner"
 	"go/token"
 	"os"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -161,7 +162,7 @@ func TestOpenTheCPU(t *testing.T) {
 	dev, err := cpu.Open(cpu.Options{Threads: 8})
 	require.NoError(t, err)
 
-	assert.Contains(t, closeLater(t, dev).String(), "8 threads")
+	assert.Contains(t, closeLater(t, dev).String(), fmt.Sprint(min(8, runtime.GOMAXPROCS(0)), " thread"))
 }
 
 func TestACallersStreamAndMemoryOnCUDA(t *testing.T) {
@@ -172,12 +173,12 @@ func TestACallersStreamAndMemoryOnCUDA(t *testing.T) {
 
 	dev, err := cuda.Open(cuda.Options{})
 	require.NoError(t, err)
-	layer, err := moe.Open(dev.Device, path, 3)
+	layer, err := moe.Open(dev, path, 3)
 	require.NoError(t, err)
 
-	stream, err := dev.WrapStream(myStream)
+	stream, err := cuda.WrapStream(dev, myStream)
 	require.NoError(t, err)
-	x, err := dev.Wrap(myPointer, experts.BF16, tokens, hidden)
+	x, err := cuda.Wrap(dev, myPointer, experts.BF16, tokens, hidden)
 	require.NoError(t, err)
 	err = layer.Forward(ctx, stream, experts.Batch{Input: x, Output: x, Accumulate: true})
 	require.NoError(t, err)
@@ -193,7 +194,7 @@ func TestOffload(t *testing.T) {
 	stream := must(dev.NewStream())
 	batch := experts.Batch{Input: must(stream.Upload(filled(experts.F32, 1, hidden))), Output: must(dev.Alloc(experts.F32, 1, hidden))}
 
-	cache, err := offload.New(dev.Device, specs, offload.Options{Memory: 12 << 30})
+	cache, err := offload.New(dev, specs, offload.Options{Memory: 12 << 30})
 	require.NoError(t, err)
 	defer cache.Close()
 

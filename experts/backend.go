@@ -20,8 +20,8 @@ import (
 type Backend interface {
 	// Name returns the kind of device, such as "cuda", and the hardware behind it.
 	Name() (kind, hardware string)
-	// Host reports whether the back end computes in host memory, and so takes wrapped slices.
-	Host() bool
+	// OnHost reports whether the back end computes in host memory, and so takes wrapped slices.
+	OnHost() bool
 	Alloc(bytes int) (Memory, error)
 	// LoadWeights loads one projection of a bank: at least one matrix, all of one shape, type and Block.
 	LoadWeights(matrices []Matrix) (io.Closer, error)
@@ -77,7 +77,7 @@ type Gated struct {
 // Sum describes the terms that [Stream.Combine] adds up.
 type Sum struct {
 	Rows    Buffer // [T, R, H]; R divides U, and slot s reads row s mod R
-	IDs     Buffer // I32 [T, U]; slots with a negative id are not read. Optional: all R slots count
+	IDs     Buffer // I32 [T, U]; slots whose id is -1 are not read. Optional: all R slots count
 	Weights Buffer // F32 [T, U]. Optional: every weight is 1
 	// Accumulate adds the sum to what dst holds.
 	Accumulate bool

@@ -16,7 +16,7 @@
 // # Writing a back end
 //
 // Only a new kind of device needs [Backend], [Queue], [Fuser], [Memory], [HostMemory], [NewDevice], [NewBuffer],
-// [Device.Backend], [Device.WrapQueue], [Stream.Queue], [Stream.Do], [Buffer.Memory] and [Matrix.RowDecoder].
+// [Device.Backend], [Device.WrapQueue], [Stream.Queue], [Stream.Do], [Buffer.Memory], [Matrix.RowDecoder] and [Sum.Slots].
 // They lie behind the argument checks, so other programs should leave them alone.
 package experts
 
@@ -70,7 +70,7 @@ func (d *Device) name() (kind, hardware string) {
 }
 
 // OnHost reports whether the device computes in host memory, and so takes wrapped slices without an upload.
-func (d *Device) OnHost() bool { return d.Backend() != nil && d.backend.Host() }
+func (d *Device) OnHost() bool { return d.Backend() != nil && d.backend.OnHost() }
 
 // String returns the kind and the hardware.
 func (d *Device) String() string {
@@ -130,5 +130,5 @@ func (d *Device) Reaches(b Buffer) bool {
 	if b.IsZero() || d.Backend() == nil {
 		return false
 	}
-	return b.memory.Owner() == d.backend || b.OnHost() && d.backend.Host()
+	return b.memory.Owner() == d.backend || b.OnHost() && d.backend.OnHost()
 }

@@ -36,7 +36,7 @@ func (f *fake) Alloc(bytes int) (Memory, error) {
 func (f *fake) ran() error { f.operations++; return nil }
 
 func (f *fake) Name() (kind, hardware string)                          { return "fake", "nothing" }
-func (f *fake) Host() bool                                             { return !f.remote }
+func (f *fake) OnHost() bool                                           { return !f.remote }
 func (f *fake) LoadWeights([]Matrix) (io.Closer, error)                { return f, nil }
 func (f *fake) LoadRouters([]router.Router) (io.Closer, error)         { return f, nil }
 func (f *fake) Fuse(Spec) (io.Closer, error)                           { return f, nil }

@@ -107,8 +107,10 @@ func (s *Stream) Activate(dst Buffer, g Gated) error {
 //
 //	dst[t] = Σ_s Weights[t][s] · Rows[t][s mod R]
 //
-// in float32 and in slot order, over the slots whose id is not negative. dst is [T, H]; it and Rows
+// in float32 and in slot order, over the slots whose id is not -1. dst is [T, H]; it and Rows
 // may have any floating-point types. With a layer's input as Rows, it is a bank of identity experts.
+//
+// Any other id outside [0, [router.MaxExperts]) is skipped too, and reported as a [*mask.IDError].
 func (s *Stream) Combine(dst Buffer, sum Sum) error {
 	if err := s.enter(); err != nil {
 		return err

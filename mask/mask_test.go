@@ -172,3 +172,9 @@ func TestCheckNamesTokenSlotAndID(t *testing.T) {
 		require.ErrorContains(t, Check([]int32{2, 2, 2}, slots, valid), "not whole tokens")
 	}
 }
+
+func TestATableCannotMakeAnIDBelowSkip(t *testing.T) {
+	dst := []int32{5, 5}
+	require.ErrorContains(t, Table{0, -7}.Apply(dst, []int32{0, 1}), "table entry 1 is -7")
+	assert.Equal(t, []int32{5, 5}, dst)
+}

@@ -3,6 +3,7 @@ package mask
 import (
 	"fmt"
 	"math"
+	"slices"
 )
 
 // Table replaces each id by its entry: [Skip] bans an expert, and another id renumbers it.
@@ -34,10 +35,13 @@ func (t Table) ID(id int32) int32 {
 	return t[id]
 }
 
-// Apply masks ids into dst.
+// Apply masks ids into dst. It refuses a table with an entry below [Skip], and then writes nothing.
 func (t Table) Apply(dst, ids []int32) error {
 	if err := sameLength(dst, ids); err != nil {
 		return err
+	}
+	if id := slices.IndexFunc(t, func(entry int32) bool { return entry < Skip }); id >= 0 {
+		return fmt.Errorf("table entry %d is %d, which is neither -1 nor an id", id, t[id])
 	}
 	for i, id := range ids {
 		dst[i] = t.ID(id)

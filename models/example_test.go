@@ -27,11 +27,11 @@ func dotsLayer(b *models.Block) experts.Spec {
 	}
 	count, width := b.Size("n_routed_experts"), b.Size("moe_intermediate_size")
 	r := router.Router{
-		Experts: count,
-		TopK:    b.Size("num_experts_per_tok"),
-		Weights: b.Floats("gate.weight", count, b.Hidden()),
-		Bias:    b.Floats("gate.e_score_correction_bias", count),
-		Score:   router.Sigmoid,
+		Experts:        count,
+		TopK:           b.Size("num_experts_per_tok"),
+		Weights:        b.Floats("gate.weight", count, b.Hidden()),
+		CorrectionBias: b.Floats("gate.e_score_correction_bias", count),
+		Score:          router.Sigmoid,
 		Groups: router.Groups{
 			Count: models.Setting(b.Config, "n_group", 1),
 			Keep:  models.Setting(b.Config, "topk_group", 1),

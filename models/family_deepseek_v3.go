@@ -26,7 +26,7 @@ func deepseekV3Layer(groups, kept int, scale float32) func(*Block) experts.Spec 
 			b.refuseNull("n_group", "topk_group")
 		}
 		r := b.router("gate.weight")
-		r.Score, r.Bias = router.Sigmoid, b.Floats("gate.e_score_correction_bias", r.Experts)
+		r.Score, r.CorrectionBias = router.Sigmoid, b.Floats("gate.e_score_correction_bias", r.Experts)
 		r.Groups = b.groups(r, router.Groups{Count: b.count("n_group", groups, 1), Keep: b.count("topk_group", kept, 1), Top: 2})
 		r.Scale = b.scale("routed_scaling_factor", scale)
 		if Setting(b.Config, "norm_topk_prob", true) {

@@ -39,6 +39,6 @@ func ernieRouter(b *Block, r router.Router, bias []float32) router.Router {
 	expect(b.Config, "moe_gate_act", "softmax")
 	expect(b.Config, "moe_norm_gate_logits", true)
 	expect(b.Config, "use_bias", false)
-	r.Bias, r.Normalize, r.Epsilon = bias, router.SumAtLeast, Setting[float32](b.Config, "moe_norm_min", ernieEpsilon)
+	r.CorrectionBias, r.Normalize, r.Epsilon = bias, router.SumAtLeast, Setting[float32](b.Config, "moe_norm_min", ernieEpsilon)
 	return r
 }

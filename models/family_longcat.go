@@ -23,7 +23,7 @@ func init() {
 				identity = b.count("zero_expert_num", 256, 0)
 			}
 			r := b.routerOf("router.classifier.weight", count+identity, b.topK())
-			r.Bias, r.Scale = b.Floats("router.e_score_correction_bias", r.Experts), b.scale("routed_scaling_factor", 6)
+			r.CorrectionBias, r.Scale = b.Floats("router.e_score_correction_bias", r.Experts), b.scale("routed_scaling_factor", 6)
 			width := b.Size("expert_ffn_hidden_size", "moe_intermediate_size")
 			spec := oneBank(r, b.bank(layout{count: count, width: width, spare: min(identity, router.MaxExperts)}))
 			if identity > 0 {

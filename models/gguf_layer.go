@@ -67,7 +67,7 @@ func (g *ggufRule) route(b *Block) router.Router {
 	r.Score, r.Normalize, r.Epsilon = g.router.Score, g.router.Normalize, g.router.Epsilon
 	r.Scale = Setting[float32](b.Config, g.key("expert_weights_scale"), 0)
 	if g.corrected {
-		r.Bias = b.Floats("exp_probs_b.bias", r.Experts)
+		r.CorrectionBias = b.Floats("exp_probs_b.bias", r.Experts)
 	}
 	if g.biased {
 		r.LogitBias = b.Floats("ffn_gate_inp.bias", r.Experts)

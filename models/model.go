@@ -68,14 +68,25 @@ func Open(path string, options Options) (*Model, error) {
 	return m, nil
 }
 
+// orClosed lets a model that was never opened behave as a closed one without layers.
+func (m *Model) orClosed() *Model {
+	if m == nil || m.store == nil {
+		m = &Model{path: "no checkpoint"}
+		m.store = newStore()
+		m.store.life.end()
+	}
+	return m
+}
+
 // Family returns the name of the model's family, which for the built-in ones is its model_type in transformers.
-func (m *Model) Family() string { return m.family.Name }
+func (m *Model) Family() string { return m.orClosed().family.Name }
 
 // Layers returns the MoE layers that the config declares, counted from 0. There is at least one.
-func (m *Model) Layers() []int { return slices.Clone(m.layers) }
+func (m *Model) Layers() []int { return slices.Clone(m.orClosed().layers) }
 
 // Present returns those of [Model.Layers] that are on disk, which may be few in an excerpt or a partial download.
 func (m *Model) Present() []int {
+	m = m.orClosed()
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.present()
@@ -85,7 +96,7 @@ func (m *Model) Present() []int {
 // so that [Model.Layer] names what that one lacks.
 func (m *Model) First() int {
 	listed := slices.DeleteFunc(m.Layers(), func(n int) bool { return len(m.blocks[n]) == 0 })
-	return slices.Concat(m.Present(), listed, m.layers)[0]
+	return slices.Concat(m.Present(), listed, m.Layers(), []int{0})[0]
 }
 
 func (m *Model) present() []int {
@@ -101,6 +112,7 @@ func (m *Model) present() []int {
 // Layer describes MoE layer n. It reads the routers and biases; the experts' weights are read, and
 // rearranged if need be, when something first uses them. They are read-only, and borrowed from the model.
 func (m *Model) Layer(n int) (experts.Spec, error) {
+	m = m.orClosed()
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	spec, err := m.layer(n)
@@ -152,6 +164,7 @@ func (m *Model) build(s scope) (experts.Spec, error) {
 // Close unmaps the files. Using a layer's weights afterwards is an error, [experts.ErrClosed]. A device
 // that computes from them must not be at work during the call.
 func (m *Model) Close() error {
+	m = m.orClosed()
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.store.close()

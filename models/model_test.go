@@ -292,6 +292,16 @@ func TestWeightsAreClosedWithTheirModel(t *testing.T) {
 	}
 }
 
+func TestAModelThatWasNeverOpenedIsClosed(t *testing.T) {
+	for _, m := range []*models.Model{nil, {}} {
+		_, err := m.Layer(m.First())
+		require.ErrorIs(t, err, experts.ErrClosed)
+		assert.Empty(t, slices.Concat(m.Layers(), m.Present()))
+		assert.Empty(t, m.Family())
+		assert.NoError(t, m.Close())
+	}
+}
+
 func TestAModelServesManyGoroutines(t *testing.T) {
 	for _, fixture := range []string{"qwen3_moe_sharded", "gpt_oss"} {
 		m := copyOf(t, fixture).model()

@@ -61,7 +61,7 @@ func (*ledger) Close() error                                                    
 
 func TestCUDAKeepsToTheBudgetOnAMockDriver(t *testing.T) {
 	gpu := &ledger{}
-	r := newRig(t, must(cuda.Open(cuda.Options{Driver: ledgerDriver{gpu: gpu}})).Device)
+	r := newRig(t, must(cuda.Open(cuda.Options{Driver: ledgerDriver{gpu: gpu}})))
 	must(r.dev.NewStream())
 	stream := gpu.held // the cache has one, and a budget leaves streams out
 	for _, typ := range []experts.Type{experts.F32, experts.BF16, experts.Q4_K, experts.IQ2_XS, experts.F8E4M3, experts.U4} {

@@ -89,9 +89,10 @@ type Cache struct {
 	owned []func() error // what to release, the last one first
 }
 
-// New loads the layers of a model on a device. If they fit the budget, or the device is one that cannot offload and
-// no budget or places are given, each is just what [moe.New] returns. Otherwise the experts must be in host
-// memory, such as a mapped checkpoint, and the cache borrows them until it is closed.
+// New loads the layers of a model on a device. If they fit the budget, each is just what [moe.New] returns. Otherwise
+// the experts must be in host memory, such as a mapped checkpoint, and the cache borrows them until it is closed.
+//
+// Only cuda can offload. On another device the layers are loaded whole, and a budget or places are [errors.ErrUnsupported].
 func New(dev *experts.Device, specs []experts.Spec, options Options) (*Cache, error) {
 	c := &Cache{device: dev, cpuTokens: cmp.Or(options.CPUTokens, defaultCPUTokens)}
 	if err := c.load(specs, options); err != nil {

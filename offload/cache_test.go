@@ -243,14 +243,14 @@ func TestCaptureIsRefused(t *testing.T) {
 
 func TestOnlyALayerThatFitsCanBeCapturedOnTheGPU(t *testing.T) {
 	dev := openGPU(t)
-	r := newRig(t, dev.Device)
+	r, gpu := newRig(t, dev), must(cuda.GPU(dev))
 	spec, stream := r.spec(experts.BF16, 4, 32, 32), must(dev.NewStream())
 	batch := experts.Batch{Input: must(stream.Upload(must(experts.Wrap(r.floats(1, 32), 1, 32)))), Output: must(dev.Alloc(experts.F32, 1, 32))}
 	capture := func(room int) error {
 		layer, handle := r.load(room, offload.Options{}, spec).Layers()[0], must(cuda.Handle(stream))
 		require.NoError(t, layer.Forward(t.Context(), stream, batch))
-		require.NoError(t, dev.GPU().BeginCapture(handle))
-		defer func() { require.NoError(t, dev.GPU().DestroyGraph(must(dev.GPU().EndCapture(handle)))) }()
+		require.NoError(t, gpu.BeginCapture(handle))
+		defer func() { require.NoError(t, gpu.DestroyGraph(must(gpu.EndCapture(handle)))) }()
 		return layer.Forward(t.Context(), stream, batch)
 	}
 	assert.NoError(t, capture(4))

@@ -65,13 +65,7 @@ func TestConformanceOnTheMock(t *testing.T) {
 func TestConformanceOnTheGPU(t *testing.T) {
 	meter := gputest.NewMeter(t)
 	conform(t, conformance.Subject{
-		Open: func() (*experts.Device, error) {
-			dev, err := cuda.Open(cuda.Options{Driver: meter})
-			if err != nil {
-				return nil, err
-			}
-			return dev.Device, nil
-		},
+		Open: func() (*experts.Device, error) { return cuda.Open(cuda.Options{Driver: meter}) },
 		Held: meter.Held, Ration: meter.Ration,
 	})
 }

@@ -42,7 +42,7 @@ func newRig(t *testing.T, dev *experts.Device) *rig {
 // onMock has uploads arrive at once, so that what the cache holds is known.
 func onMock(t *testing.T) *rig { return newRig(t, (&mock.Backend{EagerCopies: true}).Open()) }
 
-func openGPU(t *testing.T) *cuda.Device {
+func openGPU(t *testing.T) *experts.Device {
 	return must(cuda.Open(cuda.Options{Driver: gputest.Driver(t)}))
 }
 
@@ -51,7 +51,7 @@ func everywhere(t *testing.T, test func(*rig)) {
 	t.Run("LateUploads", func(t *testing.T) { test(newRig(t, (&mock.Backend{}).Open())) })
 	t.Run("EarlyUploads", func(t *testing.T) { test(onMock(t)) })
 	t.Run("AwaitedUploads", func(t *testing.T) { test(newRig(t, (&mock.Backend{FastBus: true}).Open())) })
-	t.Run("GPU", func(t *testing.T) { test(newRig(t, openGPU(t).Device)) })
+	t.Run("GPU", func(t *testing.T) { test(newRig(t, openGPU(t))) })
 }
 
 func (r *rig) next() uint64 {

@@ -86,7 +86,7 @@ func onEachSubject(t *testing.T, test func(*testing.T, conformance.Subject)) {
 	t.Run("cuda", func(t *testing.T) {
 		meter := gputest.NewMeter(t)
 		test(t, conformance.Subject{Load: loadTeam, Held: meter.Held, Open: func() (*experts.Device, error) {
-			return ranktest.Must(cuda.Open(cuda.Options{Driver: meter})).Device, nil
+			return cuda.Open(cuda.Options{Driver: meter})
 		}})
 	})
 }

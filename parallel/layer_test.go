@@ -39,7 +39,7 @@ func owned[T interface{ Close() error }](t *testing.T, value T) T {
 func onEachDevice(t *testing.T, test func(t *testing.T, dev *experts.Device)) {
 	t.Run("reference", func(t *testing.T) { test(t, owned(t, reference.Open())) })
 	t.Run("cpu", func(t *testing.T) { test(t, owned(t, Must(cpu.Open(cpu.Options{})))) })
-	t.Run("cuda", func(t *testing.T) { test(t, owned(t, Must(cuda.Open(cuda.Options{Driver: gputest.Driver(t)})).Device)) })
+	t.Run("cuda", func(t *testing.T) { test(t, owned(t, Must(cuda.Open(cuda.Options{Driver: gputest.Driver(t)})))) })
 }
 
 // load returns each rank's layer.

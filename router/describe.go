@@ -20,7 +20,7 @@ func (r *Router) Describe() string {
 	if r.LogitBias != nil {
 		logits = "biased logits"
 	}
-	if r.Bias != nil {
+	if r.CorrectionBias != nil {
 		choice = "score plus correction bias"
 	}
 	if r.Groups.Top == 2 {

@@ -5,7 +5,7 @@
 //
 //  1. l = Weights·x + LogitBias
 //  2. p = Score(l)
-//  3. c = p + Bias; experts that are banned, in a dropped group, or whose c is NaN take no further part
+//  3. c = p + CorrectionBias; experts that are banned, in a dropped group, or whose c is NaN take no further part
 //  4. ids = the TopK largest c, best first; ties go to the lower id
 //  5. w = Scale · Normalize(p[ids])
 //  6. slots below MinShare of the best weight are dropped
@@ -25,9 +25,9 @@ type Router struct {
 	Experts int // how many ids it chooses among, identity experts included
 	TopK    int // slots per token, at most Experts
 
-	Weights   []float32 // [E, H]; may be nil if the caller always supplies logits or ids
-	LogitBias []float32 // [E] or nil; already part of any logits that a caller supplies
-	Bias      []float32 // [E] or nil; the correction bias, which changes the choice and never the weight
+	Weights        []float32 // [E, H]; may be nil if the caller always supplies logits or ids
+	LogitBias      []float32 // [E] or nil; the product's own bias, already part of any logits that a caller supplies
+	CorrectionBias []float32 // [E] or nil; changes the choice, and never the weight
 
 	Score     Score
 	Groups    Groups

@@ -71,7 +71,7 @@ func TestBadDescriptions(t *testing.T) {
 		"want 1 to 256":           {Experts: 512, TopK: MaxTopK + 1},
 		"5 weights":               {Experts: 4, TopK: 1, Weights: make([]float32, 5)},
 		"logit bias has 0":        {Experts: 4, TopK: 1, LogitBias: []float32{}},
-		"correction bias has 1":   {Experts: 4, TopK: 1, Bias: []float32{1}},
+		"correction bias has 1":   {Experts: 4, TopK: 1, CorrectionBias: []float32{1}},
 		"unknown score":           {Experts: 4, TopK: 1, Score: SqrtSoftplus + 1},
 		"unknown normalisation":   {Experts: 4, TopK: 1, Normalize: SigmoidOfChosen + 1},
 		"epsilon is -1":           {Experts: 4, TopK: 1, Epsilon: -1},
@@ -98,7 +98,7 @@ func TestBadDescriptions(t *testing.T) {
 
 func TestDescribe(t *testing.T) {
 	r := Router{
-		Experts: 4, TopK: 2, Score: Sigmoid, LogitBias: make([]float32, 4), Bias: make([]float32, 4), Banned: []int{3},
+		Experts: 4, TopK: 2, Score: Sigmoid, LogitBias: make([]float32, 4), CorrectionBias: make([]float32, 4), Banned: []int{3},
 		Groups: Groups{2, 1, 2}, Normalize: SumPlus, Epsilon: 1e-20, Scale: 2.5, MinShare: .25, MinSlots: 1,
 	}
 	assert.Equal(t, "score 4 experts by the sigmoid of their biased logits; ban experts [3]; "+

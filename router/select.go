@@ -38,7 +38,7 @@ func (r *Router) Select(ids []int32, weights, logits []float32) (unfilled int, e
 		copy(p, logits[t*r.Experts:])
 		r.Score.apply(p)
 		copy(c, p)
-		for e, b := range r.Bias {
+		for e, b := range r.CorrectionBias {
 			c[e] += b
 		}
 		for _, e := range r.Banned {

@@ -34,14 +34,14 @@ func TestSelect(t *testing.T) {
 		{"large logits", Router{}, floats{1e4, 1e4, -inf}, ids{0, 1, 2}, floats{.5, .5, 0}, 0},
 		{"sigmoid", Router{Score: Sigmoid}, ln(1, 3), ids{1, 0}, floats{.75, .5}, 0},
 		{"sqrt softplus", Router{Score: SqrtSoftplus}, floats{0, 900, -900}, ids{1, 0, 2}, floats{30, .8325546, 0}, 0},
-		{"bias changes only the choice", Router{Bias: floats{0, 0, 0, 1}, Normalize: SumAtLeast}, ln(4, 3, 2, 1), ids{3, 0}, floats{.2, .8}, 0},
-		{"a large bias rounds small differences away", Router{Score: Logit, Bias: floats{64, 64}}, floats{.1, .100001}, ids{0}, floats{.1}, 0},
-		{"a fine bias is kept", Router{Bias: floats{8, 8.001}}, floats{0, 0}, ids{1}, floats{.5}, 0},
+		{"bias changes only the choice", Router{CorrectionBias: floats{0, 0, 0, 1}, Normalize: SumAtLeast}, ln(4, 3, 2, 1), ids{3, 0}, floats{.2, .8}, 0},
+		{"a large bias rounds small differences away", Router{Score: Logit, CorrectionBias: floats{64, 64}}, floats{.1, .100001}, ids{0}, floats{.1}, 0},
+		{"a fine bias is kept", Router{CorrectionBias: floats{8, 8.001}}, floats{0, 0}, ids{1}, floats{.5}, 0},
 		{"given logits include the logit bias", Router{Score: Logit, LogitBias: floats{9, 0}}, floats{1, 2}, ids{1}, floats{2}, 0},
 		{"ties go to the lower id", Router{}, make(floats, 5), ids{0, 1, 2}, floats{.2, .2, .2}, 0},
 		{"the zeros are equal", Router{Score: Logit}, floats{float32(math.Copysign(0, -1)), 0}, ids{0}, floats{0}, 0},
 		{"NaN is never chosen", Router{Score: Sigmoid}, floats{nan, 0, nan}, ids{1, -1}, floats{.5, 0}, 1},
-		{"NaN in the bias", Router{Bias: floats{nan, 0}}, floats{0, 0}, ids{1, -1}, floats{.5, 0}, 1},
+		{"NaN in the bias", Router{CorrectionBias: floats{nan, 0}}, floats{0, 0}, ids{1, -1}, floats{.5, 0}, 1},
 		{"NaN spoils a softmax", Router{Normalize: SumPlus}, floats{0, nan}, ids{-1}, floats{0}, 1},
 		{"infinity spoils a softmax", Router{}, floats{0, inf}, ids{-1}, floats{0}, 1},
 		{"minus infinity can be chosen", Router{Score: Logit, Normalize: SoftmaxOfChosen}, floats{-inf, 3}, ids{1, 0}, floats{1, 0}, 0},
@@ -51,7 +51,7 @@ func TestSelect(t *testing.T) {
 		{"softmax of chosen", Router{Score: Logit, Normalize: SoftmaxOfChosen}, ln(1, 6, 2), ids{1, 2}, floats{.75, .25}, 0},
 		{"sigmoid of chosen", Router{Score: Logit, Normalize: SigmoidOfChosen}, ln(1, 4), ids{1}, floats{.8}, 0},
 		{"scale after normalising", Router{Normalize: SumPlus, Scale: 2.5}, make(floats, 4), ids{0, 1}, floats{1.25, 1.25}, 0},
-		{"zero divisor", Router{Score: Sigmoid, Normalize: SumPlus, Bias: floats{0, 1, 1}}, floats{-200, -200, -200}, ids{1, 2}, floats{0, 0}, 0},
+		{"zero divisor", Router{Score: Sigmoid, Normalize: SumPlus, CorrectionBias: floats{0, 1, 1}}, floats{-200, -200, -200}, ids{1, 2}, floats{0, 0}, 0},
 		{"zero sum of exponentials", Router{Score: Logit, Normalize: SoftmaxOfChosen}, floats{-inf, -inf}, ids{0, 1}, floats{0, 0}, 0},
 
 		{"banned experts count in the softmax", Router{Banned: []int{0}}, ln(4, 3, 2, 1), ids{1, 2}, floats{.3, .2}, 0},
@@ -59,7 +59,7 @@ func TestSelect(t *testing.T) {
 
 		{"groups by their best", Router{Score: Logit, Groups: pairs(1)}, floats{5, 0, 4, 3}, ids{0, 1}, floats{5, 0}, 0},
 		{"groups by their best two", Router{Score: Logit, Groups: pairs(2)}, floats{5, 0, 4, 3}, ids{2, 3}, floats{4, 3}, 0},
-		{"dropped groups do not score 0", Router{Score: Sigmoid, Groups: pairs(2), Bias: floats{-.6, -.7, -.9, -.9}}, make(floats, 4), ids{0, 1}, floats{.5, .5}, 0},
+		{"dropped groups do not score 0", Router{Score: Sigmoid, Groups: pairs(2), CorrectionBias: floats{-.6, -.7, -.9, -.9}}, make(floats, 4), ids{0, 1}, floats{.5, .5}, 0},
 		{"tied groups", Router{Score: Logit, Groups: pairs(2)}, floats{1, 2, 3, 0}, ids{1, 0, -1}, floats{2, 1, 0}, 1},
 		{"banned experts do not rank a group", Router{Score: Logit, Groups: pairs(2), Banned: []int{0}}, floats{9, 2, 1, 2}, ids{3}, floats{2}, 0},
 		{"a group with one expert left", Router{Score: Logit, Groups: pairs(2)}, floats{1, 2, nan, 4}, ids{3}, floats{4}, 0},
@@ -68,7 +68,7 @@ func TestSelect(t *testing.T) {
 
 		{"least share", Router{Score: Logit, MinShare: .5}, floats{4, 2, 1}, ids{0, 1, -1}, floats{4, 2, 0}, 0},
 		{"least slots", Router{Score: Logit, MinShare: 1, MinSlots: 2}, floats{4, 2, 1}, ids{0, 1, -1}, floats{4, 2, 0}, 0},
-		{"the best weight need not be first", Router{Score: Logit, MinShare: .5, Bias: floats{9, 0}}, floats{1, 4}, ids{-1, 1}, floats{0, 4}, 0},
+		{"the best weight need not be first", Router{Score: Logit, MinShare: .5, CorrectionBias: floats{9, 0}}, floats{1, 4}, ids{-1, 1}, floats{0, 4}, 0},
 		{"no least share keeps negative weights", Router{Score: Logit}, floats{1, -1}, ids{0, 1}, floats{1, -1}, 0},
 	} {
 		t.Run(c.name, func(t *testing.T) {

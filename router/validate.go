@@ -19,8 +19,8 @@ func (r *Router) Validate() error {
 		return fmt.Errorf("its %d weights are not %d whole rows", len(r.Weights), r.Experts)
 	case r.LogitBias != nil && len(r.LogitBias) != r.Experts:
 		return fmt.Errorf("the logit bias has %d values, want %d", len(r.LogitBias), r.Experts)
-	case r.Bias != nil && len(r.Bias) != r.Experts:
-		return fmt.Errorf("the correction bias has %d values, want %d", len(r.Bias), r.Experts)
+	case r.CorrectionBias != nil && len(r.CorrectionBias) != r.Experts:
+		return fmt.Errorf("the correction bias has %d values, want %d", len(r.CorrectionBias), r.Experts)
 	case r.Score > SqrtSoftplus:
 		return fmt.Errorf("unknown score function %d", r.Score)
 	case r.Normalize > SigmoidOfChosen:

@@ -10,15 +10,11 @@ import (
 
 	"github.com/moe/moe"
 	"github.com/moe/moe/cuda"
-	"github.com/moe/moe/experts"
 )
 
 func main() {
-	var dev *experts.Device
-	if gpu, err := cuda.Open(cuda.Options{}); err == nil {
-		defer gpu.Close()
-		dev = gpu.Device
-	}
+	dev, _ := cuda.Open(cuda.Options{}) // without a GPU it is nil, which stands for the CPU
+	defer dev.Close()
 	layer, err := moe.Open(dev, os.Args[1], moe.FirstLayer)
 	if err != nil {
 		log.Fatal(err)

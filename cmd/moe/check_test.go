@@ -88,7 +88,7 @@ func (p *port) router() *router.Router { return &p.spec.Routers[0] }
 func (p *port) leakBias() {
 	right := *p.router()
 	p.router().Normalize, p.router().Scale = router.Unnormalized, 1
-	p.reslot(func(id *int32, weight *float32) { *weight += right.Bias[*id] })
+	p.reslot(func(id *int32, weight *float32) { *weight += right.CorrectionBias[*id] })
 	for weights := range slices.Chunk(p.in.ReplayWeights, right.TopK) {
 		var sum float32
 		for _, w := range weights {
@@ -131,8 +131,8 @@ func TestCheckRecognisesPortingMistakes(t *testing.T) {
 		cause string
 		spoil func(*port)
 	}{
-		{"deepseek_v3", ids, "correction bias is left out", func(p *port) { p.router().Bias = nil }},
-		{"deepseek_v3", ids, "added to the logits", func(p *port) { p.router().LogitBias, p.router().Bias = p.router().Bias, nil }},
+		{"deepseek_v3", ids, "correction bias is left out", func(p *port) { p.router().CorrectionBias = nil }},
+		{"deepseek_v3", ids, "added to the logits", func(p *port) { p.router().LogitBias, p.router().CorrectionBias = p.router().CorrectionBias, nil }},
 		{"deepseek_v3", ids, "groups are ignored", func(p *port) { p.router().Groups = router.Groups{} }},
 		{"deepseek_v3", ids, "ranked by their best score", func(p *port) { p.router().Groups.Top = 1 }},
 		{"deepseek_v2", ids, "ranked by the sum", func(p *port) {

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"errors"
+
 	"github.com/moe/moe/cuda"
 	"github.com/moe/moe/internal/bench"
 )
@@ -10,11 +12,15 @@ func (d *device) openCUDA(f deviceFlags) error {
 	if err != nil {
 		return err
 	}
-	gpu, err := cuda.Open(cuda.Options{Ordinal: f.ordinal, Driver: driver, Portable: f.Portable, Uploaded: d.uploaded})
+	dev, err := cuda.Open(cuda.Options{Ordinal: f.ordinal, Driver: driver, Portable: f.Portable, Uploaded: d.uploaded})
 	if err != nil {
 		return err
 	}
-	d.Device, d.gpu = gpu.Device, &bench.GPU{GPU: gpu.GPU(), Handle: cuda.Handle, Address: cuda.Address}
+	gpu, err := cuda.GPU(dev)
+	if err != nil {
+		return errors.Join(err, dev.Close())
+	}
+	d.Device, d.gpu = dev, &bench.GPU{GPU: gpu, Handle: cuda.Handle, Address: cuda.Address}
 	d.cacheBytes = d.gpu.Properties().L2Bytes
 	return nil
 }

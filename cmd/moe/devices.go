@@ -13,11 +13,13 @@ Example:
 }
 
 // devicesReport has at least one entry for each kind.
-type devicesReport []deviceEntry
+type devicesReport struct {
+	Devices []deviceEntry `json:"devices"`
+}
 
 type deviceEntry struct {
 	Kind        string `json:"kind"`
-	GPU         int    `json:"gpu"`
+	GPU         *int   `json:"gpu,omitempty"`
 	Hardware    string `json:"hardware,omitempty"`
 	Unavailable string `json:"unavailable,omitempty"`
 }
@@ -30,18 +32,21 @@ func (cmd *devicesCommand) Run(c console) error {
 			count, err = kind.count()
 		}
 		if err != nil {
-			r = append(r, deviceEntry{Kind: kind.name, Unavailable: err.Error()})
+			r.Devices = append(r.Devices, deviceEntry{Kind: kind.name, Unavailable: err.Error()})
 			continue
 		}
 		for ordinal := range max(count, 1) {
-			r = append(r, kind.try(ordinal))
+			r.Devices = append(r.Devices, kind.try(ordinal))
 		}
 	}
 	return cmd.print(c, r)
 }
 
 func (k deviceKind) try(ordinal int) deviceEntry {
-	entry, d := deviceEntry{Kind: k.name, GPU: ordinal}, &device{}
+	entry, d := deviceEntry{Kind: k.name}, &device{}
+	if k.count != nil {
+		entry.GPU = &ordinal
+	}
 	err := k.open(d, deviceFlags{ordinal: ordinal})
 	if err == nil {
 		entry.Hardware = d.Hardware()
@@ -54,14 +59,14 @@ func (k deviceKind) try(ordinal int) deviceEntry {
 
 func (r devicesReport) layout(p *page) {
 	p.row("device", "gpu", "hardware")
-	for _, entry := range r {
+	for _, entry := range r.Devices {
 		switch {
 		case entry.Unavailable != "":
 			p.row(entry.Kind, "", "unavailable: "+entry.Unavailable)
-		case kindNamed(entry.Kind).count == nil:
+		case entry.GPU == nil:
 			p.row(entry.Kind, "", entry.Hardware)
 		default:
-			p.row(entry.Kind, entry.GPU, entry.Hardware)
+			p.row(entry.Kind, *entry.GPU, entry.Hardware)
 		}
 	}
 }

@@ -14,12 +14,12 @@ import (
 func TestDevicesListsWhatRunsAndWhyTheRestDoesNot(t *testing.T) {
 	text := succeed(t, "devices")
 	var kinds []string
-	for _, entry := range decode[devicesReport](t, succeed(t, "devices", "--json")) {
+	for _, entry := range decode[devicesReport](t, succeed(t, "devices", "--json")).Devices {
 		kinds = append(kinds, entry.Kind)
 		assert.Contains(t, text, entry.Hardware+entry.Unavailable)
 		args := []string{"run", mixtral, "--json", "--device", entry.Kind}
-		if kindNamed(entry.Kind).count != nil {
-			args = append(args, "--gpu", fmt.Sprint(entry.GPU))
+		if entry.GPU != nil {
+			args = append(args, "--gpu", fmt.Sprint(*entry.GPU))
 		}
 		if entry.Unavailable != "" {
 			refuse(t, statusFailure, entry.Unavailable, args...)

@@ -20,7 +20,10 @@ func FuzzTensors(f *testing.F) {
 	f.Fuzz(func(t *testing.T, command, which, dtype uint8, dims, values []byte) {
 		out := scratch(t, "out.safetensors")
 		args := [][]string{
-			{"mulmat", "--output", out}, {"run", ernieVL, "--replay", "--output", out, "--input"}, {"check", ernieVL}, {"stats"},
+			{"mulmat", "--device", "cpu", "--output", out},
+			{"run", ernieVL, "--device", "cpu", "--replay", "--output", out, "--input"},
+			{"check", ernieVL, "--device", "cpu"},
+			{"stats"},
 		}[command%4]
 		all := smallProduct(0, 1, -1, 1)
 		if args[0] != "mulmat" {
@@ -42,7 +45,7 @@ func FuzzTensors(f *testing.F) {
 		all[tensor.Name] = tensor
 		path := all.save(t)
 		// A check that finds a difference fails with its report.
-		if o := invoke(t, append(args, path, "--device", "cpu")...); o.status != 0 && o.out == "" {
+		if o := invoke(t, append(args, path)...); o.status != 0 && o.out == "" {
 			lines := strings.Split(strings.TrimSpace(o.err), "\n")
 			require.Equal(t, statusFailure, o.status, o.err)
 			require.Contains(t, lines[len(lines)-1], path)

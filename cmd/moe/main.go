@@ -55,7 +55,7 @@ func main() {
 }
 
 func newParser(options ...kong.Option) *kong.Kong {
-	return kong.Must(&commands{}, append(options,
+	return kong.Must(&commands{}, append(append(options, decimalFlags()...),
 		kong.Name("moe"),
 		kong.Description("Runs, checks, studies and times Mixture-of-Experts layers."),
 		kong.WithHyphenPrefixedParameters(true),
@@ -85,6 +85,9 @@ func execute(ctx context.Context, args []string, c console) int {
 	}
 	if err == nil {
 		return 0
+	}
+	if ctx.Err() != nil && errors.Is(err, context.Canceled) {
+		err = errors.New("interrupted")
 	}
 	line := "moe: " + printable(strings.ReplaceAll(err.Error(), "\n", "; "))
 	if errors.As(err, &usageError{}) {

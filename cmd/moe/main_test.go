@@ -3,6 +3,7 @@ package main
 import (
 	"bytes"
 	"encoding/json"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -224,7 +225,7 @@ func TestOutputNeverReplacesAnInput(t *testing.T) {
 }
 
 func TestOutputNeverReplacesAFileOfTheCheckpoint(t *testing.T) {
-	for name, pattern := range map[string]string{"qwen3_moe_sharded": "[cm]o*", "gguf_qwen3_moe_split": "*.gguf"} {
+	for name, pattern := range map[string]string{"qwen3_moe_sharded": "*", "gguf_qwen3_moe_split": "*.gguf"} {
 		dir := t.TempDir()
 		require.NoError(t, os.CopyFS(dir, os.DirFS(fixture(name))))
 		files, err := filepath.Glob(filepath.Join(dir, pattern))
@@ -243,6 +244,46 @@ func TestOutputNeverReplacesAFileOfTheCheckpoint(t *testing.T) {
 	}
 }
 
+func TestAMissingOutputFolderIsReportedBeforeAnyWork(t *testing.T) {
+	output := scratch(t, "absent/out.svg")
+	for _, args := range [][]string{{"run", t.TempDir(), "--output"}, {"mulmat", t.TempDir(), "--output"}, {"stats", t.TempDir(), "--plot"}} {
+		refuse(t, statusFailure, "writing "+output, append(args, output)...)
+	}
+}
+
+func TestNumbersWithLeadingZerosAreDecimal(t *testing.T) {
+	parser := newParser()
+	_, err := parser.Parse(strings.Fields("run M --layer 010 --tokens 08 --ban 010,09 --seed 011"))
+	require.NoError(t, err)
+	run := parser.Model.Target.Interface().(commands).Run
+	assert.Equal(t, "10 8 [10 9] 11", fmt.Sprint(*run.Layer, *run.Tokens, run.Ban, run.Seed))
+	refuse(t, statusUsage, `--layer: want a whole number from 0 to 65535, not "0x1"`, "run", "M", "--layer", "0x1")
+}
+
+func TestTensorsMustAgreeOnBatchAndSequence(t *testing.T) {
+	all := readTensors(t, caseOf(ernieVL))
+	shaped := func(odd string, leading ...int) string {
+		some := tensors{}
+		for _, name := range []string{"input", "token_type", "ids", "weights"} {
+			tensor := all[name]
+			tensor.Data = tensor.Data[:6*len(tensor.Data)/tensor.Shape[0]]
+			tensor.Shape = append([]int{2, 3}, tensor.Shape[1:]...)
+			if name == odd {
+				tensor.Shape = append(leading, tensor.Shape[2:]...)
+			}
+			some[name] = tensor
+		}
+		return some.save(t)
+	}
+	for _, name := range []string{"token_type", "ids", "weights"} {
+		args := []string{"run", ernieVL, "--device", "cpu", "--replay", "--input"}
+		refuse(t, statusFailure, `whose batch and sequence are not those of "input"`, append(args, shaped(name, 3, 2))...)
+		for _, leading := range [][]int{{2, 3}, {6}, {6, 1}, {1, 6}} {
+			succeed(t, append(args, shaped(name, leading...))...)
+		}
+	}
+}
+
 func TestZeroRandomTokensAreNotTheDefault(t *testing.T) {
 	assert.Zero(t, decode[runReport](t, succeed(t, "run", ernieVL, "--tokens", "0", "--device", "cpu", "--json")).Tokens)
 }
@@ -256,9 +297,9 @@ func TestAutoSaysWhichDeviceItTookAndCUDANeverFallsBack(t *testing.T) {
 		assert.Contains(t, auto.err, "no GPU is usable: ")
 		refuse(t, statusFailure, "--device cuda: ", "run", mixtral, "--device", "cuda")
 	}
-	chosen := invoke(t, "run", mixtral, "--device", "cpu", "--threads", "3")
+	chosen := invoke(t, "run", mixtral, "--device", "cpu", "--threads", "1")
 	assert.Empty(t, chosen.err)
-	assert.Contains(t, chosen.out, "3 threads")
+	assert.Contains(t, chosen.out, " 1 thread)")
 }
 
 func TestNamesFromFilesStayText(t *testing.T) {

@@ -30,6 +30,9 @@ Example:
 func (cmd *mulmatCommand) Validate() error { return sparing(cmd.Output, cmd.Case) }
 
 func (cmd *mulmatCommand) Run(ctx context.Context, c console) (err error) {
+	if err := needFolder(cmd.Output); err != nil {
+		return err
+	}
 	file, err := dump.Open(cmd.Case)
 	if err != nil {
 		return err

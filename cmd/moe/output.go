@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -22,6 +23,15 @@ func saving(ctx context.Context, write func() error) error {
 		return err
 	}
 	return cmp.Or(write(), context.Cause(ctx))
+}
+
+// needFolder fails before the work, rather than after it, if an output has no folder to go in.
+func needFolder(output string) error {
+	if output == "" {
+		return nil
+	}
+	_, err := os.Stat(filepath.Dir(output))
+	return naming("writing "+output, err)
 }
 
 // sparing refuses an output that would replace one of the inputs.
@@ -60,6 +70,6 @@ func isResult(path string) bool {
 	if err != nil {
 		return false
 	}
-	found := file.Has("output")
+	found := slices.Equal(file.Names(), []string{"ids", "output", "weights"})
 	return file.Close() == nil && found
 }

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -62,7 +63,9 @@ func TestAnInterruptedCommandWritesNothing(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	keepsTheOldOutput(t, func(args []string) {
-		assert.Equal(t, statusFailure, execute(ctx, args, console{out: io.Discard, err: io.Discard}), args)
+		var said strings.Builder
+		assert.Equal(t, statusFailure, execute(ctx, args, console{out: io.Discard, err: &said}), args)
+		assert.Contains(t, said.String(), "moe: interrupted\n")
 	})
 }
 

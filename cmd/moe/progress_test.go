@@ -15,7 +15,7 @@ type somewhere struct {
 	host bool
 }
 
-func (p somewhere) Host() bool { return p.host }
+func (p somewhere) OnHost() bool { return p.host }
 
 func TestOnlyLongLoadsOnATerminalShowProgress(t *testing.T) {
 	for _, host := range []bool{true, false} {

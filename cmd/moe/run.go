@@ -49,7 +49,9 @@ func (cmd *runCommand) Validate() (err error) {
 func (cmd *runCommand) Run(ctx context.Context, c console) error {
 	run := cmd.run
 	if cmd.Parallel != "" {
-		run = cmd.runAsRank
+		run = cmd.runAsRank // only rank 0 needs the folder
+	} else if err := needFolder(cmd.Output); err != nil {
+		return err
 	}
 	p, err := run(ctx, c, cmd.Model, runTokens)
 	if err != nil || p == nil {

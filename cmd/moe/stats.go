@@ -63,11 +63,11 @@ func (cmd *statsCommand) Validate() error {
 
 func (cmd *statsCommand) Run(ctx context.Context, c console) error {
 	info, err := os.Stat(cmd.Source)
-	if err != nil {
+	if err = cmp.Or(err, needFolder(cmd.Plot)); err != nil {
 		return err
 	}
 	count := cmd.countFile
-	if info.IsDir() || strings.EqualFold(filepath.Ext(cmd.Source), ".gguf") {
+	if info.IsDir() || strings.EqualFold(filepath.Ext(cmd.Source), ".gguf") || hasArchitecture(cmd.Source) {
 		count = cmd.countRun
 	}
 	counts, banks, err := count(ctx, c)
@@ -86,6 +86,16 @@ func (cmd *statsCommand) Run(ctx context.Context, c console) error {
 	return cmd.print(c, r)
 }
 
+// hasArchitecture reports whether a file is a model's GGUF, whatever its name.
+func hasArchitecture(path string) bool {
+	file, err := dump.Open(path)
+	if err != nil {
+		return false
+	}
+	found := file.Metadata()["general.architecture"] != nil
+	return file.Close() == nil && found
+}
+
 func (cmd *statsCommand) countRun(ctx context.Context, c console) (*stats.Counts, []describe.Bank, error) {
 	if cmd.Model != "" || cmd.Experts != 0 {
 		return nil, nil, usageError{errors.New("--model and --experts are for a file of ids, not for a checkpoint")}
@@ -102,8 +112,8 @@ func (cmd *statsCommand) countRun(ctx context.Context, c console) (*stats.Counts
 }
 
 func (cmd *statsCommand) countFile(ctx context.Context, c console) (counts *stats.Counts, banks []describe.Bank, err error) {
-	if !reflect.DeepEqual(cmd.passFlags, passFlags{layerFlags: cmd.layerFlags, deviceFlags: cmd.deviceFlags}) {
-		return nil, nil, usageError{errors.New("the flags for input and routing are for a checkpoint, not for a file of ids")}
+	if !reflect.DeepEqual(cmd.passFlags, passFlags{layerFlags: cmd.layerFlags, deviceFlags: deviceFlags{Device: "auto"}}) {
+		return nil, nil, usageError{errors.New("the flags for input, routing and the device are for a checkpoint, not for a file of ids")}
 	}
 	layer := 0
 	if cmd.Layer != nil {

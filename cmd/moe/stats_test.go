@@ -7,6 +7,7 @@ import (
 	"image/png"
 	"io"
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -97,7 +98,7 @@ func TestStatsPictures(t *testing.T) {
 	skipped := tensors{"ids": tensorfile.FromInt32s("ids", []int32{-1}, 1, 1)}.save(t)
 	for _, source := range []string{ernieVL, skipped, writeFile(t, "route.csv", smallTrace), writeFile(t, "one.csv", "layer,expert\n0,0\n1,-1\n")} {
 		picture := scratch(t, "load.png")
-		succeed(t, "stats", source, "--plot", picture, "--device", "cpu")
+		succeed(t, "stats", source, "--plot", picture)
 		data, err := os.ReadFile(picture)
 		require.NoError(t, err)
 		image, err := png.Decode(bytes.NewReader(data))
@@ -164,4 +165,16 @@ func TestStatsRefusesBadTraces(t *testing.T) {
 	refuse(t, statusFailure, "its layers are [3 7]", "stats", writeFile(t, "route.csv", smallTrace), "--layer", "4")
 	refuse(t, statusFailure, `no tensor "ids"`, "stats", readTensors(t, caseOf(mixtral)).save(t, "ids"))
 	assert.NoFileExists(t, picture)
+}
+
+func TestStatsKnowsAGGUFByItsContent(t *testing.T) {
+	names, err := filepath.Glob(fixture("gguf_mixtral/*.gguf"))
+	require.NoError(t, err)
+	content, err := os.ReadFile(names[0])
+	require.NoError(t, err)
+	assert.Contains(t, succeed(t, "stats", writeFile(t, "blob", string(content)), "--device", "cpu", "--tokens", "3"), "blob, layer")
+}
+
+func TestStatsOfAFileTakesNoDevice(t *testing.T) {
+	refuse(t, statusUsage, "the device are for a checkpoint", "stats", caseOf(mixtral), "--device", "cuda")
 }

@@ -13,10 +13,10 @@ import (
 // Context returns the handle of a context, for cuda.Options.
 func Context(c cu.CUContext) driver.Context { return cast[driver.Context](c) }
 
-// Stream returns the handle of a stream, for cuda.Device.WrapStream.
+// Stream returns the handle of a stream, for cuda.WrapStream.
 func Stream(s cu.Stream) driver.Stream { return cast[driver.Stream](s) }
 
-// Pointer returns the address of device memory, for cuda.Device.Wrap.
+// Pointer returns the address of device memory, for cuda.Wrap.
 func Pointer(p cu.DevicePtr) driver.Pointer { return driver.Pointer(p) }
 
 // handle is a raw handle, or one of cu's, which is a struct around an unexported C pointer.

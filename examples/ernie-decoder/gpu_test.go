@@ -13,5 +13,5 @@ func TestHiddenStatesMatchTransformersOnTheGPU(t *testing.T) {
 	device, err := cuda.Open(cuda.Options{Driver: gputest.Driver(t)})
 	require.NoError(t, err)
 	defer device.Close()
-	matchTransformers(t, device.Device)
+	matchTransformers(t, device)
 }

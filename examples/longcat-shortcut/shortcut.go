@@ -43,7 +43,7 @@ func shortcut(ctx context.Context, folder string, index int, x []float32, width 
 		return nil, err
 	}
 	defer release(device.Close) // with the streams that it wrapped
-	layer, err := moe.Open(device.Device, folder, index)
+	layer, err := moe.Open(device, folder, index)
 	if err != nil {
 		return nil, err
 	}
@@ -96,11 +96,11 @@ type stream struct {
 	*experts.Stream
 }
 
-func newStream(device *cuda.Device) (s stream, err error) {
+func newStream(device *experts.Device) (s stream, err error) {
 	if s.own, err = cu.MakeStream(cu.NonBlocking); err != nil {
 		return s, err
 	}
-	s.Stream, err = device.WrapStream(gorgoniacu.Stream(s.own))
+	s.Stream, err = cuda.WrapStream(device, gorgoniacu.Stream(s.own))
 	return s, err
 }
 
@@ -122,10 +122,10 @@ type buffer struct {
 	experts.Buffer
 }
 
-func newBuffer(device *cuda.Device, rows, cols int) (b buffer, err error) {
+func newBuffer(device *experts.Device, rows, cols int) (b buffer, err error) {
 	if b.own, err = cu.MemAlloc(int64(4 * rows * cols)); err != nil {
 		return b, err
 	}
-	b.Buffer, err = device.Wrap(gorgoniacu.Pointer(b.own), experts.F32, rows, cols)
+	b.Buffer, err = cuda.Wrap(device, gorgoniacu.Pointer(b.own), experts.F32, rows, cols)
 	return b, err
 }

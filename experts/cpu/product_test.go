@@ -1,6 +1,7 @@
 package cpu_test
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"runtime"
 	"slices"
@@ -48,6 +49,11 @@ func TestLongSumsStayAccurate(t *testing.T) {
 	tenths := slices.Repeat([]float32{.1}, 2*cols)
 	y := product(t, 1, must(experts.Wrap(tenths, 2, 1, cols)), must(experts.Wrap(tenths[:cols], 1, cols)), []int32{1})
 	assert.InEpsilon(t, cols*.01, y[0], 1e-5)
+}
+
+func TestTheNameGivesTheThreadsThatCanWork(t *testing.T) {
+	procs := runtime.GOMAXPROCS(0)
+	assert.Contains(t, must(cpu.Open(cpu.Options{Threads: procs + 5})).Hardware(), fmt.Sprint(", ", procs, " thread"))
 }
 
 func TestRefusals(t *testing.T) {

@@ -25,7 +25,7 @@ type backend struct {
 
 func (b *backend) Name() (kind, hardware string) { return "webgpu", b.adapter.String() }
 
-func (b *backend) Host() bool { return false }
+func (b *backend) OnHost() bool { return false }
 
 func (b *backend) Close() error {
 	b.closed.Store(true)

@@ -55,7 +55,7 @@ func (q *queue) loadRouters(owned *blocks, given []router.Router) routers {
 // biasPairs returns the bits of each expert's logit bias and correction bias. NaN, which is never chosen, bans one.
 func biasPairs(r router.Router) []int32 {
 	pairs := make([]int32, 2*r.Experts)
-	for i, bias := range [][]float32{r.LogitBias, r.Bias} {
+	for i, bias := range [][]float32{r.LogitBias, r.CorrectionBias} {
 		for e, v := range bias {
 			pairs[2*e+i] = int32(floatWord(v))
 		}

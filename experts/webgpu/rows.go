@@ -1,6 +1,9 @@
 package webgpu
 
-import "github.com/moe/moe/experts"
+import (
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/router"
+)
 
 func shapeOf(b experts.Buffer) [3]int { return [3]int{b.Dim(0), b.Dim(1), b.Dim(2)} }
 
@@ -24,8 +27,12 @@ func (q *queue) Activate(dst experts.Buffer, g experts.Gated) error {
 }
 
 func (q *queue) Combine(dst experts.Buffer, sum experts.Sum) error {
-	for p := range q.parts(dst.Dim(0), 1, 0, dst, sum.Rows, sum.IDs, sum.Weights) {
+	for p := range q.parts(dst.Dim(0), sum.IDs.Dim(1), 0, dst, sum.Rows, sum.IDs, sum.Weights) {
 		part := experts.Sum{Rows: p.of(sum.Rows), IDs: p.of(sum.IDs), Weights: p.of(sum.Weights), Accumulate: sum.Accumulate}
+		if part.IDs.Len() > 0 {
+			part.IDs = q.temporary(idsRole, experts.I32, part.IDs.Shape()...)
+			q.mask(part.IDs, p.of(sum.IDs), experts.Mask{Experts: router.MaxExperts})
+		}
 		q.combine(p.of(dst), part, experts.Buffer{}, experts.Buffer{})
 	}
 	return q.done()

@@ -24,7 +24,7 @@ type distant struct {
 type account struct{ held, ration atomic.Int64 }
 
 func (*distant) Name() (kind, hardware string) { return "distant", "none" }
-func (*distant) Host() bool                    { return false }
+func (*distant) OnHost() bool                  { return false }
 
 func (d *distant) Alloc(bytes int) (experts.Memory, error) {
 	if ration := d.account.ration.Load(); ration == 0 || bytes > math.MaxInt32 && !*large {

@@ -191,7 +191,7 @@ func (r *rig) anyRule(n, k, hidden int) router.Router {
 		rule.Normalize = oneOf(r, router.SoftmaxOfChosen, router.SigmoidOfChosen)
 	}
 	if r.oneIn(3) {
-		rule.Bias = r.values(experts.F32, n, 0.05)
+		rule.CorrectionBias = r.values(experts.F32, n, 0.05)
 	}
 	if r.oneIn(3) {
 		rule.LogitBias = r.values(experts.F32, n, 0.5)
@@ -227,7 +227,7 @@ func drawnRoute(r *rig) {
 
 	// Without a bias, equal logits tie exactly, and no sum of two scores is near another.
 	for i := range m.pools {
-		m.pools[i].Bias, m.pools[i].MinShare = nil, 0
+		m.pools[i].CorrectionBias, m.pools[i].MinShare = nil, 0
 	}
 	_, widest := m.pools.sizes()
 	q := request{tokens: r.anyTokens(), with: withTypes}

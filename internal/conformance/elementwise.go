@@ -3,9 +3,12 @@ package conformance
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/mask"
+	"github.com/moe/moe/router"
 )
 
 func testElementwise(r *rig) {
@@ -139,7 +142,7 @@ func (c combination) check(r *rig) {
 	want := wide(before)
 	for i, id := range c.ids {
 		if id < 0 {
-			c.ids[i], weights[i] = cycle([]int32{-1, -1, -5}, i), nan
+			weights[i] = nan
 			continue
 		}
 		addTo(want[i/c.slots*c.hidden:], float64(weights[i]), wide(c.b[c.inputRow(i)*c.hidden:][:c.hidden]))
@@ -169,6 +172,21 @@ func knownCombinations(r *rig) {
 		r.finish(r.stream.Combine(dst.Buffer, experts.Sum{Rows: r.input(experts.F32, slices.Repeat(rows, 64), dense, 64, 4, 40).Buffer}), nil)
 		r.sameBits("dst", dst.Shape(), r.readFloats("dst", dst), filled[float32](64*40, 1))
 	})
+	// The last batch is so long that a small scratch limit cuts it into parts.
+	for i, bad := range []int32{-2, -5, math.MinInt32, router.MaxExperts, math.MaxInt32} {
+		r.run(fmt.Sprint("bad_id", bad), func(r *rig) {
+			tokens, slots := 3, 64
+			if i == 4 {
+				tokens = size(5000, 70)
+			}
+			ids, want := filled[int32](tokens*slots, router.MaxExperts-1), filled(tokens, float32(slots))
+			ids[len(ids)-2], want[tokens-1] = bad, float32(slots-1)
+			dst := r.output(experts.F32, dense, tokens, 1)
+			sum := experts.Sum{Rows: r.input(experts.F32, filled[float32](tokens, 1), dense, tokens, 1, 1).Buffer, IDs: r.ints(ids, padded, tokens, slots).Buffer}
+			r.finish(r.stream.Combine(dst.Buffer, sum), &mask.IDError{Token: tokens - 1, Slot: slots - 2, ID: bad})
+			r.sameBits("dst", dst.Shape(), r.readFloats("dst", dst), want)
+		})
+	}
 	r.run("no_slots", func(r *rig) {
 		dst := r.output(experts.F32, padded, 3, 5)
 		r.finish(r.stream.Combine(dst.Buffer, experts.Sum{Rows: r.output(experts.F32, dense, 3, 0, 5).Buffer}), nil)

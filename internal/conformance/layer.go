@@ -97,7 +97,7 @@ func bigAndSmall(r *rig, t experts.Type) model {
 // withIdentity has one pool, in which identity banks lie between the others.
 func withIdentity(r *rig, t experts.Type) model {
 	return model{
-		hidden: 64, pools: r.pool(router.Router{Experts: 20, TopK: 6, Scale: 6, Bias: r.values(experts.F32, 20, 0.02)}, 64),
+		hidden: 64, pools: r.pool(router.Router{Experts: 20, TopK: 6, Scale: 6, CorrectionBias: r.values(experts.F32, 20, 0.02)}, 64),
 		banks: []bank{r.bank(12, 64, 48, t), {identity: 2}, r.bank(3, 64, 16, t), {identity: 3}},
 	}
 }
@@ -256,7 +256,7 @@ func knownLayers(r *rig, t experts.Type) {
 		r.known(fmt.Sprintf("scale_once,normalize%d", rule.Normalize), model{pools: pools{rule}, banks: []bank{returning(t, 1, 1)}, shared: returning(t, 10)},
 			ones, []float32{1, 1}, choice{ids: []int32{0, 1}, weights: []float32{1.25, 1.25}}, filled[float32](64, 12.5))
 	}
-	zero := pools{{Experts: 4, TopK: 2, Scale: 6, Bias: []float32{0, 0, 1, 1}}}
+	zero := pools{{Experts: 4, TopK: 2, Scale: 6, CorrectionBias: []float32{0, 0, 1, 1}}}
 	for i, used := range []bank{returning(t, 1, 1), steady(t, nan, nan, nan, nan)} {
 		r.known([]string{"identity_is_scaled", "identity_runs_no_expert"}[i], model{pools: zero, banks: []bank{used, {identity: 2}}},
 			ramp(64, 1), logs(0.25, 0.25, 0.3, 0.2), choice{ids: []int32{2, 3}, weights: []float32{1.8, 1.2}}, ramp(64, 3))

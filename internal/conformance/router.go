@@ -54,10 +54,10 @@ func topKGrid(r *rig, n, k, tokens int) {
 				rule.Normalize = []router.Normalize{router.SoftmaxOfChosen, router.SigmoidOfChosen}[options&1]
 			}
 			if options&4 != 0 {
-				rule.Bias = r.values(experts.F32, n, 0.2)
+				rule.CorrectionBias = r.values(experts.F32, n, 0.2)
 			}
 			if r.sampled(9) {
-				label := fmt.Sprintf("%s,normalize%d,scale%g,bias_%t", name, rule.Normalize, rule.Scale, rule.Bias != nil)
+				label := fmt.Sprintf("%s,normalize%d,scale%g,bias_%t", name, rule.Normalize, rule.Scale, rule.CorrectionBias != nil)
 				r.route(label, pools{rule}, request{tokens: tokens, with: givenLogits})
 			}
 		}
@@ -72,7 +72,7 @@ func wideRouters(r *rig) {
 		n, k := s[0], s[1]
 		q := request{tokens: size(9, 2), with: givenLogits, view: skewed}
 		r.route(fmt.Sprintf("E%d,U%d,softmax", n, k), pools{{Experts: n, TopK: k, Normalize: router.SumPlus}}, q)
-		r.route(fmt.Sprintf("E%d,U%d,sigmoid", n, k), pools{{Experts: n, TopK: k, Score: router.Sigmoid, Bias: r.values(experts.F32, n, 0.2)}}, q)
+		r.route(fmt.Sprintf("E%d,U%d,sigmoid", n, k), pools{{Experts: n, TopK: k, Score: router.Sigmoid, CorrectionBias: r.values(experts.F32, n, 0.2)}}, q)
 		rule := r.rule(router.Router{Experts: n, TopK: min(k, 64), Score: router.Logit, Normalize: router.SoftmaxOfChosen}, experts.F32, 40)
 		r.route(fmt.Sprintf("E%d,U%d,H40", n, rule.TopK), pools{rule}, request{tokens: 2}, request{tokens: size(70, 3), in: experts.BF16})
 	}
@@ -124,20 +124,20 @@ func routingRules(r *rig) {
 		rule router.Router
 	}{
 		{"groups_by_best", router.Router{Groups: router.Groups{Count: 8, Keep: 3, Top: 1}, Scale: 16}},
-		{"groups_by_two", router.Router{Score: sigmoid, Bias: bias, Groups: router.Groups{Count: 4, Keep: 2, Top: 2}, Normalize: router.SumPlus, Epsilon: 1e-20}},
-		{"groups_below_zero", router.Router{Score: sigmoid, Bias: negative, Groups: router.Groups{Count: 16, Keep: 3, Top: 2}}},
+		{"groups_by_two", router.Router{Score: sigmoid, CorrectionBias: bias, Groups: router.Groups{Count: 4, Keep: 2, Top: 2}, Normalize: router.SumPlus, Epsilon: 1e-20}},
+		{"groups_below_zero", router.Router{Score: sigmoid, CorrectionBias: negative, Groups: router.Groups{Count: 16, Keep: 3, Top: 2}}},
 		{"groups_of_one", router.Router{Score: sigmoid, Groups: router.Groups{Count: n, Keep: 9, Top: 2}}},
 		{"one_group", router.Router{Score: sigmoid, Groups: router.Groups{Count: 1, Keep: 1, Top: 2}}},
 		{"groups_too_small", router.Router{Groups: router.Groups{Count: 24, Keep: 2, Top: 1}, Normalize: router.SumPlus}},
-		{"groups_banned", router.Router{Score: sigmoid, Bias: negative, Groups: router.Groups{Count: 16, Keep: 2, Top: 2}, Banned: []int{0, 1, 2, 4, 5, 47}}},
+		{"groups_banned", router.Router{Score: sigmoid, CorrectionBias: negative, Groups: router.Groups{Count: 16, Keep: 2, Top: 2}, Banned: []int{0, 1, 2, 4, 5, 47}}},
 		{"logit_bias", router.Router{Score: router.Logit, LogitBias: bias, Normalize: router.SoftmaxOfChosen}},
 		{"plain_logits", router.Router{Score: router.Logit, Scale: -0.5}},
-		{"large_bias", router.Router{Bias: large, Normalize: router.SumAtLeast, Epsilon: 1e-12}},
+		{"large_bias", router.Router{CorrectionBias: large, Normalize: router.SumAtLeast, Epsilon: 1e-12}},
 		{"sum_at_least", router.Router{Normalize: router.SumAtLeast, Epsilon: 0.9}},
 		{"sum_plus", router.Router{Normalize: router.SumPlus, Epsilon: 0.5}},
 		{"banned", router.Router{Banned: []int{0, 5, 5, 31, 32, 47}}},
 		{"min_share", router.Router{MinShare: 0.5, Normalize: router.SumPlus, Scale: 2}},
-		{"min_share_biased", router.Router{Bias: bias, MinShare: 0.4}},
+		{"min_share_biased", router.Router{CorrectionBias: bias, MinShare: 0.4}},
 		{"min_slots", router.Router{MinShare: 0.9, MinSlots: 3}},
 	} {
 		c.rule.Experts, c.rule.TopK = n, 6
@@ -149,7 +149,7 @@ func routingRules(r *rig) {
 // unequalPools returns two routers that differ in all but top-k.
 func (r *rig) unequalPools(first, second, k, hidden int) pools {
 	return pools{
-		r.rule(router.Router{Experts: first, TopK: k, Bias: r.values(experts.F32, first, 0.02), Normalize: router.SumAtLeast}, experts.F32, hidden),
+		r.rule(router.Router{Experts: first, TopK: k, CorrectionBias: r.values(experts.F32, first, 0.02), Normalize: router.SumAtLeast}, experts.F32, hidden),
 		r.rule(router.Router{Experts: second, TopK: k, Score: router.Sigmoid, LogitBias: r.values(experts.F32, second, 1), Scale: 0.5, Banned: []int{1}}, experts.BF16, hidden),
 	}
 }
@@ -265,8 +265,8 @@ func knownRoutes(r *rig) {
 	known("scattered_ties", rule{Score: router.Logit}, scattered, []int32{33, 64, 4097, 8191, 0, 1}, 1, 1, 1, 1, 0, 0)
 	known("signed_zeros_tie", rule{Score: router.Logit}, []float32{-1, float32(math.Copysign(0, -1)), 0}, []int32{1, 2}, 0, 0)
 	known("group_ties", rule{Groups: router.Groups{Count: 4, Keep: 2, Top: 2}}, make([]float32, 8), []int32{0, 1, 2}, 0.125, 0.125, 0.125)
-	known("bias_only_chooses", rule{Bias: []float32{0, 0, 0, 1}, Normalize: sum}, falling, []int32{3, 0}, 0.2, 0.8)
-	known("dropped_groups", rule{Score: router.Sigmoid, Bias: []float32{-0.6, -0.7, -0.9, -0.9}, Groups: router.Groups{Count: 2, Keep: 1, Top: 2}},
+	known("bias_only_chooses", rule{CorrectionBias: []float32{0, 0, 0, 1}, Normalize: sum}, falling, []int32{3, 0}, 0.2, 0.8)
+	known("dropped_groups", rule{Score: router.Sigmoid, CorrectionBias: []float32{-0.6, -0.7, -0.9, -0.9}, Groups: router.Groups{Count: 2, Keep: 1, Top: 2}},
 		make([]float32, 4), []int32{0, 1}, 0.5, 0.5)
 	known("unnormalized", rule{}, falling, []int32{0, 1}, 0.4, 0.3)
 	known("banned_count_in_softmax", rule{Banned: []int{0}}, falling, []int32{1, 2}, 0.3, 0.2)
@@ -275,15 +275,15 @@ func knownRoutes(r *rig) {
 	known("min_share_keeps_best", rule{MinShare: 1}, falling, []int32{0, -1}, 0.4, 0)
 	known("min_slots", rule{MinShare: 1, MinSlots: 3}, falling, []int32{0, 1, 2, -1}, 0.4, 0.3, 0.2, 0)
 	known("close_logits", rule{Score: router.Logit}, []float32{1, 1.001}, []int32{1}, 1.001)
-	known("close_biases", rule{Bias: []float32{8, 8.001}}, []float32{1, 1}, []int32{1}, 0.5)
+	known("close_biases", rule{CorrectionBias: []float32{8, 8.001}}, []float32{1, 1}, []int32{1}, 0.5)
 	near60 := filled[float32](64, 60)
 	near60[41] += 6 * 0x1p-18 // six float32 steps
-	known("every_bit_of_a_bias", rule{Bias: near60}, make([]float32, 64), []int32{41, 0}, 1.0/64, 1.0/64)
+	known("every_bit_of_a_bias", rule{CorrectionBias: near60}, make([]float32, 64), []int32{41, 0}, 1.0/64, 1.0/64)
 	known("huge_logits", rule{}, []float32{-1e4, 1e4, 1e4, 0}, []int32{1, 2, 0}, 0.5, 0.5, 0)
 	known("huge_softplus", rule{Score: router.SqrtSoftplus}, []float32{-200, 400, 100}, []int32{1, 2, 0}, 20, 10, 0)
 	known("one_expert", rule{}, []float32{-3}, []int32{0}, 1)
 	for _, epsilon := range []float32{1e-20, 0} {
-		known(fmt.Sprintf("zero_sum,epsilon%g", epsilon), rule{Score: router.Sigmoid, Bias: []float32{1, 1, 0, 0}, Normalize: sum, Epsilon: epsilon},
+		known(fmt.Sprintf("zero_sum,epsilon%g", epsilon), rule{Score: router.Sigmoid, CorrectionBias: []float32{1, 1, 0, 0}, Normalize: sum, Epsilon: epsilon},
 			filled[float32](4, -200), []int32{0, 1}, 0, 0)
 	}
 	for _, n := range []int32{160, 96, 25, 3} {

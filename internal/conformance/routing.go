@@ -117,8 +117,8 @@ func choose(rule router.Router, logits []float64, first int32, share float64) ch
 	candidates := make([]candidate, 0, rule.Experts)
 	for id, p := range scores(rule.Score, logits) {
 		c := p
-		if rule.Bias != nil {
-			c += float64(rule.Bias[id])
+		if rule.CorrectionBias != nil {
+			c += float64(rule.CorrectionBias[id])
 		}
 		if !math.IsNaN(c) && !slices.Contains(rule.Banned, id) {
 			candidates = append(candidates, candidate{id, p, c})

@@ -39,7 +39,7 @@ type Expert struct {
 func Spec(spec experts.Spec) Layer {
 	l := Layer{Hidden: spec.Hidden, TopK: spec.Routers[0].TopK, Routing: routing(spec), Computation: computation(spec)}
 	for _, r := range spec.Routers {
-		l.RouterBytes += experts.F32.Bytes(len(r.Weights) + len(r.LogitBias) + len(r.Bias))
+		l.RouterBytes += experts.F32.Bytes(len(r.Weights) + len(r.LogitBias) + len(r.CorrectionBias))
 	}
 	l.Bytes = l.RouterBytes
 	next := 0

@@ -16,6 +16,8 @@ const anySize = -1
 type File struct {
 	*tensorfile.File
 	path string
+	// batched is the first tensor whose tokens came as several sequences of several.
+	batched tensorfile.Tensor
 }
 
 // Open maps a file.
@@ -24,7 +26,7 @@ func Open(path string) (*File, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &File{f, path}, nil
+	return &File{File: f, path: path}, nil
 }
 
 // shaped returns a tensor with the wanted dimensions, which form spells out. A leading batch dimension
@@ -62,9 +64,27 @@ func (f *File) contents() string {
 	return "it has " + strings.Join(names, ", ")
 }
 
-// read returns the values of a tensor, and its shape.
+// sameSequences refuses a tensor that has as many tokens as an earlier one, but in another order: [S B] beside [B S].
+func (f *File) sameSequences(name string, rank int) error {
+	t, _ := f.Tensor(name)
+	if len(t.Shape) <= rank || min(t.Shape[0], t.Shape[1]) <= 1 {
+		return nil
+	}
+	if f.batched.Shape == nil {
+		f.batched = t
+	}
+	if !slices.Equal(t.Shape[:2], f.batched.Shape[:2]) {
+		return fmt.Errorf("%s: tensor %q has the shape %v, whose batch and sequence are not those of %q, %v", f.path, name, t.Shape, f.batched.Name, f.batched.Shape)
+	}
+	return nil
+}
+
+// read returns the values of a tensor that starts with its tokens, and its shape.
 func read[T any](f *File, convert func(tensorfile.Tensor) ([]T, error), name, form string, want ...int) ([]T, []int, error) {
 	t, err := f.shaped(name, form, want...)
+	if err == nil {
+		err = f.sameSequences(name, len(want))
+	}
 	if err != nil {
 		return nil, nil, err
 	}

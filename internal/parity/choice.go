@@ -13,11 +13,11 @@ var choiceMistakes = []struct {
 	cause  string
 	commit func(*router.Router)
 }{
-	{"the correction bias is left out of the choice", func(r *router.Router) { r.Bias = nil }},
+	{"the correction bias is left out of the choice", func(r *router.Router) { r.CorrectionBias = nil }},
 	{"the bias of the router's product is left out", func(r *router.Router) { r.LogitBias = nil }},
 	{"the correction bias is added to the logits, not to the scores", func(r *router.Router) {
-		if r.Bias != nil {
-			r.LogitBias, r.Bias = r.Bias, nil
+		if r.CorrectionBias != nil {
+			r.LogitBias, r.CorrectionBias = r.CorrectionBias, nil
 		}
 	}},
 	{"the groups are ignored", func(r *router.Router) { r.Groups = router.Groups{} }},

@@ -48,24 +48,24 @@ func NewToken(routers []router.Router, x []float32, kind int32) (Token, error) {
 func (t Token) selection(id int32) float32 { return t.scores[id-t.pool.Lo] + t.bias(id) }
 
 func (t Token) bias(id int32) float32 {
-	if t.rule.Bias == nil {
+	if t.rule.CorrectionBias == nil {
 		return 0
 	}
-	return t.rule.Bias[id-t.pool.Lo]
+	return t.rule.CorrectionBias[id-t.pool.Lo]
 }
 
 // choose routes the token, with each of some experts' selection scores moved by a share of the width of a tie.
 func (t Token) choose(tie float64, moves map[int32]float64) (Slots, error) {
 	rule := t.rule
 	if len(moves) > 0 {
-		rule.Bias = make([]float32, rule.Experts)
-		copy(rule.Bias, t.rule.Bias)
+		rule.CorrectionBias = make([]float32, rule.Experts)
+		copy(rule.CorrectionBias, t.rule.CorrectionBias)
 	}
 	for id, share := range moves {
 		if local := t.pool.ID(id); local != mask.Skip {
 			size := float32(math.Abs(float64(t.selection(id))))
 			step := float64(math.Nextafter32(size, math.MaxFloat32) - size)
-			rule.Bias[local] += float32(share * max(tie, tieSteps*step))
+			rule.CorrectionBias[local] += float32(share * max(tie, tieSteps*step))
 		}
 	}
 	s := Slots{make([]int32, rule.TopK), make([]float32, rule.TopK)}

@@ -45,7 +45,7 @@ func misweighings(r router.Router) []misweighing {
 			}
 		}
 	}
-	vary(1, r.Bias != nil, "the correction bias leaks into the weights", func(m *misweighing) { m.source = Token.selection })
+	vary(1, r.CorrectionBias != nil, "the correction bias leaks into the weights", func(m *misweighing) { m.source = Token.selection })
 	vary(1, r.Score != router.Logit, "the weights come from the logits, not from the scores", func(m *misweighing) {
 		m.source = func(t Token, id int32) float32 { return t.logits[id-t.pool.Lo] }
 	})

@@ -8,9 +8,9 @@ KERNEL __launch_bounds__(256) mask_ids(const __grid_constant__ MaskParams p) {
     int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
     if (i >= int64_t(p.tokens) * p.slots) return;
     int token = i / p.slots, slot = i % p.slots;
-    int id = checked(p.status, kBadID, token, slot, p.in.at<int>(token, slot), 0, p.experts);
+    int id = checked(p.status, kBadID, p.first_token + token, slot, p.in.at<int>(token, slot), 0, p.experts);
     if (p.keep.data && !p.keep.at<int>(token)) id = kSkip;
-    p.out.at<int>(token, slot) = mask_range(mask_table(p.status, p.table, token, slot, id, p.experts), p.lo, p.hi);
+    p.out.at<int>(token, slot) = mask_range(mask_table(p.status, p.table, p.first_token + token, slot, id, p.experts), p.lo, p.hi);
 }
 
 // A block for each id drops that id's slots past its capacity. Other blocks read those slots meanwhile,

@@ -210,7 +210,7 @@ struct MaskParams {
     View in, out, keep;
     const int32_t* table;
     Status* status;
-    int32_t tokens, slots, experts, lo, hi;
+    int32_t tokens, slots, experts, lo, hi, first_token;
 };
 static_assert(sizeof(MaskParams) == 136);
 

@@ -23,11 +23,11 @@ func Example() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	comm, err := nccl.Open(ctx, gpu.Device, id, rank, ranks)
+	comm, err := nccl.Open(ctx, gpu, id, rank, ranks)
 	if err != nil {
 		log.Fatal(err)
 	}
-	group, err := parallel.Join(gpu.Device, comm, parallel.Options{})
+	group, err := parallel.Join(gpu, comm, parallel.Options{})
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -49,7 +49,7 @@ func act(ctx context.Context) error {
 	} else {
 		id, rank = ID(ranktest.Must(hex.DecodeString(*join))), 1
 	}
-	dev := ranktest.Must(cuda.Open(cuda.Options{})).Device
+	dev := ranktest.Must(cuda.Open(cuda.Options{}))
 	if *role == "impatient" {
 		var cancel func()
 		ctx, cancel = context.WithTimeout(ctx, 2*time.Second)
@@ -80,7 +80,7 @@ func needNCCL(t testing.TB) {
 func alone(t testing.TB) (*experts.Device, *Communicator) {
 	needNCCL(t)
 	t.Setenv("NCCL_SOCKET_IFNAME", "lo")
-	dev := ranktest.Must(cuda.Open(cuda.Options{Driver: gputest.Driver(t)})).Device
+	dev := ranktest.Must(cuda.Open(cuda.Options{Driver: gputest.Driver(t)}))
 	comm, err := Open(t.Context(), dev, ranktest.Must(NewID()), 0, 1)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, errors.Join(comm.Close(context.Background()), dev.Close())) })

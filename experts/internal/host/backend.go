@@ -31,13 +31,14 @@ func NewBackend(kind, processor string, threads int) *Backend {
 }
 
 func (b *Backend) Name() (kind, hardware string) {
-	if b.pool.Threads() == 1 {
+	threads := min(b.pool.Threads(), runtime.GOMAXPROCS(0)) // no more take part in a job
+	if threads == 1 {
 		return b.kind, b.processor + ", 1 thread"
 	}
-	return b.kind, fmt.Sprintf("%s, %d threads", b.processor, b.pool.Threads())
+	return b.kind, fmt.Sprintf("%s, %d threads", b.processor, threads)
 }
 
-func (b *Backend) Host() bool { return true }
+func (b *Backend) OnHost() bool { return true }
 
 // Alloc refuses more than the machine has, for which Go's allocator would end the process.
 func (b *Backend) Alloc(bytes int) (experts.Memory, error) {

@@ -1,12 +1,21 @@
 package host
 
-import "github.com/moe/moe/experts"
+import (
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/mask"
+	"github.com/moe/moe/router"
+)
 
 func (q *Queue) Combine(dst experts.Buffer, sum experts.Sum) error {
 	var o opener
-	out, rows, ids, weights := o.view(dst), o.view(sum.Rows), o.view(sum.IDs), o.view(sum.Weights)
+	out, rows, weights := o.view(dst), o.view(sum.Rows), o.view(sum.Weights)
+	ids := slotIDs{IDs: o.ints(nil, sum.IDs), Slots: sum.Slots()}
 	if o.err != nil {
 		return o.err
+	}
+	masked := len(ids.IDs) > 0
+	if masked {
+		ids.check(0, dst.Dim(0), mask.Range{Hi: router.MaxExperts})
 	}
 	slots, rowCount, hidden := sum.Slots(), sum.Rows.Dim(1), dst.Dim(1)
 	scratch := q.rows(hidden)
@@ -14,7 +23,7 @@ func (q *Queue) Combine(dst experts.Buffer, sum experts.Sum) error {
 		total, row := scratch(seat)
 		clear(total)
 		for slot := range slots {
-			if ids.Given() && ids.int(t, slot) < 0 {
+			if masked && ids.IDs[t*slots+slot] == mask.Skip {
 				continue
 			}
 			weight := float32(1)
@@ -30,7 +39,7 @@ func (q *Queue) Combine(dst experts.Buffer, sum experts.Sum) error {
 		}
 		out.Store(t, 0, 0, total)
 	})
-	return nil
+	return ids.Fault
 }
 
 // AddScaled adds weight·row to total, and rounds the products.

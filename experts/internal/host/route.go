@@ -23,7 +23,7 @@ func NewRouters(given []router.Router) (*Routers, error) {
 	rules, sizes := slices.Clone(given), make([]int, len(given))
 	for i := range rules {
 		r := &rules[i]
-		r.Weights, r.LogitBias, r.Bias = slices.Clone(r.Weights), slices.Clone(r.LogitBias), slices.Clone(r.Bias)
+		r.Weights, r.LogitBias, r.CorrectionBias = slices.Clone(r.Weights), slices.Clone(r.LogitBias), slices.Clone(r.CorrectionBias)
 		r.Banned = slices.Clone(r.Banned)
 		sizes[i] = r.Experts
 	}
