@@ -73,7 +73,11 @@ func (r tour) formats(t *testing.T) {
 
 func (r tour) rest(t *testing.T) {
 	spec, b := tourSpec(experts.BF16, 0), r.backend
-	r.check(t, moe.New, spec, experts.BF16, 0, 1, 3, 4, 5, 6, 520)
+	r.check(t, moe.New, spec, experts.BF16, 0, 1, 3, 6, 520)
+	wide := spec // each block has several rounds of logits
+	wide.Banks = []experts.Bank{spec.Banks[0], {Identity: 37}}
+	wide.Routers = []router.Router{{Experts: 40, TopK: 12, Weights: gaussian(98, 40*spec.Hidden)}}
+	r.check(t, moe.New, wide, experts.BF16, 0, 1, 4, 6)
 	r.check(t, moe.New, spec, experts.F32, 1, 2)
 	r.check(t, moe.Compose, spec, experts.F32, 0, 8)
 	r.check(t, moe.New, tourSpec(experts.Q4_K, 0), experts.BF16, 0, 220)

@@ -27,7 +27,7 @@ func (q *queue) Activate(dst experts.Buffer, g experts.Gated) error {
 }
 
 func (q *queue) Combine(dst experts.Buffer, sum experts.Sum) error {
-	for p := range q.parts(dst.Dim(0), sum.IDs.Dim(1), 0, dst, sum.Rows, sum.IDs, sum.Weights) {
+	for p := range q.parts(dst.Dim(0), sum.IDs.Dim(1), sum.IDs.Dim(1), dst, sum.Rows, sum.IDs, sum.Weights) {
 		part := experts.Sum{Rows: p.of(sum.Rows), IDs: p.of(sum.IDs), Weights: p.of(sum.Weights), Accumulate: sum.Accumulate}
 		if part.IDs.Len() > 0 {
 			part.IDs = q.temporary(idsRole, experts.I32, part.IDs.Shape()...)

@@ -177,7 +177,7 @@ func knownCombinations(r *rig) {
 		r.run(fmt.Sprint("bad_id", bad), func(r *rig) {
 			tokens, slots := 3, 64
 			if i == 4 {
-				tokens = size(5000, 70)
+				tokens = 5000
 			}
 			ids, want := filled[int32](tokens*slots, router.MaxExperts-1), filled(tokens, float32(slots))
 			ids[len(ids)-2], want[tokens-1] = bad, float32(slots-1)

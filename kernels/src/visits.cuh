@@ -84,8 +84,8 @@ struct Visits {
 
     INLINE uint32_t tokens_with(int expert) const { return tokens_of[expert / 4] >> expert % 4 * 8 & 0xff; }
 
-    // Two warps route each token. The first names its slots, which is all that the list waits for. The second also
-    // weighs them. Both may use `room` until the list is complete.
+    // Two warps route each token, so that one names its slots while the other weighs them. Both may use `room`
+    // until the list is complete.
     INLINE void choose(const LayerParams& p, const Team& team, uint32_t* room, int warp) {
         const bool weighs = warp >= kMaxTokens;
         const int token = warp - weighs * kMaxTokens;
