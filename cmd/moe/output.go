@@ -48,7 +48,7 @@ func sparing(output string, inputs ...string) error {
 // sparingCheckpoint refuses an output that would replace a file of a checkpoint's folder, or a GGUF beside a
 // GGUF, which may be another part of it. An earlier result may be replaced.
 func sparingCheckpoint(output, model string) error {
-	if isResult(output) {
+	if tensorsAt(output, isResult) {
 		return nil
 	}
 	folder, suffix := model, ""
@@ -65,11 +65,16 @@ func sparingCheckpoint(output, model string) error {
 	return sparing(output, files...)
 }
 
-func isResult(path string) bool {
+func isResult(f *dump.File) bool {
+	return slices.Equal(f.Names(), []string{"ids", "output", "weights"})
+}
+
+// tensorsAt reports whether path is a file of tensors that passes a test.
+func tensorsAt(path string, test func(*dump.File) bool) bool {
 	file, err := dump.Open(path)
 	if err != nil {
 		return false
 	}
-	found := slices.Equal(file.Names(), []string{"ids", "output", "weights"})
-	return file.Close() == nil && found
+	passed := test(file)
+	return file.Close() == nil && passed
 }

@@ -67,7 +67,7 @@ func (cmd *statsCommand) Run(ctx context.Context, c console) error {
 		return err
 	}
 	count := cmd.countFile
-	if info.IsDir() || strings.EqualFold(filepath.Ext(cmd.Source), ".gguf") || hasArchitecture(cmd.Source) {
+	if info.IsDir() || strings.EqualFold(filepath.Ext(cmd.Source), ".gguf") || tensorsAt(cmd.Source, hasArchitecture) {
 		count = cmd.countRun
 	}
 	counts, banks, err := count(ctx, c)
@@ -87,14 +87,7 @@ func (cmd *statsCommand) Run(ctx context.Context, c console) error {
 }
 
 // hasArchitecture reports whether a file is a model's GGUF, whatever its name.
-func hasArchitecture(path string) bool {
-	file, err := dump.Open(path)
-	if err != nil {
-		return false
-	}
-	found := file.Metadata()["general.architecture"] != nil
-	return file.Close() == nil && found
-}
+func hasArchitecture(f *dump.File) bool { return f.Metadata()["general.architecture"] != nil }
 
 func (cmd *statsCommand) countRun(ctx context.Context, c console) (*stats.Counts, []describe.Bank, error) {
 	if cmd.Model != "" || cmd.Experts != 0 {
