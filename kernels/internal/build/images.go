@@ -67,6 +67,11 @@ func (im image) module() string { return cmp.Or(im.format, path.Base(im.source))
 
 func (im image) String() string { return im.module() + "." + string(im.target) }
 
+func (im image) matches(pattern string) bool {
+	matched, _ := path.Match(pattern, im.String()) // rebuild has checked the pattern
+	return matched
+}
+
 // guests are modules that share the archive of one that they resemble. They stand behind it, and so do not delay it.
 var guests = map[string]string{"one_launch_any": "one_launch", "masks": "select", "plain": "sort", "fp8_activations": "formats"}
 

@@ -14,6 +14,7 @@ import (
 	"os/exec"
 	"path"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 
@@ -28,7 +29,7 @@ const (
 func main() {
 	log.SetFlags(0)
 	check := flag.Bool("check", false, "verify the headers and images instead of rebuilding them")
-	only := flag.String("only", "*", "rebuild only the images that match, such as q4_k.hopper or '*.hopper'; the others stay stale")
+	only := flag.String("only", "*", "rebuild only the images that match one of these patterns, such as 'q4_k.hopper,rows.*'; the others stay stale")
 	flag.Parse()
 	folder, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}", modulePath).Output()
 	if err != nil {
@@ -37,17 +38,19 @@ func main() {
 	if root := strings.TrimSpace(string(folder)); *check {
 		err = verify(root)
 	} else {
-		err = rebuild(root, *only)
+		err = rebuild(root, strings.Split(*only, ","))
 	}
 	if err != nil {
 		log.Fatal(err)
 	}
 }
 
-// rebuild builds the stale images whose names match a pattern. If one fails, the others are still saved.
-func rebuild(root, pattern string) error {
-	if _, err := path.Match(pattern, ""); err != nil {
-		return fmt.Errorf("-only %s: %w", pattern, err)
+// rebuild builds the stale images whose names match any of the patterns. If one fails, the others are still saved.
+func rebuild(root string, patterns []string) error {
+	for _, pattern := range patterns {
+		if _, err := path.Match(pattern, ""); err != nil {
+			return fmt.Errorf("-only %s: %w", pattern, err)
+		}
 	}
 	if err := writeHeaders(root); err != nil {
 		return err
@@ -64,7 +67,7 @@ func rebuild(root, pattern string) error {
 	var storing sync.Mutex
 	group.SetLimit(runtime.NumCPU())
 	for _, im := range outdated {
-		if wanted, _ := path.Match(pattern, im.String()); !wanted {
+		if !slices.ContainsFunc(patterns, im.matches) {
 			continue
 		}
 		group.Go(func() error {
