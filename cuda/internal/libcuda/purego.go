@@ -4,12 +4,16 @@ package libcuda
 
 import (
 	"fmt"
+	"runtime"
 
 	"github.com/ebitengine/purego"
 )
 
 // open returns a function that finds a symbol's address, or gives 0.
 func open() (lookup func(symbol string) uintptr, err error) {
+	// The cause of a failure is kept for each thread, and purego asks for it in a second call.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	library, err := purego.Dlopen(soname, purego.RTLD_LAZY|purego.RTLD_LOCAL)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", requirement, err)
