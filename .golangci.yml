@@ -24,7 +24,7 @@ linters:
         - name: package-comments
     depguard:
       rules:
-        # The first rules hold the order of docs/architecture.md: of our packages, each group may import only those that it allows.
+        # The first rules hold the order of CONTRIBUTING.md: of our packages, each group may import only those that it allows.
         leaves:
           list-mode: lax
           files:
@@ -37,7 +37,7 @@ linters:
             - github.com/moe/moe/internal
             - github.com/moe/moe/cuda/internal
           deny: &above
-            - {pkg: github.com/moe/moe, desc: "imports run one way: see docs/architecture.md"}
+            - {pkg: github.com/moe/moe, desc: "imports run one way: see CONTRIBUTING.md"}
         # The routing rule.
         router:
           list-mode: lax

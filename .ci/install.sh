@@ -20,7 +20,9 @@ use() (
   cp "$checkout/.ci/outside/library/main.go" .
   go mod init example.com/user
   step go get "$module@$version" "$module/cuda@$version"
-  step go run . "$model"
+  step go run . "$model" | tee printed
+  grep -qF '[{text 2} {vision 4}]' printed
+  step go build "$module/cuda"
 )
 
 repository=$scratch/moe.git

@@ -36,7 +36,7 @@ func manual(t *testing.T) []string {
 	pages, err := fs.Glob(checkout, "docs/*.md")
 	require.NoError(t, err)
 	require.NotEmpty(t, pages)
-	return append(pages, "README.md")
+	return append(pages, "README.md", "CONTRIBUTING.md")
 }
 
 // block is a fenced block of the manual.

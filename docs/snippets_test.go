@@ -27,9 +27,9 @@ import (
 	"github.com/moe/moe/router"
 )
 
-// The tests below, the packages' examples and the program that CI builds outside the module hold the manual's Go blocks, token for token but for comments and the checks of err.
+// The tests below, the packages' examples and the programs that CI builds outside the module hold the manual's Go blocks, token for token but for comments and the checks of err.
 func TestEverySnippetIsPartOfATest(t *testing.T) {
-	sources := read(t, "docs/snippets_test.go") + read(t, ".ci/outside/command/main.go")
+	sources := read(t, "docs/snippets_test.go") + read(t, ".ci/outside/command/main.go") + read(t, ".ci/outside/library/main.go")
 	for _, pattern := range []string{"example*_test.go", "*/example*_test.go", "*/*/example*_test.go"} {
 		examples, err := fs.Glob(checkout, pattern)
 		require.NoError(t, err)

@@ -12,8 +12,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/moe/moe/models/internal/description"
 )
 
 var update = flag.Bool("update", false, "write docs/families.md")
@@ -38,54 +36,22 @@ const tableIntroduction = `# Families
 
 <!-- Written by "go test ./models -run TableOfFamilies -update", from models/families and testdata/census/record.json. -->
 
-Each of these %d families has matched transformers %s on the devices %s, with tiny random weights: under the publisher's tensor names
-and transformers' own, at two sizes, and with a config that leaves out its defaults. [Models](models.md) says how checkpoints are read, and
-[Adding a family](adding-a-family.md) what to do for one that is not here.
+Each of these %d families has matched transformers %s on %s with tiny random weights, at two sizes and under both the
+publisher's and transformers' tensor names. For any other model, [add a family](adding-a-family.md).
 
-The last column says what else a family has met. **Published weights** are those of a trained model. *Settings* counts the changes of a config
-field that move the result and that match. *Wrapper* is its multimodal model, and *converter* is a file from llama.cpp's own converter.
-A GGUF architecture without that word follows llama.cpp's source, and has met no file from it.
+The last column counts the changes of a config field that also match. *Wrapper* means that the multimodal model matches too, and *converter* that a file from llama.cpp's
+converter does. Other GGUF architectures only follow llama.cpp's source.
 
-| Family | GGUF architecture | Score | Also | Has met |
-|---|---|---|---|---|
+| Family (GGUF architecture) | Has met |
+|---|---|
 `
 
-// traits names what a family may have, by the field that shows it.
-var traits = [][2]string{
-	{"router.correction_bias", "correction bias"}, {"router.groups", "groups"}, {"router.token_experts", "routing by token id"},
-	{"router.logit_cap", "capped logits"}, {"router.expert_scales", "a scale for each expert"}, {"experts.identity", "identity experts"},
-	{"experts.gated", "no gate"}, {"experts.bias", "biases"}, {"experts.weight_input", "weights on the input"},
-	{"activation.limit", "clamps"}, {"activation.gate_cap", "soft caps"}, {"shared.module", "shared expert"},
-	{"shared.gate", "shared gate"}, {"shared.weighted", "shared weights from the router"}, {"latent.size", "latent projections"},
-	{"input_norm.weight", "norms"}, {"expert_norm.weight", "norms"}, {"output_norm.weight", "norms"},
-}
-
-func describeInTable(d *description.Description) (gguf, score, also string) {
-	if d == nil {
-		return "", "softmax", "correction bias, a router and a bank for each token type, shared expert"
-	}
-	terms := d.Fields.Get("router.score")
-	if score = terms[len(terms)-1]; d.Fields.Get("router.choose_first")[0] == "true" {
-		score += " of the chosen"
-	}
-	var words []string
-	for _, trait := range traits {
-		if d.Fields.Set(trait[0]) && !slices.Equal(d.Fields.Get(trait[0]), description.Usual(trait[0])) {
-			words = append(words, trait[1])
-		}
-	}
-	return code(d.Architectures), score, strings.Join(slices.Compact(words), ", ")
-}
-
 func code(names []string) string {
-	if len(names) == 0 {
-		return ""
-	}
 	return "`" + strings.Join(names, "`, `") + "`"
 }
 
 func (e censusEntry) met(family string) string {
-	words := []string{fmt.Sprint(e.Switches, " settings")}
+	words := []string{fmt.Sprint(e.Switches)}
 	for _, form := range [][2]string{{"wrapper", "wrapper"}, {"gguf", "converter"}} {
 		if slices.Contains(e.Forms, form[0]) {
 			words = append(words, form[1])
@@ -127,18 +93,21 @@ func TestTheTableOfFamiliesIsCurrent(t *testing.T) {
 		})
 		require.GreaterOrEqual(t, i, 0, "the census has no record of %s", f.Name)
 		types := slices.DeleteFunc(slices.Clone(f.Aliases), func(alias string) bool { return alias != strings.ToLower(alias) })
-		gguf, score, also := describeInTable(f.description)
-		fmt.Fprintf(&page, "| %s | %s | %s | %s | %s |\n", code(append([]string{f.Name}, types...)), gguf, score, also, record.Architectures[i].met(f.Name))
+		names := code(append([]string{f.Name}, types...))
+		if f.description != nil && len(f.description.Architectures) > 0 {
+			names += " (" + code(f.description.Architectures) + ")"
+		}
+		fmt.Fprintf(&page, "| %s | %s |\n", names, record.Architectures[i].met(f.Name))
 		settings := slices.DeleteFunc(record.Architectures[i].Refused, func(setting string) bool { return strings.HasSuffix(setting, "=0.0") })
 		if len(settings) > 0 {
-			fmt.Fprintf(&refusals, "| `%s` | %s |\n", f.Name, code(settings))
+			fmt.Fprintf(&refusals, "- `%s`: %s\n", f.Name, code(settings))
 		}
 	}
-	fmt.Fprintf(&page, "\n## Refused\n\n%s\n\n| Family | Settings |\n|---|---|\n%s",
+	fmt.Fprintf(&page, "\n## Refused\n\n%s\n\n%s",
 		"Transformers runs these settings, and we refuse them by name. A scale, limit, cap, alpha or norm epsilon of 0 is refused too.", &refusals)
-	page.WriteString("\nThese architectures of transformers are no family.\n\n| Type | Reason |\n|---|---|\n")
+	page.WriteString("\nThese architectures of transformers cannot be opened.\n\n")
 	for _, name := range slices.Sorted(maps.Keys(refused)) {
-		fmt.Fprintf(&page, "| `%s` | %s |\n", name, refused[name])
+		fmt.Fprintf(&page, "- `%s`: %s.\n", name, refused[name])
 	}
 	if *update {
 		require.NoError(t, os.WriteFile(path, []byte(page.String()), 0o644))

@@ -84,6 +84,7 @@ go() {
   "run ./cmd/moe "*) moe "${@:3}" ;;
   "build ./cmd/moe") ln -sf "$bin/moe" . ;; # which the test has just built so
   "install "*@latest) GOBIN=$bin real_go install "${2%@latest}" ;; # the checkout's version
+  "mod init "* | "get "*@latest | "run . "*) checked "go $*: the part install of CI runs it in an empty folder" ;;
   "run ./kernels/"*)
     real_go "$@" -h
     checked "go $*: its flags parse"
@@ -133,6 +134,8 @@ compute-sanitizer() {
   while [[ $1 != *.test ]]; do shift; done
   "$@"
 }
+
+pip() { checked "pip $*: the part python of CI installs the package"; }
 
 hf() { checked "hf $*: a small checkpoint stands in for the download"; }
 

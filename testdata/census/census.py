@@ -51,7 +51,7 @@ def weight_error(got: dict[str, Any], want: dict[str, Any], architecture: str) -
 
 
 def output_errors(got: dict[str, Any], want: dict[str, Any]) -> tuple[float, float]:
-    """Return the root mean square of the rows' errors and the largest one, by the measure of docs/testing.md."""
+    """Return the root mean square of the rows' errors and the largest one, by the measure of docs/library.md."""
     lengths = np.linalg.norm(want["output"].astype(np.float64), axis=1)
     errors = np.linalg.norm(got["output"].astype(np.float64) - want["output"], axis=1) / np.maximum(lengths, np.median(lengths))
     return float(np.sqrt(np.mean(errors**2))), float(errors.max())

@@ -1,4 +1,4 @@
-// Command library stands for a program in another module. It runs the ERNIE-4.5-VL fixture that it is given.
+// Command library is the program of docs/embedding.md, which CI builds in a module of its own.
 package main
 
 import (
@@ -9,24 +9,18 @@ import (
 	"slices"
 
 	"github.com/moe/moe"
-	"github.com/moe/moe/cuda"
 )
 
 func main() {
-	dev, _ := cuda.Open(cuda.Options{}) // without a GPU it is nil, which stands for the CPU
-	defer dev.Close()
-	layer, err := moe.Open(dev, os.Args[1], moe.FirstLayer)
+	layer, err := moe.Open(nil, os.Args[1], moe.FirstLayer) // nil stands for the CPU
 	if err != nil {
 		log.Fatal(err)
 	}
 	defer layer.Close()
-	x := slices.Repeat([]float32{0.5}, 3*layer.Hidden())
+	x := slices.Repeat([]float32{0.5}, 3*layer.Hidden()) // three tokens, one after the other
 	result, err := layer.Run(context.Background(), moe.Input{X: x, Types: []int32{0, 1, 1}})
 	if err != nil {
 		log.Fatal(err)
 	}
-	fmt.Println(layer.Device(), result.Banks, result.Y[:4])
-	if want := []moe.BankUse{{Name: "text", Slots: 2}, {Name: "vision", Slots: 4}}; !slices.Equal(result.Banks, want) {
-		log.Fatalf("the banks should have served %v", want)
-	}
+	fmt.Println(result.Banks, result.IDs, result.Y[:4])
 }
