@@ -10,7 +10,7 @@ from results import TOKENS
 from strongest import PEERS, fastest
 
 COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9")  # people who are colour-blind can tell these apart
-SPEEDUPS = (0.6, 0.8, 1, 1.25, 1.5, 2)
+SPEEDUPS = (0.6, 0.8, 1, 1.25, 1.5, 2, 2.5)
 
 
 def draw(times: Path, picture: Path) -> None:
