@@ -34,7 +34,7 @@ Examples:
   moe run MODEL --layer all --input capture.safetensors --top-k 4
   moe run MODEL --quantize q4_K
   moe run MODEL --top-k 4 --min-share 0.3 --min-slots 2 --ban 0,7
-  moe run MODEL --gpu-memory 8GiB
+  moe run MODEL --gpu-memory 8GiB --host-memory 25%
   mpirun -n 4 moe run MODEL --parallel mpi --output out.safetensors`
 }
 
@@ -42,6 +42,9 @@ func (cmd *runCommand) Validate() (err error) {
 	cmd.arithmetic, cmd.offload, cmd.output, cmd.compares = cmd.arithmeticFlags, cmd.offloadFlags, cmd.Output, true
 	if cmd.all() && cmd.Parallel != "" {
 		return errors.New("--parallel runs one layer, not --layer all")
+	}
+	if cmd.HostMemory != nil && (cmd.Quantize != "" || cmd.Parallel != "") {
+		return errors.New("--host-memory reads experts as the checkpoint stores them, so it goes with neither --quantize nor --parallel")
 	}
 	if cmd.Quantize != "" {
 		if cmd.quantizer, err = parseQuantizer(cmd.Quantize); err != nil {

@@ -22,24 +22,25 @@ func inBands(rows int, work func(top, rows int)) {
 }
 
 // gatherBytes copies a window of elements of 1, 2 or 4 bytes into a dense matrix.
-func gatherBytes(data []byte, size int, w window) []byte {
+func gatherBytes(dst, data []byte, size int, w window) {
 	switch size {
 	case 1:
-		return gather[uint8](data, w)
+		gather[uint8](dst, data, w)
 	case 2:
-		return gather[uint16](data, w)
+		gather[uint16](dst, data, w)
+	default:
+		gather[uint32](dst, data, w)
 	}
-	return gather[uint32](data, w)
 }
 
-func gather[T uint8 | uint16 | uint32](data []byte, w window) []byte {
-	size := int(unsafe.Sizeof(T(0)))
-	src := unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(data))), len(data)/size)
-	dst := make([]T, w.rows*w.cols)
+func gather[T uint8 | uint16 | uint32](to, from []byte, w window) {
+	elements := func(data []byte) []T {
+		return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(data))), len(data)/int(unsafe.Sizeof(T(0))))
+	}
+	dst, src := elements(to), elements(from)
 	inBands(w.rows, func(top, rows int) {
 		gatherBand(dst[top*w.cols:], src, window{w.start + top*w.rowStep, rows, w.cols, w.rowStep, w.colStep})
 	})
-	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(dst))), len(dst)*size)
 }
 
 // gatherBand takes a few columns at a time, so that each cache line of the source serves all the rows

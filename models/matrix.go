@@ -60,6 +60,7 @@ func (b *Block) matrix(s stored, c cut) (m experts.Matrix) {
 		m.Offsets, _ = b.grid(s, s.offsets, c)
 	}
 	m.Columns = s.columns
+	noteExpert(m, c.expert, product(s.Shape[:len(s.Shape)-2]))
 	return m
 }
 
@@ -122,12 +123,12 @@ func (b *Block) grid(s stored, values array, c cut) (experts.Buffer, [2]int) {
 		}
 	}
 	rows, pitch := blockCount(c.rows, block[0]), typ.Bytes(cols)
-	return b.copied(typ, rows, cols, func() (data []byte) {
-		all := values.extract(typ, from)
+	return b.copied(typ, rows, cols, func(data []byte) {
+		all := make([]byte, from.rows*pitch)
+		values.extract(all, typ, from)
 		for i := range rows {
-			data = append(data, all[(c.first+i*block[0]*c.step)/tall*pitch:][:pitch]...)
+			copy(data[i*pitch:], all[(c.first+i*block[0]*c.step)/tall*pitch:][:pitch])
 		}
-		return data
 	}, values.reads()...), block
 }
 

@@ -32,7 +32,7 @@ func (w window) contiguousRows() bool { return w.colStep == 1 && w.rowStep >= w.
 // buffer returns a view of the array if it can, and else a copy that is made on first use.
 func (b *Block) buffer(a array, typ experts.Type, w window) experts.Buffer {
 	if a.convert != nil || !w.contiguousRows() {
-		return b.copied(typ, w.rows, w.cols, func() []byte { return a.extract(typ, w) }, a.reads()...)
+		return b.copied(typ, w.rows, w.cols, func(dst []byte) { a.extract(dst, typ, w) }, a.reads()...)
 	}
 	skip := w.start % w.rowStep
 	buffer, err := experts.WrapBytes(typ, a.Data[typ.Bytes(w.start-skip):][:typ.Bytes(w.rows*w.rowStep)], w.rows, w.rowStep)
@@ -51,49 +51,47 @@ func (a array) reads() []tensorfile.Tensor {
 	return []tensorfile.Tensor{a.Tensor}
 }
 
-// extract returns a dense copy of a window.
-func (a array) extract(typ experts.Type, w window) []byte {
+// extract writes a dense copy of a window.
+func (a array) extract(dst []byte, typ experts.Type, w window) {
 	if a.convert == nil {
-		return gatherBytes(a.Data, typ.Bytes(1), w)
+		gatherBytes(dst, a.Data, typ.Bytes(1), w)
+		return
 	}
 	length := w.cols
 	if len(a.Shape) > 0 {
 		length = a.Shape[len(a.Shape)-1]
 	}
 	if w.colStep == 1 && w.cols == length && w.start%length == 0 && w.rowStep%length == 0 {
-		return a.rows(typ.Bytes(length), w.start/length, w.rowStep/length, w.rows)
+		a.rows(dst, typ.Bytes(length), w.start/length, w.rowStep/length)
+		return
 	}
 	first, last := w.start/length, (w.start+(w.rows-1)*w.rowStep+(w.cols-1)*w.colStep)/length
 	w.start -= first * length
-	return gatherBytes(a.rows(typ.Bytes(length), first, 1, last-first+1), typ.Bytes(1), w)
+	rows := make([]byte, (last-first+1)*typ.Bytes(length))
+	a.rows(rows, typ.Bytes(length), first, 1)
+	gatherBytes(dst, rows, typ.Bytes(1), w)
 }
 
-// rows converts so many rows, each of size bytes.
-func (a array) rows(size, first, step, count int) []byte {
-	data := make([]byte, count*size)
-	inBands(count, func(top, rows int) {
+// rows fills dst with converted rows, each of size bytes.
+func (a array) rows(dst []byte, size, first, step int) {
+	inBands(len(dst)/size, func(top, rows int) {
 		for i := top; i < top+rows; i++ {
-			a.convert(data[i*size:][:size], first+i*step)
+			a.convert(dst[i*size:][:size], first+i*step)
 		}
 	})
-	return data
 }
 
-// copied returns a dense, read-only matrix that build makes from some tensors on first use.
-func (b *Block) copied(typ experts.Type, rows, cols int, build func() []byte, sources ...tensorfile.Tensor) experts.Buffer {
-	var files mapped.Files
+// copied returns a dense, read-only matrix that fill makes from some tensors on first use. fill writes every byte.
+func (b *Block) copied(typ experts.Type, rows, cols int, fill func(dst []byte), sources ...tensorfile.Tensor) experts.Buffer {
+	m := &lazyMemory{closed: &b.store.closed, size: typ.Bytes(rows * cols), fill: fill, stacked: 1}
 	for _, t := range sources {
-		files = files.With(mapped.Holding(t.Data))
+		m.sources, m.files = append(m.sources, t.Data), m.files.With(mapped.Holding(t.Data))
 	}
-	m := &lazyMemory{closed: &b.store.closed, size: typ.Bytes(rows * cols)}
-	m.build = sync.OnceValues(func() (data []byte, err error) {
-		err = files.Read(func() error {
-			err := budget.Host(m.size)
-			if err == nil {
-				data = build()
-			}
-			return err
-		})
+	m.build = sync.OnceValues(func() ([]byte, error) {
+		data, err := budget.Make[byte](m.size)
+		if err == nil {
+			err = m.Derive(data)
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -108,7 +106,12 @@ func (b *Block) copied(typ experts.Type, rows, cols int, build func() []byte, so
 type lazyMemory struct {
 	closed *atomic.Bool
 	size   int
+	fill   func(dst []byte)
 	build  func() ([]byte, error)
+
+	sources         [][]byte
+	files           mapped.Files
+	expert, stacked int // see noteExpert
 }
 
 func (m *lazyMemory) contents() ([]byte, error) {

@@ -95,9 +95,9 @@ func groupOf(fp4 experts.Type) int {
 func (b *Block) joined(s stored, c cut, outputs, inputs int) experts.Buffer {
 	group := groupOf(s.typ)
 	groups, size := s.typ.Block()/group, group/2 // in a block; the bytes of a group
-	return b.copied(s.typ, c.rows, inputs, func() []byte {
+	return b.copied(s.typ, c.rows, inputs, func(data []byte) {
 		codes, scales := byteRows(s.Data, c.window(outputs, inputs/2)), byteRows(s.groupScales.Data, c.window(outputs, inputs/group))
-		data, pitch := make([]byte, s.typ.Bytes(c.rows*inputs)), s.typ.Bytes(inputs)
+		pitch := s.typ.Bytes(inputs)
 		inBands(c.rows, func(top, rows int) {
 			for i := top; i < top+rows; i++ {
 				from, scale := codes(i), scales(i)
@@ -114,7 +114,6 @@ func (b *Block) joined(s stored, c cut, outputs, inputs int) experts.Buffer {
 				}
 			}
 		})
-		return data
 	}, s.Tensor, s.groupScales)
 }
 
@@ -130,7 +129,9 @@ func splitNibbles(dst, src []byte, flip byte) {
 // byteRows returns the way to each row of a window of bytes.
 func byteRows(data []byte, w window) func(i int) []byte {
 	if w.colStep != 1 {
-		data, w = gather[byte](data, w), window{0, w.rows, w.cols, w.cols, 1}
+		dense := make([]byte, w.rows*w.cols)
+		gather[byte](dense, data, w)
+		data, w = dense, window{0, w.rows, w.cols, w.cols, 1}
 	}
 	return func(i int) []byte { return data[w.start+i*w.rowStep:][:w.cols] }
 }

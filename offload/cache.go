@@ -1,4 +1,4 @@
-// Package offload runs layers whose experts outgrow a GPU's memory.
+// Package offload runs layers whose experts outgrow a GPU's memory, or the host's.
 //
 // The layers of a model share one budget. Their routers, shared experts, norms and latent projections stay on the GPU, and the rest of the budget
 // is a cache of the experts that are most in demand. For a few tokens, the CPU computes the absent experts while the GPU
@@ -8,6 +8,9 @@
 // An offloaded layer is an ordinary [moe.Layer], with three differences. A call waits for the router's choice, so it
 // cannot be captured in a graph. Calls on the layers of one cache run one after the other. And the last bits of a result
 // depend on where each expert was computed. A layer whose experts all stay on the GPU has none of these.
+//
+// Experts that outgrow host memory are streamed from the checkpoint's files, on a CPU device as well as behind a GPU. The layers
+// share a second budget for that. A call reads only the absent experts that it has chosen, each while those before it are computed.
 package offload
 
 import (
@@ -19,17 +22,22 @@ import (
 
 	"github.com/moe/moe"
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/disk"
 	"github.com/moe/moe/internal/paging"
 )
 
-// Options configures a cache. The zero value fits it to the GPU.
+// Options configures a cache. The zero value fits it to the machine.
 type Options struct {
 	// Memory is the most bytes of the GPU that the layers take, beside what a stream needs for its batches.
 	// 0 means what is free, less a tenth of that or 4 GiB, whichever is smaller.
 	Memory int
+	// HostMemory is the most bytes of host memory that the routed experts take, pinned copies included. Those that do not fit are read
+	// from the checkpoint when they are chosen. Weights that come from no file, and what a batch needs, are not counted.
+	// 0 means no bound if the experts fit what the process can still use, and otherwise half of that. A negative number means no bound.
+	HostMemory int
 	// Pinned is the most bytes of host memory for pinned copies of experts, which upload several times faster than
 	// the weights themselves. 0 means half of what the process can still use, within the limits of its container,
-	// or as much of that as the system will pin. A negative number means none.
+	// or as much of that as the system will pin; but none while experts are streamed from disk. A negative number means none.
 	Pinned int
 	// Place, if set, is asked once about each expert that has weights. layer counts the descriptions given to [New].
 	Place func(layer, id int) Place
@@ -53,15 +61,17 @@ const (
 	OnCPU               // always on the CPU
 )
 
-// Stats counts what the offloaded layers of a cache have done. Layers that are wholly on the GPU count nothing.
+// Stats counts what the offloaded layers of a cache have done. Layers that are wholly on the device count nothing.
 type Stats struct {
-	// Hits and Misses are the slots whose expert was, and was not, on the GPU when the call began.
+	// Hits and Misses are the slots whose expert was, and was not, in the device's memory when the call began.
 	// Skipped and identity slots are neither, nor are those of shared experts.
 	Hits, Misses int
 	// CPUSlots is the misses that the CPU computed.
 	CPUSlots int
 	// Uploads and UploadedBytes are the experts that were sent to the GPU after loading.
 	Uploads, UploadedBytes int
+	// Reads and ReadBytes are the experts that were read from disk after loading, and their size in memory.
+	Reads, ReadBytes int
 }
 
 // HitRate returns the share of the slots that were hits, or 1 if there were none.
@@ -80,6 +90,11 @@ type Cache struct {
 	room, experts int
 	cpuTokens     int
 
+	store        *disk.Store // nil unless experts are streamed from disk
+	hostMemory   int
+	hostShare    float64 // of the experts, that hostMemory has room for
+	loadingReads disk.Stats
+
 	mutex   sync.Mutex // held during every call of an offloaded layer
 	stats   Stats
 	demand  demand
@@ -96,7 +111,8 @@ type Cache struct {
 // Experts with a norm, a low-rank update or an order of inputs of their own cannot move. Unless their layer stays on the GPU
 // as a whole, the CPU computes them all.
 //
-// Only cuda can offload. On another device the layers are loaded whole, and a budget or places are [errors.ErrUnsupported].
+// Only cuda can offload. On another device Memory and Place are [errors.ErrUnsupported], and the layers are loaded whole, unless
+// that is a host device and they outgrow HostMemory.
 func New(dev *experts.Device, specs []experts.Spec, options Options) (*Cache, error) {
 	c := &Cache{device: dev, cpuTokens: cmp.Or(options.CPUTokens, defaultCPUTokens)}
 	if err := c.load(specs, options); err != nil {
@@ -136,11 +152,19 @@ func (c *Cache) Layers() []*moe.Layer { return slices.Clone(c.layers) }
 // Room returns how many routed experts the device has room for, and how many the layers have.
 func (c *Cache) Room() (fit, all int) { return c.room, c.experts }
 
+// HostMemory returns the budget under which experts are streamed from disk, or 0 if they are not.
+func (c *Cache) HostMemory() int { return c.hostMemory }
+
 // Stats returns the counts so far.
 func (c *Cache) Stats() Stats {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
-	return c.stats
+	stats := c.stats
+	if c.store != nil {
+		all := c.store.Stats()
+		stats.Reads, stats.ReadBytes = all.Reads-c.loadingReads.Reads, all.Bytes-c.loadingReads.Bytes
+	}
+	return stats
 }
 
 // Close waits for calls in progress, and releases the layers and the cache. The devices that it was given stay open.

@@ -233,7 +233,7 @@ func (c *pagedCall) upload() {
 	c.Do(func() error {
 		return c.uploads.Do(func(q experts.Queue) error {
 			for _, e := range c.arriving {
-				if err := c.send(q, e); err != nil {
+				if err := c.send(c.ctx, q, e); err != nil {
 					return err
 				}
 				c.stats.Uploads++

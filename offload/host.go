@@ -40,7 +40,9 @@ func (c *pagedCall) besideCPU() {
 		c.computeArriving(n)
 	}
 	c.computeAbsent()
+	c.read(c.arriving, 0)
 	c.upload()
+	c.endReading(&c.Call)
 }
 
 // computeArriving uploads the first n of the admitted experts, and has the device compute them.

@@ -1,10 +1,12 @@
 package offload
 
 import (
+	"context"
 	"fmt"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/budget"
+	"github.com/moe/moe/internal/mapped"
 	"github.com/moe/moe/internal/paging"
 	"github.com/moe/moe/internal/sequence"
 )
@@ -35,25 +37,28 @@ var availableHostBytes = budget.Available
 // pin makes pinned copies of the experts of one size, by way of one of its frames, as far as the budget goes.
 // Experts that are the very same in several layers share a copy.
 func (c *Cache) pin(run *sequence.Call, p *sizeClass, tenants []tenant, left *pinBudget) {
-	distinct := map[identity]bool{}
+	var distinct []*expert
+	firsts := map[identity]*expert{}
 	for _, t := range tenants {
-		distinct[identityOf(t.weights)] = true
+		if key := identityOf(t.weights); firsts[key] == nil {
+			firsts[key], distinct = t.expert, append(distinct, t.expert)
+		}
 	}
 	block := c.pinRows(run, min(len(distinct), left.bytes/p.bytes), p.bytes, left)
-	images := map[identity]*image{}
+	c.read(distinct[:block.Dim(0)], 0)
+	for row, e := range distinct[:block.Dim(0)] {
+		made, through := &image{memory: run.Slice(block, 0, row, row+1)}, p.idle[0].memory
+		queue(run, func(q experts.Queue) (err error) {
+			if made.layout, err = c.storeIn(context.Background(), q, e, through); err != nil {
+				return err
+			}
+			return q.Copy(made.memory, through)
+		})
+		e.image = made
+	}
+	c.endReading(run)
 	for _, t := range tenants {
-		key := identityOf(t.weights)
-		if row := len(images); images[key] == nil && row < block.Dim(0) {
-			made, through := &image{memory: run.Slice(block, 0, row, row+1)}, p.idle[0].memory
-			queue(run, func(q experts.Queue) (err error) {
-				if made.layout, err = c.backend.Store(q, t.weights, through, c.staging); err != nil {
-					return err
-				}
-				return q.Copy(made.memory, through)
-			})
-			images[key] = made
-		}
-		t.image = images[key]
+		t.image = firsts[identityOf(t.weights)].image
 	}
 }
 
@@ -84,16 +89,19 @@ type identity [3]struct {
 }
 
 type view struct {
-	start              *byte
-	typ                experts.Type
-	rows, cols, stride int
+	start                      any // the first byte; or for weights that are converted on first use, their memory
+	typ                        experts.Type
+	offset, rows, cols, stride int
 }
 
 func identityOf(e experts.Expert) (key identity) {
 	for i, m := range [...]experts.Matrix{e.Gate, e.Up, e.Down} {
 		for j, b := range [...]experts.Buffer{m.Weights, m.Scales, m.Offsets} {
-			if data, _ := b.Bytes(); len(data) > 0 { // absent buffers have none
-				key[i].views[j] = view{&data[0], b.Type(), b.Dim(0), b.Dim(1), b.Stride(0)}
+			memory, offset := b.Memory()
+			if _, derived := memory.(mapped.Derived); derived {
+				key[i].views[j] = view{memory, b.Type(), offset, b.Dim(0), b.Dim(1), b.Stride(0)}
+			} else if data, _ := b.Bytes(); len(data) > 0 { // absent buffers have none
+				key[i].views[j] = view{&data[0], b.Type(), 0, b.Dim(0), b.Dim(1), b.Stride(0)}
 			}
 		}
 		if key[i].block = m.Block; len(m.Bias) > 0 {

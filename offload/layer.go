@@ -9,6 +9,7 @@ import (
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/compose"
+	"github.com/moe/moe/internal/disk"
 	"github.com/moe/moe/internal/paging"
 	"github.com/moe/moe/internal/sequence"
 )
@@ -19,10 +20,11 @@ type pagedLayer struct {
 	*Cache
 	index     int
 	signature experts.Signature
-	hidden    int       // of the rows that its experts take
-	members   []*expert // by id; nil for identity experts and weighted shared ones
-	alwaysCPU bool      // some expert is never uploaded
-	precise   bool      // some expert has float32 weights
+	hidden    int            // of the rows that its experts take
+	members   []*expert      // by id; nil for identity experts and weighted shared ones
+	streamed  []*disk.Expert // by id; nil if no expert is streamed from disk
+	alwaysCPU bool           // some expert is never uploaded
+	precise   bool           // some expert has float32 weights
 
 	// A plan with steps has around, which routes and runs them. One without has routers, and so spares a small batch three launches.
 	around  compose.Form
@@ -45,6 +47,11 @@ func (l *pagedLayer) load(plan experts.Plan) (err error) {
 		return err
 	}
 	l.signature, l.widest = plan.Signature(), max(l.widest, plan.IDs)
+	for id, onDisk := range l.streamed {
+		if onDisk != nil {
+			l.members[id].onDisk = onDisk
+		}
+	}
 	l.alwaysCPU = slices.ContainsFunc(l.members, onCPU)
 	l.precise = slices.ContainsFunc(l.members, func(e *expert) bool { return e != nil && e.weights.Down.Weights.Type() == experts.F32 })
 	if plan.HasSteps() {
@@ -87,8 +94,12 @@ func (l *pagedLayer) loadExperts(plan experts.Plan) (err error) {
 	if err == nil && (others != nil || fused == nil) { // with no groups at all, it starts the sum at zero
 		l.others, err = compose.Load(l.device, plan.Subset(others...))
 	}
-	if err == nil {
-		l.cpu, err = compose.Load(l.hostStream.Device(), plan.Subset(banks...))
+	switch host := l.hostStream.Device(); {
+	case err != nil:
+	case l.streamed != nil:
+		l.cpu, err = l.loadStreamed(host, plan.Subset(banks...), l.streamed)
+	default:
+		l.cpu, err = compose.Load(host, plan.Subset(banks...))
 	}
 	return err
 }
@@ -144,17 +155,26 @@ func (e pagedExperts) Forward(_ context.Context, _ *experts.Stream, batch expert
 func (pagedExperts) Close() error { return nil }
 
 // send queues the upload of an expert to its frame.
-func (l *pagedLayer) send(q experts.Queue, e *expert) (err error) {
+func (l *pagedLayer) send(ctx context.Context, q experts.Queue, e *expert) (err error) {
 	var layout paging.Layout
 	if e.image != nil {
 		layout, err = e.image.layout, q.Copy(e.frame.memory, e.image.memory)
 	} else {
-		layout, err = l.backend.Store(q, e.weights, e.frame.memory, l.staging)
+		layout, err = l.storeIn(ctx, q, e, e.frame.memory)
 	}
 	if err != nil {
 		return err
 	}
 	return l.gpu.Point(int(e.id), layout, e.frame.memory)
+}
+
+// storeIn lays out an expert from its weights in a frame.
+func (c *Cache) storeIn(ctx context.Context, q experts.Queue, e *expert, frame experts.Buffer) (paging.Layout, error) {
+	weights, err := c.weightsOf(ctx, e)
+	if err != nil {
+		return nil, err
+	}
+	return c.backend.Store(q, weights, frame, c.staging)
 }
 
 // settle takes the uploads under way as complete.

@@ -3,6 +3,7 @@ package offload
 import (
 	"cmp"
 	"container/heap"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -10,6 +11,7 @@ import (
 	"github.com/moe/moe"
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/experts/cpu"
+	"github.com/moe/moe/internal/disk"
 	"github.com/moe/moe/internal/paging"
 	"github.com/moe/moe/internal/sequence"
 )
@@ -23,6 +25,7 @@ func (c *Cache) load(specs []experts.Spec, options Options) (err error) {
 	case options.CPU != nil && !options.CPU.OnHost():
 		return fmt.Errorf("Options.CPU is %v, which does not compute in host memory", options.CPU)
 	}
+	c.owned = append(c.owned, c.free)
 	plans, err := lower(specs)
 	if err != nil {
 		return err
@@ -41,6 +44,10 @@ func (c *Cache) load(specs []experts.Spec, options Options) (err error) {
 			return err
 		}
 	}
+	streamed, pinned, err := c.divideHost(plans, options)
+	if err != nil {
+		return err
+	}
 	var paged []*pagedLayer
 	for i, spec := range specs {
 		count := 0
@@ -50,16 +57,22 @@ func (c *Cache) load(specs []experts.Spec, options Options) (err error) {
 		count -= plans[i].FixedSlots
 		c.experts += count
 		var loaded *moe.Layer
-		if whole(a.layers[i]) {
+		switch {
+		case !whole(a.layers[i]):
+			l := &pagedLayer{Cache: c, index: i, members: a.layers[i], streamed: streamed[i]}
+			paged = append(paged, l)
+			loaded, err = c.adopt(spec, l, l.load(plans[i]))
+		case streamed[i] == nil:
 			c.room += count
 			loaded, err = moe.New(c.device, spec)
-		} else {
-			l := &pagedLayer{Cache: c, index: i, members: a.layers[i]}
-			if paged, err = append(paged, l), l.load(plans[i]); err == nil {
-				loaded, err = moe.Adopt(c.device, spec, l)
-			}
-			if err != nil {
-				err = errors.Join(err, l.Close())
+		case c.device.OnHost() && c.backend == nil:
+			c.room += int(float64(count) * c.hostShare)
+			l := &streamedLayer{Cache: c}
+			loaded, err = c.adopt(spec, l, l.load(plans[i], streamed[i]))
+		default: // the device holds the whole layer, which must not pass through host memory all at once
+			c.room += count
+			if spec, err = disk.Transient(spec); err == nil {
+				loaded, err = moe.New(c.device, spec)
 			}
 		}
 		if err != nil {
@@ -70,7 +83,18 @@ func (c *Cache) load(specs []experts.Spec, options Options) (err error) {
 	if paged == nil {
 		return nil
 	}
-	return c.fill(a.classes, paged, newPinBudget(options.Pinned))
+	return c.fill(a.classes, paged, pinned)
+}
+
+// adopt returns the layer of a form, or closes the form if that or its loading fails.
+func (c *Cache) adopt(spec experts.Spec, form moe.Form, err error) (loaded *moe.Layer, _ error) {
+	if err == nil {
+		loaded, err = moe.Adopt(c.device, spec, form)
+	}
+	if err != nil {
+		return nil, errors.Join(err, form.Close())
+	}
+	return loaded, nil
 }
 
 func lower(specs []experts.Spec) (plans []experts.Plan, err error) {
@@ -121,7 +145,7 @@ func (c *Cache) open(a *allotment, host *experts.Device) (err error) {
 	if c.uploads, err = c.device.NewStream(); err != nil {
 		return err
 	}
-	c.owned = append(c.owned, c.uploads.Close, c.free)
+	c.owned = append(c.owned, c.uploads.Close)
 	if c.staging, err = c.device.Alloc(experts.I32, a.staging/4); err != nil {
 		return err
 	}
@@ -187,18 +211,32 @@ func (c *Cache) fill(classes []*sizeClass, layers []*pagedLayer, pinned *pinBudg
 		for _, t := range cached[:p.size] {
 			t.claim()
 		}
-		for _, t := range slices.Concat(fixed, cached[:p.size]) {
-			queue(run, func(q experts.Queue) error { return t.layer.send(q, t.expert) })
-			t.release()
-		}
+		c.sendAll(run, slices.Concat(fixed, cached[:p.size]))
 	}
 	for _, l := range layers {
 		if l.gpu != nil {
 			queue(run, l.gpu.Publish)
 		}
 	}
+	if c.store != nil {
+		c.loadingReads = c.store.Stats()
+	}
 	_, err := c.uploads.Sync()
 	return errors.Join(run.Err, err)
+}
+
+// sendAll uploads experts to the frames that they hold, and lets go of those.
+func (c *Cache) sendAll(run *sequence.Call, tenants []tenant) {
+	var list []*expert
+	for _, t := range tenants {
+		list = append(list, t.expert)
+	}
+	c.read(list, 0)
+	for _, t := range tenants {
+		queue(run, func(q experts.Queue) error { return t.layer.send(context.Background(), q, t.expert) })
+		t.release()
+	}
+	c.endReading(run)
 }
 
 // queue runs an operation of the back end as a step.

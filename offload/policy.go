@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/disk"
 )
 
 // The cache keeps the experts of the greatest demand: the count of their uses, of which older ones count for less.
@@ -28,6 +29,7 @@ const (
 type expert struct {
 	id      int32
 	weights experts.Expert
+	onDisk  *disk.Expert // nil unless it is streamed; its weights are then read only through the store
 	place   Place
 	class   *sizeClass
 	pages   bool   // the device can run it from a frame, and not only in a layer that it holds whole

@@ -38,12 +38,17 @@ func (c *pagedCall) inWaves() {
 		if part, hostOutput = c.hostPart(onCPU); c.Err == nil {
 			host.Go(func() error { return c.computeOnCPU(part) })
 		}
+		if c.store != nil { // which serves the CPU or the uploads, but not both at once
+			c.Do(host.Wait)
+		}
 		absent = slices.DeleteFunc(slices.Clone(absent), onCPU)
 	}
 	if len(absent) == 0 {
 		c.compute((*expert).present)
 	} else {
+		c.read(absent, c.tokens)
 		c.stream(absent)
+		c.endReading(&c.Call)
 	}
 	err := host.Wait()
 	if c.Do(func() error { return err }); !hostOutput.IsZero() {

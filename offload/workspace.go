@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/disk"
 	"github.com/moe/moe/internal/paging"
 	"github.com/moe/moe/router"
 )
@@ -28,9 +29,15 @@ type workspace struct {
 	hostIDs      []int32
 	uses         [1 + router.MaxExperts]int // the current call's slots with the id -1, and with each other id
 	hits, misses []*expert
+
+	reading   *disk.Reading // of the experts that are being uploaded, or nil
+	scratch   streamScratch
+	hostSteps area
 }
 
-func (w *workspace) free() (err error) {
+func (w *workspace) free() error {
+	w.scratch = streamScratch{}
+	err := w.hostSteps.free()
 	for _, a := range []*deviceArea{&w.gpuIDs, &w.gpuWeights, &w.gpuTable, &w.gpuTotal, &w.gpuSteps} {
 		err = errors.Join(err, a.free(), a.spill.free())
 	}

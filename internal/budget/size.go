@@ -40,3 +40,11 @@ func (s Size) Between(least, most int) int {
 	}
 	return least + int(float64(most-least)*s.percent/100)
 }
+
+// Of returns the bytes. A percentage is that share of most, but no less than least.
+func (s Size) Of(least, most int) int {
+	if s.bytes > 0 {
+		return s.bytes
+	}
+	return max(least, s.Between(0, most))
+}

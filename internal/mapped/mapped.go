@@ -32,6 +32,7 @@ type File struct {
 	file   *os.File
 	data   mmap.MMap
 	opened version
+	direct sync.Once // prepares the file for ReadDirect
 
 	state    atomic.Int64  // the number of readers, plus closing once Close is called
 	deserted chan struct{} // closed by the last reader to leave a file that is closing

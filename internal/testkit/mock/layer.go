@@ -15,7 +15,7 @@ import (
 // FixedBytes is the same for every layer.
 func (b *Backend) FixedBytes(experts.Plan) int { return 1024 }
 
-// ExpertBytes counts only the weights. Biases and scales stay where they are.
+// ExpertBytes counts only the weights. Biases and scales are part of the layout.
 func (b *Backend) ExpertBytes(e experts.Expert) (frame, room int) {
 	for _, w := range weightsOf(&e) {
 		frame += w.Type().Bytes(w.Len())
@@ -44,6 +44,18 @@ func (b *Backend) Store(q experts.Queue, e experts.Expert, frame, _ experts.Buff
 	to, err := frame.Bytes()
 	if err := errors.Join(err, b.fail()); err != nil {
 		return nil, err
+	}
+	for _, b := range []*experts.Buffer{&e.Gate.Scales, &e.Gate.Offsets, &e.Up.Scales, &e.Up.Offsets, &e.Down.Scales, &e.Down.Offsets} {
+		if b.IsZero() {
+			continue
+		}
+		values, err := b.Float32s() // the caller may reuse their memory
+		if err == nil {
+			*b, err = experts.Wrap(values, b.Shape()...)
+		}
+		if err != nil {
+			return nil, err
+		}
 	}
 	return e, q.(*queue).add(true, func() error {
 		for _, w := range weightsOf(&e) {

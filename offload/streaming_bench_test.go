@@ -1,0 +1,182 @@
+package offload_test
+
+import (
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/moe/moe/cuda"
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/experts/cpu"
+	"github.com/moe/moe/internal/mapped"
+	"github.com/moe/moe/internal/synthetic"
+	"github.com/moe/moe/internal/testkit/gputest"
+	"github.com/moe/moe/offload"
+	"github.com/moe/moe/router"
+)
+
+// filed is layers whose experts lie in a file, each projection as one stack.
+type filed struct {
+	path  string
+	file  *mapped.File
+	specs []experts.Spec
+}
+
+// newFiled writes layers of a shape. The matrices of a projection repeat after so many distinct ones.
+func newFiled(tb testing.TB, typ experts.Type, layers, count, topK, hidden, width, distinct int) filed {
+	tb.Helper()
+	const header = 96 // tensors seldom start on a sector
+	f, shapes := filed{path: filepath.Join(tb.TempDir(), "experts")}, [3][2]int{{width, hidden}, {width, hidden}, {hidden, width}}
+	out := must(os.Create(f.path))
+	must(out.Write(make([]byte, header)))
+	for stack := range 3 * layers {
+		var matrices [][]byte
+		for i, shape := 0, shapes[stack%3]; i < distinct; i++ {
+			m := must(synthetic.Matrix(uint64(stack*distinct+i), 1/math.Sqrt(float64(shape[1])), typ, shape[0], shape[1]))
+			matrices = append(matrices, must(m.Weights.Bytes()))
+		}
+		for id := range count {
+			must(out.Write(matrices[id%distinct]))
+		}
+	}
+	require.NoError(tb, out.Sync())
+	require.NoError(tb, out.Close())
+	f.file = must(mapped.Open(f.path))
+	tb.Cleanup(func() { require.NoError(tb, f.file.Close()) })
+	data, size := f.file.Bytes()[header:], typ.Bytes(count*hidden*width)
+	for layer := range layers {
+		var stacks [3]experts.Buffer
+		for i, shape := range shapes {
+			stacks[i], data = must(experts.WrapBytes(typ, data[:size], count, shape[0], shape[1])), data[size:]
+		}
+		weights := must(must(synthetic.Gaussian(uint64(layer), 1/math.Sqrt(float64(hidden)), experts.F32, count*hidden)).Float32s())
+		f.specs = append(f.specs, experts.Spec{
+			Hidden: hidden, Banks: []experts.Bank{must(experts.StackedBank("experts", stacks[0], stacks[1], stacks[2]))},
+			Routers: []router.Router{{Experts: count, TopK: topK, Normalize: router.SumAtLeast, Weights: weights}},
+		})
+	}
+	f.evict()
+	return f
+}
+
+// evict takes the file out of the page cache.
+func (f filed) evict() { f.file.Drop(f.file.Bytes(), true) }
+
+// diskRate returns the bytes a second at which the disk delivers the file in sequence, with the best of several sizes and numbers of requests.
+func (f filed) diskRate(b *testing.B) (best float64) {
+	const room = 128 << 20
+	memory := must(mapped.Anonymous(room))
+	defer func() { require.NoError(b, memory.Unmap()) }()
+	clear(memory)
+	ways := []struct{ bytes, readers int }{{1 << 20, 32}, {4 << 20, 4}, {4 << 20, 16}}
+	share := len(f.file.Bytes()) / len(ways) / room * room
+	for i, way := range ways {
+		var next atomic.Int64
+		var readers errgroup.Group
+		start := time.Now()
+		for range way.readers {
+			readers.Go(func() (err error) {
+				for err == nil {
+					at := int(next.Add(1)-1) * way.bytes
+					if at >= share {
+						break
+					}
+					err = f.file.ReadDirect(memory[at%room:][:way.bytes], i*share+at)
+				}
+				return err
+			})
+		}
+		require.NoError(b, readers.Wait())
+		best = max(best, float64(share)/time.Since(start).Seconds())
+	}
+	return best
+}
+
+// BenchmarkStreaming runs layers of Qwen3-30B's shape, 1.2 to 1.4 GB in all, with room for a quarter of their experts in host memory
+// and with none in the page cache. A GPU holds another quarter. The file is written to TMPDIR, which must be on the disk in question.
+//
+// The floor of a call is the larger of two times: that of the same call with no bound on host memory, and that of its reads at the disk's
+// rate. x-floor is the calls' time over their floors, and first-x-floor that of the first call, which also gets its memory from the system.
+func BenchmarkStreaming(b *testing.B) {
+	for _, model := range []struct {
+		typ    experts.Type
+		layers int
+	}{{experts.BF16, 1}, {experts.Q4_K, 4}} {
+		b.Run(model.typ.String(), func(b *testing.B) {
+			f := newFiled(b, model.typ, model.layers, 128, 8, 2048, 768, 1)
+			rate := f.diskRate(b)
+			on := func(b *testing.B, dev *experts.Device, options offload.Options) {
+				defer dev.Close()
+				for _, tokens := range []int{1, 16, 512, 4096} {
+					b.Run(fmt.Sprint(tokens), func(b *testing.B) { f.benchmark(b, dev, options, tokens, rate) })
+				}
+			}
+			b.Run("cpu", func(b *testing.B) { on(b, must(cpu.Open(cpu.Options{})), offload.Options{}) })
+			b.Run("cuda", func(b *testing.B) {
+				dev := must(cuda.Open(cuda.Options{Driver: gputest.Driver(b)}))
+				on(b, dev, offload.Options{Memory: must(budget(dev, f.specs, 1, 4))})
+			})
+		})
+	}
+}
+
+func (f filed) benchmark(b *testing.B, dev *experts.Device, options offload.Options, tokens int, rate float64) {
+	const spare = 1024 // tokens, so that each call has others
+	s, hidden := must(dev.NewStream()), f.specs[0].Hidden
+	defer s.Close()
+	x, y := must(s.Upload(must(synthetic.Gaussian(1, 1, experts.BF16, tokens+spare, hidden)))), must(dev.Alloc(experts.BF16, tokens, hidden))
+	call := func(cache *offload.Cache, i int) (seconds float64) {
+		first, start := i*37%spare, time.Now()
+		require.NoError(b, cache.Layers()[i%len(f.specs)].Forward(b.Context(), s, experts.Batch{Input: must(x.Slice(0, first, first+tokens)), Output: y}))
+		must(s.Sync())
+		return time.Since(start).Seconds()
+	}
+
+	_, most, err := offload.HostNeed(f.specs)
+	require.NoError(b, err)
+	f.evict()
+	options.HostMemory = most / 4
+	streamed := must(offload.New(dev, f.specs, options))
+	var took, reading, computing, floors []float64
+	measure := func() {
+		before := streamed.Stats().ReadBytes
+		took = append(took, call(streamed, len(took)))
+		reading = append(reading, float64(streamed.Stats().ReadBytes-before)/rate)
+	}
+	for measure(); streamed.Stats().ReadBytes < most/4; {
+		measure()
+	}
+	filled := len(took)
+	for b.Loop() {
+		measure()
+	}
+	require.NoError(b, streamed.Close())
+
+	f.file.Fetch(f.file.Bytes())
+	options.HostMemory = -1
+	unbounded := must(offload.New(dev, f.specs, options))
+	call(unbounded, 0)
+	for i := range took {
+		computing = append(computing, call(unbounded, i))
+		floors = append(floors, max(computing[i], reading[i]))
+	}
+	require.NoError(b, unbounded.Close())
+	mean := func(seconds []float64) (sum float64) {
+		for _, value := range seconds[filled:] {
+			sum += value / float64(len(seconds)-filled)
+		}
+		return sum
+	}
+	b.ReportMetric(rate/1e9, "disk-GB/s")
+	b.ReportMetric(1e3*mean(reading), "read-ms")
+	b.ReportMetric(1e3*mean(computing), "compute-ms")
+	b.ReportMetric(mean(took)/mean(floors), "x-floor")
+	b.ReportMetric(took[0]/floors[0], "first-x-floor")
+}
