@@ -44,3 +44,16 @@ func TestABudgetNeedsASizeAndAGPU(t *testing.T) {
 	refuse(t, statusUsage, "--trace gives the slots", bench("--gpu-memory", "5%", "--trace", "t.csv", "--tokens", "1")...)
 	refuse(t, statusUsage, "--gpu-memory does not go with", bench("--gpu-memory", "5%", "--op", "mulmat")...)
 }
+
+func TestRunStreamsFromDiskUnderABudgetOfHostMemory(t *testing.T) {
+	want := readTensors(t, caseOf(longcat))
+	for _, size := range []string{"0%", "50%", "1GB"} {
+		got, report := runOn(t, "cpu", longcat, caseOf(longcat), "--host-memory", size)
+		assertOutput(t, "cpu", want, got)
+		assert.Equal(t, want["ids"], got["ids"])
+		assert.Equal(t, size == "1GB", report.Offload == nil, size)
+	}
+	assert.Regexp(t, `disk +read 2 of 8 experts \(.*\) within .* of host memory`, succeed(t, "run", ernieVL, "--device", "cpu", "--tokens", "1", "--host-memory", "25%"))
+	refuse(t, statusFailure, "the budget is 1.0 KiB of host memory", "run", ernieVL, "--device", "cpu", "--host-memory", "1KiB")
+	refuse(t, statusUsage, "neither --quantize nor --parallel", "run", ernieVL, "--host-memory", "25%", "--quantize", "q8_0")
+}

@@ -5,7 +5,6 @@ import (
 	"math"
 	"os"
 	"path/filepath"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -69,41 +68,46 @@ func newFiled(tb testing.TB, typ experts.Type, layers, count, topK, hidden, widt
 // evict takes the file out of the page cache.
 func (f filed) evict() { f.file.Drop(f.file.Bytes(), true) }
 
-// diskRate returns the bytes a second at which the disk delivers the file in sequence, with the best of several sizes and numbers of requests.
-func (f filed) diskRate(b *testing.B) (best float64) {
-	const room = 128 << 20
-	memory := must(mapped.Anonymous(room))
-	defer func() { require.NoError(b, memory.Unmap()) }()
+// gauge measures a disk by plain reads of a file in sequence, with nothing else running.
+type gauge struct {
+	file   *mapped.File
+	memory []byte
+	at     int
+}
+
+const gaugePiece, gaugeReaders = 4 << 20, 16
+
+func newGauge(b *testing.B, file *mapped.File) *gauge {
+	memory := must(mapped.Anonymous(gaugePiece * gaugeReaders))
+	b.Cleanup(func() { require.NoError(b, memory.Unmap()) })
 	clear(memory)
-	ways := []struct{ bytes, readers int }{{1 << 20, 32}, {4 << 20, 4}, {4 << 20, 16}}
-	share := len(f.file.Bytes()) / len(ways) / room * room
-	for i, way := range ways {
-		var next atomic.Int64
-		var readers errgroup.Group
-		start := time.Now()
-		for range way.readers {
-			readers.Go(func() (err error) {
-				for err == nil {
-					at := int(next.Add(1)-1) * way.bytes
-					if at >= share {
-						break
-					}
-					err = f.file.ReadDirect(memory[at%room:][:way.bytes], i*share+at)
-				}
-				return err
-			})
-		}
-		require.NoError(b, readers.Wait())
-		best = max(best, float64(share)/time.Since(start).Seconds())
+	return &gauge{file: file, memory: memory}
+}
+
+// rate reads about so many bytes, but enough to keep the disk's queue full, and returns the bytes a second.
+func (g *gauge) rate(b *testing.B, bytes int) float64 {
+	pieces, all := max(bytes/gaugePiece, gaugeReaders), len(g.file.Bytes())/gaugePiece
+	var readers errgroup.Group
+	start := time.Now()
+	for reader := range gaugeReaders {
+		readers.Go(func() (err error) {
+			for i := reader; i < pieces && err == nil; i += gaugeReaders {
+				err = g.file.ReadDirect(g.memory[reader*gaugePiece:][:gaugePiece], (g.at+i)%all*gaugePiece)
+			}
+			return err
+		})
 	}
-	return best
+	require.NoError(b, readers.Wait())
+	g.at += pieces
+	return float64(pieces*gaugePiece) / time.Since(start).Seconds()
 }
 
 // BenchmarkStreaming runs layers of Qwen3-30B's shape, 1.2 to 1.4 GB in all, with room for a quarter of their experts in host memory
 // and with none in the page cache. A GPU holds another quarter. The file is written to TMPDIR, which must be on the disk in question.
 //
 // The floor of a call is the larger of two times: that of the same call with no bound on host memory, and that of its reads at the disk's
-// rate. x-floor is the calls' time over their floors, and first-x-floor that of the first call, which also gets its memory from the system.
+// rate, which is measured anew after each call. x-floor is the calls' time over their floors once the budget is full,
+// and first-x-floor that of the first call, which also gets its memory from the system.
 func BenchmarkStreaming(b *testing.B) {
 	for _, model := range []struct {
 		typ    experts.Type
@@ -111,11 +115,11 @@ func BenchmarkStreaming(b *testing.B) {
 	}{{experts.BF16, 1}, {experts.Q4_K, 4}} {
 		b.Run(model.typ.String(), func(b *testing.B) {
 			f := newFiled(b, model.typ, model.layers, 128, 8, 2048, 768, 1)
-			rate := f.diskRate(b)
+			disk := newGauge(b, f.file)
 			on := func(b *testing.B, dev *experts.Device, options offload.Options) {
 				defer dev.Close()
 				for _, tokens := range []int{1, 16, 512, 4096} {
-					b.Run(fmt.Sprint(tokens), func(b *testing.B) { f.benchmark(b, dev, options, tokens, rate) })
+					b.Run(fmt.Sprint(tokens), func(b *testing.B) { f.benchmark(b, dev, options, tokens, disk) })
 				}
 			}
 			b.Run("cpu", func(b *testing.B) { on(b, must(cpu.Open(cpu.Options{})), offload.Options{}) })
@@ -127,7 +131,7 @@ func BenchmarkStreaming(b *testing.B) {
 	}
 }
 
-func (f filed) benchmark(b *testing.B, dev *experts.Device, options offload.Options, tokens int, rate float64) {
+func (f filed) benchmark(b *testing.B, dev *experts.Device, options offload.Options, tokens int, disk *gauge) {
 	const spare = 1024 // tokens, so that each call has others
 	s, hidden := must(dev.NewStream()), f.specs[0].Hidden
 	defer s.Close()
@@ -144,11 +148,12 @@ func (f filed) benchmark(b *testing.B, dev *experts.Device, options offload.Opti
 	f.evict()
 	options.HostMemory = most / 4
 	streamed := must(offload.New(dev, f.specs, options))
-	var took, reading, computing, floors []float64
+	var took, bytes, reading, computing, floors []float64
 	measure := func() {
 		before := streamed.Stats().ReadBytes
 		took = append(took, call(streamed, len(took)))
-		reading = append(reading, float64(streamed.Stats().ReadBytes-before)/rate)
+		read := streamed.Stats().ReadBytes - before
+		bytes, reading = append(bytes, float64(read)), append(reading, float64(read)/disk.rate(b, read))
 	}
 	for measure(); streamed.Stats().ReadBytes < most/4; {
 		measure()
@@ -168,13 +173,15 @@ func (f filed) benchmark(b *testing.B, dev *experts.Device, options offload.Opti
 		floors = append(floors, max(computing[i], reading[i]))
 	}
 	require.NoError(b, unbounded.Close())
-	mean := func(seconds []float64) (sum float64) {
-		for _, value := range seconds[filled:] {
-			sum += value / float64(len(seconds)-filled)
+	mean := func(values []float64) (sum float64) {
+		for _, value := range values[filled:] {
+			sum += value / float64(len(values)-filled)
 		}
 		return sum
 	}
-	b.ReportMetric(rate/1e9, "disk-GB/s")
+	b.ReportMetric(0, "ns/op") // which includes the gauge
+	b.ReportMetric(mean(bytes)/mean(reading)/1e9, "disk-GB/s")
+	b.ReportMetric(1e3*mean(took), "call-ms")
 	b.ReportMetric(1e3*mean(reading), "read-ms")
 	b.ReportMetric(1e3*mean(computing), "compute-ms")
 	b.ReportMetric(mean(took)/mean(floors), "x-floor")

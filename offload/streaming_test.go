@@ -75,18 +75,16 @@ func TestEveryCheckpointStreamsAsItRunsResident(t *testing.T) {
 		checkpoint := must(models.Open(path, models.Options{}))
 		spec := must(checkpoint.Layer(checkpoint.First()))
 		t.Run(filepath.Base(path), func(t *testing.T) {
-			for _, share := range []float64{0, 0.25} {
-				r := onTheCPU(t)
-				m := r.stream(share, offload.Options{}, spec)
-				for _, tokens := range []int{1, 9} {
-					in := r.inputFor(spec, tokens)
-					want, got := must(m.resident[0].Run(t.Context(), in)), must(m.Layers()[0].Run(t.Context(), in))
-					require.Equal(t, want.IDs, got.IDs)
-					require.Equal(t, want.Weights, got.Weights)
-					must(accuracy.Check(got.Y, want.Y, spec.Hidden, reordered))
-				}
-				assert.Positive(t, m.Stats().Reads)
+			r := onTheCPU(t)
+			m := r.stream(0.25, offload.Options{}, spec, spec, spec) // one alone may be so small that the least budget holds it all
+			for _, tokens := range []int{1, 9} {
+				in := r.inputFor(spec, tokens)
+				want, got := must(m.resident[0].Run(t.Context(), in)), must(m.Layers()[0].Run(t.Context(), in))
+				require.Equal(t, want.IDs, got.IDs)
+				require.Equal(t, want.Weights, got.Weights)
+				must(accuracy.Check(got.Y, want.Y, spec.Hidden, reordered))
 			}
+			assert.Positive(t, m.Stats().Reads)
 		})
 		require.NoError(t, checkpoint.Close())
 	}
