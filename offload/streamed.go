@@ -142,8 +142,7 @@ func (c *streamedCall) sortSlots() (list []chosen) {
 	return list
 }
 
-// divide cuts the list into rounds, whose terms are added up together. In each, the experts that are in memory come first,
-// so that they are computed while the others are read.
+// divide cuts the list into rounds, whose terms are added up together.
 func (c *streamedCall) divide(list []chosen) (rounds [][]chosen) {
 	for len(list) > 0 {
 		n := countWithin(list, roundBytes/experts.F32.Bytes(c.plan.Hidden))
@@ -158,9 +157,22 @@ func (c *streamedCall) divide(list []chosen) (rounds [][]chosen) {
 		if c.backend == nil { // otherwise hits are those of the GPU
 			c.stats.Hits, c.stats.Misses = c.stats.Hits+slotsOf(present), c.stats.Misses+slotsOf(absent)
 		}
-		rounds, list = append(rounds, append(present, absent...)), list[n:]
+		rounds, list = append(rounds, interleave(present, absent)), list[n:]
 	}
 	return rounds
+}
+
+// interleave returns the order in which experts are computed. A few that are in memory lead, while the first reads are under way,
+// and make room for those. The others are spread among the absent ones, since the disk would stop during a long run of them.
+func interleave(present, absent []chosen) (order []chosen) {
+	lead := min(len(present), disk.LeastAhead)
+	order, present = append(order, present[:lead]...), present[lead:]
+	placed := 0
+	for i, e := range absent {
+		due := len(present) * (i + 1) / len(absent)
+		order, placed = append(append(order, present[placed:due]...), e), due
+	}
+	return append(order, present[placed:]...)
 }
 
 // countWithin returns how many of the first experts have no more than so many slots together, but at least 1.

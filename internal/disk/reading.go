@@ -12,8 +12,8 @@ import (
 	"github.com/moe/moe/internal/mapped"
 )
 
-// leastAhead is how many experts are read ahead even if they outgrow the window: one to compute, one arriving and one requested.
-const leastAhead = 3
+// LeastAhead is how many experts are read ahead even if they outgrow the window: one to compute, one arriving and one requested.
+const LeastAhead = 3
 
 // Use is an expert that a batch has chosen.
 type Use struct {
@@ -73,7 +73,7 @@ func (r *Reading) readAhead() {
 		if e.frame != nil {
 			continue
 		}
-		if r.ahead >= leastAhead && r.aheadBytes+e.bytes > s.window {
+		if r.ahead >= LeastAhead && r.aheadBytes+e.bytes > s.window {
 			return
 		}
 		if e.frame, e.displaced, r.err = s.allocate(e.bytes, r.victim); e.frame == nil {
@@ -87,7 +87,7 @@ func (r *Reading) readAhead() {
 // victim returns the expert that is to lose its frame, or nil. Where the list's own experts fill the store and the disk would
 // fall idle, that is the one which is needed last.
 func (r *Reading) victim() *Expert {
-	if e := r.store.popVictim(); e != nil || r.ready-r.released >= leastAhead {
+	if e := r.store.popVictim(); e != nil || r.ready-r.released >= LeastAhead {
 		return e
 	}
 	for _, e := range slices.Backward(r.list[r.ready:]) {
