@@ -29,6 +29,7 @@ type backend struct {
 	uploaded     func(bytes int)
 	library      library
 	graphs       graphList
+	watches      watchList
 	live         sync.Map // the blocks, queues and fences that Close must release
 
 	// placeScratch, which only tests set, replaces the layout of an operation's scratch memory.

@@ -62,7 +62,7 @@ func (b *backend) freeDeadGraphs() (err error) {
 	list.orphans = slices.DeleteFunc(list.orphans, func(m *mailbox) bool {
 		unused := !list.reportsTo(m)
 		if unused {
-			err = errors.Join(err, m.block.Free())
+			err = errors.Join(err, m.free())
 		}
 		return unused
 	})
@@ -84,7 +84,7 @@ func (b *backend) abandon(m *mailbox) error {
 		b.graphs.orphans = append(b.graphs.orphans, m)
 		return nil
 	}
-	return m.block.Free()
+	return m.free()
 }
 
 // collectOrphans returns the faults of graphs whose own stream is no longer there to report them.

@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/moe/moe/cuda/driver"
+	"github.com/moe/moe/experts"
 )
 
 // The two status records of a mailbox.
@@ -25,6 +26,10 @@ type mailbox struct {
 	block    *memory
 	read     [statusCount]status
 	reported [statusCount]uint64 // of each record's unfilled tokens
+
+	// The records pass through pinned memory while the device has watches, so that the copy does not wait.
+	landing      experts.Memory
+	landingBytes []byte
 }
 
 func (b *backend) newMailbox() (*mailbox, error) {
@@ -37,10 +42,40 @@ func (b *backend) newMailbox() (*mailbox, error) {
 
 func (m *mailbox) address(record int) pointer { return m.block.pointer + pointer(record*statusBytes) }
 
+func (m *mailbox) free() error {
+	err := m.block.Free() // this waits for any copy
+	if m.landing != nil {
+		err = errors.Join(err, m.landing.Free())
+	}
+	return err
+}
+
+// download waits for a stream, and reads the records.
+func (m *mailbox) download(stream driver.Stream) (err error) {
+	b, data := m.block.backend, bytesOf(m.read[:])
+	rows := driver.Rows{Count: 1, Bytes: len(data)}
+	if b.watches.empty() {
+		return b.gpu.Download(stream, data, m.block.pointer, rows)
+	}
+	if m.landing == nil {
+		if m.landingBytes, m.landing, err = b.Pin(len(data)); err != nil {
+			return err
+		}
+	}
+	if err := b.gpu.CopyAsync(stream, pointer(m.landing.Address()), m.block.pointer, rows); err != nil {
+		return err
+	}
+	if err := b.awaitWatched(stream); err != nil {
+		return err
+	}
+	copy(data, m.landingBytes)
+	return nil
+}
+
 // collect waits for a stream, and returns what is new in the records from the given one on.
 func (m *mailbox) collect(stream driver.Stream, first int) (unfilled int, fault error) {
-	gpu, data := m.block.backend.gpu, bytesOf(m.read[:])
-	if err := gpu.Download(stream, data, m.block.pointer, driver.Rows{Count: 1, Bytes: len(data)}); err != nil {
+	gpu := m.block.backend.gpu
+	if err := m.download(stream); err != nil {
 		return 0, err
 	}
 	for i := first; i < statusCount; i++ {

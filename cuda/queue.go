@@ -18,6 +18,8 @@ type queue struct {
 	batch    batchViews // of the call under way; here so that it is not allocated for each call
 	mailbox  *mailbox
 	graph    *graph // the latest that the stream was captured into, or nil
+	// recorded serves every capture on a stream that makes recordings, which only the library's own streams do.
+	recorded *workspace
 
 	// own serves the work that is not being captured. Other goroutines may take its scratch memory back when the GPU
 	// is full, so it is used under the lock.
@@ -53,6 +55,9 @@ func (q *queue) workspace() (*workspace, error) {
 	id, capturing, err := q.backend.gpu.CaptureID(q.stream)
 	if err != nil || !capturing {
 		return &q.own, err
+	}
+	if q.recorded != nil {
+		return q.recorded, nil
 	}
 	if q.graph == nil || q.graph.captureID != id {
 		if q.graph, err = q.backend.newGraph(q, id); err != nil {
@@ -125,6 +130,9 @@ func (q *queue) Sync() (experts.Report, error) {
 	q.path, q.own.refused, q.own.refusedTemporaries = "", false, 0
 	var err error
 	report.Unfilled, err = q.mailbox.collect(q.stream, streamStatus)
+	if failure := q.backend.watches.failure(); failure != nil { // any fault may be a mere consequence of it
+		return report, failure
+	}
 	return report, errors.Join(err, q.backend.collectOrphans(q.stream), q.backend.freeDeadGraphs())
 }
 
@@ -137,6 +145,9 @@ func (q *queue) Close() error {
 	var err error
 	if !q.borrowed {
 		err = errors.Join(b.gpu.SyncStream(q.stream), b.gpu.DestroyStream(q.stream))
+	}
+	if q.recorded != nil {
+		err = errors.Join(err, q.recorded.Close())
 	}
 	return errors.Join(err, q.own.Close(), b.abandon(q.mailbox), b.freeDeadGraphs())
 }

@@ -2,18 +2,20 @@ package parallel
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/sequence"
 )
 
-// collective is one rank's side of one call of a layer. If its Err is set, the ranks are out of step.
+// collective is one rank's side of one call of a layer without a bound. If its Err is set, the ranks are out of step.
 type collective struct {
 	sequence.Call
 	*spreadLayer
-	ctx   context.Context
-	batch experts.Batch // routed: its ReplayIDs are valid and masked
+	ctx         context.Context
+	fingerprint int32
+	batch       experts.Batch // routed: its ReplayIDs are valid and masked
 
 	// The batch's routing on the host, [T, slots], and the rows that it sends:
 	slots   int
@@ -36,6 +38,33 @@ const (
 	headerRows
 	headerFields
 )
+
+// forward is called with the group's mutex held.
+func (c *collective) forward(batch experts.Batch) error {
+	if err := c.queuing.follow(c.Stream); err != nil {
+		return err
+	}
+	err := c.around.Forward(c.ctx, c.Stream, batch)
+	if !c.greeted { // the batch was refused, and the other ranks wait to hear of it
+		c.greet(true)
+	}
+	c.Do(func() error { return awaitWork(c.Stream, c.kept[headersIn]) })
+	switch {
+	case c.Err == nil:
+		return err
+	case errors.Is(err, c.Err):
+		return c.breaks(c.Err)
+	}
+	return c.breaks(errors.Join(err, c.Err))
+}
+
+// awaitWork waits for a call's work, so that another stream may use the group's buffers next. It reads the first row of
+// one of them, since Sync would take the caller's report.
+func awaitWork(s *experts.Stream, b experts.Buffer) error {
+	c := &sequence.Call{Stream: s}
+	sequence.Fetch(c, c.Slice(b, 0, 0, 1), experts.Buffer.Int32s)
+	return c.Err
+}
 
 // run computes the experts of a routed batch, together with the other ranks.
 func (c *collective) run(batch experts.Batch) error {
@@ -110,7 +139,7 @@ func (c *collective) compute() {
 	// A rank that gives up in the middle of a transfer can leave its peer with wrong bytes and no error, as NCCL's
 	// kernels do when aborted. So results count only once every rank has been heard from again.
 	c.exchange("confirmations", c.greetings, c.answers)
-	c.gather(b.Output, results, put(c, terms, c.sent.terms, c.sent.width), b.Accumulate)
+	gather(&c.Call, b.Output, results, put(c, terms, c.sent.terms, c.sent.width), b.Accumulate)
 }
 
 // dispatch exchanges the rows with their slots, and returns those that arrived as a batch for the rank's share.
@@ -124,7 +153,7 @@ func (c *collective) dispatch() experts.Batch {
 		ReplayIDs: c.take(idsIn, experts.I32, count, c.widest), ReplayWeights: c.take(weightsIn, experts.F32, count, c.widest),
 	}
 	rows := c.take(rowsOut, t, len(c.sent.picks), c.hidden)
-	c.gather(rows, c.batch.Input, put(c, picks, c.sent.picks, 1), false)
+	gather(&c.Call, rows, c.batch.Input, put(c, picks, c.sent.picks, 1), false)
 	ids, weights := c.slotsOf(c.sent, c.ids, c.weights, c.slots, c.widest)
 	c.exchange("rows",
 		c.messages(c.sent.counts, rows, put(c, idsOut, ids, c.widest), put(c, weightsOut, weights, c.widest)),
@@ -145,14 +174,7 @@ func (c *collective) messages(counts []int, buffers ...experts.Buffer) (all []Me
 }
 
 func (c *collective) exchange(what string, sends, receives []Message) {
-	c.Do(func() error {
-		ctx, cancel := context.WithTimeoutCause(c.ctx, c.timeout, fmt.Errorf("no answer within %v: %w", c.timeout, context.DeadlineExceeded))
-		defer cancel()
-		if err := c.transport.Exchange(ctx, c.Stream, sends, receives); err != nil {
-			return fmt.Errorf("exchanging %s: %w", what, err)
-		}
-		return nil
-	})
+	c.Do(func() error { return c.await(c.ctx, c.Stream, transfer{what, sends, receives}) })
 }
 
 // take returns one of the group's buffers.

@@ -28,20 +28,48 @@ type team struct {
 	summon             func() // the others, once it is sure that rank 0 makes the call
 }
 
-func loadTeam(dev *experts.Device, spec experts.Spec) (conformance.Layer, error) {
-	transports := connect(3)
-	m := &team{Transport: transports[0]}
-	transports[0] = m
-	for _, transport := range transports {
-		group := ranktest.Must(parallel.Join(dev, transport, parallel.Options{}))
-		layer, loadErr := group.Load(spec, nil)
-		s, err := dev.NewStream()
-		m.layers, m.streams, m.owned = append(m.layers, layer), append(m.streams, s), append(m.owned, group, layer, s)
-		if err := errors.Join(loadErr, err); err != nil {
-			return nil, errors.Join(err, m.Close())
+// widest is a bound for every batch of the suite.
+var widest = parallel.Bound{Tokens: 640, Slots: 32}
+
+func loadTeam(dev *experts.Device, spec experts.Spec, transports []parallel.Transport, bound parallel.Bound) (conformance.Layer, error) {
+	ranks := len(transports)
+	m := &team{Transport: transports[0], layers: make([]*moe.Layer, ranks), streams: make([]*experts.Stream, ranks), summon: func() {}}
+	if ranks > 1 {
+		transports[0] = m
+	}
+	groups := make([]*parallel.Group, ranks)
+	err := errors.Join(together(transports, func(rank int, transport parallel.Transport) (err error) {
+		groups[rank] = ranktest.Must(parallel.Join(dev, transport, parallel.Options{}))
+		if m.layers[rank], err = ranktest.Load(context.Background(), groups[rank], spec, nil, bound); err == nil {
+			m.streams[rank], err = dev.NewStream()
 		}
+		return err
+	})...)
+	for rank, group := range groups {
+		m.owned = append(m.owned, group, m.layers[rank], m.streams[rank])
+	}
+	if err != nil {
+		return nil, errors.Join(err, m.Close())
 	}
 	return m, nil
+}
+
+// loopback is the only rank of a transport that queues its transfers.
+type loopback struct{}
+
+func (loopback) Rank() (rank, ranks int)           { return 0, 1 }
+func (loopback) Abort(error)                       {}
+func (loopback) OnAbort(func(error)) (stop func()) { return func() {} }
+
+func (l loopback) Exchange(ctx context.Context, s *experts.Stream, sends, receives []parallel.Message) error {
+	return l.Enqueue(ctx, s, sends, receives)
+}
+
+func (loopback) Enqueue(_ context.Context, s *experts.Stream, sends, receives []parallel.Message) (err error) {
+	for i, m := range sends {
+		err = errors.Join(err, s.Copy(receives[i].Data, m.Data))
+	}
+	return err
 }
 
 func (m *team) Exchange(ctx context.Context, s *experts.Stream, sends, receives []parallel.Message) error {
@@ -80,15 +108,30 @@ func (m *team) Close() (err error) {
 }
 
 func onEachSubject(t *testing.T, test func(*testing.T, conformance.Subject)) {
-	t.Run("cpu", func(t *testing.T) {
-		test(t, conformance.Subject{Load: loadTeam, Open: func() (*experts.Device, error) { return cpu.Open(cpu.Options{}) }})
-	})
-	t.Run("cuda", func(t *testing.T) {
-		meter := gputest.NewMeter(t)
-		test(t, conformance.Subject{Load: loadTeam, Held: meter.Held, Open: func() (*experts.Device, error) {
-			return cuda.Open(cuda.Options{Driver: meter})
-		}})
-	})
+	three, queued := func() []parallel.Transport { return connect(3) }, func() []parallel.Transport { return []parallel.Transport{loopback{}} }
+	for _, c := range []struct {
+		name       string
+		onGPU      bool
+		transports func() []parallel.Transport
+		bound      parallel.Bound
+	}{
+		{"cpu/unbounded", false, three, parallel.Bound{}}, {"cpu/bounded", false, three, widest},
+		{"cuda/unbounded", true, three, parallel.Bound{}}, {"cuda/bounded", true, three, widest}, {"cuda/queued", true, queued, widest},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			subject := conformance.Subject{
+				Open: func() (*experts.Device, error) { return cpu.Open(cpu.Options{}) },
+				Load: func(dev *experts.Device, spec experts.Spec) (conformance.Layer, error) {
+					return loadTeam(dev, spec, c.transports(), c.bound)
+				},
+			}
+			if c.onGPU {
+				meter := gputest.NewMeter(t)
+				subject.Held, subject.Open = meter.Held, func() (*experts.Device, error) { return cuda.Open(cuda.Options{Driver: meter}) }
+			}
+			test(t, subject)
+		})
+	}
 }
 
 func TestRanksHoldTheProperties(t *testing.T) { onEachSubject(t, conformance.Properties) }

@@ -56,7 +56,7 @@ func TestARankLostAtAnyStepGivesTheOthersAnErrorAndNoOutput(t *testing.T) {
 func TestCancellingEndsTheWait(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	time.AfterFunc(20*time.Millisecond, cancel)
-	_, err := load(t, owned(t, reference.Open()), connect(2)[:1], Spec(experts.F32, 32), nil)[0].Run(ctx, moe.Input{})
+	_, err := load(t, site{Device: owned(t, reference.Open())}, connect(2)[:1], Spec(experts.F32, 32), nil)[0].Run(ctx, moe.Input{})
 	assert.ErrorIs(t, err, context.Canceled)
 }
 
@@ -184,7 +184,7 @@ func TestARankOutOfMemoryAtAnyStepLeavesEachOutputRightOrUntouched(t *testing.T)
 }
 
 func TestABadIDIsTheErrorOfItsOwnRankAlone(t *testing.T) {
-	onEachDevice(t, func(t *testing.T, dev *experts.Device) {
+	onEachSite(t, func(t *testing.T, dev site) {
 		spec := Spec(experts.F32, 32)
 		layers := load(t, dev, connect(2), spec, nil)
 		errs := together(layers, func(rank int, l *moe.Layer) error {

@@ -10,18 +10,26 @@ import (
 	"github.com/moe/moe/experts"
 )
 
-// identify returns the fingerprint by which ranks know that they run the same layer. It covers the placement and the whole plan,
-// but for the values in its matrices, most of which a rank never reads. Layers that differ only in those are told apart
-// by the order in which they are loaded.
-func (g *Group) identify(plan experts.Plan, p Placement) int32 {
+// identify returns the fingerprint by which ranks know that they run the same layer. It covers the placement, the bound and the whole
+// plan, but for the values in its matrices, most of which a rank never reads. Layers that differ only in those have one checksum,
+// and are told apart by the order in which they are loaded.
+func (g *Group) identify(plan experts.Plan, p Placement, b Bound) (checksum uint32, fingerprint int32) {
 	hash := crc32.NewIEEE()
-	describe(hash, reflect.ValueOf(p), true)
-	describe(hash, reflect.ValueOf(plan), true)
-	sum := hash.Sum32()
+	for _, part := range []any{p, b, plan} {
+		describe(hash, reflect.ValueOf(part), true)
+	}
+	checksum = hash.Sum32()
 	g.mutex.Lock()
 	defer g.mutex.Unlock()
-	g.loaded[sum]++
-	return int32(sum + g.loaded[sum])
+	g.loaded[checksum]++
+	return checksum, int32(checksum + g.loaded[checksum])
+}
+
+// forget takes a layer that failed to load out of the order, as on the ranks that did not get so far.
+func (g *Group) forget(checksum uint32) {
+	g.mutex.Lock()
+	defer g.mutex.Unlock()
+	g.loaded[checksum]--
 }
 
 // describe writes out every field of v, so that a field that a plan gains is covered at once. Of a buffer it writes

@@ -12,7 +12,7 @@ type gatherer interface {
 
 // gather computes dst[t] = Σ_s rows[index[t][s]] in float32 and in slot order, over the entries that are not negative.
 // dst is [T, H], rows [N, H] and index I32 [T, S]. A device that cannot do so has its rows pass through the host.
-func (c *collective) gather(dst, rows, index experts.Buffer, accumulate bool) {
+func gather(c *sequence.Call, dst, rows, index experts.Buffer, accumulate bool) {
 	if dst.Len() == 0 {
 		return
 	}
@@ -22,14 +22,14 @@ func (c *collective) gather(dst, rows, index experts.Buffer, accumulate bool) {
 		})
 		return
 	}
-	to, from, list := c.onHost(dst), c.onHost(rows), sequence.Fetch(&c.Call, index, experts.Buffer.Int32s)
+	to, from, list := onHost(c, dst), onHost(c, rows), sequence.Fetch(c, index, experts.Buffer.Int32s)
 	c.Do(func() error { return gatherOnHost(to, from, list, accumulate) })
 	if !dst.OnHost() {
 		c.Do(func() error { return c.Stream.Copy(dst, to) })
 	}
 }
 
-func (c *collective) onHost(b experts.Buffer) experts.Buffer {
+func onHost(c *sequence.Call, b experts.Buffer) experts.Buffer {
 	if b.OnHost() {
 		return b
 	}

@@ -35,7 +35,21 @@ func owned[T interface{ Close() error }](t *testing.T, value T) T {
 	return value
 }
 
-// onEachDevice skips cuda where there is no GPU. All the ranks of a test share the device.
+// site is a device that all the ranks of a test share, and the bound under which they load.
+type site struct {
+	*experts.Device
+	bound parallel.Bound
+}
+
+// onEachSite tests each device with a bound and without. It skips cuda where there is no GPU.
+func onEachSite(t *testing.T, test func(t *testing.T, dev site)) {
+	for name, bound := range map[string]parallel.Bound{"unbounded": {}, "bounded": {Tokens: 64, Slots: 12}} {
+		t.Run(name, func(t *testing.T) {
+			onEachDevice(t, func(t *testing.T, dev *experts.Device) { test(t, site{dev, bound}) })
+		})
+	}
+}
+
 func onEachDevice(t *testing.T, test func(t *testing.T, dev *experts.Device)) {
 	t.Run("reference", func(t *testing.T) { test(t, owned(t, reference.Open())) })
 	t.Run("cpu", func(t *testing.T) { test(t, owned(t, Must(cpu.Open(cpu.Options{})))) })
@@ -43,12 +57,13 @@ func onEachDevice(t *testing.T, test func(t *testing.T, dev *experts.Device)) {
 }
 
 // load returns each rank's layer.
-func load(t *testing.T, dev *experts.Device, transports []parallel.Transport, spec experts.Spec, p parallel.Placement) (layers []*moe.Layer) {
-	for _, transport := range transports {
-		layer, err := owned(t, Must(parallel.Join(dev, transport, parallel.Options{}))).Load(spec, p)
-		require.NoError(t, err)
-		layers = append(layers, owned(t, layer))
-	}
+func load(t *testing.T, at site, transports []parallel.Transport, spec experts.Spec, p parallel.Placement) []*moe.Layer {
+	layers := make([]*moe.Layer, len(transports))
+	require.NoError(t, errors.Join(together(transports, func(rank int, transport parallel.Transport) (err error) {
+		layers[rank], err = Load(t.Context(), owned(t, Must(parallel.Join(at.Device, transport, parallel.Options{}))), spec, p, at.bound)
+		owned(t, layers[rank])
+		return err
+	})...))
 	return layers
 }
 
@@ -101,7 +116,7 @@ func TestRanksMatchOneProcess(t *testing.T) {
 }
 
 func TestRanksMatchOneProcessOnCheckpoints(t *testing.T) {
-	onEachDevice(t, func(t *testing.T, dev *experts.Device) {
+	onEachSite(t, func(t *testing.T, dev site) {
 		for _, name := range []string{
 			"ernie4_5_vl_moe", "longcat_flash", "deepseek_v3_fp8", "deepseek_v3_mlx", "gpt_oss_mxfp4", "gpt_oss_odd", "llama4", "qwen2_moe",
 			"gguf_qwen3_moe_q4_k/model.gguf",
@@ -116,7 +131,7 @@ func TestRanksMatchOneProcessOnCheckpoints(t *testing.T) {
 }
 
 func TestAnyPlacementMatchesUnderAnyMasks(t *testing.T) {
-	onEachDevice(t, func(t *testing.T, dev *experts.Device) {
+	onEachSite(t, func(t *testing.T, dev site) {
 		for seed := range uint64(24) {
 			rng := rand.New(rand.NewPCG(seed, 0))
 			spec, ranks := Spec([]experts.Type{experts.F32, experts.BF16, experts.Q8_0}[seed%3], 64), 1+rng.IntN(5)
@@ -161,7 +176,7 @@ func randomBatch(rng *rand.Rand, spec experts.Spec, rank int) moe.Input {
 }
 
 func TestIdleRanksHoldNobodyUp(t *testing.T) {
-	onEachDevice(t, func(t *testing.T, dev *experts.Device) {
+	onEachSite(t, func(t *testing.T, dev site) {
 		spec := Spec(experts.F32, 32)
 		layers := load(t, dev, connect(2), spec, nil)
 		match(t, layers, spec, func(rank int) moe.Input { return Tokens(spec, rank, 9*(1-rank)) }) // rank 1 has no tokens
@@ -179,7 +194,7 @@ func TestSharedExpertCountsOnceAtAnyNumberOfRanks(t *testing.T) {
 	}
 	spec := Spec(experts.F32, hidden)
 	spec.Banks, spec.Shared, spec.SharedGate = []experts.Bank{{Experts: slices.Repeat([]experts.Expert{constant(0)}, 10)}}, new(constant(1)), nil
-	onEachDevice(t, func(t *testing.T, dev *experts.Device) {
+	onEachSite(t, func(t *testing.T, dev site) {
 		for _, ranks := range []int{1, 2, 4} {
 			for _, y := range outputs(t, load(t, dev, connect(ranks), spec, nil), func(rank int) moe.Input { return Tokens(spec, rank, 6) }) {
 				assert.Equal(t, slices.Repeat([]float32{1}, 6*hidden), y, "%d ranks", ranks)
@@ -207,7 +222,7 @@ func TestATokenTravelsOnceToEachOwnerAndNeverForSkippedOrIdentitySlots(t *testin
 	spec, transports := Spec(experts.F32, 32), connect(3)
 	first := &counting{Transport: transports[0], hidden: spec.Hidden}
 	transports[0] = first
-	layers := load(t, owned(t, reference.Open()), transports, spec, parallel.Placement{1, 1, 1, 2, 2, -1, -1, 2, 2, 0})
+	layers := load(t, site{Device: owned(t, reference.Open())}, transports, spec, parallel.Placement{1, 1, 1, 2, 2, -1, -1, 2, 2, 0})
 	for owners, ids := range [][]int32{{5, mask.Skip, 6, 5}, {0, 1, 2, 5}, {0, 3, 1, 7}} {
 		first.rows = 0
 		match(t, layers, spec, func(rank int) moe.Input { return replayed(spec, rank, max(4-4*rank, 0), ids...) })
@@ -242,7 +257,7 @@ func TestARankReadsOnlyItsOwnExperts(t *testing.T) {
 				}
 				id += bank.Len()
 			}
-			layers = append(layers, load(t, dev, transports[rank:][:1], spec, nil)...)
+			layers = append(layers, load(t, site{Device: dev}, transports[rank:][:1], spec, nil)...)
 		}
 		spec := Spec(experts.BF16, 32)
 		match(t, layers, spec, func(rank int) moe.Input { return Tokens(spec, rank, 50) })
@@ -255,7 +270,7 @@ func TestARankReadsOnlyItsOwnExperts(t *testing.T) {
 }
 
 func TestInvariantTokensKeepTheirBitsOnAnyRankAndInAnyCompany(t *testing.T) {
-	onEachDevice(t, func(t *testing.T, dev *experts.Device) {
+	onEachSite(t, func(t *testing.T, dev site) {
 		spec := Spec(experts.BF16, 64)
 		spec.BatchInvariant = true
 		layers := load(t, dev, connect(4), spec, nil)
@@ -272,7 +287,7 @@ func TestInvariantTokensKeepTheirBitsOnAnyRankAndInAnyCompany(t *testing.T) {
 
 func TestForwardTakesStridedBuffersOfAnyTypeInPlace(t *testing.T) {
 	const tokens, hidden, margin = 11, 44, 3
-	onEachDevice(t, func(t *testing.T, dev *experts.Device) {
+	onEachSite(t, func(t *testing.T, dev site) {
 		spec := Spec(experts.F32, hidden)
 		layers := load(t, dev, connect(3), spec, nil)
 		for _, typ := range []experts.Type{experts.F32, experts.BF16, experts.F16} {
@@ -300,7 +315,7 @@ func TestForwardTakesStridedBuffersOfAnyTypeInPlace(t *testing.T) {
 }
 
 func TestATokenWithANaNComesOutAsNaNAndIsReportedOnceByItsOwnRank(t *testing.T) {
-	onEachDevice(t, func(t *testing.T, dev *experts.Device) {
+	onEachSite(t, func(t *testing.T, dev site) {
 		spec := Spec(experts.F32, 32)
 		spec.Shared, spec.SharedGate = nil, nil // which would pass the NaN on by itself
 		together(load(t, dev, connect(2), spec, nil), func(rank int, l *moe.Layer) error {
@@ -322,5 +337,7 @@ func TestATokenWithANaNComesOutAsNaNAndIsReportedOnceByItsOwnRank(t *testing.T) 
 func TestRowsPassThroughTheHostWhereADeviceCannotGatherThem(t *testing.T) {
 	gputest.Adapters(t, webgpu.Adapters)
 	dev, spec := owned(t, Must(webgpu.Open(webgpu.Options{}))), Spec(experts.F32, 64)
-	match(t, load(t, dev, connect(3), spec, nil), spec, func(rank int) moe.Input { return Tokens(spec, rank, 7*rank) })
+	for _, bound := range []parallel.Bound{{}, {Tokens: 14}} {
+		match(t, load(t, site{dev, bound}, connect(3), spec, nil), spec, func(rank int) moe.Input { return Tokens(spec, rank, 7*rank) })
+	}
 }

@@ -64,6 +64,8 @@ type GPU interface {
 	NewStream() (Stream, error)
 	DestroyStream(s Stream) error
 	SyncStream(s Stream) error
+	// Idle reports whether all of a stream's work is done, without waiting.
+	Idle(s Stream) (bool, error)
 
 	NewEvent() (Event, error)
 	// NewFence returns an event that keeps no time, which costs less.

@@ -37,8 +37,12 @@ func (g *gpu) Await(s Stream, e Event) error {
 
 func (g *gpu) SyncEvent(e Event) error { return g.context.Do(libcuda.EventSynchronize, uintptr(e)) }
 
-func (g *gpu) Reached(e Event) (bool, error) {
-	err := g.context.Do(libcuda.EventQuery, uintptr(e))
+func (g *gpu) Reached(e Event) (bool, error) { return g.query(libcuda.EventQuery, uintptr(e)) }
+
+func (g *gpu) Idle(s Stream) (bool, error) { return g.query(libcuda.StreamQuery, uintptr(s)) }
+
+func (g *gpu) query(e *libcuda.Entry, handle uintptr) (done bool, err error) {
+	err = g.context.Do(e, handle)
 	if errors.Is(err, libcuda.ErrNotReady) {
 		return false, nil
 	}

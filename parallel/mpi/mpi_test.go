@@ -24,6 +24,8 @@ import (
 
 var role = flag.String("role", "", "act as a rank")
 
+var bound = flag.Int("bound", 0, "the bound on tokens under which a rank is lost")
+
 func TestMain(m *testing.M) {
 	if flag.Parse(); *role == "" {
 		os.Exit(m.Run())
@@ -69,7 +71,7 @@ func act(ctx context.Context) error {
 		misuse(ctx, world, ranktest.Must(dev.NewStream()))
 		return nil
 	}
-	err = errors.Join(ranktest.Survive(ctx, dev, world, time.Second, *role == "stall"), world.Close(ctx))
+	err = errors.Join(ranktest.Survive(ctx, dev, world, parallel.Bound{Tokens: *bound}, time.Second, *role == "stall"), world.Close(ctx))
 	if *role == "stall" {
 		return errors.Join(err, errors.New("failing, so that mpirun ends the stalled rank"))
 	}
@@ -126,15 +128,19 @@ func TestManyExchangesArriveWholeAndKeepNoMemory(t *testing.T) {
 }
 
 func TestAKilledRankGivesTheOthersAnError(t *testing.T) {
-	out, notes, _ := mpitest.Run(t, "--enable-recovery", "-n", "3", os.Args[0], "-role", "kill") // or mpirun would end them first
-	assert.Equal(t, 2, strings.Count(out, "survives"), "%s%s", out, notes)
-	assert.Contains(t, out, "exchanging results: waiting for rank 2")
+	for _, bound := range []string{"0", "200"} {
+		out, notes, _ := mpitest.Run(t, "--enable-recovery", "-n", "3", os.Args[0], "-role", "kill", "-bound", bound) // or mpirun would end them first
+		assert.Equal(t, 2, strings.Count(out, "survives"), "%s%s", out, notes)
+		assert.Contains(t, out, "exchanging results: waiting for rank 2")
+	}
 }
 
 func TestAStalledRankGivesTheOtherAnError(t *testing.T) {
-	out, notes, err := mpitest.Run(t, "-n", "2", os.Args[0], "-role", "stall")
-	assert.Error(t, err)
-	assert.Regexp(t, "rank 0 survives.*exchanging results: waiting for rank 1: no answer within 1s", out, notes)
+	for _, bound := range []string{"0", "200"} {
+		out, notes, err := mpitest.Run(t, "-n", "2", os.Args[0], "-role", "stall", "-bound", bound)
+		assert.Error(t, err)
+		assert.Regexp(t, "rank 0 survives.*exchanging results: waiting for rank 1: no answer within 1s", out, notes)
+	}
 }
 
 func TestOpenGivesUpOnARankThatNeverStartsMPI(t *testing.T) {

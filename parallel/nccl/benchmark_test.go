@@ -9,14 +9,17 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/moe/moe"
+	"github.com/moe/moe/cuda"
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/synthetic"
+	"github.com/moe/moe/internal/testkit/gputest"
 	"github.com/moe/moe/parallel"
 	. "github.com/moe/moe/parallel/internal/ranktest"
 	"github.com/moe/moe/router"
 )
 
-// BenchmarkOneRank times a layer of the qwen3 shape beside the plain one. The difference is what a call costs before any link does.
+// BenchmarkOneRank times a call of a layer of the qwen3 shape and its Sync, beside the plain layer. The difference is what a call
+// costs before any link does: the only rank makes every exchange that one of many makes, with itself. The bound is the batch's size.
 func BenchmarkOneRank(b *testing.B) {
 	const hidden, width, count = 2048, 768, 128
 	dev, comm := alone(b)
@@ -27,23 +30,50 @@ func BenchmarkOneRank(b *testing.B) {
 		Routers: []router.Router{{Experts: count, TopK: 8, Weights: Values(3, 1/math.Sqrt(hidden), count*hidden)}},
 		Banks:   []experts.Bank{{Experts: slices.Repeat([]experts.Expert{{Gate: in, Up: in, Down: out}}, count)}},
 	}
+	// The plain layer has a device of its own, since a group changes how every Sync of its device waits.
+	apart := Must(cuda.Open(cuda.Options{Driver: gputest.Driver(b)}))
+	defer apart.Close()
+	group := Must(parallel.Join(dev, comm, parallel.Options{}))
+	defer group.Close()
+	sizes, bounds := []int{1, 8, 64, 4096}, []parallel.Bound{{}}
+	for _, tokens := range sizes {
+		bounds = append(bounds, parallel.Bound{Tokens: tokens, Type: experts.BF16})
+	}
+	plain, ranked := Must(moe.New(apart, spec)), Must(group.LoadBounded(b.Context(), spec, nil, bounds...))
+	for i, tokens := range sizes {
+		timeCalls(b, "plain", plain, tokens, true)
+		timeCalls(b, "bounded", ranked[1+i], tokens, true)
+		timeCalls(b, "unbounded", ranked[0], tokens, false)
+	}
+	timeCalls(b, "bounded-at-64", ranked[3], 1, true)
+}
+
+// timeCalls times a layer's calls, and if graphs is set their replays too.
+func timeCalls(b *testing.B, name string, layer *moe.Layer, tokens int, graphs bool) {
+	dev, ctx := layer.Device(), b.Context()
 	s := Must(dev.NewStream())
-	layers := []*moe.Layer{Must(moe.New(dev, spec)), Must(Must(parallel.Join(dev, comm, parallel.Options{})).Load(spec, nil))}
-	for _, tokens := range []int{1, 64, 4096} {
-		batch := experts.Batch{
-			Input: Must(s.Upload(Must(synthetic.Gaussian(4, 1, experts.BF16, tokens, hidden)))), Output: Must(dev.Alloc(experts.BF16, tokens, hidden)),
-		}
-		for i, name := range []string{"plain", "rank"} {
-			b.Run(fmt.Sprintf("%s/%d", name, tokens), func(b *testing.B) {
-				call := func() {
-					require.NoError(b, layers[i].Forward(b.Context(), s, batch))
-					Must(s.Sync())
+	defer s.Close()
+	batch := experts.Batch{
+		Input:  Must(s.Upload(Must(synthetic.Gaussian(4, 1, experts.BF16, tokens, layer.Hidden())))),
+		Output: Must(dev.Alloc(experts.BF16, tokens, layer.Hidden())),
+	}
+	run := func(name string, call func() error) {
+		b.Run(fmt.Sprintf("%s/%d", name, tokens), func(b *testing.B) {
+			b.ReportAllocs()
+			require.NoError(b, call())
+			Must(s.Sync())
+			for b.Loop() {
+				if err := call(); err != nil {
+					b.Fatal(err)
 				}
-				call()
-				for b.Loop() {
-					call()
-				}
-			})
-		}
+				Must(s.Sync())
+			}
+		})
+	}
+	forward := func() error { return layer.Forward(ctx, s, batch) }
+	if run(name, forward); graphs {
+		g := Must(capture(s, forward))
+		run(name+"-graph", func() error { return g.replay(s) })
+		require.NoError(b, g.Close())
 	}
 }

@@ -11,16 +11,14 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
-	"time"
+	"sync"
+	"sync/atomic"
 
 	"github.com/moe/moe/cuda"
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/parallel"
 	"github.com/moe/moe/parallel/internal/native"
 )
-
-// abortGrace is how long a failed call waits for NCCL to release the communicator.
-const abortGrace = 5 * time.Second
 
 // ID names a communicator. One rank makes it, and hands it to the others by any means, such as MPI.
 type ID [128]byte
@@ -34,14 +32,21 @@ func NewID() (id ID, err error) {
 	return id, err
 }
 
-// Communicator is one rank of an NCCL communicator. It serves one goroutine at a time.
+// Communicator is one rank of an NCCL communicator. It serves one goroutine at a time, and any other may abort it.
 type Communicator struct {
 	device      *experts.Device
 	context     uintptr // CUcontext
-	comm        uintptr // 0 once released
 	rank, ranks int
-	err         error // why it is closed or broken
+
+	busy sync.Mutex            // held while comm is in use
+	comm uintptr               // 0 once released
+	err  atomic.Pointer[error] // why it is closed or broken
+
+	hooking sync.Mutex
+	hooks   []*func(cause error)
 }
+
+var _ parallel.Queuer = (*Communicator)(nil)
 
 // Open joins a communicator, and waits for the other ranks until the context ends. Each rank needs a CUDA device of
 // its own, in the GPU's primary context, as [cuda.Open] gives by default. Close the communicator before the device.
@@ -87,9 +92,25 @@ func (c *Communicator) Rank() (rank, ranks int) { return c.rank, c.ranks }
 
 // Exchange does what [parallel.Transport] describes. A failure aborts the communicator, which ends its kernels.
 func (c *Communicator) Exchange(ctx context.Context, s *experts.Stream, sends, receives []parallel.Message) error {
+	return c.start(ctx, s, sends, receives, func(stream uintptr) (bool, error) {
+		result := lib.streamQuery(stream)
+		if _, err := c.ready(); err != nil || result == cudaNotReady {
+			return false, err
+		}
+		return true, checkCUDA("cuStreamQuery", result)
+	})
+}
+
+// Enqueue does what [parallel.Queuer] describes. The first transfer with a rank waits until NCCL has connected the two.
+func (c *Communicator) Enqueue(ctx context.Context, s *experts.Stream, sends, receives []parallel.Message) error {
+	return c.start(ctx, s, sends, receives, func(uintptr) (bool, error) { return true, nil })
+}
+
+// start puts transfers on a stream, and then polls done.
+func (c *Communicator) start(ctx context.Context, s *experts.Stream, sends, receives []parallel.Message, done func(stream uintptr) (bool, error)) error {
 	all := slices.Concat(sends, receives)
 	stream, err := cuda.Handle(s)
-	if err := cmp.Or(c.err, err, native.Check(c.ranks, all)); err != nil || len(all) == 0 {
+	if err := cmp.Or(c.failure(), err, native.Check(c.ranks, all)); err != nil || len(all) == 0 {
 		return err
 	}
 	addresses := make([]uintptr, len(all))
@@ -120,13 +141,7 @@ func (c *Communicator) Exchange(ctx context.Context, s *experts.Stream, sends, r
 		if err != nil {
 			return err
 		}
-		return native.Poll(ctx, func() (bool, error) {
-			result := lib.streamQuery(uintptr(stream))
-			if _, err := c.ready(); err != nil || result == cudaNotReady {
-				return false, err
-			}
-			return true, checkCUDA("cuStreamQuery", result)
-		})
+		return native.Poll(ctx, func() (bool, error) { return done(uintptr(stream)) })
 	})
 }
 
@@ -140,7 +155,7 @@ func (c *Communicator) settle(ctx context.Context, result int32) error {
 
 func (c *Communicator) ready() (bool, error) {
 	var state int32
-	if err := check(lib.asyncError(c.comm, &state)); err != nil {
+	if err := cmp.Or(c.failure(), check(lib.asyncError(c.comm, &state))); err != nil {
 		return false, err
 	}
 	return state == 0, check(state)
@@ -157,25 +172,24 @@ func (c *Communicator) current(f func() error) error {
 	return cmp.Or(f(), checkCUDA("cuCtxPopCurrent", lib.popContext(&popped)))
 }
 
-// guarded is current, and aborts the communicator if f fails.
+// guarded is current for a communicator that still works, and aborts it if f fails.
 func (c *Communicator) guarded(f func() error) error {
-	if c.err = c.current(f); c.err == nil || c.comm == 0 {
-		return c.err
+	c.busy.Lock()
+	err := c.failure()
+	if err == nil {
+		err = c.current(f)
 	}
-	comm, aborted := c.comm, make(chan error, 1)
-	c.comm = 0
-	go func() { aborted <- c.current(func() error { return check(lib.abort(comm)) }) }()
-	select {
-	case err := <-aborted:
-		return errors.Join(c.err, err)
-	case <-time.After(abortGrace): // it stops the kernels first, and may then hang on a peer
-		return c.err
+	c.busy.Unlock()
+	if err != nil {
+		return errors.Join(err, c.abort(err))
 	}
+	return nil
 }
 
-// Close releases the communicator, which waits for the other ranks until the context ends.
+// Close releases the communicator, which waits for the other ranks until the context ends. Close its groups first, and
+// destroy any graph that holds its transfers.
 func (c *Communicator) Close(ctx context.Context) error {
-	if c == nil || c.comm == 0 {
+	if c == nil || c.failure() != nil {
 		return nil
 	}
 	err := c.guarded(func() error {
@@ -186,7 +200,7 @@ func (c *Communicator) Close(ctx context.Context) error {
 		c.comm = 0
 		return check(lib.destroy(comm))
 	})
-	if c.err = fmt.Errorf("the communicator is %w", experts.ErrClosed); err != nil {
+	if c.err.Store(new(fmt.Errorf("the communicator is %w", experts.ErrClosed))); err != nil {
 		return fmt.Errorf("finalising NCCL: %w", err)
 	}
 	return nil

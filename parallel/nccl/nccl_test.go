@@ -10,6 +10,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"strings"
 	"testing"
 	"time"
 
@@ -17,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/moe/moe/cuda"
+	"github.com/moe/moe/cuda/driver"
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/experts/reference"
 	"github.com/moe/moe/internal/testkit/gputest"
@@ -25,8 +27,10 @@ import (
 )
 
 var (
-	role = flag.String("role", "", "act as a rank of two")
-	join = flag.String("join", "", "the communicator's id, for rank 1")
+	role  = flag.String("role", "", "act as a rank")
+	join  = flag.String("join", "", "the communicator's id, for every rank but 0")
+	index = flag.Int("rank", 0, "the rank to act as")
+	count = flag.Int("ranks", 2, "how many ranks there are")
 )
 
 func TestMain(m *testing.M) {
@@ -42,12 +46,11 @@ func TestMain(m *testing.M) {
 // act prints the id first on rank 0.
 func act(ctx context.Context) error {
 	var id ID
-	rank := 0
 	if *join == "" {
 		id = ranktest.Must(NewID())
 		fmt.Printf("%x\n", id)
 	} else {
-		id, rank = ID(ranktest.Must(hex.DecodeString(*join))), 1
+		id = ID(ranktest.Must(hex.DecodeString(*join)))
 	}
 	dev := ranktest.Must(cuda.Open(cuda.Options{}))
 	if *role == "impatient" {
@@ -55,14 +58,19 @@ func act(ctx context.Context) error {
 		ctx, cancel = context.WithTimeout(ctx, 2*time.Second)
 		defer cancel()
 	}
-	comm, err := Open(ctx, dev, id, rank, 2)
+	comm, err := Open(ctx, dev, id, *index, *count)
 	if err != nil {
 		return err
 	}
-	if *role == "batches" {
-		err = ranktest.Batches(ctx, dev, comm)
-	} else {
-		err = ranktest.Survive(ctx, dev, comm, 2*time.Second, *role == "stall")
+	switch fate, queued := strings.CutPrefix(*role, "queued-"); {
+	case *role == "batches":
+		err = errors.Join(ranktest.Batches(ctx, dev, comm), replayBatches(ctx, dev, comm))
+	case *role == "mismatch":
+		err = mixLayers(ctx, dev, comm)
+	case queued:
+		err = surviveQueued(ctx, dev, comm, fate)
+	default:
+		err = ranktest.Survive(ctx, dev, comm, parallel.Bound{}, 2*time.Second, *role == "stall")
 	}
 	return errors.Join(err, comm.Close(ctx), dev.Close())
 }
@@ -77,43 +85,46 @@ func needNCCL(t testing.TB) {
 }
 
 // alone returns the first GPU as the only rank.
-func alone(t testing.TB) (*experts.Device, *Communicator) {
+func alone(t testing.TB) (*experts.Device, *Communicator) { return aloneOn(t, gputest.Driver(t)) }
+
+func aloneOn(t testing.TB, d driver.Driver) (*experts.Device, *Communicator) {
 	needNCCL(t)
 	t.Setenv("NCCL_SOCKET_IFNAME", "lo")
-	dev := ranktest.Must(cuda.Open(cuda.Options{Driver: gputest.Driver(t)}))
+	dev := ranktest.Must(cuda.Open(cuda.Options{Driver: d}))
 	comm, err := Open(t.Context(), dev, ranktest.Must(NewID()), 0, 1)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, errors.Join(comm.Close(context.Background()), dev.Close())) })
 	return dev, comm
 }
 
-// pair runs two ranks on the first GPU, and returns what rank 0 prints. NCCL allows that only to ranks that claim to be
-// on different hosts, so they talk over loopback sockets.
-func pair(t *testing.T, role string) (string, error) {
+// run runs ranks on the first GPU, and returns what rank 0 prints. NCCL allows that only to ranks that claim
+// to be on different hosts, so they talk over loopback sockets. The other ranks must succeed too, unless the role loses one.
+func run(t *testing.T, ranks int, role string) (string, error) {
 	needNCCL(t)
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
-	rank := func(host string, args ...string) *exec.Cmd {
-		cmd := exec.CommandContext(ctx, os.Args[0], append(args, "-role", role)...)
-		cmd.Env = append(cmd.Environ(), "NCCL_HOSTID="+host, "NCCL_SOCKET_IFNAME=lo", "NCCL_NET=Socket", "NCCL_DEBUG_FILE=/dev/stderr")
-		cmd.Stdout, cmd.Stderr = nil, os.Stderr
+	command := func(rank int, id string) *exec.Cmd {
+		cmd := exec.CommandContext(ctx, os.Args[0], "-role", role, "-join", id, "-rank", fmt.Sprint(rank), "-ranks", fmt.Sprint(ranks))
+		cmd.Env = append(cmd.Environ(), fmt.Sprint("NCCL_HOSTID=host", rank), "NCCL_SOCKET_IFNAME=lo", "NCCL_NET=Socket", "NCCL_DEBUG_FILE=/dev/stderr")
+		cmd.Stderr = os.Stderr
 		return cmd
 	}
-	first := rank("first")
+	first := command(0, "")
 	out := bufio.NewReader(ranktest.Must(first.StdoutPipe()))
 	require.NoError(t, first.Start())
 	var id string
 	_, err := fmt.Fscanln(out, &id)
 	require.NoError(t, err)
-	if role != "impatient" {
-		second := rank("second", "-join", id)
-		second.Stdout = os.Stderr
-		require.NoError(t, second.Start())
+	loses := strings.Contains(role, "kill") || strings.Contains(role, "stall")
+	for rank := 1; rank < ranks && role != "impatient"; rank++ {
+		other := command(rank, id)
+		other.Stdout = os.Stderr
+		require.NoError(t, other.Start())
 		defer func() {
-			if role != "batches" {
+			if loses {
 				cancel()
 			}
-			assert.Equal(t, role == "batches", second.Wait() == nil, "whether rank 1 succeeded")
+			assert.Equal(t, !loses, other.Wait() == nil, "whether rank %d succeeded", rank)
 		}()
 	}
 	text := string(ranktest.Must(io.ReadAll(out)))
@@ -124,6 +135,7 @@ func pair(t *testing.T, role string) (string, error) {
 func TestOneRankMatchesOneProcess(t *testing.T) {
 	dev, comm := alone(t)
 	require.NoError(t, ranktest.Batches(t.Context(), dev, comm))
+	require.NoError(t, replayBatches(t.Context(), dev, comm))
 
 	s, onHost := ranktest.Must(dev.NewStream()), []parallel.Message{{Data: ranktest.Must(experts.Wrap([]int32{1}, 1))}}
 	assert.ErrorContains(t, comm.Exchange(t.Context(), s, onHost, onHost), "must be on the communicator's device")
@@ -131,10 +143,15 @@ func TestOneRankMatchesOneProcess(t *testing.T) {
 	assert.ErrorIs(t, comm.Exchange(t.Context(), s, nil, nil), experts.ErrClosed)
 }
 
-func TestTwoRanksMatchOneProcess(t *testing.T) {
+func TestSeveralRanksMatchOneProcess(t *testing.T) {
 	t.Parallel()
-	_, err := pair(t, "batches")
-	assert.NoError(t, err)
+	for _, ranks := range []int{2, 4} {
+		t.Run(fmt.Sprint(ranks), func(t *testing.T) {
+			t.Parallel()
+			_, err := run(t, ranks, "batches")
+			assert.NoError(t, err)
+		})
+	}
 }
 
 func TestALostRankGivesTheOtherAnErrorAndLeavesItsGPUWorking(t *testing.T) {
@@ -142,7 +159,7 @@ func TestALostRankGivesTheOtherAnErrorAndLeavesItsGPUWorking(t *testing.T) {
 	for role, cause := range map[string]string{"kill": "exchanging results", "stall": "exchanging results: no answer within 2s"} {
 		t.Run(role, func(t *testing.T) {
 			t.Parallel()
-			out, err := pair(t, role)
+			out, err := run(t, 2, role)
 			assert.NoError(t, err)
 			assert.Regexp(t, "rank 0 survives.*"+cause, out)
 		})
@@ -151,7 +168,7 @@ func TestALostRankGivesTheOtherAnErrorAndLeavesItsGPUWorking(t *testing.T) {
 
 func TestOpenGivesUpOnARankThatNeverComes(t *testing.T) {
 	t.Parallel()
-	out, err := pair(t, "impatient")
+	out, err := run(t, 2, "impatient")
 	assert.Error(t, err)
 	assert.Contains(t, out, "starting NCCL: context deadline exceeded")
 }

@@ -183,6 +183,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
 CUresult cuStreamCreate(CUstream *s, unsigned flags) { IN_CONTEXT; REQUIRE(flags == CU_STREAM_NON_BLOCKING); *s = HANDLE(CUstream, 2); return 0; }
 CUresult cuStreamDestroy(CUstream s) { ON_STREAM(s); return 0; }
 CUresult cuStreamSynchronize(CUstream s) { ON_STREAM(s); return 0; }
+CUresult cuStreamQuery(CUstream s) { return cuStreamSynchronize(s); }
 CUresult cuEventCreate(CUevent *e, unsigned flags) { IN_CONTEXT; REQUIRE(!(flags & ~CU_EVENT_DISABLE_TIMING)); *e = HANDLE(CUevent, 100 + events++); return 0; }
 CUresult cuEventSynchronize(CUevent e) { IN_CONTEXT; REQUIRE(e >= HANDLE(CUevent, 100)); pending = 0; return 0; }
 CUresult cuEventQuery(CUevent e) { return e == pending ? CUDA_ERROR_NOT_READY : cuEventSynchronize(e); }

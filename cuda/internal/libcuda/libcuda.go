@@ -77,6 +77,7 @@ var (
 	StreamCreate            = entry("cuStreamCreate")
 	StreamDestroy           = entry("cuStreamDestroy_v2")
 	StreamSynchronize       = entry("cuStreamSynchronize")
+	StreamQuery             = entry("cuStreamQuery")
 	StreamWaitEvent         = entry("cuStreamWaitEvent")
 	StreamBeginCapture      = entry("cuStreamBeginCapture_v2")
 	StreamEndCapture        = entry("cuStreamEndCapture")

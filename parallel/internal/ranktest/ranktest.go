@@ -79,15 +79,43 @@ func Whole(ctx context.Context, spec experts.Spec, in moe.Input) *moe.Result {
 	return Must(Must(moe.New(dev, spec)).Run(ctx, in))
 }
 
-// Batches matches batches of several sizes, in which each rank takes a turn at having no tokens.
+// Load loads a rank's share under a bound, or for the zero Bound without waiting for the other ranks.
+func Load(ctx context.Context, group *parallel.Group, spec experts.Spec, p parallel.Placement, bound parallel.Bound) (*moe.Layer, error) {
+	if bound == (parallel.Bound{}) {
+		return group.Load(spec, p)
+	}
+	layers, err := group.LoadBounded(ctx, spec, p, bound)
+	if err != nil {
+		return nil, err
+	}
+	return layers[0], nil
+}
+
+// Batches matches batches of several sizes, in which each rank takes a turn at having no tokens. Each batch goes through a layer
+// without a bound, and through one whose bound is cut into pieces; the smaller ones also through one with a small bound.
 func Batches(ctx context.Context, dev *experts.Device, transport parallel.Transport) error {
 	rank, ranks := transport.Rank()
 	group, spec := Must(parallel.Join(dev, transport, parallel.Options{})), Spec(experts.BF16, 96)
-	layer, err := group.Load(spec, nil)
-	for turn := 0; turn < ranks+3 && err == nil; turn++ {
-		err = Match(ctx, layer, spec, Tokens(spec, rank, []int{0, 1, 7, 300, 2, 33, 64}[(turn+rank)%7]))
+	bounds := []parallel.Bound{{}, {Tokens: 901}, {Tokens: 7}}
+	if dev.Kind() != "reference" { // whose limit no rounding meets
+		bounds[2].Type = experts.BF16
 	}
-	return errors.Join(err, layer.Close(), group.Close())
+	layers, err := group.LoadBounded(ctx, spec, nil, bounds...)
+	for turn := 0; turn < ranks+3 && err == nil; turn++ {
+		tokens := []int{0, 1, 7, 500, 2, 33, 64}[(turn+rank)%7]
+		for i := 0; i < len(layers) && err == nil; i++ {
+			if i == 2 {
+				tokens = min(tokens, bounds[i].Tokens)
+			}
+			if err = Match(ctx, layers[i], spec, Tokens(spec, rank, tokens)); err != nil {
+				err = fmt.Errorf("%d tokens under the bound %+v: %w", tokens, bounds[i], err)
+			}
+		}
+	}
+	for _, layer := range layers {
+		err = errors.Join(err, layer.Close())
+	}
+	return errors.Join(err, group.Close())
 }
 
 // Faulty is a transport whose rank meets a fault in place of one exchange.
@@ -107,7 +135,7 @@ func (f *Faulty) Exchange(ctx context.Context, s *experts.Stream, sends, receive
 
 // Survive has the last rank die or stall before it returns the results of its second call. On each other rank it prints
 // the error of that call, and returns nil only if there is one and the device still works.
-func Survive(ctx context.Context, dev *experts.Device, transport parallel.Transport, timeout time.Duration, stall bool) error {
+func Survive(ctx context.Context, dev *experts.Device, transport parallel.Transport, bound parallel.Bound, timeout time.Duration, stall bool) error {
 	rank, ranks := transport.Rank()
 	spec := Spec(experts.BF16, 96)
 	in := Tokens(spec, rank, 200)
@@ -123,7 +151,8 @@ func Survive(ctx context.Context, dev *experts.Device, transport parallel.Transp
 			return Must(os.FindProcess(os.Getpid())).Kill()
 		}}
 	}
-	layer := Must(Must(parallel.Join(dev, transport, parallel.Options{Timeout: timeout})).Load(spec, nil))
+	// Loading under a bound takes one exchange, as the counts do without one.
+	layer := Must(Load(ctx, Must(parallel.Join(dev, transport, parallel.Options{Timeout: timeout})), spec, nil, bound))
 	start := time.Now()
 	_, err := layer.Run(ctx, in)
 	if !errors.Is(err, parallel.ErrBroken) {
