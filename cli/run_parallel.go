@@ -23,12 +23,13 @@ type parallelFlags struct {
 	Parallel    string         `group:"Expert parallelism" help:"Under mpirun, give each rank a share of the experts and of the tokens, and exchange rows over mpi or nccl." placeholder:"mpi|nccl"`
 	Balance     string         `group:"Expert parallelism" help:"Place the experts by the loads in this output of moe stats --json, trace or table of counts." placeholder:"FILE"`
 	RankTimeout *time.Duration `group:"Expert parallelism" help:"How long a rank waits for the others before it fails (default: 1m)." placeholder:"TIME"`
+	RankTokens  *int           `group:"Expert parallelism" help:"Bound each rank's tokens, as a server would: messages get a fixed size, and over nccl no call waits for the host." placeholder:"N"`
 }
 
 func (cmd *runCommand) validateParallel() error {
 	switch {
 	case cmd.Parallel == "" && cmd.parallelFlags != parallelFlags{}:
-		return errors.New("--balance and --rank-timeout need --parallel")
+		return errors.New("--balance, --rank-timeout and --rank-tokens need --parallel")
 	case cmd.Parallel == "":
 		return nil
 	case cmd.Parallel != "mpi" && cmd.Parallel != "nccl":
@@ -41,6 +42,8 @@ func (cmd *runCommand) validateParallel() error {
 		return errors.New("--parallel does not go with --gpu-memory: a rank keeps all of its share on its device")
 	case cmd.RankTimeout != nil && *cmd.RankTimeout <= 0:
 		return errors.New("--rank-timeout must be positive")
+	case cmd.RankTokens != nil && *cmd.RankTokens <= 0:
+		return errors.New("--rank-tokens must be positive")
 	}
 	return nil
 }
@@ -133,7 +136,7 @@ func (r *rank) run(ctx context.Context, c console, d *device, spec experts.Spec,
 	defer closing(&err, group)
 	p.ranks = rankUses(p.layer, placement, r.count)
 	loaded := d.loading(c, p.ranks[r.index].Bytes)
-	layer, err := group.Load(spec, placement)
+	layer, err := r.load(ctx, group, spec, placement, in)
 	if loaded(); err != nil {
 		return err
 	}
@@ -153,6 +156,23 @@ func (r *rank) run(ctx context.Context, c console, d *device, spec experts.Spec,
 		p.Slots = len(in.ReplayIDs) / tokens // a rank without tokens cannot tell
 	}
 	return r.collect(ctx, p, placement, tokens)
+}
+
+// load takes the tokens of all ranks.
+func (r *rank) load(ctx context.Context, group *parallel.Group, spec experts.Spec, placement parallel.Placement, in moe.Input) (*moe.Layer, error) {
+	if r.RankTokens == nil {
+		return group.Load(spec, placement)
+	}
+	tokens := len(in.X) / spec.Hidden
+	bound := parallel.Bound{Tokens: *r.RankTokens, Slots: len(in.ReplayIDs) / max(tokens, 1)}
+	if most := (tokens + r.count - 1) / r.count; most > bound.Tokens {
+		return nil, fmt.Errorf("--rank-tokens is %d, but of %d tokens on %d ranks, one gets %d", bound.Tokens, tokens, r.count, most)
+	}
+	layers, err := group.LoadBounded(ctx, spec, placement, bound)
+	if err != nil {
+		return nil, err
+	}
+	return layers[0], nil
 }
 
 func (r *rank) place(ctx context.Context, spec experts.Spec, p *pass) (parallel.Placement, error) {

@@ -113,8 +113,14 @@ func TestRanksOutnumberReplayedTokens(t *testing.T) {
 		"ids":     tensorfile.FromInt32s("ids", []int32{7, -1, 9, 0, 3, 3, 4, 1}, 2, 4),
 		"weights": tensorfile.FromFloat32s("weights", []float32{1, 2, 3, 4, 5, 6, 7, 8}, 2, 4),
 	}
-	report := runRanks(t, "cpu", longcat, over("mpi", slices.Repeat([]string{longcat}, 3)), "--input", in.save(t), "--replay", "--ban-after", "1")
-	assert.Zero(t, report.Ranks[0].Tokens)
+	for _, bound := range [][]string{nil, {"--rank-tokens", "1"}} {
+		report := runRanks(t, "cpu", longcat, over("mpi", slices.Repeat([]string{longcat}, 3), bound...), "--input", in.save(t), "--replay", "--ban-after", "1")
+		assert.Zero(t, report.Ranks[0].Tokens)
+	}
+}
+
+func TestRanksUnderABoundMatchOneProcess(t *testing.T) {
+	runRanks(t, "cpu", ernieVL, over("mpi", []string{ernieVL, ernieVL}, "--rank-tokens", "600"), "--input", caseOf(ernieVL))
 }
 
 func TestBalanceEvensOutTheSlotsThatStatsCounted(t *testing.T) {
@@ -138,7 +144,7 @@ func TestRanksShareOneGPU(t *testing.T) {
 		runRanks(t, "cuda", ernieVL, func(flags ...string) (args []string) {
 			for _, host := range []string{"first", "second", "third", "fourth"} {
 				args = append(args, ":", "-n", "1", "env", "NCCL_HOSTID="+host, "NCCL_SOCKET_IFNAME=lo", "NCCL_NET=Socket")
-				args = append(args, over("nccl", []string{ernieVL})(flags...)[2:]...)
+				args = append(args, over("nccl", []string{ernieVL}, "--rank-tokens", "64")(flags...)[2:]...)
 			}
 			return args[1:]
 		}, "--input", caseOf(ernieVL))
@@ -159,6 +165,7 @@ func TestAFailedRankFailsTheRunAndLeavesNoOutput(t *testing.T) {
 		"rank 1 has other tokens":          differing("--tokens", "8"),
 		"rank 1 has other tokens or":       differing("--seed", "1"),
 		"rank 1 has other tokens or masks": differing("--ban-after", "1"),
+		"9 tokens on 2 ranks, one gets 5":  over("mpi", []string{longcat, longcat}, "--tokens", "9", "--rank-tokens", "4"),
 		"has no loads for layer 1":         over("mpi", []string{longcat}, "--balance", writeFile(t, "empty.json", `{"layers": []}`)),
 		"no header with the columns layer": over("mpi", []string{longcat}, "--balance", writeFile(t, "loads.txt", "1 2 3")),
 	} {
@@ -176,6 +183,7 @@ func TestParallelRefusesWrongUsage(t *testing.T) {
 		"--balance B":                     "need --parallel",
 		"--rank-timeout 1s":               "need --parallel",
 		"--parallel mpi --rank-timeout 0": "positive",
+		"--parallel mpi --rank-tokens 0":  "positive",
 		"--parallel nccl --device cpu":    "--device cuda",
 		"--parallel mpi --capacity 2":     "--capacity",
 		"--parallel mpi --quantize q8_0":  "--quantize",

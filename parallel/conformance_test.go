@@ -28,11 +28,11 @@ type team struct {
 	summon             func() // the others, once it is sure that rank 0 makes the call
 }
 
-// widest is a bound for every batch of the suite.
-var widest = parallel.Bound{Tokens: 640, Slots: 32}
-
 func loadTeam(dev *experts.Device, spec experts.Spec, transports []parallel.Transport, bound parallel.Bound) (conformance.Layer, error) {
 	ranks := len(transports)
+	if bound.Tokens > 0 {
+		bound.Slots = max(6, spec.Routers[0].TopK) // the most that the suite replays
+	}
 	m := &team{Transport: transports[0], layers: make([]*moe.Layer, ranks), streams: make([]*experts.Stream, ranks), summon: func() {}}
 	if ranks > 1 {
 		transports[0] = m
@@ -107,7 +107,9 @@ func (m *team) Close() (err error) {
 	return err
 }
 
-func onEachSubject(t *testing.T, test func(*testing.T, conformance.Subject)) {
+// onEachSubject takes the most tokens that the test gives a layer.
+func onEachSubject(t *testing.T, tokens int, test func(*testing.T, conformance.Subject)) {
+	widest := parallel.Bound{Tokens: tokens}
 	three, queued := func() []parallel.Transport { return connect(3) }, func() []parallel.Transport { return []parallel.Transport{loopback{}} }
 	for _, c := range []struct {
 		name       string
@@ -134,6 +136,6 @@ func onEachSubject(t *testing.T, test func(*testing.T, conformance.Subject)) {
 	}
 }
 
-func TestRanksHoldTheProperties(t *testing.T) { onEachSubject(t, conformance.Properties) }
+func TestRanksHoldTheProperties(t *testing.T) { onEachSubject(t, 300, conformance.Properties) }
 
-func TestRanksHoldUpUnderASoak(t *testing.T) { onEachSubject(t, conformance.Soak) }
+func TestRanksHoldUpUnderASoak(t *testing.T) { onEachSubject(t, 70, conformance.Soak) }
