@@ -24,12 +24,13 @@ type parallelFlags struct {
 	Balance     string         `group:"Expert parallelism" help:"Place the experts by the loads in this output of moe stats --json, trace or table of counts." placeholder:"FILE"`
 	RankTimeout *time.Duration `group:"Expert parallelism" help:"How long a rank waits for the others before it fails (default: 1m)." placeholder:"TIME"`
 	RankTokens  *int           `group:"Expert parallelism" help:"Bound each rank's tokens, as a server would: messages get a fixed size, and over nccl no call waits for the host." placeholder:"N"`
+	PerMachine  int            `group:"Expert parallelism" help:"With --rank-tokens, how many consecutive ranks share a machine, so that a token crosses the network once for each machine." placeholder:"N"`
 }
 
 func (cmd *runCommand) validateParallel() error {
 	switch {
 	case cmd.Parallel == "" && cmd.parallelFlags != parallelFlags{}:
-		return errors.New("--balance, --rank-timeout and --rank-tokens need --parallel")
+		return errors.New("--balance, --rank-timeout, --rank-tokens and --per-machine need --parallel")
 	case cmd.Parallel == "":
 		return nil
 	case cmd.Parallel != "mpi" && cmd.Parallel != "nccl":
@@ -44,6 +45,8 @@ func (cmd *runCommand) validateParallel() error {
 		return errors.New("--rank-timeout must be positive")
 	case cmd.RankTokens != nil && *cmd.RankTokens <= 0:
 		return errors.New("--rank-tokens must be positive")
+	case cmd.PerMachine != 0 && cmd.RankTokens == nil:
+		return errors.New("--per-machine needs --rank-tokens")
 	}
 	return nil
 }
@@ -164,7 +167,7 @@ func (r *rank) load(ctx context.Context, group *parallel.Group, spec experts.Spe
 		return group.Load(spec, placement)
 	}
 	tokens := len(in.X) / spec.Hidden
-	bound := parallel.Bound{Tokens: *r.RankTokens, Slots: len(in.ReplayIDs) / max(tokens, 1)}
+	bound := parallel.Bound{Tokens: *r.RankTokens, Slots: len(in.ReplayIDs) / max(tokens, 1), PerMachine: r.PerMachine}
 	if most := (tokens + r.count - 1) / r.count; most > bound.Tokens {
 		return nil, fmt.Errorf("--rank-tokens is %d, but of %d tokens on %d ranks, one gets %d", bound.Tokens, tokens, r.count, most)
 	}

@@ -120,7 +120,7 @@ func TestRanksOutnumberReplayedTokens(t *testing.T) {
 }
 
 func TestRanksUnderABoundMatchOneProcess(t *testing.T) {
-	runRanks(t, "cpu", ernieVL, over("mpi", []string{ernieVL, ernieVL}, "--rank-tokens", "600"), "--input", caseOf(ernieVL))
+	runRanks(t, "cpu", ernieVL, over("mpi", slices.Repeat([]string{ernieVL}, 4), "--rank-tokens", "300", "--per-machine", "2"), "--input", caseOf(ernieVL))
 }
 
 func TestBalanceEvensOutTheSlotsThatStatsCounted(t *testing.T) {
@@ -184,6 +184,7 @@ func TestParallelRefusesWrongUsage(t *testing.T) {
 		"--rank-timeout 1s":               "need --parallel",
 		"--parallel mpi --rank-timeout 0": "positive",
 		"--parallel mpi --rank-tokens 0":  "positive",
+		"--parallel mpi --per-machine 2":  "needs --rank-tokens",
 		"--parallel nccl --device cpu":    "--device cuda",
 		"--parallel mpi --capacity 2":     "--capacity",
 		"--parallel mpi --quantize q8_0":  "--quantize",

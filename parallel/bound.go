@@ -23,6 +23,9 @@ type Bound struct {
 	// Type is that of the rows that travel, whatever the type of a batch. 0 means F32. BF16 halves their bytes: it rounds
 	// the experts' input and each rank's part of a token's sum, and is refused for experts with F32 weights.
 	Type experts.Type
+	// PerMachine, unless 0, says that each run of so many ranks shares a machine. A token then crosses the network once for each
+	// machine, not once for each rank: one rank there passes it on, and sums the machine's results. That takes two more exchanges.
+	PerMachine int
 }
 
 // settle checks a bound and fills in its defaults. The Slots of the result count those of weighted shared experts too.
@@ -37,6 +40,8 @@ func (b Bound) settle(plan experts.Plan, ranks int) (Bound, error) {
 		return b, fmt.Errorf("the bound is %d tokens, want 1 to %d", b.Tokens, most)
 	case b.Slots < 1 || b.Slots > router.MaxTopK:
 		return b, fmt.Errorf("the bound is %d slots, want 1 to %d", b.Slots, router.MaxTopK)
+	case b.PerMachine < 0 || b.PerMachine > 0 && ranks%b.PerMachine != 0:
+		return b, fmt.Errorf("the bound has %d ranks on each machine, which does not divide the %d ranks", b.PerMachine, ranks)
 	case b.Type != experts.F32 && b.Type != experts.BF16:
 		return b, fmt.Errorf("the bound's Type is %v, want f32 or bf16", b.Type)
 	case b.Type == experts.BF16 && slices.ContainsFunc(plan.Groups, hasFloat32Weights):

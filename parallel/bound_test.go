@@ -63,6 +63,7 @@ func TestRanksThatLoadDifferentlyAllFailAndCanGoOn(t *testing.T) {
 		{Spec(experts.BF16, 64), []parallel.Bound{bound}, "rank 0 loads another", differs},
 		{spec, []parallel.Bound{{Tokens: -1}}, "the bound is -1 tokens", "rank 1 failed to load"},
 		{spec, []parallel.Bound{{Tokens: 4, Slots: 257}}, "the bound is 257 slots", "rank 1 failed to load"},
+		{spec, []parallel.Bound{{Tokens: 4, PerMachine: 3}}, "does not divide the 2 ranks", "rank 1 failed to load"},
 		{spec, []parallel.Bound{{Tokens: 4, Type: experts.F16}}, "want f32 or bf16", "rank 1 failed to load"},
 		{Spec(experts.F32, 32), []parallel.Bound{{Tokens: 4, Type: experts.BF16}}, "the experts' f32 weights", "rank 1 failed to load"},
 	} {
@@ -139,12 +140,14 @@ func TestRowsOfBF16StayWithinTheLimitOfTheWeights(t *testing.T) {
 type sized struct {
 	parallel.Transport
 	bytes []int
+	peers [6]int // the bytes for each
 }
 
 func (c *sized) Exchange(ctx context.Context, s *experts.Stream, sends, receives []parallel.Message) error {
 	total := 0
 	for _, m := range sends {
-		total += m.Data.Type().Bytes(m.Data.Len())
+		size := m.Data.Type().Bytes(m.Data.Len())
+		total, c.peers[m.Peer] = total+size, c.peers[m.Peer]+size
 	}
 	c.bytes = append(c.bytes, total)
 	return c.Transport.Exchange(ctx, s, sends, receives)
@@ -168,4 +171,18 @@ func TestUnderABoundEveryCallSendsTheSameBytes(t *testing.T) {
 		}
 		assert.Equal(t, slices.Repeat(want, 2), first.bytes)
 	}
+}
+
+func TestATokenCrossesTheNetworkOnceForEachMachine(t *testing.T) {
+	const tokens, hidden, seal = 5, 32, 32
+	const batch = tokens * (4*hidden + 8*3 + 4*hidden) // out and back
+	onEachDevice(t, func(t *testing.T, dev *experts.Device) {
+		spec, transports := Spec(experts.F32, hidden), connect(6)
+		second := &sized{Transport: transports[1]}
+		transports[1] = second
+		layers := load(t, site{dev, parallel.Bound{Tokens: tokens, PerMachine: 3}}, transports, spec, nil)
+		clear(second.peers[:])
+		match(t, layers, spec, func(rank int) moe.Input { return Tokens(spec, rank, rank) })
+		assert.Equal(t, [6]int{2*batch + seal, 3*batch + seal, 2*batch + seal, seal, batch + seal, seal}, second.peers)
+	})
 }

@@ -142,9 +142,9 @@ func (l *boundedLayer) run(batch experts.Batch) error {
 		return c.Err
 	}
 	l.travel()
-	parts := l.ranks
+	parts := l.terms.Dim(1) - 1
 	if l.home != nil {
-		home, first := batch, l.ranks*l.bound.Tokens
+		home, first := batch, parts*l.bound.Tokens
 		home.Output, home.Accumulate = c.Slice(l.returned, 0, first, first+tokens), false
 		c.Do(func() error { return l.home.Forward(l.ctx, c.Stream, home) })
 		parts++
@@ -173,26 +173,27 @@ func (l *boundedLayer) travel() {
 // roundTrip sends the packed tokens to every rank, runs this rank's share on those of all, and returns the results.
 // While it computes one piece of the tokens, the next piece arrives and the results of the one before leave.
 func (l *boundedLayer) roundTrip(ctx context.Context, s *experts.Stream) error {
-	c, q, last := &sequence.Call{Stream: s}, l.queuing, len(l.steps)-1
+	c, q := &sequence.Call{Stream: s}, l.queuing
 	if q != nil {
 		c.Do(func() error { return q.watchdog.enter(s) })
 	}
-	c.Do(func() error { return l.move(ctx, s, l.steps[0]) })
-	for i, piece := range l.pieces {
-		step, beside := l.steps[i+1], s
-		if q != nil && step.sends != nil {
+	for i := range l.steps {
+		step, beside := &l.steps[i], s
+		if q != nil && step.sends != nil && step.computes() {
 			beside = q.link
 			c.Do(func() error { return q.order(s, beside) })
 		}
 		if step.sends != nil {
-			c.Do(func() error { return l.move(ctx, beside, step) })
+			c.Do(func() error { return l.move(ctx, beside, step.transfer) })
 		}
-		l.compute(ctx, c, piece)
+		if !step.piece.Input.IsZero() {
+			l.compute(ctx, c, step.piece)
+		}
+		gather(c, step.sum.dst, step.sum.rows, step.sum.terms, false)
 		if beside != s {
 			c.Do(func() error { return q.order(beside, s) })
 		}
 	}
-	c.Do(func() error { return l.move(ctx, s, l.steps[last]) })
 	l.confirm(ctx, c)
 	return c.Finish()
 }

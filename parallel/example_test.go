@@ -24,7 +24,7 @@ func connect(ranks int) (all []parallel.Transport) {
 	pipes := make([][]chan experts.Buffer, ranks)
 	for rank := range pipes {
 		for range ranks {
-			pipes[rank] = append(pipes[rank], make(chan experts.Buffer, 16))
+			pipes[rank] = append(pipes[rank], make(chan experts.Buffer, 32))
 		}
 		all = append(all, channels{rank, pipes})
 	}

@@ -2,7 +2,6 @@ package parallel
 
 import (
 	"errors"
-	"slices"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/sequence"
@@ -28,21 +27,28 @@ type layout struct {
 }
 
 // fixedBuffers is the memory and the messages of a round trip. A group's layers of one layout share them.
-// B is the bound on tokens, and N the number of ranks.
+// B is the bound on tokens, and P the number of ranks that this one sends its tokens to.
 type fixedBuffers struct {
-	rows, ids, weights experts.Buffer // [B, ...]: this rank's tokens, which every rank receives
+	rows, ids, weights experts.Buffer // [B, ...]: this rank's tokens
 	skips              experts.Buffer // like ids, and all -1
-	// pieces has the rows of all ranks for each piece of the tokens, as a batch for this rank's share.
-	pieces []experts.Batch
-	// steps[i] sends piece i out, and the results of piece i-2 back, as far as those exist.
-	steps []transfer
-	// returned, [(N+1)·B, H], has each rank's results for this one's tokens, and then those of the shared and identity experts.
+	steps              []step
+	// returned, [(P+1)·B, H], has the results of each of those ranks, and then those of the shared and identity experts.
 	returned experts.Buffer
-	terms    experts.Buffer // I32 [B, N+1]: the rows of returned that make up each token's sum
+	terms    experts.Buffer // I32 [B, P+1]: the rows of returned that make up each token's sum
 
-	sealOut, sealsIn experts.Buffer // I32 [1, sealDigits] and [N, sealDigits]
+	sealOut, sealsIn experts.Buffer // I32 [1, sealDigits] and [ranks, sealDigits]
 	sealing          transfer
 }
+
+// step is the parts of a round trip that can run at the same time, since each works on another piece. Any may be absent.
+type step struct {
+	transfer
+	piece experts.Batch // the rows of all ranks, for this rank's share
+	// sum, with the arguments of gather, adds up the results of a machine's ranks.
+	sum struct{ dst, rows, terms experts.Buffer }
+}
+
+func (s *step) computes() bool { return !s.piece.Input.IsZero() || !s.sum.dst.IsZero() }
 
 // transfer is one exchange, with the name that errors give it.
 type transfer struct {
@@ -54,67 +60,126 @@ func (t *transfer) add(peer int, sent, received experts.Buffer) {
 	t.sends, t.receives = append(t.sends, Message{peer, sent}), append(t.receives, Message{peer, received})
 }
 
+// hops returns the ranks that this one sends its tokens to, and then, if those are not all, the ranks that it passes theirs on to.
+func (g *Group) hops(perMachine int) [][]int {
+	if perMachine <= 1 || perMachine == g.ranks {
+		return [][]int{series(0, 1, g.ranks)}
+	}
+	place := g.rank % perMachine
+	return [][]int{series(place, perMachine, g.ranks/perMachine), series(g.rank-place, 1, perMachine)}
+}
+
+func series(first, stride, count int) (all []int) {
+	for i := range count {
+		all = append(all, first+i*stride)
+	}
+	return all
+}
+
 // fixedBuffersFor returns the buffers of a layout, which stay until the group is closed.
 func (g *Group) fixedBuffersFor(s *experts.Stream, of layout) (*fixedBuffers, error) {
 	if f := g.layouts[of]; f != nil {
 		return f, nil
 	}
-	var owned []experts.Buffer
-	c, tokens, all := &sequence.Call{Stream: s}, of.Tokens, g.ranks*of.Tokens
-	alloc := func(t experts.Type, rows, cols int) experts.Buffer {
-		owned = append(owned, c.Buffer(func() (experts.Buffer, error) { return g.device.Alloc(t, rows, cols) }))
-		return owned[len(owned)-1]
-	}
+	b, hops, tokens := &builder{Call: sequence.Call{Stream: s}, layout: of}, g.hops(of.PerMachine), of.Tokens
+	own := b.batch(tokens)
 	f := &fixedBuffers{
-		rows: alloc(of.Type, tokens, of.hidden), ids: alloc(experts.I32, tokens, of.Slots), weights: alloc(experts.F32, tokens, of.Slots),
-		returned: alloc(of.Type, all+tokens, of.hidden), sealOut: alloc(experts.I32, 1, sealDigits), sealsIn: alloc(experts.I32, g.ranks, sealDigits),
+		rows: own.Input, ids: own.ReplayIDs, weights: own.ReplayWeights, returned: b.alloc(of.Type, (len(hops[0])+1)*tokens, of.hidden),
+		sealOut: b.alloc(experts.I32, 1, sealDigits), sealsIn: b.alloc(experts.I32, g.ranks, sealDigits), sealing: transfer{what: "confirmations"},
 	}
-	arrived := experts.Batch{
-		Input: alloc(of.Type, all, of.hidden), Output: alloc(of.Type, all, of.hidden),
-		ReplayIDs: alloc(experts.I32, all, of.Slots), ReplayWeights: alloc(experts.F32, all, of.Slots),
-	}
-	if c.Err == nil { // the device had room for far more than these take on the host
-		terms := make([]int32, all+tokens)
-		for i := range terms {
-			terms[i] = int32(i%(g.ranks+1)*tokens + i/(g.ranks+1))
+	f.terms = b.table(tokens, len(hops[0])+1, func(row, col int) int { return col*tokens + row })
+	f.skips = b.table(tokens, of.Slots, func(int, int) int { return mask.Skip })
+	for i := range of.pieces {
+		first, count := tokens/of.pieces*i, tokens/of.pieces
+		if i == of.pieces-1 {
+			count = tokens - first
 		}
-		f.terms = upload(c, &owned, terms, tokens, g.ranks+1)
-		f.skips = upload(c, &owned, slices.Repeat([]int32{mask.Skip}, tokens*of.Slots), tokens, of.Slots)
+		piece := experts.Batch{
+			Input: b.rows(f.rows, first, count), ReplayIDs: b.rows(f.ids, first, count), ReplayWeights: b.rows(f.weights, first, count),
+		}
+		b.travel(i, piece, hops, func(peer int) experts.Buffer { return b.rows(f.returned, peer*tokens+first, count) })
 	}
-	if f.cut(c, arrived, of.pieces, g.ranks); c.Err != nil {
-		return nil, errors.Join(c.Err, free(owned))
+	for rank := range g.ranks {
+		f.sealing.add(rank, f.sealOut, b.rows(f.sealsIn, rank, 1))
 	}
-	g.layouts[of], g.lasting = f, append(g.lasting, owned...)
+	if b.Err != nil {
+		return nil, errors.Join(b.Err, free(b.owned))
+	}
+	f.steps, g.layouts[of], g.lasting = b.steps, f, append(g.lasting, b.owned...)
 	return f, nil
 }
 
-// cut divides the rows that arrive into pieces, each with the tokens of one rank after another, and lists the messages.
-func (f *fixedBuffers) cut(c *sequence.Call, arrived experts.Batch, pieces, ranks int) {
-	tokens := f.rows.Dim(0)
-	f.steps, f.sealing.what = make([]transfer, pieces+2), "confirmations"
-	for i := range pieces {
-		first := tokens / pieces * i
-		count := tokens / pieces
-		if i == pieces-1 {
-			count = tokens - first
-		}
-		rows := func(b experts.Buffer, first, count int) experts.Buffer { return c.Slice(b, 0, first, first+count) }
-		whole := func(b experts.Buffer) experts.Buffer { return rows(b, ranks*first, ranks*count) }
-		piece := experts.Batch{
-			Input: whole(arrived.Input), Output: whole(arrived.Output), ReplayIDs: whole(arrived.ReplayIDs), ReplayWeights: whole(arrived.ReplayWeights),
-		}
-		out, back := &f.steps[i], &f.steps[i+2]
-		f.pieces, out.what, back.what = append(f.pieces, piece), "rows", "results"
-		for rank := range ranks {
-			out.add(rank, rows(f.rows, first, count), rows(piece.Input, rank*count, count))
-			out.add(rank, rows(f.ids, first, count), rows(piece.ReplayIDs, rank*count, count))
-			out.add(rank, rows(f.weights, first, count), rows(piece.ReplayWeights, rank*count, count))
-			back.add(rank, rows(piece.Output, rank*count, count), rows(f.returned, rank*tokens+first, count))
-		}
+// builder allocates the buffers of a layout, and lists its steps.
+type builder struct {
+	sequence.Call
+	layout
+	owned []experts.Buffer
+	steps []step
+}
+
+// travel sends some tokens over the hops and their results back, from a step on, and returns the step after its last.
+// results gives the place for the results of each rank of the first hop.
+func (b *builder) travel(at int, sent experts.Batch, hops [][]int, results func(peer int) experts.Buffer) int {
+	peers, count := hops[0], sent.Input.Dim(0)
+	all := len(peers) * count
+	arrived, out := b.batch(all), b.step(at)
+	arrived.Output, out.what = b.alloc(b.Type, all, b.hidden), "rows"
+	for i, peer := range peers {
+		out.add(peer, sent.Input, b.rows(arrived.Input, i*count, count))
+		out.add(peer, sent.ReplayIDs, b.rows(arrived.ReplayIDs, i*count, count))
+		out.add(peer, sent.ReplayWeights, b.rows(arrived.ReplayWeights, i*count, count))
 	}
-	for rank := range ranks {
-		f.sealing.add(rank, f.sealOut, c.Slice(f.sealsIn, 0, rank, rank+1))
+	if at++; len(hops) == 1 {
+		b.step(at).piece = arrived
+	} else {
+		parts := b.alloc(b.Type, len(hops[1])*all, b.hidden)
+		at = b.travel(at, arrived, hops[1:], func(peer int) experts.Buffer { return b.rows(parts, peer*all, all) })
+		sum := &b.step(at).sum
+		sum.dst, sum.rows, sum.terms = arrived.Output, parts, b.table(all, len(hops[1]), func(row, col int) int { return col*all + row })
 	}
+	back := b.step(at + 1)
+	back.what = "results"
+	for i, peer := range peers {
+		back.add(peer, b.rows(arrived.Output, i*count, count), results(i))
+	}
+	return at + 2
+}
+
+// step returns a step, which stays in place until the next call.
+func (b *builder) step(at int) *step {
+	for len(b.steps) <= at {
+		b.steps = append(b.steps, step{})
+	}
+	return &b.steps[at]
+}
+
+func (b *builder) alloc(t experts.Type, rows, cols int) experts.Buffer {
+	made := b.Buffer(func() (experts.Buffer, error) { return b.Stream.Device().Alloc(t, rows, cols) })
+	b.owned = append(b.owned, made)
+	return made
+}
+
+// batch returns room for so many tokens with their slots.
+func (b *builder) batch(tokens int) experts.Batch {
+	return experts.Batch{
+		Input: b.alloc(b.Type, tokens, b.hidden), ReplayIDs: b.alloc(experts.I32, tokens, b.Slots), ReplayWeights: b.alloc(experts.F32, tokens, b.Slots),
+	}
+}
+
+func (b *builder) rows(of experts.Buffer, first, count int) experts.Buffer {
+	return b.Slice(of, 0, first, first+count)
+}
+
+// table returns a constant I32 matrix.
+func (b *builder) table(rows, cols int, entry func(row, col int) int) experts.Buffer {
+	if b.Err != nil { // a bound that the device has no room for might exhaust the host too
+		return experts.Buffer{}
+	}
+	values := make([]int32, rows*cols)
+	for i := range values {
+		values[i] = int32(entry(i/cols, i%cols))
+	}
+	return upload(&b.Call, &b.owned, values, rows, cols)
 }
 
 // upload copies values to a new buffer on the device, which it adds to a list.

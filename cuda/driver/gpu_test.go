@@ -418,6 +418,9 @@ func TestGPUReachesPinnedMemoryBehindAFence(t *testing.T) {
 	assert.Equal(t, filled(5, 100), host[:400])
 	reached, err := r.Reached(fence)
 	assert.True(t, reached)
+	idle, idleErr := r.Idle(other.stream)
+	assert.True(t, idle)
+	assert.NoError(t, idleErr)
 	assert.NoError(t, errors.Join(err, r.DestroyEvent(fence), r.Unpin(host)))
 	assert.ErrorContains(t, r.Unpin(host), "cuMemHostUnregister")
 }

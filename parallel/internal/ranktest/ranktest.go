@@ -92,19 +92,22 @@ func Load(ctx context.Context, group *parallel.Group, spec experts.Spec, p paral
 }
 
 // Batches matches batches of several sizes, in which each rank takes a turn at having no tokens. Each batch goes through a layer
-// without a bound, and through one whose bound is cut into pieces; the smaller ones also through one with a small bound.
+// without a bound; and as much of it as fits, through one whose bound is cut into pieces and through one with a small bound.
 func Batches(ctx context.Context, dev *experts.Device, transport parallel.Transport) error {
 	rank, ranks := transport.Rank()
 	group, spec := Must(parallel.Join(dev, transport, parallel.Options{})), Spec(experts.BF16, 96)
-	bounds := []parallel.Bound{{}, {Tokens: 901}, {Tokens: 7}}
+	bounds := []parallel.Bound{{}, {Tokens: 900/ranks + 1}, {Tokens: 7}}
+	if ranks%2 == 0 {
+		bounds[1].PerMachine = 2
+	}
 	if dev.Kind() != "reference" { // whose limit no rounding meets
 		bounds[2].Type = experts.BF16
 	}
 	layers, err := group.LoadBounded(ctx, spec, nil, bounds...)
 	for turn := 0; turn < ranks+3 && err == nil; turn++ {
-		tokens := []int{0, 1, 7, 500, 2, 33, 64}[(turn+rank)%7]
+		tokens := []int{0, 1, 7, 300, 2, 33, 64}[(turn+rank)%7]
 		for i := 0; i < len(layers) && err == nil; i++ {
-			if i == 2 {
+			if i > 0 {
 				tokens = min(tokens, bounds[i].Tokens)
 			}
 			if err = Match(ctx, layers[i], spec, Tokens(spec, rank, tokens)); err != nil {
