@@ -26,7 +26,16 @@ type Bound struct {
 	// PerMachine, unless 0, says that each run of so many ranks shares a machine. A token then crosses the network once for each
 	// machine, not once for each rank: one rank there passes it on, and sums the machine's results. That takes two more exchanges.
 	PerMachine int
+	// Pieces is how many parts the tokens are cut into, so that one travels while another is computed. Each part reads the experts'
+	// weights again. 0 means as many, up to 4, as leave an expert 256 rows in each; more may pay on slow links.
+	Pieces int
 }
+
+const (
+	pieceRows   = 256 // from about so many rows, an expert's arithmetic takes an H100 longer than reading its weights
+	usualPieces = 4
+	mostPieces  = 64
+)
 
 // settle checks a bound and fills in its defaults. The Slots of the result count those of weighted shared experts too.
 func (b Bound) settle(plan experts.Plan, ranks int) (Bound, error) {
@@ -42,12 +51,16 @@ func (b Bound) settle(plan experts.Plan, ranks int) (Bound, error) {
 		return b, fmt.Errorf("the bound is %d slots, want 1 to %d", b.Slots, router.MaxTopK)
 	case b.PerMachine < 0 || b.PerMachine > 0 && ranks%b.PerMachine != 0:
 		return b, fmt.Errorf("the bound has %d ranks on each machine, which does not divide the %d ranks", b.PerMachine, ranks)
+	case b.Pieces < 0 || b.Pieces > min(b.Tokens, mostPieces):
+		return b, fmt.Errorf("the bound has %d pieces, want up to %d", b.Pieces, min(b.Tokens, mostPieces))
 	case b.Type != experts.F32 && b.Type != experts.BF16:
 		return b, fmt.Errorf("the bound's Type is %v, want f32 or bf16", b.Type)
 	case b.Type == experts.BF16 && slices.ContainsFunc(plan.Groups, hasFloat32Weights):
 		return b, errors.New("the bound's Type is bf16, which would lose the accuracy of the experts' f32 weights")
 	}
 	b.Slots += plan.FixedSlots
+	rows := int64(ranks) * int64(b.Tokens) * int64(b.Slots) / int64(plan.IDs) // of an expert, on average
+	b.Pieces = cmp.Or(b.Pieces, min(max(int(min(rows/pieceRows, usualPieces)), 1), b.Tokens))
 	return b, nil
 }
 

@@ -64,6 +64,7 @@ func TestRanksThatLoadDifferentlyAllFailAndCanGoOn(t *testing.T) {
 		{spec, []parallel.Bound{{Tokens: -1}}, "the bound is -1 tokens", "rank 1 failed to load"},
 		{spec, []parallel.Bound{{Tokens: 4, Slots: 257}}, "the bound is 257 slots", "rank 1 failed to load"},
 		{spec, []parallel.Bound{{Tokens: 4, PerMachine: 3}}, "does not divide the 2 ranks", "rank 1 failed to load"},
+		{spec, []parallel.Bound{{Tokens: 4, Pieces: 5}}, "5 pieces, want up to 4", "rank 1 failed to load"},
 		{spec, []parallel.Bound{{Tokens: 4, Type: experts.F16}}, "want f32 or bf16", "rank 1 failed to load"},
 		{Spec(experts.F32, 32), []parallel.Bound{{Tokens: 4, Type: experts.BF16}}, "the experts' f32 weights", "rank 1 failed to load"},
 	} {
@@ -158,8 +159,8 @@ func TestUnderABoundEveryCallSendsTheSameBytes(t *testing.T) {
 	const out, back = ranks * (2*hidden + 8*slots), ranks * 2 * hidden // for each token
 	spec := Spec(experts.BF16, hidden)
 	for bound, want := range map[int][]int{
-		5:   {5 * out, 5 * back, ranks * seal},
-		662: {220 * out, 220 * out, 222*out + 220*back, 220 * back, 222 * back, ranks * seal}, // in three pieces
+		5:    {5 * out, 5 * back, ranks * seal},
+		1283: {427 * out, 427 * out, 429*out + 427*back, 427 * back, 429 * back, ranks * seal}, // in three pieces
 	} {
 		transports := connect(ranks)
 		first := &sized{Transport: transports[0]}

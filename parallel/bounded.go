@@ -37,7 +37,7 @@ func (l *boundedLayer) allocate(s *experts.Stream) (err error) {
 	if err := l.startQueuing(s); err != nil {
 		return err
 	}
-	if l.fixedBuffers, err = l.fixedBuffersFor(s, layout{l.bound, l.hidden, l.pieceCount()}); err != nil {
+	if l.fixedBuffers, err = l.fixedBuffersFor(s, layout{l.bound, l.hidden}); err != nil {
 		return err
 	}
 	numbers := slices.Repeat([]int32{mask.Skip}, len(l.placement))

@@ -109,7 +109,7 @@ func (m *team) Close() (err error) {
 
 // onEachSubject takes the most tokens that the test gives a layer.
 func onEachSubject(t *testing.T, tokens int, test func(*testing.T, conformance.Subject)) {
-	widest := parallel.Bound{Tokens: tokens}
+	widest := parallel.Bound{Tokens: tokens, Pieces: 2}
 	three, queued := func() []parallel.Transport { return connect(3) }, func() []parallel.Transport { return []parallel.Transport{loopback{}} }
 	for _, c := range []struct {
 		name       string

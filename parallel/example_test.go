@@ -95,3 +95,36 @@ func Example() {
 	// [0 0 0 0 1 1 1 1 -1 -1 -1 -1] <nil>
 	// 3 0
 }
+
+// A server loads each layer once, with a small bound for decoding and none for prompts.
+func ExampleGroup_LoadBounded() {
+	model, err := models.Open("../testdata/models/longcat_flash", models.Options{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer model.Close()
+	spec, err := model.Layer(model.First())
+	if err != nil {
+		log.Fatal(err)
+	}
+	ctx, dev := context.Background(), reference.Open()
+	defer dev.Close()
+	group, err := parallel.Join(dev, connect(1)[0], parallel.Options{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer group.Close()
+	layers, err := group.LoadBounded(ctx, spec, nil,
+		parallel.Bound{Tokens: 64, Type: experts.BF16}, // decoding
+		parallel.Bound{}) // prompts: no bound
+	if err != nil {
+		log.Fatal(err)
+	}
+	for _, layer := range layers {
+		_, err := layer.Run(ctx, moe.Input{X: make([]float32, 65*spec.Hidden)})
+		fmt.Println(err, layer.Close())
+	}
+	// Output:
+	// forward: the batch has 65 tokens, but the layer was loaded with a bound of 64 <nil>
+	// <nil> <nil>
+}

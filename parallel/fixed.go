@@ -8,22 +8,10 @@ import (
 	"github.com/moe/moe/mask"
 )
 
-// The tokens of a bound are cut into pieces, so that one can travel while another is computed. Each piece reads the
-// experts' weights again, so there are only as many as give an expert pieceRows rows on average.
-const (
-	pieceRows  = 128
-	mostPieces = 4
-)
-
-func (l *boundedLayer) pieceCount() int {
-	rows := int64(l.ranks) * int64(l.bound.Tokens) * int64(l.bound.Slots) / int64(len(l.placement))
-	return min(max(int(min(rows/pieceRows, mostPieces)), 1), l.bound.Tokens)
-}
-
 // layout is all that decides the sizes of a layer's messages.
 type layout struct {
 	Bound
-	hidden, pieces int
+	hidden int
 }
 
 // fixedBuffers is the memory and the messages of a round trip. A group's layers of one layout share them.
@@ -89,9 +77,9 @@ func (g *Group) fixedBuffersFor(s *experts.Stream, of layout) (*fixedBuffers, er
 	}
 	f.terms = b.table(tokens, len(hops[0])+1, func(row, col int) int { return col*tokens + row })
 	f.skips = b.table(tokens, of.Slots, func(int, int) int { return mask.Skip })
-	for i := range of.pieces {
-		first, count := tokens/of.pieces*i, tokens/of.pieces
-		if i == of.pieces-1 {
+	for i := range of.Pieces {
+		first, count := tokens/of.Pieces*i, tokens/of.Pieces
+		if i == of.Pieces-1 {
 			count = tokens - first
 		}
 		piece := experts.Batch{

@@ -23,6 +23,12 @@ func (c *Communicator) OnAbort(f func(cause error)) (stop func()) {
 	}
 }
 
+func (c *Communicator) hooked() bool {
+	c.hooking.Lock()
+	defer c.hooking.Unlock()
+	return len(c.hooks) > 0
+}
+
 // failure returns why the communicator is closed or broken, or nil.
 func (c *Communicator) failure() error {
 	if err := c.err.Load(); err != nil {

@@ -186,11 +186,14 @@ func (c *Communicator) guarded(f func() error) error {
 	return nil
 }
 
-// Close releases the communicator, which waits for the other ranks until the context ends. Close its groups first, and
-// destroy any graph that holds its transfers.
+// Close releases the communicator, which waits for the other ranks until the context ends. Close its groups first.
+// NCCL also waits until every graph that holds its transfers has been destroyed.
 func (c *Communicator) Close(ctx context.Context) error {
-	if c == nil || c.failure() != nil {
+	if c == nil || c.device == nil || c.failure() != nil {
 		return nil
+	}
+	if c.hooked() { // NCCL would wait for the group's graphs
+		return errors.New("a group with a bound still uses the communicator: close the group first")
 	}
 	err := c.guarded(func() error {
 		if err := c.settle(ctx, lib.finalize(c.comm)); err != nil {

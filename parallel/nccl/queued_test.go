@@ -54,9 +54,10 @@ func onDevice(s *experts.Stream, seed, tokens int) experts.Batch {
 // replayBatches captures two layers in one graph, for unequal and empty batches. It replays that on another stream with new
 // tokens, and holds the results to those of one process, and to the bits of a call outside the graph.
 func replayBatches(ctx context.Context, dev *experts.Device, comm *Communicator) error {
-	rank, _ := comm.Rank()
+	rank, ranks := comm.Rank()
 	group, spec := Must(parallel.Join(dev, comm, parallel.Options{})), Spec(experts.BF16, hidden)
-	layers := Must(group.LoadBounded(ctx, spec, nil, parallel.Bound{Tokens: 5, Type: experts.BF16}, parallel.Bound{Tokens: 901}))
+	small, large := parallel.Bound{Tokens: 5, Type: experts.BF16}, parallel.Bound{Tokens: 901, Pieces: 3, PerMachine: min(ranks, 2)}
+	layers := Must(group.LoadBounded(ctx, spec, nil, small, large))
 	s, other := Must(dev.NewStream()), Must(dev.NewStream())
 	fetch := func(b experts.Buffer) []float32 { return Must(Must(s.Download(b)).Float32s()) }
 	for turn := range 2 {
@@ -194,7 +195,7 @@ func TestABoundedCallAllocatesNothing(t *testing.T) {
 	dev, comm := aloneOn(t, meter)
 	group, s, ctx := Must(parallel.Join(dev, comm, parallel.Options{})), Must(dev.NewStream()), t.Context()
 	defer func() { assert.NoError(t, group.Close()) }()
-	for _, layer := range Must(group.LoadBounded(ctx, Spec(experts.BF16, hidden), nil, parallel.Bound{Tokens: 3}, parallel.Bound{Tokens: 901})) {
+	for _, layer := range Must(group.LoadBounded(ctx, Spec(experts.BF16, hidden), nil, parallel.Bound{Tokens: 3}, parallel.Bound{Tokens: 901, Pieces: 3})) {
 		for _, tokens := range []int{3, 1, 0} {
 			batch := onDevice(s, 1, tokens)
 			err := layer.Forward(ctx, s, batch)
@@ -205,4 +206,5 @@ func TestABoundedCallAllocatesNothing(t *testing.T) {
 			Must(s.Sync())
 		}
 	}
+	assert.ErrorContains(t, comm.Close(ctx), "close the group first")
 }

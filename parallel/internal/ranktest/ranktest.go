@@ -96,7 +96,7 @@ func Load(ctx context.Context, group *parallel.Group, spec experts.Spec, p paral
 func Batches(ctx context.Context, dev *experts.Device, transport parallel.Transport) error {
 	rank, ranks := transport.Rank()
 	group, spec := Must(parallel.Join(dev, transport, parallel.Options{})), Spec(experts.BF16, 96)
-	bounds := []parallel.Bound{{}, {Tokens: 900/ranks + 1}, {Tokens: 7}}
+	bounds := []parallel.Bound{{}, {Tokens: 65, Pieces: 3}, {Tokens: 7}}
 	if ranks%2 == 0 {
 		bounds[1].PerMachine = 2
 	}
