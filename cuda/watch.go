@@ -2,7 +2,6 @@ package cuda
 
 import (
 	"cmp"
-	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -56,8 +55,7 @@ func (b *backend) awaitWatched(stream driver.Stream) error {
 			return err
 		}
 		switch err := b.watches.failure(); {
-		case err == nil:
-			runtime.Gosched()
+		case err == nil: // it spins, as the driver does
 		case failed.IsZero():
 			failed = time.Now()
 		case time.Since(failed) > drainGrace:

@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -39,12 +40,14 @@ func BenchmarkOneRank(b *testing.B) {
 	for _, tokens := range sizes {
 		bounds = append(bounds, parallel.Bound{Tokens: tokens, Type: experts.BF16})
 	}
+	bounds = append(bounds, parallel.Bound{Tokens: 4096, Type: experts.BF16, Pieces: 2})
 	plain, ranked := Must(moe.New(apart, spec)), Must(group.LoadBounded(b.Context(), spec, nil, bounds...))
 	for i, tokens := range sizes {
 		timeCalls(b, "plain", plain, tokens, true)
 		timeCalls(b, "bounded", ranked[1+i], tokens, true)
 		timeCalls(b, "unbounded", ranked[0], tokens, false)
 	}
+	timeCalls(b, "bounded-in-2-pieces", ranked[5], 4096, true)
 	timeCalls(b, "bounded-at-64", ranked[3], 1, true)
 }
 
@@ -62,12 +65,17 @@ func timeCalls(b *testing.B, name string, layer *moe.Layer, tokens int, graphs b
 			b.ReportAllocs()
 			require.NoError(b, call())
 			Must(s.Sync())
+			times := make([]time.Duration, 0, 1<<16)
 			for b.Loop() {
+				start := time.Now()
 				if err := call(); err != nil {
 					b.Fatal(err)
 				}
 				Must(s.Sync())
+				times = append(times, time.Since(start))
 			}
+			slices.Sort(times)
+			b.ReportMetric(float64(times[len(times)/2]), "median-ns/op")
 		})
 	}
 	forward := func() error { return layer.Forward(ctx, s, batch) }
