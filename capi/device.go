@@ -6,6 +6,7 @@ package main
 import "C"
 
 import (
+	"errors"
 	"fmt"
 	"runtime/debug"
 	"sync"
@@ -147,4 +148,28 @@ func moeStreamSync(handle C.moe_stream) *C.moe_error {
 		_, err = s.Sync()
 		return err
 	})
+}
+
+//export moeStreamCapture
+func moeStreamCapture(handle C.moe_stream, out *C.uint64_t) *C.moe_error {
+	return call(func() error {
+		s, err := enter[*stream]("stream", handle)
+		if err != nil {
+			return err
+		}
+		defer s.leave()
+		if *out = 0; s.Device().OnHost() {
+			return nil
+		}
+		gpu, gpuErr := cuda.GPU(s.Device())
+		raw, rawErr := cuda.Handle(s.Stream)
+		if err := errors.Join(gpuErr, rawErr); err != nil {
+			return err
+		}
+		id, capturing, err := gpu.CaptureID(raw)
+		if capturing {
+			*out = C.uint64_t(id) + 1 // the driver's ids may start at 0
+		}
+		return err
+	}, unsafe.Pointer(out))
 }

@@ -46,6 +46,8 @@ moe_error *moe_stream_open(moe_device device, void *cuda_stream, moe_stream *str
 
 moe_error *moe_stream_sync(moe_stream stream) { ENTER(moeStreamSync(stream)); }
 
+moe_error *moe_stream_capture(moe_stream stream, uint64_t *id) { ENTER(moeStreamCapture(stream, id)); }
+
 moe_error *moe_model_open(const char *path, moe_model *model) { ENTER(moeModelOpen((char *)path, model)); }
 
 moe_error *moe_model_borrow(moe_device device, const char *config, const moe_tensor *tensors, size_t count, moe_model *model) {

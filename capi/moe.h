@@ -55,6 +55,9 @@ moe_error *moe_stream_open(moe_device device, void *cuda_stream, moe_stream *str
 /* moe_stream_sync waits for a stream's work, and returns what a GPU found wrong in it, such as a bad id. */
 moe_error *moe_stream_sync(moe_stream stream);
 
+/* moe_stream_capture gives the id of the CUDA graph capture that a stream is in, or 0. No other capture of the process has that id. */
+moe_error *moe_stream_capture(moe_stream stream, uint64_t *id);
+
 /* ---- Models ---- */
 
 /* path is a checkpoint folder or a GGUF file. */

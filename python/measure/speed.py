@@ -1,55 +1,50 @@
 """Times whole models in bf16 on the engine, beside transformers' own experts in the same run.
 
-python python/measure/speed.py qwen3 ernie longcat                    # random weights, on a GPU
+python python/measure/speed.py qwen3 ernie longcat q4_k      # random weights, on a GPU
 python python/measure/speed.py --device cpu --tokens 512 FOLDER_OR_REPOSITORY
 
-Each figure is the least of the repeats. Decoding is one sequence that follows a prompt of 16 tokens.
+Each time is the least of the repeats. Decoding is one sequence that follows a prompt of 16 tokens. Compiled decoding is what
+generate does with a static cache: the whole model under torch.compile, with CUDA graphs. q4_k gives the GPU memory in which
+Qwen3-30B-A3B generates with Q4_K experts, whole and offloaded.
+
+Compiling takes minutes, so on a GPU each way of each model has its own process. They all compile at once, with the memory of
+one layer. Then each in turn gets its real weights, and is timed.
 """
 
 import argparse
-import gc
+import contextlib
+import dataclasses
+import fcntl
+import functools
+import itertools
+import math
+import multiprocessing
+import os
+import subprocess
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
+import random_models
 import torch
-import transformers
-from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.models.ernie4_5_vl_moe import Ernie4_5_VLMoeTextConfig, Ernie4_5_VLMoeTextModel
+from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel, StaticCache
 
 import moe_torch
 
-RANDOM: dict[str, Callable[[], PreTrainedModel]] = {
-    # Qwen3-30B-A3B
-    "qwen3": lambda: transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, norm_topk_prob=True)),
-    # the text stack of ERNIE-4.5-VL-28B-A3B
-    "ernie": lambda: Ernie4_5_VLMoeTextModel(Ernie4_5_VLMoeTextConfig()),
-    # 8 layers with the experts of LongCat-Flash-Lite
-    "longcat": lambda: transformers.LongcatFlashForCausalLM(
-        transformers.LongcatFlashConfig(
-            hidden_size=3072,
-            num_layers=8,
-            num_hidden_layers=16,
-            num_attention_heads=32,
-            ffn_hidden_size=6144,
-            expert_ffn_hidden_size=1024,
-            n_routed_experts=256,
-            zero_expert_num=128,
-        )
-    ),
-}
+OURS = ("moe", "accelerate")
+DECODE_PROMPT = 16
 
 
-def build(name: str, device: str) -> PreTrainedModel:
-    if name not in RANDOM:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, device_map=device)
-    torch.set_default_dtype(torch.bfloat16)
-    with torch.device(device):
-        model = RANDOM[name]().eval()
-    torch.set_default_dtype(torch.float32)
-    for key, p in model.named_parameters():
-        if p.dim() == 2 and key.endswith(("gate.weight", "classifier.weight")):
-            p.normal_(0, 0.02)  # some routers start at zero
-    return model
+@dataclasses.dataclass
+class Times:
+    """Milliseconds, but for the microseconds of `host`. What was not measured is infinite."""
+
+    prefill: float = math.inf
+    decode: float = math.inf
+    compiled: float = math.inf
+    host: float = math.inf
 
 
 def least_ms(call: Callable[[], object], repeats: int) -> float:
@@ -64,11 +59,11 @@ def least_ms(call: Callable[[], object], repeats: int) -> float:
 
 
 def host_us(model: PreTrainedModel) -> float:
-    """The host's time in an accelerated block, over passes through all of them with one token."""
+    """The host's time in the call of an accelerated block with one token: the mean over a pass through all of them."""
     blocks = [model.get_submodule(name) for name in moe_torch.paths(model)]
     x = torch.randn(1, 1, model.config.hidden_size, dtype=torch.bfloat16, device=model.device)
     times = []
-    for _ in range(10):
+    for _ in range(20):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for block in blocks:
@@ -77,36 +72,155 @@ def host_us(model: PreTrainedModel) -> float:
     return 1e6 * min(times) / len(blocks)
 
 
-def measure(name: str, device: str, tokens: int, repeats: int) -> None:
-    model = build(name, device)
-    prompt = torch.randint(1000, (1, tokens), device=device)
-    last_logits = {"logits_to_keep": 1} if model.can_generate() else {}
-    ways = ["grouped_mm", "batched_mm" if device == "cuda" else "eager", "moe"] if moe_torch.paths(model) else ["eager"]
-    for way in [*ways, "accelerate"]:
+class Contender:
+    """A model that runs its experts in one way."""
+
+    def __init__(self, model: PreTrainedModel, way: str, options: argparse.Namespace) -> None:
+        self.model, self.way, self.options = model, way, options
+        self.tokens = torch.randint(1000, (1, options.tokens), generator=torch.Generator().manual_seed(0)).to(options.device)
+        self.compiled: Callable[..., torch.Tensor] | None = None
         if way == "accelerate":
             moe_torch.accelerate(model)
-        elif len(ways) > 1:
+        elif moe_torch.paths(model):
             model.set_experts_implementation(way)
-        # batched_mm copies an expert for each slot, which a long prompt has no room for.
-        prefill = float("nan") if way == "batched_mm" else least_ms(lambda: model(prompt, use_cache=False, **last_logits), repeats)
-        output = model(prompt[:, :16], use_cache=True)
-        cache = {key: value for key, value in output.items() if "cache" in key or key == "past_key_values"}
-        decode = least_ms(lambda cache=cache: model(prompt[:, :1], use_cache=True, **cache), 3 * repeats)  # type: ignore[misc]
-        paths = sorted(set(moe_torch.paths(model).values()))
-        print(f"{name} {way:10}  prefill {prefill:8.1f} ms  decode {decode:7.2f} ms  {paths}", flush=True)
-    if device == "cuda":
-        print(f"{name} host time of a block {host_us(model):.1f} us", flush=True)
+
+    def decoder(self, forward: Callable[..., torch.Tensor], cache: DynamicCache | StaticCache) -> Callable[[], torch.Tensor]:
+        """Runs a short prompt, and returns a function that decodes the next token."""
+        self.model(self.tokens[:, :DECODE_PROMPT], past_key_values=cache, use_cache=True)
+        tokens = itertools.cycle(self.tokens[0, :64])
+        token = torch.zeros(1, 1, dtype=torch.long, device=self.options.device)
+        return lambda: forward(token.copy_(next(tokens)), past_key_values=cache, use_cache=True)[0]
+
+    def compile(self) -> Callable[[], torch.Tensor]:
+        """Returns a step of decoding, whose first call compiles."""
+        self.cache = StaticCache(self.model.config, max_cache_len=256)
+        self.compiled = torch.compile(self.model.__call__, mode="reduce-overhead", fullgraph=True, dynamic=False)
+        return self.decoder(self.compiled, self.cache)
+
+    def time(self) -> Times:
+        model, repeats, times = self.model, self.options.repeats, Times()
+        if self.way != "batched_mm":  # which copies an expert for each slot, and has no room for a long prompt
+            last_logits = {"logits_to_keep": 1} if model.can_generate() else {}
+            times.prefill = least_ms(lambda: model(self.tokens, use_cache=False, **last_logits), repeats)
+        times.decode = least_ms(self.decoder(model, DynamicCache(config=model.config)), 3 * repeats)
+        if self.way == "accelerate" and model.device.type == "cuda":
+            times.host = host_us(model)
+        if self.compiled is not None:
+            self.cache.reset()
+            with torch.compiler.set_stance("fail_on_recompile"):
+                step = self.decoder(self.compiled, self.cache)
+                times.compiled = least_ms(step, 10 * repeats)
+                assert step().isfinite().all() and not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+        paths = set(moe_torch.paths(model).values())
+        assert self.way not in OURS or all(path.startswith(model.device.type) for path in paths), paths
+        return times
+
+
+contender: Contender  # of this process
+
+
+@contextlib.contextmanager
+def locked(path: Path | None, mode: int) -> Iterator[Callable[[int], None]]:
+    """Holds the lock of a file, if there is one. It gives a function that changes the lock's mode."""
+    with open(path or os.devnull) as file:
+        change = functools.partial(fcntl.flock, file) if path else lambda _: None
+        change(mode)
+        yield change
+
+
+def prepare(name: str, way: str, options: argparse.Namespace) -> None:
+    global contender
+    torch.set_grad_enabled(False)
+    contender = Contender(random_models.hollow(name, options.layers), way, options)
+    if options.compile and way not in ("eager", "moe"):  # the eager code loops over ids on the host, so no graph can hold it
+        start = time.perf_counter()
+        with locked(options.lock, fcntl.LOCK_SH) as change:
+            random_models.fill(contender.model, "cuda", share_layers=True)
+            step = contender.compile()
+            change(fcntl.LOCK_UN)  # only while the CPU compiles
+            torch._dynamo.on_compile_end(lambda _: change(fcntl.LOCK_SH))
+            step()
+            torch._dynamo.callback_handler.clear()
+            release()
+        print(f"{name} {way}: compiled in {time.perf_counter() - start:.0f} s", flush=True)
+
+
+def release() -> None:
+    random_models.fill(contender.model, "meta")
+    torch.cuda.empty_cache()
+
+
+def time_prepared() -> Times:
+    try:
+        random_models.fill(contender.model, "cuda")
+        return contender.time()
+    finally:
+        release()
+
+
+def memory(budget: int | None, options: argparse.Namespace) -> None:
+    """Prints the GPU memory of this whole process after it has generated. PyTorch and the engine keep what they have taken."""
+    with tempfile.TemporaryDirectory() as folder, locked(options.lock, fcntl.LOCK_SH):
+        random_models.write_qwen3_q4_k(Path(folder, "model.gguf"), options.layers)
+        start = time.perf_counter()
+        model = moe_torch.from_pretrained(Path(folder, "model.gguf"), device_map="cuda", experts_memory=budget)
+        seconds = time.perf_counter() - start
+        model.generate(torch.randint(1000, (1, 256), device="cuda"), min_new_tokens=8, max_new_tokens=8)
+    listed = subprocess.check_output(["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"], text=True)
+    mebibytes = dict(map(int, line.split(",")) for line in listed.splitlines())[os.getpid()]
+    paths = sorted(set(moe_torch.paths(model).values()))
+    print(f"q4_k experts_memory={budget}: {mebibytes * 2**20 / 1e9:.1f} GB, loaded in {seconds:.0f} s, {paths}", flush=True)
+
+
+def report(name: str, all_times: dict[str, Times]) -> None:
+    theirs = [times for way, times in all_times.items() if way not in OURS]
+    for way, times in all_times.items():
+        cells = []
+        for key, value in vars(times).items():
+            if value < math.inf:
+                best = min(getattr(other, key) for other in theirs)
+                gain = f" ({best / value:.2f}x)" if way in OURS and best < math.inf else ""
+                cells.append(f"{key} {value:.2f} {'us' if key == 'host' else 'ms'}{gain}")
+        print(f"{name} {way:10}  {'  '.join(cells)}", flush=True)
+
+
+def on_gpu(options: argparse.Namespace) -> None:
+    spawn = multiprocessing.get_context("spawn")
+    workers: dict[str, dict[str, ProcessPoolExecutor]] = {}
+    pending = []
+    for name in options.models:
+        if name == "q4_k":
+            worker = ProcessPoolExecutor(1, spawn, max_tasks_per_child=1)
+            pending += [worker.submit(memory, budget, options) for budget in (None, 7 * 10**9)]
+            continue
+        has_interface = moe_torch.paths(random_models.hollow(name, 2))
+        ways = ["grouped_mm", "batched_mm", *OURS] if has_interface else ["eager", "accelerate"]
+        workers[name] = {way: ProcessPoolExecutor(1, spawn) for way in ways}
+        pending += [worker.submit(prepare, name, way, options) for way, worker in workers[name].items()]
+    for future in pending:
+        future.result()
+    with locked(options.lock, fcntl.LOCK_EX):
+        start = time.perf_counter()
+        for name, by_way in workers.items():
+            report(name, {way: worker.submit(time_prepared).result() for way, worker in by_way.items()})
+        print(f"the timings took {time.perf_counter() - start:.0f} s")
+
+
+@torch.no_grad()
+def on_cpu(options: argparse.Namespace) -> None:
+    for name in options.models:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+        report(name, {way: Contender(model, way, options).time() for way in ("grouped_mm", "eager", *OURS)})
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
-    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--tokens", type=int, default=4096, help="of the prefill")
     parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    with torch.no_grad():
-        for model_name in options.models:
-            measure(model_name, options.device, options.tokens, options.repeats)
-            gc.collect()
-            torch.cuda.empty_cache()
+    parser.add_argument("--layers", type=int, help="in place of each random model's own number")
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--lock", type=Path, help="a file to lock while the GPU is in use: exclusively for the timings")
+    arguments = parser.parse_args()
+    (on_gpu if arguments.device == "cuda" else on_cpu)(arguments)

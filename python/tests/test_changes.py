@@ -79,6 +79,29 @@ def test_changed_weights_are_seen(pair, device, folder, change):
     assert_on_engine(ours, device)
 
 
+@pytest.mark.parametrize("folder", [*FOLDERS, "qwen2_moe", "deepseek_v3"])  # with a shared expert's gate, and a correction bias
+@pytest.mark.parametrize("held", [False, True])
+def test_a_write_in_the_middle_of_a_pass_is_seen(pair, device, folder, held):
+    ours, theirs = pair(folder)
+    for name in ours.model.layers[2].mlp.state_dict():
+        hooks = []
+        for model in (ours, theirs):
+            tensor = model.model.layers[2].mlp.state_dict(keep_vars=True)[name]
+            view = tensor.data[..., :] if held else None
+
+            def write(*_, tensor=tensor, view=view):
+                (view if held else tensor.data).mul_(-1.5)
+
+            before = [run(model) for _ in range(2)][-1]
+            hooks.append(model.model.layers[2].register_forward_pre_hook(write))
+        got = run(ours)
+        assert_close(got, run(theirs))
+        assert not torch.allclose(got, before, atol=1e-4), name
+        assert_on_engine(ours, device)
+        for hook in hooks:
+            hook.remove()
+
+
 def test_a_move_between_devices_is_seen(pair, device):
     ours, theirs = pair()
     for place in (device, "cpu", device):

@@ -56,14 +56,43 @@ def test_compiled_graphs_are_recorded_again_after_a_change(pair):
             ours(x)  # as generate's prefill is not compiled
 
 
+def test_each_of_several_graphs_checks_its_own_router(device):
+    ours = moe_torch.accelerate(tiny.build().to(device)).requires_grad_(False)
+    run(ours)
+    x, graphs = torch.randn(1, 4, tiny.HIDDEN, device=device), []
+    for layer in ours.model.layers:
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            y = layer.mlp(x)
+    graphs[-1].replay()
+    assert y.isfinite().all()
+    layer.mlp.gate.weight.data.neg_()
+    graphs[-1].replay()
+    assert y.isnan().all()
+
+
+def test_a_write_by_a_graph_is_seen(pair):
+    ours, theirs = pair()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for model in (ours, theirs):
+            model.model.layers[2].mlp.gate.weight.data.neg_()
+    for _ in range(3):
+        assert_close(run(ours), run(theirs))
+        graph.replay()
+
+
 def test_routers_are_compared_once_in_each_pass(device, monkeypatch):
     model = moe_torch.accelerate(tiny.build().to(device))
+    run(model)
+    addresses = [p.data_ptr() for p in model.parameters()]  # which counts as a write
     run(model)
     comparisons, equal = [], torch.equal
     monkeypatch.setattr(torch, "equal", lambda *tensors: comparisons.append(1) or equal(*tensors))
     for _ in range(3):
         run(model)
     assert len(comparisons) == 3
+    assert addresses == [p.data_ptr() for p in model.parameters()]
 
 
 def test_experts_past_the_budget_are_offloaded(device, tmp_path):

@@ -7,12 +7,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from . import _operation
 from ._copies import Copies, Passes
 from ._engine import DEVICE_TYPES, FLOAT_TYPES, TENSOR_TYPES, Device, Layer, is_swapped
 from ._operation import MaybeTensor
 from ._parts import Parts, watcher
+from ._signature import Signature, is_plain
 
 ATTRIBUTE = "_moe_binding"
 
@@ -34,9 +36,10 @@ class Binding:
         self.path = b""  # of the latest call on the engine
 
         self.layer: Layer | None = None
-        self.signature: list[Any] = []
+        self.signature = Signature([])
+        self.threads = 0  # of the layer's device, if that is the CPU
         self.copies: Copies | None = None
-        self.passes = Passes()
+        self.passes, self.position = Passes(), 0
         self.captured: list[object] = []  # what CUDA graphs point into
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,7 +63,7 @@ class Binding:
             return f"the input is {x.dtype}"
         if x is not None and tensors and x.device != tensors[0].device:
             return f"the input is on {x.device}, but the weights are on {tensors[0].device}"
-        return watcher(self.parts.hooks)
+        return watcher(self.parts.hooks) if any(self.parts.hooks) else ""
 
     def settle(self, module: nn.Module) -> None:
         """Verifies the module if that is still to do, and loads its layer."""
@@ -71,23 +74,19 @@ class Binding:
                 with torch.no_grad():
                     self.verify(module)
                 self.verified = True
-            self.current_layer()
+            self.current_layer(self.parts.live())
         except Declined as declined:
             self.refuse(declined)
 
     def refuse(self, declined: Declined) -> None:
-        self.refusal, self.signature, self.layer, self.copies = str(declined), self.sign(), None, None
-
-    def sign(self) -> list[Any]:
-        # The layer keeps addresses into tensors that may have been freed since. It is used only after this has matched.
-        return [torch.get_num_threads(), *map(_sign, self.parts.live())]
+        self.refusal, self.signature, self.layer, self.copies = str(declined), Signature(self.parts.live()), None, None
 
     def device(self) -> Device:
         """Returns the device of the module's tensors, once it has checked that the engine can read them there."""
         tensors = self.parts.named()
         places = {t.device for t in tensors.values()}
         for name, t in tensors.items():
-            if type(t) not in (nn.Parameter, torch.Tensor) or t.layout != torch.strided:
+            if not is_plain(t):
                 raise Declined(f"{name} is a {type(t).__name__}, not a plain tensor")
             if t.dtype not in TENSOR_TYPES:
                 raise Declined(f"{name} is {t.dtype}")
@@ -102,29 +101,38 @@ class Binding:
             torch.cuda.synchronize(place)  # the engine reads some tensors at once, on a stream of its own
         return Device.of(place)
 
-    def current_layer(self, capturing: bool = False) -> Layer:
+    def current_layer(self, tensors: list[torch.Tensor], capturing: bool = False) -> Layer:
+        # The layer keeps addresses into tensors that may have been freed since. It is used only if the signature matches.
         layer, copies = self.layer, self.copies
-        if layer is not None and self.signature == self.sign():
-            on_cpu = layer.device.gpu is None
-            if copies is None or capturing or not (copies.stale_on_cpu() if on_cpu else copies.stale_on_gpu(self.passes)):
-                return layer
+        unmoved = self.signature.matches(tensors) and (not self.threads or self.threads == torch.get_num_threads())
+        if layer is not None and unmoved and (copies is None or capturing or not copies.stale()):
+            return layer
         if capturing:
             raise RuntimeError("run the model once with its present weights before you capture it in a CUDA graph")
         if self.captured:
             self.key = _operation.new_key(self)  # makes torch.compile record its graphs again
         layer, copied = self.load(self.device())
-        self.layer, self.copies, self.signature = layer, Copies(copied) if copied else None, self.sign()
+        self.layer, self.signature, self.threads = layer, Signature(self.parts.live()), layer.device.threads
+        self.copies = Copies(copied, self.passes, self.position) if copied else None
         return layer
 
-    def run(self, x: torch.Tensor, types: MaybeTensor, token_ids: MaybeTensor, ids: MaybeTensor, weights: MaybeTensor) -> torch.Tensor:
-        capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
-        layer = self.current_layer(capturing)
+    def run(
+        self,
+        x: torch.Tensor,
+        types: MaybeTensor,
+        token_ids: MaybeTensor,
+        ids: MaybeTensor,
+        weights: MaybeTensor,
+        tensors: list[torch.Tensor] | None = None,
+    ) -> torch.Tensor:
+        capturing = x.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
+        layer = self.current_layer(tensors or self.parts.live(), capturing)
         y = layer.forward(x, types, token_ids, ids, weights)
         self.path = layer.path
         if capturing:
             self.captured.append(layer)
             if self.copies is not None:
-                self.copies.spoil_if_stale(self.passes, y, self.captured)
+                self.copies.spoil_if_stale(layer.device.capture(), y, self.captured)
         return y
 
     def attempt(
@@ -147,25 +155,24 @@ class Binding:
         if reason:
             return None
         try:
-            return _operation.forward(x, types, token_ids, ids, weights, tensors, self.key)
+            return _operation.call(self, x, types, token_ids, ids, weights, tensors)
         except Declined as declined:
             self.refuse(declined)
             self.reason = self.refusal
             return None
 
 
-def _sign(t: torch.Tensor) -> tuple[Any, ...]:
-    if type(t) not in (nn.Parameter, torch.Tensor) or t.layout != torch.strided:
-        return (type(t),)
-    return t.data_ptr(), t.dtype, t.shape, t.stride()
-
-
 B = TypeVar("B", bound=Binding)
 
 
 def _current(module: nn.Module, kind: type[B]) -> B:
-    binding = getattr(module, ATTRIBUTE, None)
-    if binding is None or binding.outdated or binding.parts.changed(module) or (binding.refusal and binding.signature != binding.sign()):
+    binding = module.__dict__.get(ATTRIBUTE)
+    if (
+        binding is None
+        or binding.outdated
+        or binding.parts.changed(module)
+        or (binding.refusal and not binding.signature.matches(binding.parts.live()))
+    ):
         earlier, binding = binding, kind(module)
         binding.captured += earlier.captured if earlier else []
         vars(module)[ATTRIBUTE] = binding
@@ -184,12 +191,12 @@ def _settle_before_tracing(module_id: int, kind: type[Binding]) -> None:
 
 def bind(module: nn.Module, kind: type[B]) -> B:
     """Returns the module's binding, which is new if the module has changed."""
-    if not torch.compiler.is_dynamo_compiling():
+    if not is_dynamo_compiling():
         return _current(module, kind)
     # torch.compile runs the first call at once, with real tensors. It traces the second for the sake of its guards.
     _settle_before_tracing(id(module), kind)
     binding = getattr(module, ATTRIBUTE)
-    if binding.outdated or binding.parts.changed(module):
+    if binding.outdated or binding.parts.changed_while_tracing(module):
         raise RuntimeError("the module changed while torch.compile traced it")
     return binding
 

@@ -45,6 +45,7 @@ class Settings:
     controls: Controls
     beside: dict[str, nn.Module]  # a shared expert that is the block's sibling: the family reads it, and the decoder runs it
     passes: Passes = dataclasses.field(default_factory=Passes)
+    position: int = 0  # among the model's blocks
     tape: Any = None  # set by record and replay
 
 
@@ -52,7 +53,7 @@ class BlockBinding(Binding):
     def __init__(self, block: nn.Module) -> None:
         super().__init__(block)
         self.settings: Settings = block._moe_settings
-        self.passes = self.settings.passes
+        self.passes, self.position = self.settings.passes, self.settings.position
         self.controlled = self.settings.controls != Controls()
         self.arguments = list(inspect.signature(block._moe_base.forward).parameters)[1:]
         self.flat = False  # the block returns [T, H] for [B, S, H]
@@ -126,9 +127,11 @@ class BlockBinding(Binding):
 
 def _forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     binding = bind(block, BlockBinding)
-    given = dict(zip(binding.arguments, args, strict=False)) | kwargs
-    x = given[binding.arguments[0]]
-    types, token_ids = given.get("moe_mm_token_type_ids"), given.get("input_ids")
+    if len(args) == 1 and not kwargs:
+        x, types, token_ids = args[0], None, None
+    else:
+        given = dict(zip(binding.arguments, args, strict=False)) | kwargs
+        x, types, token_ids = given[binding.arguments[0]], given.get("moe_mm_token_type_ids"), given.get("input_ids")
     tape = binding.settings.tape
     y = binding.attempt(block, x, types, token_ids) if tape is None else tape.attempt(binding, block, x, types, token_ids)
     if y is None:
@@ -221,8 +224,8 @@ def accelerate(
         if _experts.uses_interface(module):
             module.config._experts_implementation_internal = _experts.NAME
     passes = Passes()
-    for block, settings in blocks:
-        settings.passes = passes
+    for position, (block, settings) in enumerate(blocks):
+        settings.passes, settings.position = passes, position
         _install(block, settings)
         if binding := getattr(block, ATTRIBUTE, None):
             binding.outdated = True

@@ -1,75 +1,98 @@
 """Sees changes to the small tensors that the engine copies: routers, biases and norms.
 
 A tensor's version does not count writes through `.data`, as PEFT's merging and some optimizers make, so this compares contents.
-On a GPU a comparison waits for the device. So it is made once in each pass through a model, for all of its layers together.
+On the CPU it does so in every call. On a GPU a comparison waits for the device, so it is made only when there is cause:
+
+- PyTorch has been asked for the tensor's memory in order to write. To learn of that, the storage is marked as copy-on-write.
+  A write through any view clears the mark as it is queued, and since nothing shares the storage, nothing is copied or moved.
+- A pass through the model begins. That finds what was written without PyTorch's knowledge, as by the replay of a CUDA graph.
 """
 
+import contextlib
 import ctypes
+import itertools
 import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch._C import _is_cow_tensor as _is_marked  # type: ignore[attr-defined]
 
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(("memcmp", ctypes.CDLL(None)))
 
 
 class Copies:
-    """The contents of some tensors, as they were when a layer was loaded."""
+    """The contents of some tensors, as they were when a layer was loaded. `position` is the layer's place in a pass."""
 
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        tensors = [t.detach() for t in tensors]
-        self.versioned = [t for t in tensors if not t.is_inference()]
-        self.versions = [t._version for t in self.versioned]
-        self.views = [t.as_strided([t.numel()], [1]).view(torch.uint8) for t in tensors]  # each is dense, whatever its order of axes
+    def __init__(self, tensors: Iterable[torch.Tensor], passes: "Passes", position: int) -> None:
+        # Each tensor is dense, whatever its order of axes, and its elements are whole 16-bit words.
+        self.views = [t.detach().as_strided([t.numel()], [1]).view(torch.int16) for t in tensors]
         self.kept = [view.clone() for view in self.views]
+        self.gpu = self.views[0].get_device()  # -1 for the CPU
+        self.passes, self.position = passes, position
         self.differ = False
+        self.compared_in = -1  # the number of a pass
+        if self.gpu >= 0:
+            with passes.lock:
+                passes.layers[position] = weakref.ref(self)
 
-    def stale_on_cpu(self) -> bool:
-        return any(_memcmp(a.data_ptr(), b.data_ptr(), a.numel()) for a, b in zip(self.views, self.kept, strict=True))
-
-    def stale_on_gpu(self, passes: "Passes") -> bool:
-        if self.versions != [t._version for t in self.versioned]:
-            return True
-        with passes.lock:
-            layers = passes.due(self, capturing=False)
+    def stale(self) -> bool:
+        """Tells whether any tensor has changed. It is called before each run of the layer."""
+        if self.gpu < 0:
+            return any(_memcmp(a.data_ptr(), b.data_ptr(), a.nbytes) for a, b in zip(self.views, self.kept, strict=True))
+        with self.passes.lock:
+            layers = self.passes.due(self, 0)
             if layers and not torch.equal(*_joined(layers)):
                 for copies in layers:
                     copies.differ = not torch.equal(*_joined([copies]))
         return self.differ
 
-    def spoil_if_stale(self, passes: "Passes", y: torch.Tensor, keep: list[object]) -> None:
+    def spoil_if_stale(self, capture: int, y: torch.Tensor, keep: list[object]) -> None:
         """Captures the comparison in a CUDA graph. A replay runs no Python and cannot load a layer again, so it fills y with NaN."""
-        with passes.lock:
-            layers = passes.due(self, capturing=True)
+        with self.passes.lock:
+            layers = self.passes.due(self, capture)
         if layers:
             keep += layers
             y.masked_fill_(torch.ne(*_joined(layers)).any(), torch.nan)
 
+    def mark(self) -> None:
+        for view in itertools.filterfalse(_is_marked, self.views):
+            with contextlib.suppress(RuntimeError):  # memory that another library or process owns is then compared in every call
+                torch._lazy_clone(view)
+
 
 class Passes:
-    """Follows the layers of one model. A pass through it begins when a layer runs that has already run in the current one."""
+    """Follows the layers of one model, so that one comparison serves them all.
+
+    A pass begins when a layer runs that does not come after the one before, and when the capture of a CUDA graph begins or ends.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.ran: weakref.WeakSet[Copies] = weakref.WeakSet()
-        self.compared: weakref.WeakSet[Copies] = weakref.WeakSet()
-        self.capturing = False
+        self.layers: dict[int, weakref.ref[Copies]] = {}  # by position
+        self.number = 0
+        self.position = -1  # of the latest layer that ran
+        self.capture = 0  # the id of the capture that the pass is in, or 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Passes, ()
 
-    def due(self, copies: Copies, capturing: bool) -> list[Copies]:
-        """Notes that a layer runs, and returns the layers to compare now."""
-        if copies in self.ran or capturing != self.capturing:
-            # The layers that ran in the last pass are expected in this one. Those on other GPUs are compared as they come.
-            place = copies.views[0].device
-            layers = [other for other in {*self.ran, copies} if other.views[0].device == place]
-            self.ran, self.compared, self.capturing = weakref.WeakSet(), weakref.WeakSet(layers), capturing
-        else:
-            layers = [] if copies in self.compared else [copies]
-        self.ran.add(copies)
+    def due(self, copies: Copies, capture: int) -> list[Copies]:
+        """Notes that a layer runs. If it must be compared, this returns it with the later layers that must be too, and marks them."""
+        if copies.position <= self.position or capture != self.capture:
+            self.number, self.capture = self.number + 1, capture
+        self.position, number = copies.position, self.number
+        if copies.compared_in == number and all(map(_is_marked, copies.views)):
+            return []
+        layers = [copies]
+        for position, reference in self.layers.items():
+            other = reference() if position > copies.position else None
+            if other and other.gpu == copies.gpu and not other.differ and not (other.compared_in == number and all(map(_is_marked, other.views))):
+                layers.append(other)
+        for other in layers:
+            other.compared_in = number
+            other.mark()
         return layers
 
 

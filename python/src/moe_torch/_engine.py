@@ -49,7 +49,7 @@ class Device(Handle):
 
     def __init__(self, place: torch.device, threads: int) -> None:
         super().__init__(_opened(library().moe_device_open, place.type.encode(), place.index or 0, threads))
-        self.place = place
+        self.place, self.threads = place, threads
         self.gpu: int | None = place.index if place.type == "cuda" else None
         self._streams: dict[int, Handle] = {}
 
@@ -73,6 +73,10 @@ class Device(Handle):
         """Waits for the current stream, and raises what the GPU found wrong."""
         check(library().moe_stream_sync(self.stream()))
 
+    def capture(self) -> int:
+        """The id of the capture that the current stream is in, or 0."""
+        return _opened(library().moe_stream_capture, self.stream())
+
     def loaded_bytes(self) -> int:
         count = c_int64()
         check(library().moe_device_loaded(self.handle, byref(count)))
@@ -88,6 +92,7 @@ class Layer(Handle):
         super().__init__(handle)
         self.device = device
         self.path = b""  # of the latest call
+        self._forward = library().moe_forward
         hidden, top_k = c_int32(), c_int32()
         check(library().moe_layer_sizes(handle, byref(hidden), byref(top_k)))
         self.hidden, self.top_k = hidden.value, top_k.value
@@ -111,14 +116,15 @@ class Layer(Handle):
         `call` takes the place of moe_forward.
         """
         # The engine sees only addresses, so this is the last place where a wrong size can be caught.
-        if x.shape[-1] != self.hidden or x.device != self.device.place or x.dtype not in FLOAT_TYPES:
+        device, float_type = self.device, FLOAT_TYPES.get(x.dtype)
+        if x.shape[-1] != self.hidden or x.device != device.place or float_type is None:
             raise ValueError(
                 f"the input is {x.dtype} {list(x.shape)} on {x.device}, want floats [..., {self.hidden}] on {self.device.place}"
             )
         x = x.contiguous()
         y = torch.empty_like(x)
         tokens = x.numel() // self.hidden
-        batch = Batch(tokens, FLOAT_TYPES[x.dtype], 0, x.data_ptr(), y.data_ptr())
+        batch = Batch(tokens, float_type, 0, x.data_ptr(), y.data_ptr())
         if types is not None:
             types = self._dense("token types", types, torch.int32, tokens)
             batch.token_types = types.data_ptr()
@@ -132,7 +138,8 @@ class Layer(Handle):
             batch.replay_ids, batch.replay_weights = ids.data_ptr(), _address(weights)
         if chosen is not None:
             batch.ids, batch.weights = chosen[0].data_ptr(), chosen[1].data_ptr()
-        check((call or library().moe_forward)(self.handle, self.device.stream(), batch))
+        if error := (call or self._forward)(self.handle, device.stream(), batch):
+            check(error)
         self.path = batch.path or self.path
         return y
 

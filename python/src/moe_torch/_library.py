@@ -73,6 +73,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "moe_device_loaded": [_HANDLE, _OUT],
     "moe_stream_open": [_HANDLE, c_void_p, _OUT],
     "moe_stream_sync": [_HANDLE],
+    "moe_stream_capture": [_HANDLE, _OUT],
     "moe_model_open": [c_char_p, _OUT],
     "moe_model_borrow": [_HANDLE, c_char_p, POINTER(Tensor), c_size_t, _OUT],
     "moe_model_describe": [_HANDLE, _OUT],

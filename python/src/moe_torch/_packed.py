@@ -94,7 +94,15 @@ class Runner:
         if place != self.place:
             self.place, self.layer, self.key = place, None, _operation.new_key(self)
 
-    def run(self, x: torch.Tensor, types: MaybeTensor, token_ids: MaybeTensor, ids: MaybeTensor, weights: MaybeTensor) -> torch.Tensor:
+    def run(
+        self,
+        x: torch.Tensor,
+        types: MaybeTensor,
+        token_ids: MaybeTensor,
+        ids: MaybeTensor,
+        weights: MaybeTensor,
+        tensors: list[torch.Tensor] | None = None,
+    ) -> torch.Tensor:
         self.move(x.device)
         if self.layer is None:
             self.checkpoint.load(self.place)
@@ -143,7 +151,7 @@ class PackedExperts(nn.Module):
 
 
 def _run(runner: Runner, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    return _operation.forward(x, None, None, ids, weights, [], runner.key)
+    return _operation.call(runner, x, None, None, ids, weights, [])
 
 
 _run_outside_graphs = torch.compiler.disable(_run)  # an offloaded layer waits for its ids, which a CUDA graph cannot do
