@@ -16,6 +16,8 @@ LEAST = {"experts": 65, "blocks": 65}
 def evaluate(folder, block):
     x = torch.randn(1, 48, tiny.HIDDEN, generator=torch.Generator().manual_seed(1)) * 2.5
     if hasattr(block, "self_attn"):  # the router and the experts hang on the decoder layer itself
+        if folder in ("gemma4", "diffusion_gemma"):
+            return block(x, position_embeddings=None)
         generator = torch.Generator().manual_seed(2)
         weights, ids = torch.rand(48, 16, generator=generator).topk(3)
         return block.experts(x[0], ids, weights)
@@ -34,6 +36,9 @@ def census(folder):
     model = tiny.build(folder)
     found = tiny.blocks(model)
     chosen = {name: found[name] for name in (min(found), max(found))}
+    for block in chosen.values():
+        if hasattr(block, "self_attn"):
+            block.self_attn.forward = lambda hidden_states, **_: (hidden_states, None)
     want = {name: evaluate(folder, block) for name, block in chosen.items()}
 
     def check():

@@ -41,6 +41,15 @@ def test_training_gets_gradients_and_its_steps_are_seen(pair, device, folder):
     assert_on_engine(ours, device)
 
 
+def test_checkpointed_training_of_a_layer_that_holds_its_router():
+    models = moe_torch.accelerate(tiny.build("gemma4")), tiny.build("gemma4")
+    for model in models:
+        model.gradient_checkpointing_enable()
+        model.train()(tiny.tokens(), labels=tiny.tokens()).loss.backward()
+    for got, want in zip(*(model.parameters() for model in models), strict=True):
+        torch.testing.assert_close(got.grad, want.grad)
+
+
 def test_frozen_experts_pass_gradients_on(pair, device):
     blocks = [model.requires_grad_(False).model.layers[0].mlp for model in pair()]
     x = torch.randn(1, 5, tiny.HIDDEN, device=device, requires_grad=True)

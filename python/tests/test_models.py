@@ -22,11 +22,27 @@ def test_generates_the_same_text(pair, device, folder):
     assert_on_engine(ours, device)
 
 
-@pytest.mark.parametrize("folder", ["llama4", "longcat_flash", "ernie4_5_vl_moe"])
+@pytest.mark.parametrize("folder", ["llama4", "longcat_flash", "ernie4_5_vl_moe", "gemma4"])
 def test_whole_blocks_of_other_forms(device, folder):
     ours, theirs = moe_torch.accelerate(tiny.build(folder).to(device)), tiny.build(folder).to(device)
     assert_close(run(ours), run(theirs))
     assert_on_engine(ours, device)
+
+
+def test_a_decoder_layer_that_holds_its_router(device):
+    ours, theirs = moe_torch.accelerate(tiny.build("gemma4").to(device)), tiny.build("gemma4").to(device)
+    run(ours)
+    assert list(moe_torch.paths(ours)) == [f"model.layers.{n}" for n in range(tiny.LAYERS)]
+    theirs.config.top_k_experts = 2
+    assert_close(run(moe_torch.accelerate(ours, top_k=2)), run(theirs))
+    run(moe_torch.accelerate(ours))
+    ours.config.top_k_experts = 2  # which its router reads in each call
+    assert_close(run(ours), run(theirs))
+    assert_on_engine(ours, device)
+    for model in (ours, theirs):
+        model.model.layers[1].pre_feedforward_layernorm_2.register_forward_hook(lambda _, __, y: y.flip(-1))
+    assert_close(run(ours), run(theirs))
+    assert_fell_back(ours, "hook")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -82,7 +98,7 @@ def test_bad_arguments_are_exceptions():
         assert experts(x, ids.abs(), weights).isfinite().all()
 
 
-@pytest.mark.parametrize("folder", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("folder", ["qwen3_moe", "gpt_oss", "gemma4"])
 def test_saves_copies_and_pickles(pair, device, folder, tmp_path):
     ours, theirs = pair(folder)
     want = run(theirs)
@@ -100,7 +116,7 @@ def test_saves_copies_and_pickles(pair, device, folder, tmp_path):
         assert_on_engine(model, device)
 
 
-@pytest.mark.parametrize("folder", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("folder", ["qwen3_moe", "gpt_oss", "gemma4"])
 def test_compiles_into_one_graph(pair, device, folder):
     torch.compiler.reset()
     ours, theirs = pair(folder, num_hidden_layers=2)
@@ -114,7 +130,7 @@ def test_compiles_into_one_graph(pair, device, folder):
     for _ in range(2):
         assert_close(run(compiled), run(theirs))
         for model in (ours, theirs):
-            for p in model.model.layers[1].mlp.parameters():
+            for p in model.model.layers[1].parameters():
                 p.data.mul_(-1.5)
     assert_on_engine(ours, device)
     assert len(graphs) == 1 and graphs[0].code.count("torch.ops.moe.forward") == 2

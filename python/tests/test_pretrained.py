@@ -93,7 +93,8 @@ def write_gguf(model, path, architecture, **options):
     writer.add_name("tiny")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
-    writer.add_vocab_size(config.vocab_size)
+    writer.add_token_list([f"token {n}" for n in range(config.vocab_size)])
+    writer.add_token_scores([0.5] * config.vocab_size)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_expert_feed_forward_length(model.get_submodule(min(tiny.blocks(model))).experts.down_proj.shape[2])
@@ -137,6 +138,13 @@ def test_a_gguf_alone(qwen, device):
     assert_typically_close(copy.deepcopy(model), expanded)
     assert_typically_close(model.to("cpu"), expanded)
     assert_on_engine(model)
+
+
+def test_the_names_of_a_gguf_are_tabled_once(qwen, monkeypatch):
+    tables, make = [], gguf.get_tensor_name_map
+    monkeypatch.setattr(gguf, "get_tensor_name_map", lambda *arguments: tables.append(arguments) or make(*arguments))
+    moe_torch.from_pretrained(qwen[0])
+    assert len(tables) == 1
 
 
 def assert_typically_close(model, expanded):

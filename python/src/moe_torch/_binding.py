@@ -26,8 +26,8 @@ class Declined(Exception):
 class Binding:
     """It lasts while its module keeps the same parts and settings. Its layer lasts while the module's tensors stay as they are."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.parts = Parts(module)
+    def __init__(self, module: nn.Module, only: tuple[str, ...] = ()) -> None:
+        self.parts = Parts(module, only)
         self.key = _operation.new_key(self)
         self.verified = False
         self.outdated = False

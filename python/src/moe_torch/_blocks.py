@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from ctypes import c_int32
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from . import _experts
+from . import _branch, _experts
 from ._binding import ATTRIBUTE, Binding, Declined, bind, swap_axes
 from ._copies import Passes
 from ._engine import Device, Layer, Model
@@ -44,6 +44,7 @@ class Settings:
     config: PreTrainedConfig
     controls: Controls
     beside: dict[str, nn.Module]  # a shared expert that is the block's sibling: the family reads it, and the decoder runs it
+    is_branch: bool = False  # the module is a decoder layer, and the block is a branch of it
     passes: Passes = dataclasses.field(default_factory=Passes)
     position: int = 0  # among the model's blocks
     tape: Any = None  # set by record and replay
@@ -51,11 +52,11 @@ class Settings:
 
 class BlockBinding(Binding):
     def __init__(self, block: nn.Module) -> None:
-        super().__init__(block)
         self.settings: Settings = block._moe_settings
+        super().__init__(block, _branch.PARTS if self.settings.is_branch else ())
         self.passes, self.position = self.settings.passes, self.settings.position
         self.controlled = self.settings.controls != Controls()
-        self.arguments = list(inspect.signature(block._moe_base.forward).parameters)[1:]
+        self.arguments = list(inspect.signature(_own_code(block)).parameters)[1:]
         self.flat = False  # the block returns [T, H] for [B, S, H]
         self.results = 0  # the length of the tuple that the block returns, if it returns one
         for module in block.modules():
@@ -111,7 +112,7 @@ class BlockBinding(Binding):
         x = torch.randn(1, _PROBE_TOKENS, layer.hidden, generator=generator, device="cpu", dtype=torch.float32).to(device.place, dtype)
         extras = {name: torch.arange(_PROBE_TOKENS, device=device.place)[None] % 2 for name in self.arguments[1:]}
         with torch.autocast(device.place.type, enabled=False):
-            want = module._moe_base.forward(module, x.clone(), **extras)
+            want = _own_code(module)(module, x.clone(), **extras)
         if isinstance(want, tuple):
             self.results, want = len(want), want[0]
         self.flat = want.dim() == 2
@@ -123,6 +124,10 @@ class BlockBinding(Binding):
         error, limit = (errors[-2], 1e-3) if dtype == torch.float32 else (errors[_PROBE_TOKENS // 4], 4e-2)
         if not error <= limit:
             raise Declined(f"its own code and the engine's reading of its config differ by {error:.1e}")
+
+
+def _own_code(block: nn.Module) -> Callable[..., Any]:
+    return _branch.forward if block._moe_settings.is_branch else block._moe_base.forward
 
 
 def _forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -137,24 +142,28 @@ def _forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if y is None:
         if binding.controlled or tape is not None:
             raise RuntimeError(f"{binding.settings.name} has routing controls, which only the engine applies, but {binding.reason}")
-        return block._moe_base.forward(block, *args, **kwargs)
+        return _own_code(block)(block, *args, **kwargs)
     if binding.flat:
         y = y.flatten(0, -2)
     return (y, *[None] * (binding.results - 1)) if binding.results else y
 
 
-def _new_block(base: type) -> nn.Module:
-    return object.__new__(_accelerated(base))
+def _forward_around_branch(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return layer._moe_base.forward(_branch.StandIn(layer, _forward), *args, **kwargs)
+
+
+def _new_block(base: type, is_branch: bool) -> nn.Module:
+    return object.__new__(_accelerated(base, is_branch))
 
 
 @functools.cache
-def _accelerated(base: type) -> type:
+def _accelerated(base: type, is_branch: bool) -> type:
     """A subclass with the same name, parameters and state. Unlike a forward method on the instance, it forms no cycle of references."""
     members = {
-        "forward": _forward,
+        "forward": _forward_around_branch if is_branch else _forward,
         "_moe_base": base,
         "__module__": base.__module__,
-        "__reduce_ex__": lambda self, _: (_new_block, (base,), self.__getstate__()),
+        "__reduce_ex__": lambda self, _: (_new_block, (base, is_branch), self.__getstate__()),
     }
     return type(base.__name__, (base,), members)
 
@@ -169,13 +178,15 @@ def layer_number(name: str) -> int | None:
 
 
 def _blocks(module: nn.Module, name: str, config: PreTrainedConfig | None) -> Iterator[tuple[nn.Module, Settings]]:
-    """Finds the modules of the decoder layers that hold a router and experts."""
+    """Finds the modules that hold a router and experts."""
     config = module.config if isinstance(module, PreTrainedModel) else config
     children = {f"{name}.{key}".removeprefix("."): child for key, child in module.named_children()}
     for path, child in children.items():
         layer = layer_number(path)
         holds_experts = any(key in child._modules for key in ("experts", "text_moe", "router"))
-        if holds_experts and layer is not None and config is not None and not path.rpartition(".")[2].isdigit():
+        if _branch.holds_branch(child) and layer is not None and config is not None:
+            yield child, Settings(path, layer, config, Controls(), {}, is_branch=True)
+        elif holds_experts and layer is not None and config is not None and not path.rpartition(".")[2].isdigit():
             beside = {other: sibling for other, sibling in children.items() if other.endswith(".shared_mlp")}
             yield child, Settings(path, layer, config, Controls(), beside)
         else:
@@ -234,9 +245,9 @@ def accelerate(
 
 def _install(block: nn.Module, settings: Settings) -> None:
     if not is_accelerated(block):
-        block.__class__ = _accelerated(block.__class__)
+        block.__class__ = _accelerated(block.__class__, settings.is_branch)
         if "_old_forward" in vars(block):  # device_map's hook calls this
-            block._old_forward = _forward.__get__(block)
+            block._old_forward = type(block).forward.__get__(block)
     block._moe_settings = settings
 
 

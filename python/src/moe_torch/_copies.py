@@ -88,7 +88,12 @@ class Passes:
         layers = [copies]
         for position, reference in self.layers.items():
             other = reference() if position > copies.position else None
-            if other and other.gpu == copies.gpu and not other.differ and not (other.compared_in == number and all(map(_is_marked, other.views))):
+            if (
+                other
+                and other.gpu == copies.gpu
+                and not other.differ
+                and not (other.compared_in == number and all(map(_is_marked, other.views)))
+            ):
                 layers.append(other)
         for other in layers:
             other.compared_in = number

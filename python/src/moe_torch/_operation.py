@@ -74,6 +74,12 @@ def call(
     tensors: list[torch.Tensor],
 ) -> torch.Tensor:
     """Runs a layer. While nothing traces or intercepts operations, it leaves out the dispatcher, which costs as much as the launch."""
-    if is_dynamo_compiling() or type(x) is not torch.Tensor or _len_torch_dispatch_stack() or _is_tracing() or _are_functorch_transforms_active():
+    if (
+        is_dynamo_compiling()
+        or type(x) is not torch.Tensor
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+        or _are_functorch_transforms_active()
+    ):
         return _forward(x, types, token_ids, ids, weights, tensors, runner.key)
     return runner.run(x, types, token_ids, ids, weights, tensors)

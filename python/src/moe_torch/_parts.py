@@ -1,19 +1,29 @@
 """What a module consists of, and whether anybody is watching its parts."""
 
+import inspect
 import operator
 from types import NoneType
 from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 from transformers.utils import output_capturing
 
 _OUTSIDE_BLOCKS = ("hidden_states", "attentions", "cross_attentions")
 
 
-def _settings(module: nn.Module) -> dict[str, Any]:
+def _settings(module: nn.Module | PreTrainedConfig) -> dict[str, Any]:
     plain = {key: value for key, value in vars(module).items() if isinstance(value, int | float | str | None) and value == value}  # not NaN
     return {key: value for key, value in plain.items() if key[0] != "_" and key != "training"}
+
+
+def _read_from_config(module: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
+    """Returns the settings that a module's forward method looks up in its config in each call."""
+    config, code = vars(module).get("config"), getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    if not isinstance(config, PreTrainedConfig) or code is None or "config" not in code.co_names:
+        return []
+    return [(vars(config), key, value) for key, value in _settings(config).items() if key in code.co_names]
 
 
 class Parts:
@@ -24,7 +34,8 @@ class Parts:
     Every eager call runs them too, so what they read is kept in parallel lists, which `map` goes through without running Python.
     """
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, only: tuple[str, ...] = ()) -> None:
+        """`only` names the children that count, if not all do."""
         self.root_keys, self.root_values = list(_settings(root)), list(_settings(root).values())
         self.root_parameters = id(root._parameters)
         entries: list[tuple[dict[str, Any], str, Any]] = []  # of tables, with the values that they had
@@ -34,6 +45,9 @@ class Parts:
         self.patched = ""  # a part whose forward somebody has replaced
 
         for name, module in root.named_modules():
+            if only and name and name.partition(".")[0] not in only:
+                continue
+            entries += _read_from_config(module)
             entries += [(module._modules, key, child) for key, child in module._modules.items()]
             self.children.append(module._modules)
             for table in (module._parameters, module._buffers):

@@ -14,7 +14,7 @@ import transformers
 from torch import nn
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from . import _rest
+from . import _gguf, _rest
 from ._blocks import accelerate, layer_number
 from ._library import UNSUPPORTED, EngineError
 from ._packed import Checkpoint, PackedExperts, Runner
@@ -123,8 +123,8 @@ def _from_folder(checkpoint: Checkpoint, folder: Path, config: PreTrainedConfig,
 def _from_gguf(checkpoint: Checkpoint, kwargs: dict[str, Any]) -> PreTrainedModel:
     if kwargs.get("dtype", "auto") == "auto":
         kwargs["dtype"] = torch.bfloat16
-    with tempfile.TemporaryDirectory() as folder:
-        _rest.write_gguf(checkpoint.path, Path(folder, "rest.gguf"))
+    with tempfile.TemporaryDirectory() as folder, _gguf.shared_name_maps():
+        _gguf.write_rest(checkpoint.path, Path(folder, "rest.gguf"))
         try:
             config = kwargs.pop("config", None) or AutoConfig.from_pretrained(folder, gguf_file="rest.gguf")
             return _load(checkpoint, config, folder, gguf_file="rest.gguf", **kwargs)

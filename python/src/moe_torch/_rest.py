@@ -1,8 +1,6 @@
-"""Gives transformers the rest of a checkpoint: every tensor but the experts'."""
+"""Gives transformers the rest of a checkpoint folder: every tensor but the experts'."""
 
 import json
-import re
-import struct
 from pathlib import Path
 from typing import Any
 
@@ -61,31 +59,3 @@ def of_folder(folder: Path) -> dict[str, Any]:
     model = Model.open(folder)
     kept = {name: t for name, t in tensors.items() if name.rpartition(".")[0] not in quantized or name.endswith(".bias")}
     return kept | {f"{module}.weight": _Dequantized(model, module) for module in quantized}
-
-
-def write_gguf(source: Path, target: Path) -> None:
-    """Copies a GGUF, with all of its parts if it is split, and leaves out the experts. transformers would expand every tensor."""
-    from gguf import GGUFReader
-
-    parts = [source]
-    if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", source.name):
-        parts = [source.with_name(f"{split[1]}-{n + 1:05}-of-{split[2]}.gguf") for n in range(int(split[2]))]
-    readers = [GGUFReader(part) for part in parts]
-    kept = [t for reader in readers for t in reader.tensors if "_exps" not in t.name]
-    first = readers[0]
-    last_field = [*first.fields.values()][-1]
-    alignment = int(first.alignment)
-
-    with target.open("wb") as file:
-        # The header is the magic number, the version and the count of tensors, and then the metadata with its count.
-        file.write(first.data[:8].tobytes() + struct.pack("<Q", len(kept)))
-        file.write(first.data[16 : last_field.offset + sum(part.nbytes for part in last_field.parts)])
-        offset = 0
-        for t in kept:
-            file.writelines(part.tobytes() for part in t.field.parts[:-1])  # its name, shape and type
-            file.write(struct.pack("<Q", offset))
-            offset += t.n_bytes + -t.n_bytes % alignment
-        for t in kept:
-            file.write(bytes(-file.tell() % alignment))
-            file.write(t.data)
-        file.write(bytes(-file.tell() % alignment))

@@ -40,7 +40,7 @@ class Study:
         # Beside a GGUF, a block's own code has the original's shared expert, and the engine has the quantized one.
         limit = 0.25 if base else 1e-3 if dtype == torch.float32 else 4e-2
         found = [(block, s) for block, s in _blocks(self.model, "", None) if any(isinstance(m, PackedExperts) for m in block.modules())]
-        if [s.layer for _, s in found] != self.checkpoint.describe()["layers"]:
+        if [s.layer for _, s in found] != self.checkpoint.describe()["layers"] or any(s.is_branch for _, s in found):
             raise ValueError(f"the routers of {type(self.model).__name__} are in no block of their own, so the engine cannot run them")
         self.blocks = {s.layer: _Block(block, s, limit) for block, s in found}
         self.unchanged = self.load(Choice)
