@@ -109,7 +109,9 @@ func floatType(t C.int32_t) (experts.Type, error) {
 type stream struct {
 	counted
 	*experts.Stream
-	busy sync.Mutex // a stream serves one goroutine at a time
+	device  *device
+	busy    sync.Mutex // a stream serves one goroutine at a time
+	wrapped map[wrapping]experts.Buffer
 }
 
 //export moeStreamOpen
@@ -120,7 +122,7 @@ func moeStreamOpen(handle C.moe_device, cudaStream C.uintptr_t, out *C.moe_strea
 			return err
 		}
 		defer d.leave()
-		s := &stream{}
+		s := &stream{device: d, wrapped: map[wrapping]experts.Buffer{}}
 		if d.onHost {
 			s.Stream, err = d.NewStream()
 		} else {
@@ -158,7 +160,7 @@ func moeStreamCapture(handle C.moe_stream, out *C.uint64_t) *C.moe_error {
 			return err
 		}
 		defer s.leave()
-		if *out = 0; s.Device().OnHost() {
+		if *out = 0; s.device.onHost {
 			return nil
 		}
 		gpu, gpuErr := cuda.GPU(s.Device())

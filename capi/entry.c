@@ -67,8 +67,8 @@ moe_error *moe_layer_load(moe_device device, moe_model model, const moe_choice *
 }
 
 moe_error *moe_layers_load(moe_device device, moe_model model, const moe_choice *choices, size_t count, int64_t memory,
-                           moe_layer *layers, int32_t *offloaded) {
-  ENTER(moeLayersLoad(device, model, (moe_choice *)choices, count, memory, layers, offloaded));
+                           int64_t host_memory, moe_layer *layers, int32_t *offloaded) {
+  ENTER(moeLayersLoad(device, model, (moe_choice *)choices, count, memory, host_memory, layers, offloaded));
 }
 
 moe_error *moe_layer_of_experts(moe_device device, const moe_experts *experts, moe_layer *layer) {

@@ -30,15 +30,9 @@ func moeLayerOfExperts(handle C.moe_device, e *C.moe_experts, out *C.moe_layer) 
 		if err != nil {
 			return err
 		}
-		*out, err = d.load(unrouted(experts.Spec{Hidden: int(e.hidden), Activation: activation}, bank))
+		*out, err = d.load(experts.Spec{Hidden: int(e.hidden), Activation: activation, Banks: []experts.Bank{bank}})
 		return err
 	}, unsafe.Pointer(e), unsafe.Pointer(out))
-}
-
-// unrouted completes a description with one bank, and with a router that has no weights.
-func unrouted(spec experts.Spec, bank experts.Bank) experts.Spec {
-	spec.Banks, spec.Routers = []experts.Bank{bank}, []router.Router{{Experts: bank.Len(), TopK: 1}}
-	return spec
 }
 
 func activationOf(a C.moe_activation) (experts.Activation, error) {

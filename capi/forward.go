@@ -6,9 +6,9 @@ package main
 import "C"
 
 import (
-	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"unsafe"
 
@@ -40,13 +40,12 @@ func forward(layerHandle C.moe_layer, streamHandle C.moe_stream, b *C.moe_batch,
 		b.path = pathText("")
 		return nil
 	}
-	batch, err := l.batch(b)
+	s.busy.Lock()
+	defer s.busy.Unlock()
+	batch, err := s.batch(l, b)
 	if err != nil {
 		return err
 	}
-
-	s.busy.Lock()
-	defer s.busy.Unlock()
 	err = run(l, s.Stream, batch)
 	b.path = pathText(s.Path())
 	if l.device.onHost {
@@ -57,11 +56,12 @@ func forward(layerHandle C.moe_layer, streamHandle C.moe_stream, b *C.moe_batch,
 }
 
 // batch wraps the caller's buffers.
-func (l *layer) batch(b *C.moe_batch) (experts.Batch, error) {
+func (s *stream) batch(l *layer, b *C.moe_batch) (experts.Batch, error) {
 	t, err := floatType(b._type)
-	wrap := func(data unsafe.Pointer, t experts.Type, shape ...int) experts.Buffer {
-		buffer, wrapErr := l.device.wrap(data, t, shape...)
-		err = cmp.Or(err, wrapErr)
+	wrap := func(data unsafe.Pointer, t experts.Type, shape ...int) (buffer experts.Buffer) {
+		if data != nil && err == nil {
+			buffer, err = s.wrap(data, t, shape)
+		}
 		return buffer
 	}
 	tokens, slots := int(b.tokens), l.TopK()
@@ -79,6 +79,34 @@ func (l *layer) batch(b *C.moe_batch) (experts.Batch, error) {
 		Weights:       wrap(unsafe.Pointer(b.weights), experts.F32, tokens, slots),
 	}
 	return batch, err
+}
+
+// wrapping is the arguments of a call of wrap.
+type wrapping struct {
+	data  uintptr
+	t     experts.Type
+	rank  int
+	shape [2]int
+}
+
+const mostWrappings = 1024
+
+// wrap is that of the stream's device, but remembers the buffers of a GPU. Asking the driver about an address takes a good part of a
+// call's time, and a host program's allocator gives out the same few again and again.
+func (s *stream) wrap(data unsafe.Pointer, t experts.Type, shape []int) (experts.Buffer, error) {
+	key := wrapping{data: uintptr(data), t: t, rank: len(shape)}
+	copy(key.shape[:], shape)
+	if buffer, ok := s.wrapped[key]; ok {
+		return buffer, nil
+	}
+	buffer, err := s.device.wrap(data, t, slices.Clone(shape)...)
+	if err == nil && !s.device.onHost {
+		if len(s.wrapped) == mostWrappings {
+			clear(s.wrapped)
+		}
+		s.wrapped[key] = buffer
+	}
+	return buffer, err
 }
 
 // paths holds the C text of each name of a path. There are few, and they are never freed.

@@ -29,14 +29,19 @@ func (d *device) load(spec experts.Spec, sources ...*counted) (C.moe_layer, erro
 	if err != nil {
 		return 0, err
 	}
-	if d.onHost { // a GPU counts its uploads
+	d.countLoaded(spec)
+	l := &layer{Layer: loaded, device: d}
+	l.start(loaded.Close, append(sources, d.count())...)
+	return publish(l), nil
+}
+
+// countLoaded adds a layer's experts to the bytes that the CPU has loaded. A GPU counts its uploads instead.
+func (d *device) countLoaded(spec experts.Spec) {
+	if d.onHost {
 		for _, bank := range spec.Banks {
 			d.loaded.Add(int64(bytesOf(bank)))
 		}
 	}
-	l := &layer{Layer: loaded, device: d}
-	l.start(loaded.Close, append(sources, d.count())...)
-	return publish(l), nil
 }
 
 //export moeLayerLoad
@@ -50,12 +55,14 @@ func moeLayerLoad(deviceHandle C.moe_device, modelHandle C.moe_model, choice *C.
 }
 
 //export moeLayersLoad
-func moeLayersLoad(deviceHandle C.moe_device, modelHandle C.moe_model, choices *C.moe_choice, count C.size_t, memory C.int64_t,
-	out *C.moe_layer, offloaded *C.int32_t,
+func moeLayersLoad(deviceHandle C.moe_device, modelHandle C.moe_model, choices *C.moe_choice, count C.size_t,
+	memory, hostMemory C.int64_t, out *C.moe_layer, offloaded *C.int32_t,
 ) *C.moe_error {
 	return call(func() error {
 		return withSpecs(deviceHandle, modelHandle, unsafe.Slice(choices, count), func(d *device, m *model, specs []experts.Spec) error {
-			cache, err := offload.New(d.Device, specs, offload.Options{Memory: int(memory)})
+			cache, err := offload.New(d.Device, specs, offload.Options{
+				Memory: int(memory), HostMemory: int(hostMemory), Loaded: func(i int) { d.countLoaded(specs[i]) },
+			})
 			if err != nil {
 				return err
 			}
@@ -186,7 +193,7 @@ func weighted(spec experts.Spec) []experts.Bank {
 	return slices.DeleteFunc(slices.Clone(spec.Banks), func(b experts.Bank) bool { return len(b.Experts) == 0 })
 }
 
-// oneBank returns the layer of one bank's experts, without the steps before and after them.
+// oneBank returns the layer of one bank's experts, without routers or the steps before and after them.
 func oneBank(spec experts.Spec, index int) (experts.Spec, error) {
 	banks := weighted(spec)
 	if index < 0 || index >= len(banks) {
@@ -195,9 +202,10 @@ func oneBank(spec experts.Spec, index int) (experts.Spec, error) {
 	if spec.ExpertNorm != nil && len(spec.Banks) > 1 {
 		return spec, fmt.Errorf("taking one of several banks that share a norm: %w", errors.ErrUnsupported)
 	}
-	bank := banks[index]
-	hidden := bank.Experts[0].Down.Weights.Dim(0)
-	return unrouted(experts.Spec{Hidden: hidden, Activation: spec.Activation, WeightInput: spec.WeightInput, ExpertNorm: spec.ExpertNorm}, bank), nil
+	return experts.Spec{
+		Hidden: banks[index].Experts[0].Down.Weights.Dim(0), Banks: banks[index : index+1],
+		Activation: spec.Activation, WeightInput: spec.WeightInput, ExpertNorm: spec.ExpertNorm,
+	}, nil
 }
 
 // bytesOf returns the size of a bank's weights, without their scales.

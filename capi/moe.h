@@ -18,7 +18,7 @@ extern "C" {
 #endif
 
 /* MOE_ABI changes whenever a struct or a signature does. moe_abi returns the library's own. */
-#define MOE_ABI 1
+#define MOE_ABI 2
 int32_t moe_abi(void);
 
 /* A call returns NULL, or an error that the caller passes to moe_free. */
@@ -113,9 +113,11 @@ typedef struct {
 moe_error *moe_layer_load(moe_device device, moe_model model, const moe_choice *choice, moe_layer *layer);
 
 /* moe_layers_load loads count layers that share so many bytes of a GPU; 0 means nearly all that is free. Experts that do not fit
- * stay in host memory, which sets *offloaded. Calls of offloaded layers wait for the GPU, and cannot be captured in a graph. */
+ * stay in host memory, which sets *offloaded. Calls of offloaded layers wait for the GPU, and cannot be captured in a graph.
+ * On the CPU, memory must be 0. On any device, experts beyond host_memory bytes are read from the checkpoint when they are chosen;
+ * 0 sets a bound only if they outgrow what the process can use. */
 moe_error *moe_layers_load(moe_device device, moe_model model, const moe_choice *choices, size_t count, int64_t memory,
-                           moe_layer *layers, int32_t *offloaded);
+                           int64_t host_memory, moe_layer *layers, int32_t *offloaded);
 
 enum { MOE_F32, MOE_F16, MOE_BF16 };
 enum { MOE_SILU, MOE_GELU, MOE_GELU_TANH, MOE_RELU, MOE_RELU2, MOE_SIGMOID };
@@ -141,10 +143,10 @@ typedef struct {
   const float *up_bias, *down_bias; /* optional, one value for each row; copied from host memory */
 } moe_experts;
 
-/* moe_layer_of_experts makes a layer without a router: every batch replays its slots. */
+/* moe_layer_of_experts makes a layer without a router: every batch replays its slots, with their weights. */
 moe_error *moe_layer_of_experts(moe_device device, const moe_experts *experts, moe_layer *layer);
 
-/* moe_layer_sizes returns H, and the U of the layer's routers. */
+/* moe_layer_sizes returns H, and the U of the layer's routers, or 0 if it has none. */
 moe_error *moe_layer_sizes(moe_layer layer, int32_t *hidden, int32_t *top_k);
 
 /* The buffers of a batch are in the device's memory. Only input and output are required, and they may be the same. */

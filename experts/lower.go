@@ -18,7 +18,11 @@ func bankName(i int, name string) string { return fmt.Sprintf("bank %d (%s)", i,
 
 // Lower checks the description, and returns its plan. The plan's first groups are the banks, in order.
 func (s Spec) Lower() (Plan, error) {
-	if err := cmp.Or(validateHidden(s.Hidden), validateRouters(s.Routers)); err != nil {
+	err := validateHidden(s.Hidden)
+	if len(s.Routers) > 0 || s.WeightedShared != nil {
+		err = cmp.Or(err, validateRouters(s.Routers))
+	}
+	if err != nil {
 		return Plan{}, err
 	}
 	p := Plan{Hidden: s.Hidden, Routers: s.Routers, Steps: s.steps(), FP8Activations: s.FP8Activations, BatchInvariant: s.BatchInvariant}

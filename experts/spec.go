@@ -24,7 +24,7 @@ type Spec struct {
 	// Hidden is H, the length of a token.
 	Hidden int
 	// Routers has one router for each token type, all with the same TopK. A token type with no router of its own
-	// uses the last router.
+	// uses the last router. A layer with none at all takes its slots from each batch, as [Plan] says.
 	Routers []router.Router
 	Banks   []Bank
 

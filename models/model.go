@@ -10,6 +10,7 @@ package models
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -242,6 +243,9 @@ func (m *Model) build(n int, s site) (experts.Spec, *Block, error) {
 	}
 	if b.err != nil {
 		return experts.Spec{}, b, b.err
+	}
+	if len(spec.Routers) == 0 {
+		return experts.Spec{}, b, errors.New("there is no router")
 	}
 	if err := spec.Validate(); err != nil {
 		return experts.Spec{}, b, fmt.Errorf("%w, by %s", err, b.sizesRead())

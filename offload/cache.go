@@ -41,6 +41,8 @@ type Options struct {
 	Pinned int
 	// Place, if set, is asked once about each expert that has weights. layer counts the descriptions given to [New].
 	Place func(layer, id int) Place
+	// Loaded, if set, is called as [New] finishes each layer, to show progress.
+	Loaded func(layer int)
 
 	// CPU is the host device that computes absent experts. It must outlive the cache. Nil means one of the cache's own.
 	CPU *experts.Device

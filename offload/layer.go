@@ -26,7 +26,7 @@ type pagedLayer struct {
 	alwaysCPU bool           // some expert is never uploaded
 	precise   bool           // some expert has float32 weights
 
-	// A plan with steps has around, which routes and runs them. One without has routers, and so spares a small batch three launches.
+	// A plan with steps or without routers has around, which finds the slots and runs the steps. Any other has routers, and so spares a small batch three launches.
 	around  compose.Form
 	routers *experts.Routers
 	current *pagedCall // the call that around is in
@@ -54,7 +54,7 @@ func (l *pagedLayer) load(plan experts.Plan) (err error) {
 	}
 	l.alwaysCPU = slices.ContainsFunc(l.members, onCPU)
 	l.precise = slices.ContainsFunc(l.members, func(e *expert) bool { return e != nil && e.weights.Down.Weights.Type() == experts.F32 })
-	if plan.HasSteps() {
+	if plan.HasSteps() || len(plan.Routers) == 0 {
 		l.around, err = compose.Around(l.device, plan, l.temporaries, func(subset experts.Plan) (compose.Form, error) {
 			return pagedExperts{l}, l.loadExperts(subset)
 		})

@@ -78,7 +78,9 @@ func (c *Cache) load(specs []experts.Spec, options Options) (err error) {
 		if err != nil {
 			return within(i, len(specs), err)
 		}
-		c.layers = append(c.layers, loaded)
+		if c.layers = append(c.layers, loaded); options.Loaded != nil {
+			options.Loaded(i)
+		}
 	}
 	if paged == nil {
 		return nil

@@ -15,6 +15,7 @@ import (
 	"github.com/moe/moe/internal/synthetic"
 	"github.com/moe/moe/internal/testkit/mock"
 	"github.com/moe/moe/models"
+	"github.com/moe/moe/mask"
 	"github.com/moe/moe/offload"
 	"github.com/moe/moe/router"
 )
@@ -49,6 +50,18 @@ func TestEveryAmountOfRoomMatchesTheResidentLayer(t *testing.T) {
 				}
 			}
 		}
+	})
+}
+
+func TestALayerWithoutRoutersReplaysItsSlots(t *testing.T) {
+	everywhere(t, func(r *rig) {
+		spec := r.spec(experts.F32, 4, 24, 24)
+		spec.Routers = nil
+		m := r.load(2, offload.Options{CPUTokens: 2}, spec)
+		m.run(0, m.replay(2, 3, -1))
+		m.run(0, m.replay(2, 0, 1, 2, 3, -1, 3))
+		_, err := m.Layers()[0].Run(r.Context(), m.replay(1, 4))
+		require.ErrorAs(r, err, new(*mask.IDError))
 	})
 }
 

@@ -3,7 +3,7 @@
 python python/measure/speed.py qwen3 ernie longcat q4_k      # random weights, on a GPU
 python python/measure/speed.py --device cpu --tokens 512 FOLDER_OR_REPOSITORY
 
-Each time is the least of the repeats. Decoding is one sequence that follows a prompt of 16 tokens. Compiled decoding is what
+Each time is the least of several. Decoding is one sequence that follows a prompt of 16 tokens. Compiled decoding is what
 generate does with a static cache: the whole model under torch.compile, with CUDA graphs. q4_k gives the GPU memory in which
 Qwen3-30B-A3B generates with Q4_K experts, whole and offloaded.
 
@@ -102,14 +102,14 @@ class Contender:
         if self.way != "batched_mm":  # which copies an expert for each slot, and has no room for a long prompt
             last_logits = {"logits_to_keep": 1} if model.can_generate() else {}
             times.prefill = least_ms(lambda: model(self.tokens, use_cache=False, **last_logits), repeats)
-        times.decode = least_ms(self.decoder(model, DynamicCache(config=model.config)), 3 * repeats)
+        times.decode = least_ms(self.decoder(model, DynamicCache(config=model.config)), 10)
         if self.way == "accelerate" and model.device.type == "cuda":
             times.host = host_us(model)
         if self.compiled is not None:
             self.cache.reset()
             with torch.compiler.set_stance("fail_on_recompile"):
                 step = self.decoder(self.compiled, self.cache)
-                times.compiled = least_ms(step, 10 * repeats)
+                times.compiled = least_ms(step, 30)
                 assert step().isfinite().all() and not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
         paths = set(moe_torch.paths(model).values())
         assert self.way not in OURS or all(path.startswith(model.device.type) for path in paths), paths
@@ -167,7 +167,7 @@ def memory(budget: int | None, options: argparse.Namespace) -> None:
         seconds = time.perf_counter() - start
         model.generate(torch.randint(1000, (1, 256), device="cuda"), min_new_tokens=8, max_new_tokens=8)
     listed = subprocess.check_output(["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"], text=True)
-    mebibytes = dict(map(int, line.split(",")) for line in listed.splitlines())[os.getpid()]
+    mebibytes = next(int(line.split(",")[1]) for line in listed.splitlines() if line.startswith(f"{os.getpid()},"))
     paths = sorted(set(moe_torch.paths(model).values()))
     print(f"q4_k experts_memory={budget}: {mebibytes * 2**20 / 1e9:.1f} GB, loaded in {seconds:.0f} s, {paths}", flush=True)
 
@@ -218,7 +218,7 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="+")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--tokens", type=int, default=4096, help="of the prefill")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3, help="of the prefill")
     parser.add_argument("--layers", type=int, help="in place of each random model's own number")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--lock", type=Path, help="a file to lock while the GPU is in use: exclusively for the timings")

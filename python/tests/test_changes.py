@@ -12,9 +12,11 @@ import pytest
 import tiny
 import torch
 from tiny import assert_close, assert_fell_back, assert_on_engine, run
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 import moe_torch
+from moe_torch import _operation
 from moe_torch._engine import Device
 
 FOLDERS = ["qwen3_moe", "gpt_oss"]  # the second has biases, which the engine copies, and input-major weights
@@ -109,6 +111,25 @@ def test_a_write_in_the_middle_of_a_pass_is_seen(pair, device, folder, held):
         assert_on_engine(ours, device)
         for hook in hooks:
             hook.remove()
+
+
+def test_a_repeated_call_takes_the_shortcut_but_not_past_an_observer(pair, device, monkeypatch):
+    ours, theirs = (model.model.layers[0].mlp for model in pair())
+    x, slow, forward = torch.randn(1, 5, tiny.HIDDEN, device=device), [], _operation.forward
+    with torch.no_grad():
+        ours(x)
+        monkeypatch.setattr(_operation, "forward", lambda *arguments: slow.append(1) or forward(*arguments))
+        for given in (x, x[:, :2], x[:, :0], x[:, 1:2]):
+            assert torch.allclose(ours(given), theirs(given), atol=1e-3)
+        assert not slow
+        with FlopCounterMode(display=False):
+            ours(x)
+        assert len(slow) == 1
+    assert ours(x).requires_grad
+    ours.requires_grad_(False)(x)
+    assert ours(x.clone().requires_grad_()).requires_grad
+    ours(x)
+    assert ours.experts.requires_grad_() and ours(x).requires_grad
 
 
 def test_a_move_between_devices_is_seen(pair, device):

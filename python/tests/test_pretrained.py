@@ -211,6 +211,17 @@ def test_float_checkpoints_are_ordinary_models(tmp_path):
     assert ours.state_dict().keys() == theirs.state_dict().keys()
 
 
+def test_experts_past_the_host_budget_are_read_from_disk(tmp_path):
+    theirs = tiny.build(moe_intermediate_size=256)
+    theirs.save_pretrained(tmp_path)
+    ours = moe_torch.from_pretrained(tmp_path, host_memory=4e6)
+    assert ours.model.layers[0].mlp.experts.runner.offloaded
+    assert_close(run(ours), run(theirs))
+    assert_on_engine(ours)
+    with pytest.raises(ValueError, match="host_memory is '4GB'"):
+        moe_torch.from_pretrained(tmp_path, host_memory="4GB")
+
+
 def test_two_banks_in_a_layer(tmp_path):
     theirs = tiny.build("ernie4_5_vl_moe")
     theirs.save_pretrained(tmp_path, save_original_format=False)

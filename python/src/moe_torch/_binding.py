@@ -10,11 +10,11 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from . import _operation
-from ._copies import Copies, Passes
+from ._copies import Copies, Passes, storage_address
 from ._engine import DEVICE_TYPES, FLOAT_TYPES, TENSOR_TYPES, Device, Layer, is_swapped
 from ._operation import MaybeTensor
 from ._parts import Parts, watcher
-from ._signature import Signature, is_plain
+from ._shortcut import Shortcut
 
 ATTRIBUTE = "_moe_binding"
 
@@ -33,12 +33,11 @@ class Binding:
         self.outdated = False
         self.refusal = ""  # why the module, with these tensors, is left to transformers
         self.reason = ""  # why the latest call was
-        self.path = b""  # of the latest call on the engine
 
         self.layer: Layer | None = None
-        self.signature = Signature([])
-        self.threads = 0  # of the layer's device, if that is the CPU
+        self.signature: list[Any] = []
         self.copies: Copies | None = None
+        self.shortcut: Shortcut | None = None
         self.passes, self.position = Passes(), 0
         self.captured: list[object] = []  # what CUDA graphs point into
 
@@ -63,7 +62,7 @@ class Binding:
             return f"the input is {x.dtype}"
         if x is not None and tensors and x.device != tensors[0].device:
             return f"the input is on {x.device}, but the weights are on {tensors[0].device}"
-        return watcher(self.parts.hooks) if any(self.parts.hooks) else ""
+        return watcher(self.parts.hooks)
 
     def settle(self, module: nn.Module) -> None:
         """Verifies the module if that is still to do, and loads its layer."""
@@ -74,19 +73,24 @@ class Binding:
                 with torch.no_grad():
                     self.verify(module)
                 self.verified = True
-            self.current_layer(self.parts.live())
+            self.current_layer()
         except Declined as declined:
             self.refuse(declined)
 
     def refuse(self, declined: Declined) -> None:
-        self.refusal, self.signature, self.layer, self.copies = str(declined), Signature(self.parts.live()), None, None
+        self.refusal, self.signature, self.layer, self.copies = str(declined), self.sign(), None, None
+        self.shortcut = None
+
+    def sign(self) -> list[Any]:
+        # The layer keeps addresses into tensors that may have been freed since. It is used only after this has matched.
+        return [torch.get_num_threads(), *map(_sign, self.parts.live())]
 
     def device(self) -> Device:
         """Returns the device of the module's tensors, once it has checked that the engine can read them there."""
         tensors = self.parts.named()
         places = {t.device for t in tensors.values()}
         for name, t in tensors.items():
-            if not is_plain(t):
+            if type(t) not in (nn.Parameter, torch.Tensor) or t.layout != torch.strided:
                 raise Declined(f"{name} is a {type(t).__name__}, not a plain tensor")
             if t.dtype not in TENSOR_TYPES:
                 raise Declined(f"{name} is {t.dtype}")
@@ -101,34 +105,23 @@ class Binding:
             torch.cuda.synchronize(place)  # the engine reads some tensors at once, on a stream of its own
         return Device.of(place)
 
-    def current_layer(self, tensors: list[torch.Tensor], capturing: bool = False) -> Layer:
-        # The layer keeps addresses into tensors that may have been freed since. It is used only if the signature matches.
+    def current_layer(self, capturing: bool = False) -> Layer:
         layer, copies = self.layer, self.copies
-        unmoved = self.signature.matches(tensors) and (not self.threads or self.threads == torch.get_num_threads())
-        if layer is not None and unmoved and (copies is None or capturing or not copies.stale()):
+        if layer is not None and self.signature == self.sign() and (copies is None or capturing or not copies.stale()):
             return layer
         if capturing:
             raise RuntimeError("run the model once with its present weights before you capture it in a CUDA graph")
         if self.captured:
             self.key = _operation.new_key(self)  # makes torch.compile record its graphs again
+        self.shortcut = None
         layer, copied = self.load(self.device())
-        self.layer, self.signature, self.threads = layer, Signature(self.parts.live()), layer.device.threads
-        self.copies = Copies(copied, self.passes, self.position) if copied else None
+        self.layer, self.copies, self.signature = layer, Copies(copied, self.passes, self.position) if copied else None, self.sign()
         return layer
 
-    def run(
-        self,
-        x: torch.Tensor,
-        types: MaybeTensor,
-        token_ids: MaybeTensor,
-        ids: MaybeTensor,
-        weights: MaybeTensor,
-        tensors: list[torch.Tensor] | None = None,
-    ) -> torch.Tensor:
-        capturing = x.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
-        layer = self.current_layer(tensors or self.parts.live(), capturing)
+    def run(self, x: torch.Tensor, types: MaybeTensor, token_ids: MaybeTensor, ids: MaybeTensor, weights: MaybeTensor) -> torch.Tensor:
+        capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+        layer = self.current_layer(capturing)
         y = layer.forward(x, types, token_ids, ids, weights)
-        self.path = layer.path
         if capturing:
             self.captured.append(layer)
             if self.copies is not None:
@@ -151,28 +144,33 @@ class Binding:
             reason = "autograd needs gradients"
         if not (reason or self.verified or self.refusal):
             self.settle(module)
+            reason = self.obstacle(module, tensors, x)  # which may now know of further hooks
         self.reason = reason = self.refusal or reason
         if reason:
             return None
         try:
-            return _operation.call(self, x, types, token_ids, ids, weights, tensors)
+            y = _operation.forward(x, types, token_ids, ids, weights, tensors, self.key)
         except Declined as declined:
             self.refuse(declined)
             self.reason = self.refusal
             return None
+        if not _operation.is_observed(x) and self.layer is not None:
+            self.shortcut = Shortcut(module, self.parts, self.layer, self.copies, x)
+        return y
+
+
+def _sign(t: torch.Tensor) -> tuple[Any, ...]:
+    if type(t) not in (nn.Parameter, torch.Tensor) or t.layout != torch.strided:
+        return (type(t),)
+    return storage_address(t), t.storage_offset(), t.dtype, t.shape, t.stride()
 
 
 B = TypeVar("B", bound=Binding)
 
 
 def _current(module: nn.Module, kind: type[B]) -> B:
-    binding = module.__dict__.get(ATTRIBUTE)
-    if (
-        binding is None
-        or binding.outdated
-        or binding.parts.changed(module)
-        or (binding.refusal and not binding.signature.matches(binding.parts.live()))
-    ):
+    binding = getattr(module, ATTRIBUTE, None)
+    if binding is None or binding.outdated or binding.parts.changed(module) or (binding.refusal and binding.signature != binding.sign()):
         earlier, binding = binding, kind(module)
         binding.captured += earlier.captured if earlier else []
         vars(module)[ATTRIBUTE] = binding
@@ -189,6 +187,17 @@ def _settle_before_tracing(module_id: int, kind: type[Binding]) -> None:
             binding.settle(module)
 
 
+def take_shortcut(
+    module: nn.Module, x: torch.Tensor, types: MaybeTensor, token_ids: MaybeTensor, ids: MaybeTensor, weights: MaybeTensor
+) -> MaybeTensor:
+    """Runs the module's layer if nothing has changed since its last eager call, or returns None."""
+    binding = None if is_dynamo_compiling() else module.__dict__.get(ATTRIBUTE)
+    if binding is None or binding.shortcut is None or binding.outdated:
+        return None
+    binding.reason = ""
+    return binding.shortcut.run(module, x, types, token_ids, ids, weights)
+
+
 def bind(module: nn.Module, kind: type[B]) -> B:
     """Returns the module's binding, which is new if the module has changed."""
     if not is_dynamo_compiling():
@@ -196,7 +205,7 @@ def bind(module: nn.Module, kind: type[B]) -> B:
     # torch.compile runs the first call at once, with real tensors. It traces the second for the sake of its guards.
     _settle_before_tracing(id(module), kind)
     binding = getattr(module, ATTRIBUTE)
-    if binding.outdated or binding.parts.changed_while_tracing(module):
+    if binding.outdated or binding.parts.changed(module):
         raise RuntimeError("the module changed while torch.compile traced it")
     return binding
 

@@ -13,12 +13,11 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from . import _branch, _experts
-from ._binding import ATTRIBUTE, Binding, Declined, bind, swap_axes
+from ._binding import ATTRIBUTE, Binding, Declined, bind, swap_axes, take_shortcut
 from ._copies import Passes
 from ._engine import Device, Layer, Model
 from ._library import FORKED, Choice, EngineError
 from ._packed import PackedExperts
-from ._parts import watcher
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -45,6 +44,7 @@ class Settings:
     controls: Controls
     beside: dict[str, nn.Module]  # a shared expert that is the block's sibling: the family reads it, and the decoder runs it
     is_branch: bool = False  # the module is a decoder layer, and the block is a branch of it
+    arguments: tuple[str, ...] = ()  # the names of those of its own code
     passes: Passes = dataclasses.field(default_factory=Passes)
     position: int = 0  # among the model's blocks
     tape: Any = None  # set by record and replay
@@ -56,7 +56,6 @@ class BlockBinding(Binding):
         super().__init__(block, _branch.PARTS if self.settings.is_branch else ())
         self.passes, self.position = self.settings.passes, self.settings.position
         self.controlled = self.settings.controls != Controls()
-        self.arguments = list(inspect.signature(_own_code(block)).parameters)[1:]
         self.flat = False  # the block returns [T, H] for [B, S, H]
         self.results = 0  # the length of the tuple that the block returns, if it returns one
         for module in block.modules():
@@ -67,8 +66,6 @@ class BlockBinding(Binding):
         reason = super().obstacle(module, tensors, x)
         if not reason and module.training:
             return "the model is in training mode, in which routers may add noise"
-        if not reason and self.results > 1:  # the engine returns no logits, and a hook on the block would see that
-            return watcher([module._forward_hooks])
         return reason
 
     def load(self, device: Device, controls: Controls | None = None) -> tuple[Layer, list[torch.Tensor]]:
@@ -103,18 +100,20 @@ class BlockBinding(Binding):
         """Runs the block's own code and the engine on a few tokens, since a module need not be what its config says."""
         if any(isinstance(part, PackedExperts) for part in module.modules()):
             raise Declined("its experts are packed, and only they run on the engine")
-        if unknown := [name for name in self.arguments[1:] if name not in _ARGUMENTS]:
+        if unknown := [name for name in self.settings.arguments[1:] if name not in _ARGUMENTS]:
             raise Declined(f"it takes {unknown[0]}, which the engine does not")
         device = self.device()
         layer, _ = self.load(device, Controls())
         dtype = max(self.parts.live(), key=lambda t: (t.is_floating_point(), t.dim(), t.numel())).dtype
         generator = torch.Generator().manual_seed(0)
         x = torch.randn(1, _PROBE_TOKENS, layer.hidden, generator=generator, device="cpu", dtype=torch.float32).to(device.place, dtype)
-        extras = {name: torch.arange(_PROBE_TOKENS, device=device.place)[None] % 2 for name in self.arguments[1:]}
+        extras = {name: torch.arange(_PROBE_TOKENS, device=device.place)[None] % 2 for name in self.settings.arguments[1:]}
         with torch.autocast(device.place.type, enabled=False):
             want = _own_code(module)(module, x.clone(), **extras)
         if isinstance(want, tuple):
             self.results, want = len(want), want[0]
+        if self.results > 1:  # the engine returns no logits, and a hook on the block would see that
+            self.parts.hooks.append(module._forward_hooks)
         self.flat = want.dim() == 2
 
         got = layer.forward(x, **{_ARGUMENTS[name]: value for name, value in extras.items()})
@@ -131,17 +130,20 @@ def _own_code(block: nn.Module) -> Callable[..., Any]:
 
 
 def _forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    binding = bind(block, BlockBinding)
+    settings = block._moe_settings
     if len(args) == 1 and not kwargs:
         x, types, token_ids = args[0], None, None
     else:
-        given = dict(zip(binding.arguments, args, strict=False)) | kwargs
-        x, types, token_ids = given[binding.arguments[0]], given.get("moe_mm_token_type_ids"), given.get("input_ids")
-    tape = binding.settings.tape
-    y = binding.attempt(block, x, types, token_ids) if tape is None else tape.attempt(binding, block, x, types, token_ids)
+        given = dict(zip(settings.arguments, args, strict=False)) | kwargs
+        x, types, token_ids = given[settings.arguments[0]], given.get("moe_mm_token_type_ids"), given.get("input_ids")
+    tape = settings.tape
+    y = take_shortcut(block, x, types, token_ids, None, None) if tape is None else None
+    binding = bind(block, BlockBinding) if y is None else block._moe_binding
+    if y is None:
+        y = binding.attempt(block, x, types, token_ids) if tape is None else tape.attempt(binding, block, x, types, token_ids)
     if y is None:
         if binding.controlled or tape is not None:
-            raise RuntimeError(f"{binding.settings.name} has routing controls, which only the engine applies, but {binding.reason}")
+            raise RuntimeError(f"{settings.name} has routing controls, which only the engine applies, but {binding.reason}")
         return _own_code(block)(block, *args, **kwargs)
     if binding.flat:
         y = y.flatten(0, -2)
@@ -249,6 +251,7 @@ def _install(block: nn.Module, settings: Settings) -> None:
         if "_old_forward" in vars(block):  # device_map's hook calls this
             block._old_forward = type(block).forward.__get__(block)
     block._moe_settings = settings
+    settings.arguments = tuple(inspect.signature(_own_code(block)).parameters)[1:]
 
 
 def _try_controls(block: nn.Module, settings: Settings) -> None:

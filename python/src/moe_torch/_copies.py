@@ -17,8 +17,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch._C import _is_cow_tensor as _is_marked  # type: ignore[attr-defined]
 
+_is_marked = torch._C._is_cow_tensor
+storage_address = torch._C._data_address  # unlike data_ptr, it does not count as a write
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(("memcmp", ctypes.CDLL(None)))
 
 
@@ -28,7 +29,8 @@ class Copies:
     def __init__(self, tensors: Iterable[torch.Tensor], passes: "Passes", position: int) -> None:
         # Each tensor is dense, whatever its order of axes, and its elements are whole 16-bit words.
         self.views = [t.detach().as_strided([t.numel()], [1]).view(torch.int16) for t in tensors]
-        self.kept = [view.clone() for view in self.views]
+        self.kept = torch.cat(self.views)
+        self.starts = list(itertools.accumulate((view.nbytes for view in self.views), initial=self.kept.data_ptr()))
         self.gpu = self.views[0].get_device()  # -1 for the CPU
         self.passes, self.position = passes, position
         self.differ = False
@@ -40,7 +42,7 @@ class Copies:
     def stale(self) -> bool:
         """Tells whether any tensor has changed. It is called before each run of the layer."""
         if self.gpu < 0:
-            return any(_memcmp(a.data_ptr(), b.data_ptr(), a.nbytes) for a, b in zip(self.views, self.kept, strict=True))
+            return any(_memcmp(view.data_ptr(), kept, view.nbytes) for view, kept in zip(self.views, self.starts, strict=False))
         with self.passes.lock:
             layers = self.passes.due(self, 0)
             if layers and not torch.equal(*_joined(layers)):
@@ -79,27 +81,21 @@ class Passes:
         return Passes, ()
 
     def due(self, copies: Copies, capture: int) -> list[Copies]:
-        """Notes that a layer runs. If it must be compared, this returns it with the later layers that must be too, and marks them."""
+        """Notes that a layer runs. If it must be compared, this returns it with the later layers on its GPU."""
         if copies.position <= self.position or capture != self.capture:
             self.number, self.capture = self.number + 1, capture
         self.position, number = copies.position, self.number
-        if copies.compared_in == number and all(map(_is_marked, copies.views)):
+        marked = all(map(_is_marked, copies.views))
+        if marked and copies.compared_in == number:
             return []
-        layers = [copies]
-        for position, reference in self.layers.items():
-            other = reference() if position > copies.position else None
-            if (
-                other
-                and other.gpu == copies.gpu
-                and not other.differ
-                and not (other.compared_in == number and all(map(_is_marked, other.views)))
-            ):
-                layers.append(other)
+        later = [reference() for position, reference in self.layers.items() if position > copies.position]
+        layers = [copies, *(other for other in later if other and other.gpu == copies.gpu and not other.differ)]
         for other in layers:
             other.compared_in = number
-            other.mark()
+            if not marked:  # what has written to one layer has probably written to the others
+                other.mark()
         return layers
 
 
 def _joined(layers: list[Copies]) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.cat([view for copies in layers for view in copies.views]), torch.cat([kept for copies in layers for kept in copies.kept])
+    return torch.cat([view for copies in layers for view in copies.views]), torch.cat([copies.kept for copies in layers])

@@ -92,7 +92,6 @@ class Layer(Handle):
         super().__init__(handle)
         self.device = device
         self.path = b""  # of the latest call
-        self._forward = library().moe_forward
         hidden, top_k = c_int32(), c_int32()
         check(library().moe_layer_sizes(handle, byref(hidden), byref(top_k)))
         self.hidden, self.top_k = hidden.value, top_k.value
@@ -116,15 +115,14 @@ class Layer(Handle):
         `call` takes the place of moe_forward.
         """
         # The engine sees only addresses, so this is the last place where a wrong size can be caught.
-        device, float_type = self.device, FLOAT_TYPES.get(x.dtype)
-        if x.shape[-1] != self.hidden or x.device != device.place or float_type is None:
+        if x.shape[-1] != self.hidden or x.device != self.device.place or x.dtype not in FLOAT_TYPES:
             raise ValueError(
                 f"the input is {x.dtype} {list(x.shape)} on {x.device}, want floats [..., {self.hidden}] on {self.device.place}"
             )
         x = x.contiguous()
         y = torch.empty_like(x)
         tokens = x.numel() // self.hidden
-        batch = Batch(tokens, float_type, 0, x.data_ptr(), y.data_ptr())
+        batch = Batch(tokens, FLOAT_TYPES[x.dtype], 0, x.data_ptr(), y.data_ptr())
         if types is not None:
             types = self._dense("token types", types, torch.int32, tokens)
             batch.token_types = types.data_ptr()
@@ -138,8 +136,7 @@ class Layer(Handle):
             batch.replay_ids, batch.replay_weights = ids.data_ptr(), _address(weights)
         if chosen is not None:
             batch.ids, batch.weights = chosen[0].data_ptr(), chosen[1].data_ptr()
-        if error := (call or self._forward)(self.handle, device.stream(), batch):
-            check(error)
+        check((call or library().moe_forward)(self.handle, self.device.stream(), batch))
         self.path = batch.path or self.path
         return y
 
@@ -188,9 +185,9 @@ class Model(Handle):
     def load(self, device: Device, choice: Choice) -> Layer:
         return Layer(device, _opened(library().moe_layer_load, device.handle, self.handle, choice))
 
-    def load_within(self, device: Device, choices: Sequence[Choice], memory: int) -> tuple[list[Layer], bool]:
-        """Loads layers that share so many bytes of a GPU, and tells whether any experts were left in host memory."""
+    def load_within(self, device: Device, choices: Sequence[Choice], memory: int, host_memory: int) -> tuple[list[Layer], bool]:
+        """Loads layers that share so many bytes of a GPU and of the host, and tells whether any experts were left off the device."""
         handles, offloaded = (c_uint64 * len(choices))(), c_int32()
         listed = (Choice * len(choices))(*choices)
-        check(library().moe_layers_load(device.handle, self.handle, listed, len(listed), memory, handles, byref(offloaded)))
+        check(library().moe_layers_load(device.handle, self.handle, listed, len(listed), memory, host_memory, handles, byref(offloaded)))
         return [Layer(device, handle) for handle in handles], bool(offloaded)

@@ -6,7 +6,7 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from . import _activation, _library
-from ._binding import Binding, Declined, bind, swap_axes
+from ._binding import Binding, Declined, bind, swap_axes, take_shortcut
 from ._engine import FLOAT_TYPES, Device, Layer
 from ._library import UNSUPPORTED, EngineError
 
@@ -90,8 +90,12 @@ def ids_and_weights(first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Te
 
 def forward(module: nn.Module, hidden_states: torch.Tensor, *slots: torch.Tensor, **named_slots: torch.Tensor) -> torch.Tensor:
     ids, weights = ids_and_weights(*slots, *named_slots.values())
+    arguments = hidden_states, None, None, engine_ids(ids, module.num_experts), weights.float()
+    y = take_shortcut(module, *arguments)
+    if y is not None:
+        return y
     binding = bind(module, ExpertsBinding)
-    y = binding.attempt(module, hidden_states, ids=engine_ids(ids, module.num_experts), weights=weights.float())
+    y = binding.attempt(module, *arguments)
     if y is not None:
         return y
     # grouped_mm trains fastest on a GPU, and can be compiled. The eager code takes every dtype and layout.

@@ -6,7 +6,7 @@ from ctypes import POINTER, Structure, c_char_p, c_double, c_float, c_int32, c_i
 from pathlib import Path
 from typing import Any
 
-ABI = 1
+ABI = 2
 UNSUPPORTED, FORKED = 2, 3  # codes of errors
 GATE_FIRST, INTERLEAVED, UNGATED = range(3)
 SILU, GELU, GELU_TANH, RELU, RELU2, SIGMOID = range(6)
@@ -80,7 +80,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "moe_model_describe_layer": [_HANDLE, c_int32, _OUT],
     "moe_model_matrix": [_HANDLE, c_char_p, _OUT, c_void_p],
     "moe_layer_load": [_HANDLE, _HANDLE, POINTER(Choice), _OUT],
-    "moe_layers_load": [_HANDLE, _HANDLE, POINTER(Choice), c_size_t, c_int64, _OUT, _OUT],
+    "moe_layers_load": [_HANDLE, _HANDLE, POINTER(Choice), c_size_t, c_int64, c_int64, _OUT, _OUT],
     "moe_layer_of_experts": [_HANDLE, POINTER(Experts), _OUT],
     "moe_layer_sizes": [_HANDLE, _OUT, _OUT],
     "moe_forward": [_HANDLE, _HANDLE, POINTER(Batch)],

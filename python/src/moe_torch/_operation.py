@@ -5,25 +5,12 @@ import weakref
 from typing import Protocol, TypeAlias
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch.compiler import is_dynamo_compiling
 
 MaybeTensor: TypeAlias = torch.Tensor | None
 
 
 class Runner(Protocol):
-    key: str
-
-    def run(
-        self,
-        x: torch.Tensor,
-        types: MaybeTensor,
-        token_ids: MaybeTensor,
-        ids: MaybeTensor,
-        weights: MaybeTensor,
-        tensors: list[torch.Tensor] | None = None,
-    ) -> torch.Tensor:
-        """Runs the layer. `tensors` are its module's present ones, if the caller has them at hand."""
+    def run(self, x: torch.Tensor, types: MaybeTensor, token_ids: MaybeTensor, ids: MaybeTensor, weights: MaybeTensor) -> torch.Tensor: ...
 
 
 _runners: weakref.WeakValueDictionary[str, Runner] = weakref.WeakValueDictionary()
@@ -61,25 +48,15 @@ _namespace.define(
 _namespace.impl("forward", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("moe::forward", _result, lib=_namespace)
 
-_forward = torch.ops.moe.forward.default
+forward = torch.ops.moe.forward.default
 
 
-def call(
-    runner: Runner,
-    x: torch.Tensor,
-    types: MaybeTensor,
-    token_ids: MaybeTensor,
-    ids: MaybeTensor,
-    weights: MaybeTensor,
-    tensors: list[torch.Tensor],
-) -> torch.Tensor:
-    """Runs a layer. While nothing traces or intercepts operations, it leaves out the dispatcher, which costs as much as the launch."""
-    if (
-        is_dynamo_compiling()
+def is_observed(x: torch.Tensor) -> bool:
+    """Whether something traces or intercepts operations. Otherwise a call may leave out the dispatcher, which costs as much as a launch."""
+    return bool(
+        torch.compiler.is_dynamo_compiling()
         or type(x) is not torch.Tensor
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-        or _are_functorch_transforms_active()
-    ):
-        return _forward(x, types, token_ids, ids, weights, tensors, runner.key)
-    return runner.run(x, types, token_ids, ids, weights, tensors)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )

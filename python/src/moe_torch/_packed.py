@@ -21,14 +21,14 @@ from ._operation import MaybeTensor
 class Checkpoint:
     """An open checkpoint. It loads all of its experts that belong on one device together, since they share a budget there."""
 
-    def __init__(self, path: Path, memory: int) -> None:
-        self.path, self.memory = path, memory
+    def __init__(self, path: Path, memory: int, host_memory: int) -> None:
+        self.path, self.memory, self.host_memory = path, memory, host_memory
         self.model = Model.open(path)
         self.runners: weakref.WeakSet[Runner] = weakref.WeakSet()
         self.lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Checkpoint, (self.path, self.memory)
+        return Checkpoint, (self.path, self.memory, self.host_memory)
 
     def load(self, place: torch.device) -> None:
         if place.type not in DEVICE_TYPES:
@@ -47,14 +47,11 @@ class Checkpoint:
     def _load_with_progress(self, device: Device, choices: list[Choice], total: int) -> tuple[list[Layer], bool]:
         """The engine works in another thread, so that this one can draw a bar and take Ctrl-C."""
         result: Future[tuple[list[Layer], bool]] = Future()
-        model, memory = self.model, self.memory
+        model, budgets = self.model, (0 if device.gpu is None else self.memory, self.host_memory)
 
         def work() -> None:
             try:
-                if device.gpu is None:
-                    result.set_result(([model.load(device, choice) for choice in choices if not result.cancelled()], False))
-                else:
-                    result.set_result(model.load_within(device, choices, memory))
+                result.set_result(model.load_within(device, choices, *budgets))
             except Exception as error:
                 if not result.cancelled():
                     result.set_exception(error)
@@ -94,15 +91,7 @@ class Runner:
         if place != self.place:
             self.place, self.layer, self.key = place, None, _operation.new_key(self)
 
-    def run(
-        self,
-        x: torch.Tensor,
-        types: MaybeTensor,
-        token_ids: MaybeTensor,
-        ids: MaybeTensor,
-        weights: MaybeTensor,
-        tensors: list[torch.Tensor] | None = None,
-    ) -> torch.Tensor:
+    def run(self, x: torch.Tensor, types: MaybeTensor, token_ids: MaybeTensor, ids: MaybeTensor, weights: MaybeTensor) -> torch.Tensor:
         self.move(x.device)
         if self.layer is None:
             self.checkpoint.load(self.place)
@@ -151,7 +140,9 @@ class PackedExperts(nn.Module):
 
 
 def _run(runner: Runner, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    return _operation.call(runner, x, None, None, ids, weights, [])
+    if _operation.is_observed(x):
+        return _operation.forward(x, None, None, ids, weights, [], runner.key)
+    return runner.run(x, None, None, ids, weights)
 
 
 _run_outside_graphs = torch.compiler.disable(_run)  # an offloaded layer waits for its ids, which a CUDA graph cannot do

@@ -18,7 +18,7 @@ def _last(module: nn.Module) -> str:
     binding = getattr(module, ATTRIBUTE, None)
     if binding is None:
         return NOT_RUN
-    return f"transformers: {binding.reason}" if binding.reason else binding.path.decode() or NOT_RUN
+    return f"transformers: {binding.reason}" if binding.reason else binding.layer and binding.layer.path.decode() or NOT_RUN
 
 
 def _is_experts(module: nn.Module) -> bool:

@@ -29,6 +29,7 @@ def from_pretrained(
     base: str | os.PathLike[str] | None = None,
     gguf_file: str | None = None,
     experts_memory: int | None = None,
+    host_memory: int | None = None,
     **kwargs: Any,
 ) -> PreTrainedModel:
     """Loads a transformers model whose experts stay as the checkpoint stores them.
@@ -42,10 +43,14 @@ def from_pretrained(
         gguf_file: the GGUF's name, if `path` is a folder or a repository.
         experts_memory: the most bytes of each GPU that the experts take; those that do not fit are offloaded. By default it is
             nearly all that is free.
+        host_memory: the most bytes of host memory that the experts take; the others are read from the checkpoint when they are
+            chosen. By default there is a bound only if they outgrow what the process can use.
         kwargs: for transformers' from_pretrained, such as dtype and device_map.
     """
-    if experts_memory is not None and not 0 < experts_memory < 1 << 63:
-        raise ValueError(f"experts_memory is {experts_memory}, want a number of bytes")
+    for name, budget in (("experts_memory", experts_memory), ("host_memory", host_memory)):
+        if budget is not None and not (isinstance(budget, int | float) and 1 <= budget < 1 << 63):
+            raise ValueError(f"{name} is {budget!r}, want a number of bytes")
+    budgets = int(experts_memory or 0), int(host_memory or 0)
     download = {key: kwargs.pop(key) for key in _DOWNLOAD_OPTIONS if key in kwargs}
     if "torch_dtype" in kwargs:
         kwargs.setdefault("dtype", kwargs.pop("torch_dtype"))
@@ -55,12 +60,12 @@ def from_pretrained(
         if base is not None:
             raise ValueError(f"base= goes with a GGUF file, but {source} is a folder")
         config = _config(source, kwargs)
-        if not _rest.is_quantized(source) and experts_memory is None and _fits(source, kwargs.get("device_map")):
+        if not _rest.is_quantized(source) and not any(budgets) and _fits(source, kwargs.get("device_map")):
             return accelerate(_model_class(config).from_pretrained(source, config=config, **kwargs))
-        checkpoint = Checkpoint(source, experts_memory or 0)
+        checkpoint = Checkpoint(source, *budgets)
         return _from_folder(checkpoint, source, config, kwargs)
 
-    checkpoint = Checkpoint(source, experts_memory or 0)
+    checkpoint = Checkpoint(source, *budgets)
     if base is None:
         return _from_gguf(checkpoint, kwargs)
     folder = _locate(base, None, {key: value for key, value in download.items() if key != "revision"})

@@ -57,7 +57,6 @@ class _Tape:
         chosen = x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32)
         y = layer.forward(x, types, token_ids, ids, weights, chosen)
         layer.device.sync()  # a GPU reports a bad id only now
-        binding.path = layer.path
         if self.recording is not None:
             self.recording._calls[self.index].append(chosen)
         return y
