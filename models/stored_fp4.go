@@ -119,11 +119,17 @@ func (b *Block) joined(s stored, c cut, outputs, inputs int) experts.Buffer {
 
 // splitNibbles reorders a group in which neighbours share a byte, so that the low nibbles hold its first half.
 func splitNibbles(dst, src []byte, flip byte) {
-	half := len(src) / 2
-	for i, first := range src[:half] {
-		second := src[half+i]
-		dst[2*i], dst[2*i+1] = (first&0x0f|second<<4)^flip, (first>>4|second&0xf0)^flip
+	const low, high, everyByte = 0x000f000f000f000f, 0x00f000f000f000f0, 0x0101010101010101
+	for i, half := 0, len(src)/2; i < half; i += 4 {
+		first, second := spreadBytes(le.Uint32(src[i:])), spreadBytes(le.Uint32(src[half+i:]))
+		le.PutUint64(dst[2*i:], (first&low|(second&low|first&high)<<4|second&high<<8)^uint64(flip)*everyByte)
 	}
+}
+
+// spreadBytes gives each of four bytes 16 bits.
+func spreadBytes(word uint32) uint64 {
+	halves := (uint64(word) | uint64(word)<<16) & 0x0000ffff0000ffff
+	return (halves | halves<<8) & 0x00ff00ff00ff00ff
 }
 
 // byteRows returns the way to each row of a window of bytes.

@@ -2,9 +2,6 @@ package offload_test
 
 import (
 	"fmt"
-	"math"
-	"os"
-	"path/filepath"
 	"testing"
 	"time"
 
@@ -18,55 +15,7 @@ import (
 	"github.com/moe/moe/internal/synthetic"
 	"github.com/moe/moe/internal/testkit/gputest"
 	"github.com/moe/moe/offload"
-	"github.com/moe/moe/router"
 )
-
-// filed is layers whose experts lie in a file, each projection as one stack.
-type filed struct {
-	path  string
-	file  *mapped.File
-	specs []experts.Spec
-}
-
-// newFiled writes layers of a shape. The matrices of a projection repeat after so many distinct ones.
-func newFiled(tb testing.TB, typ experts.Type, layers, count, topK, hidden, width, distinct int) filed {
-	tb.Helper()
-	const header = 96 // tensors seldom start on a sector
-	f, shapes := filed{path: filepath.Join(tb.TempDir(), "experts")}, [3][2]int{{width, hidden}, {width, hidden}, {hidden, width}}
-	out := must(os.Create(f.path))
-	must(out.Write(make([]byte, header)))
-	for stack := range 3 * layers {
-		var matrices [][]byte
-		for i, shape := 0, shapes[stack%3]; i < distinct; i++ {
-			m := must(synthetic.Matrix(uint64(stack*distinct+i), 1/math.Sqrt(float64(shape[1])), typ, shape[0], shape[1]))
-			matrices = append(matrices, must(m.Weights.Bytes()))
-		}
-		for id := range count {
-			must(out.Write(matrices[id%distinct]))
-		}
-	}
-	require.NoError(tb, out.Sync())
-	require.NoError(tb, out.Close())
-	f.file = must(mapped.Open(f.path))
-	tb.Cleanup(func() { require.NoError(tb, f.file.Close()) })
-	data, size := f.file.Bytes()[header:], typ.Bytes(count*hidden*width)
-	for layer := range layers {
-		var stacks [3]experts.Buffer
-		for i, shape := range shapes {
-			stacks[i], data = must(experts.WrapBytes(typ, data[:size], count, shape[0], shape[1])), data[size:]
-		}
-		weights := must(must(synthetic.Gaussian(uint64(layer), 1/math.Sqrt(float64(hidden)), experts.F32, count*hidden)).Float32s())
-		f.specs = append(f.specs, experts.Spec{
-			Hidden: hidden, Banks: []experts.Bank{must(experts.StackedBank("experts", stacks[0], stacks[1], stacks[2]))},
-			Routers: []router.Router{{Experts: count, TopK: topK, Normalize: router.SumAtLeast, Weights: weights}},
-		})
-	}
-	f.evict()
-	return f
-}
-
-// evict takes the file out of the page cache.
-func (f filed) evict() { f.file.Drop(f.file.Bytes(), true) }
 
 // gauge measures a disk by plain reads of a file in sequence, with nothing else running.
 type gauge struct {
@@ -102,19 +51,24 @@ func (g *gauge) rate(b *testing.B, bytes int) float64 {
 	return float64(pieces*gaugePiece) / time.Since(start).Seconds()
 }
 
-// BenchmarkStreaming runs layers of Qwen3-30B's shape, 1.2 to 1.4 GB in all, with room for a quarter of their experts in host memory
-// and with none in the page cache. A GPU holds another quarter. The file is written to TMPDIR, which must be on the disk in question.
+// BenchmarkStreaming runs about 1 GB of layers, with room for a quarter of their experts in host memory and with none in the page cache.
+// A GPU holds another quarter. The layers have Qwen3-30B's shape, and the converted ones are gpt-oss-20b's MXFP4 safetensors.
+// The file is written to TMPDIR, which must be on the disk in question.
 //
 // The floor of a call is the larger of two times: that of the same call with no bound on host memory, and that of its reads at the disk's
 // rate, which is measured anew after each call. x-floor is the calls' time over their floors once the budget is full,
 // and first-x-floor that of the first call, which also gets its memory from the system.
 func BenchmarkStreaming(b *testing.B) {
 	for _, model := range []struct {
-		typ    experts.Type
-		layers int
-	}{{experts.BF16, 1}, {experts.Q4_K, 4}} {
-		b.Run(model.typ.String(), func(b *testing.B) {
-			f := newFiled(b, model.typ, model.layers, 128, 8, 2048, 768, 1)
+		name  string
+		write func(*testing.B) filed
+	}{
+		{"bf16", func(b *testing.B) filed { return newFiled(b, experts.BF16, 1, 128, 8, 2048, 768, 1) }},
+		{"q4_K", func(b *testing.B) filed { return newFiled(b, experts.Q4_K, 4, 128, 8, 2048, 768, 1) }},
+		{"converted", func(b *testing.B) filed { return newGPTOSS(b, 2, 32, 2880) }},
+	} {
+		b.Run(model.name, func(b *testing.B) {
+			f := model.write(b)
 			disk := newGauge(b, f.file)
 			on := func(b *testing.B, dev *experts.Device, options offload.Options) {
 				defer dev.Close()
@@ -167,7 +121,9 @@ func (f filed) benchmark(b *testing.B, dev *experts.Device, options offload.Opti
 	f.file.Fetch(f.file.Bytes())
 	options.HostMemory = -1
 	unbounded := must(offload.New(dev, f.specs, options))
-	call(unbounded, 0)
+	for layer := range f.specs {
+		call(unbounded, layer)
+	}
 	for i := range took {
 		computing = append(computing, call(unbounded, i))
 		floors = append(floors, max(computing[i], reading[i]))
