@@ -20,7 +20,7 @@ import (
 var roundBytes = 32 << 20
 
 // waveSlots bounds the slots of the experts that are computed together, unless one has more. Their frames come back only afterwards.
-const waveSlots = 512
+const waveSlots = 1024
 
 // streamedExperts is a plan without routers that a host device computes, with the experts of its banks coming from the store.
 // It takes batches whose ids are checked and masked, one at a time among all the forms of a cache.

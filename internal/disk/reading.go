@@ -118,8 +118,11 @@ func (r *Reading) Take(ctx context.Context, most int) ([]experts.Expert, error) 
 	r.weights = r.weights[:0]
 	for bytes := 0; r.taken < r.ready && len(r.weights) < most; r.taken++ {
 		e := &r.list[r.taken]
-		// While reads wait for room, frames must come back soon.
-		if bytes += e.bytes; len(r.weights) > 0 && r.ready < len(r.list) && bytes > r.store.window/4 || e.filling != nil && !e.filling.complete() {
+		if e.filling != nil && !e.filling.complete() {
+			break
+		}
+		// While reads wait for room, half of the frames are left for the disk to fill meanwhile.
+		if bytes += e.bytes; len(r.weights) > 0 && r.ready < len(r.list) && bytes > r.aheadBytes/2 {
 			break
 		}
 		if r.err = r.settle(e); r.err != nil {
