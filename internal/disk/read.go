@@ -2,18 +2,20 @@ package disk
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"sync"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/mapped"
 )
 
-// A disk reaches its rate only with many requests under way. Experts are read in pieces, so that the one that is needed first arrives first.
+// A disk reaches its rate only with many requests under way. So large experts are read in pieces.
 const (
-	readsInFlight = 16
-	pieceBytes    = 2 << 20
+	maxReaders = 16
+	pieceBytes = 4 << 20
 )
 
 // workers runs jobs in the order of their coming, on up to limit goroutines, which end when there is nothing to do.
@@ -47,6 +49,17 @@ func (w *workers) next() (job func()) {
 	return job
 }
 
+// filler fills frames, for one goroutine at a time.
+type filler struct {
+	queue      mapped.Queue
+	readers    workers // for what the queue does not read
+	converters workers
+}
+
+func newFiller(converters int) *filler {
+	return &filler{readers: workers{limit: maxReaders}, converters: workers{limit: converters}}
+}
+
 // filling is a frame that is being filled.
 type filling struct {
 	mutex sync.Mutex
@@ -55,26 +68,46 @@ type filling struct {
 	done  chan struct{}
 }
 
-// fill starts to fill a frame.
-func (l *layout) fill(frame []byte, readers, converters *workers) *filling {
+// start starts to fill a frame.
+func (r *filler) start(l *layout, frame []byte) *filling {
 	f := &filling{left: 1, done: make(chan struct{})}
 	defer f.finish(nil)
-	start := func(w *workers, job func() error) {
-		f.mutex.Lock()
-		defer f.mutex.Unlock()
-		f.left++
-		w.add(func() { f.finish(job()) })
-	}
 	for _, e := range l.extents {
-		pieces := (e.length + pieceBytes - 1) / pieceBytes
-		for at, size := 0, wholeSectors((e.length+pieces-1)/pieces); at < e.length; at += size {
-			start(readers, func() error { return e.file.ReadDirect(frame[e.at+at:][:min(size, e.length-at)], e.offset+at) })
+		for at := 0; at < e.length; at += pieceBytes {
+			dst := frame[e.at+at:][:min(pieceBytes, e.length-at)]
+			f.expect()
+			r.queue.Start(e.file, dst, e.offset+at, func(whole bool) {
+				if whole {
+					f.finish(nil)
+				} else {
+					r.readers.add(func() { f.finish(e.file.ReadDirect(dst, e.offset+at)) })
+				}
+			})
 		}
 	}
 	if len(l.conversions) > 0 {
-		start(converters, func() error { return l.convert(frame) })
+		f.expect()
+		r.converters.add(func() { f.finish(l.convert(frame)) })
 	}
 	return f
+}
+
+// wait waits for a frame, and returns the error of filling it or that of the context.
+func (r *filler) wait(ctx context.Context, f *filling) error {
+	for !f.complete() && ctx.Err() == nil && r.queue.Poll(true) {
+	}
+	select {
+	case <-f.done:
+		return f.err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (f *filling) expect() {
+	f.mutex.Lock()
+	defer f.mutex.Unlock()
+	f.left++
 }
 
 func (f *filling) finish(err error) {

@@ -79,7 +79,7 @@ func (r *Reading) readAhead() {
 		if e.frame, e.displaced, r.err = s.allocate(e.bytes, r.victim); e.frame == nil {
 			return
 		}
-		e.filling = e.fill(e.frame, &s.readers, &s.converters)
+		e.filling = s.filler.start(&e.layout, e.frame)
 		r.ahead, r.aheadBytes = r.ahead+1, r.aheadBytes+e.bytes
 	}
 }
@@ -109,12 +109,11 @@ func (r *Reading) Take(ctx context.Context, most int) ([]experts.Expert, error) 
 		return nil, errors.New("the process has no room left for an expert")
 	}
 	if f := r.list[r.taken].filling; f != nil {
-		select {
-		case <-f.done:
-		case <-ctx.Done():
-			return nil, ctx.Err()
+		if err := r.store.filler.wait(ctx, f); err != nil {
+			return nil, err
 		}
 	}
+	r.store.filler.queue.Poll(false)
 	r.weights = r.weights[:0]
 	for bytes := 0; r.taken < r.ready && len(r.weights) < most; r.taken++ {
 		e := &r.list[r.taken]
@@ -138,8 +137,8 @@ func (r *Reading) settle(e *entry) error {
 	if e.loaded != nil {
 		return nil
 	}
-	if <-e.filling.done; e.filling.err != nil {
-		return e.filling.err
+	if err := r.store.filler.wait(context.Background(), e.filling); err != nil {
+		return err
 	}
 	loaded := e.stored
 	if err := e.point(buffersOf(&loaded), e.frame); err != nil {

@@ -68,7 +68,7 @@ type Store struct {
 	clock      clock
 	stats      Stats
 
-	readers, converters workers
+	filler *filler
 }
 
 // NewStore returns an empty store for the experts of so many layers.
@@ -82,9 +82,8 @@ func NewStore(all []*Expert, layers, bytes int) (*Store, error) {
 	for _, e := range all {
 		source = max(source, e.sourceBytes)
 	}
-	s := &Store{clock: clock{layers: layers}}
-	s.readers.limit, s.converters.limit = readsInFlight, min(max(bytes/4/least, 1), maxConverters)
-	s.room = bytes - s.converters.limit*source
+	converters := min(max(bytes/4/least, 1), maxConverters)
+	s := &Store{room: bytes - converters*source, clock: clock{layers: layers}, filler: newFiller(converters)}
 	s.window = min(s.room/4, maxWindow)
 	return s, nil
 }
@@ -94,6 +93,7 @@ func (s *Store) Stats() Stats { return s.stats }
 
 // Close frees the frames.
 func (s *Store) Close() (err error) {
+	s.filler.queue.Close()
 	for e := s.popVictim(); e != nil; e = s.popVictim() {
 		err = errors.Join(err, s.free(e.evict()))
 	}

@@ -1,6 +1,8 @@
 package disk
 
 import (
+	"context"
+	"runtime"
 	"slices"
 	"sync"
 	"unsafe"
@@ -13,8 +15,8 @@ import (
 // Transient returns a description for a device that copies its weights as it loads them. Each matrix of its banks is read from the disk
 // when it is used, and only the latest is kept, so loading takes the memory of a few matrices whatever the size of the layer.
 func Transient(spec experts.Spec) (_ experts.Spec, err error) {
-	shared := &latest{}
-	shared.readers.limit, shared.converters.limit = readsInFlight, 1
+	shared := &latest{filler: newFiller(1)}
+	runtime.AddCleanup(shared, (*mapped.Queue).Close, &shared.filler.queue)
 	spec.Banks = slices.Clone(spec.Banks)
 	for i := range spec.Banks {
 		bank := &spec.Banks[i]
@@ -32,11 +34,11 @@ func Transient(spec experts.Spec) (_ experts.Spec, err error) {
 
 // latest is the contents of the transient memory that was used last. They are on Go's heap, so they stay valid for whoever still holds them.
 type latest struct {
-	mutex               sync.Mutex
-	owner               *transientMemory
-	data                []byte
-	err                 error
-	readers, converters workers
+	mutex  sync.Mutex
+	owner  *transientMemory
+	data   []byte
+	err    error
+	filler *filler
 }
 
 func (l *latest) replace(b experts.Buffer) (experts.Buffer, error) {
@@ -75,10 +77,9 @@ func (m *transientMemory) read() ([]byte, error) {
 		return nil, err
 	}
 	frame = frame[-address(frame)%mapped.Sector:]
-	f := m.fill(frame, &m.latest.readers, &m.latest.converters)
-	<-f.done
-	if m.dropEdges(); f.err != nil {
-		return nil, f.err
+	err = m.latest.filler.wait(context.Background(), m.latest.filler.start(&m.layout, frame))
+	if m.dropEdges(); err != nil {
+		return nil, err
 	}
 	return frame[m.views[0].at:][:m.size], nil
 }

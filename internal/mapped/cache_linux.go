@@ -9,10 +9,11 @@ import (
 
 // The calls in this file are advice. If the system refuses one, reads are slower or stay in the page cache, but are still right.
 
-// bypassCache affects only reads. The mapping goes on using the page cache.
-func bypassCache(file *os.File) {
-	_, _ = unix.FcntlInt(file.Fd(), unix.F_SETFL, unix.O_DIRECT)
+// makeDirect affects only reads. The mapping goes on using the page cache.
+func makeDirect(file *os.File) bool {
+	_, err := unix.FcntlInt(file.Fd(), unix.F_SETFL, unix.O_DIRECT)
 	_ = unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_RANDOM) // for a file system without direct reads
+	return err == nil
 }
 
 // uncache drops a range from the page cache, but for the pages that a process has mapped.

@@ -6,7 +6,7 @@ import "os"
 
 // Other systems get no advice, and decide by themselves what stays in their page cache.
 
-func bypassCache(*os.File) {}
+func makeDirect(*os.File) bool { return false }
 
 func (f *File) uncache(int, int) {}
 

@@ -19,7 +19,7 @@ func (f *File) Offset(part []byte) int { return int(address(part) - address(f.da
 // The offset, and the address and the length of dst, are multiples of [Sector]. Errors are those of [Files.Read], or the disk's.
 func (f *File) ReadDirect(dst []byte, offset int) error {
 	return Files{f}.Read(func() error {
-		f.direct.Do(func() { bypassCache(f.file) })
+		f.bypassCache()
 		want := min(len(dst), len(f.data)-offset)
 		n, err := f.file.ReadAt(dst, int64(offset))
 		if f.uncache(offset, want); n < want {

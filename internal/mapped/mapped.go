@@ -28,11 +28,11 @@ const clockTick = 10 * time.Millisecond
 
 // File is a file that is mapped for reading. It is safe for concurrent use.
 type File struct {
-	path   string
-	file   *os.File
-	data   mmap.MMap
-	opened version
-	direct sync.Once // prepares the file for ReadDirect
+	path        string
+	file        *os.File
+	data        mmap.MMap
+	opened      version
+	bypassCache func() bool // makes reads direct from its first call on, and reports whether they are
 
 	state    atomic.Int64  // the number of readers, plus closing once Close is called
 	deserted chan struct{} // closed by the last reader to leave a file that is closing
@@ -65,6 +65,7 @@ func Open(path string) (*File, error) {
 		return nil, err
 	}
 	f := &File{path: path, file: file, deserted: make(chan struct{})}
+	f.bypassCache = sync.OnceValue(func() bool { return makeDirect(file) })
 	if f.opened, err = versionOf(file); err == nil {
 		f.data, err = mmap.Map(file, mmap.RDONLY, 0)
 	}
