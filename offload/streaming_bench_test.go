@@ -2,6 +2,7 @@ package offload_test
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
@@ -69,45 +70,73 @@ func BenchmarkStreaming(b *testing.B) {
 	} {
 		b.Run(model.name, func(b *testing.B) {
 			f := model.write(b)
-			disk := newGauge(b, f.file)
-			on := func(b *testing.B, dev *experts.Device, options offload.Options) {
-				defer dev.Close()
-				for _, tokens := range []int{1, 16, 512, 4096} {
-					b.Run(fmt.Sprint(tokens), func(b *testing.B) { f.benchmark(b, dev, options, tokens, disk) })
-				}
-			}
-			b.Run("cpu", func(b *testing.B) { on(b, must(cpu.Open(cpu.Options{})), offload.Options{}) })
+			c := comparison{filed: f, copies: f.inMemory(), disk: newGauge(b, f.file)}
+			b.Run("cpu", func(b *testing.B) { c.on(b, must(cpu.Open(cpu.Options{})), offload.Options{}) })
 			b.Run("cuda", func(b *testing.B) {
 				dev := must(cuda.Open(cuda.Options{Driver: gputest.Driver(b)}))
-				on(b, dev, offload.Options{Memory: must(budget(dev, f.specs, 1, 4))})
+				c.on(b, dev, offload.Options{Memory: must(budget(dev, f.specs, 1, 4))})
 			})
 		})
 	}
 }
 
-func (f filed) benchmark(b *testing.B, dev *experts.Device, options offload.Options, tokens int, disk *gauge) {
+// inMemory returns the layers with copies of their weights.
+func (f filed) inMemory() (specs []experts.Spec) {
+	f.file.Fetch(f.file.Bytes())
+	for _, spec := range f.specs {
+		bank := experts.Bank{Experts: slices.Clone(spec.Banks[0].Experts)}
+		for i := range bank.Experts {
+			e := &bank.Experts[i]
+			for _, w := range []*experts.Buffer{&e.Gate.Weights, &e.Up.Weights, &e.Down.Weights} {
+				*w = must(experts.WrapBytes(w.Type(), slices.Clone(must(w.Bytes())), w.Shape()...))
+			}
+		}
+		spec.Banks = []experts.Bank{bank}
+		specs = append(specs, spec)
+	}
+	return specs
+}
+
+// comparison is layers in a file, beside the same ones in memory.
+type comparison struct {
+	filed
+	copies []experts.Spec
+	disk   *gauge
+}
+
+func (c comparison) on(b *testing.B, dev *experts.Device, options offload.Options) {
+	defer dev.Close()
+	unbounded := must(offload.New(dev, c.copies, options))
+	defer unbounded.Close()
+	for _, tokens := range []int{1, 16, 512, 4096} {
+		b.Run(fmt.Sprint(tokens), func(b *testing.B) { c.measure(b, unbounded, options, tokens) })
+	}
+}
+
+func (c comparison) measure(b *testing.B, unbounded *offload.Cache, options offload.Options, tokens int) {
 	const spare = 1024 // tokens, so that each call has others
-	s, hidden := must(dev.NewStream()), f.specs[0].Hidden
+	dev := unbounded.Layers()[0].Device()
+	s, hidden := must(dev.NewStream()), c.specs[0].Hidden
 	defer s.Close()
 	x, y := must(s.Upload(must(synthetic.Gaussian(1, 1, experts.BF16, tokens+spare, hidden)))), must(dev.Alloc(experts.BF16, tokens, hidden))
 	call := func(cache *offload.Cache, i int) (seconds float64) {
 		first, start := i*37%spare, time.Now()
-		require.NoError(b, cache.Layers()[i%len(f.specs)].Forward(b.Context(), s, experts.Batch{Input: must(x.Slice(0, first, first+tokens)), Output: y}))
+		require.NoError(b, cache.Layers()[i%len(c.specs)].Forward(b.Context(), s, experts.Batch{Input: must(x.Slice(0, first, first+tokens)), Output: y}))
 		must(s.Sync())
 		return time.Since(start).Seconds()
 	}
 
-	_, most, err := offload.HostNeed(f.specs)
+	_, most, err := offload.HostNeed(c.specs)
 	require.NoError(b, err)
-	f.evict()
+	c.evict()
 	options.HostMemory = most / 4
-	streamed := must(offload.New(dev, f.specs, options))
+	streamed := must(offload.New(dev, c.specs, options))
 	var took, bytes, reading, computing, floors []float64
 	measure := func() {
 		before := streamed.Stats().ReadBytes
 		took = append(took, call(streamed, len(took)))
 		read := streamed.Stats().ReadBytes - before
-		bytes, reading = append(bytes, float64(read)), append(reading, float64(read)/disk.rate(b, read))
+		bytes, reading = append(bytes, float64(read)), append(reading, float64(read)/c.disk.rate(b, read))
 	}
 	for measure(); streamed.Stats().ReadBytes < most/4; {
 		measure()
@@ -118,17 +147,11 @@ func (f filed) benchmark(b *testing.B, dev *experts.Device, options offload.Opti
 	}
 	require.NoError(b, streamed.Close())
 
-	f.file.Fetch(f.file.Bytes())
-	options.HostMemory = -1
-	unbounded := must(offload.New(dev, f.specs, options))
-	for layer := range f.specs {
-		call(unbounded, layer)
-	}
+	call(unbounded, 0)
 	for i := range took {
 		computing = append(computing, call(unbounded, i))
 		floors = append(floors, max(computing[i], reading[i]))
 	}
-	require.NoError(b, unbounded.Close())
 	mean := func(values []float64) (sum float64) {
 		for _, value := range values[filled:] {
 			sum += value / float64(len(values)-filled)
