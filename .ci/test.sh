@@ -1,5 +1,5 @@
-# The tests.
-step env MOE_REQUIRE_MPI=1 MOE_REQUIRE_PYTHON=1 go test ./...
+# The tests. Without MOE_FULL, the host devices run only a sample of the conformance suite.
+step env MOE_FULL=1 MOE_REQUIRE_MPI=1 MOE_REQUIRE_PYTHON=1 go test ./...
 step python3 -m unittest discover bench
 
 # The portable back end runs on Mesa's lavapipe: the whole suite once, and a sample of it in every other setting.

@@ -130,6 +130,7 @@ func TestDrawnCasesAloneFindFaults(t *testing.T) {
 }
 
 func TestTheExampleBackEndPassesWithoutFixtures(t *testing.T) {
+	backendtest.SkipUnlessFull(t)
 	log, err := runTests(t, "example", "^TestExampleBackEnd$")
 	require.NoError(t, err, "see go test -short -run TestExampleBackEnd -fault example")
 	assert.Contains(t, log, "it needs Options.Fixtures")

@@ -11,6 +11,7 @@ import (
 )
 
 func TestConformance(t *testing.T) {
+	backendtest.ShortUnlessFull(t)
 	for _, level := range cpu.Levels() {
 		dev := must(cpu.Open(cpu.Options{Level: level}))
 		t.Run(level, func(t *testing.T) {

@@ -11,6 +11,7 @@ import (
 )
 
 func TestConformance(t *testing.T) {
+	backendtest.ShortUnlessFull(t)
 	dev := reference.Open()
 	conformance.Run(t, dev, conformance.Options{AllFeatures: true, Fixtures: backendtest.Fixtures(t)})
 	require.NoError(t, dev.Close())

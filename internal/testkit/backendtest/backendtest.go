@@ -3,6 +3,7 @@
 package backendtest
 
 import (
+	"flag"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -27,3 +28,23 @@ func Fixtures(t testing.TB) fs.FS {
 
 // LongSoak reports whether MOE_SOAK asks for the whole soak, which needs the machine to itself.
 func LongSoak() bool { return os.Getenv("MOE_SOAK") == "1" && !testing.Short() }
+
+// full reports whether MOE_FULL asks for the suites that take minutes.
+func full() bool { return os.Getenv("MOE_FULL") == "1" }
+
+// SkipUnlessFull leaves a slow test to runs with MOE_FULL=1, such as that of .ci/run.
+func SkipUnlessFull(t *testing.T) {
+	t.Helper()
+	if !full() {
+		t.Skip("it is slow, and needs MOE_FULL=1")
+	}
+}
+
+// ShortUnlessFull runs the rest of a test, which must not be a parallel one, as -short does, unless MOE_FULL is 1.
+func ShortUnlessFull(t *testing.T) {
+	t.Helper()
+	if !full() && !testing.Short() {
+		require.NoError(t, flag.Set("test.short", "true"))
+		t.Cleanup(func() { require.NoError(t, flag.Set("test.short", "false")) })
+	}
+}
