@@ -101,10 +101,14 @@ func (b *Block) joined(s stored, c cut, outputs, inputs int) experts.Buffer {
 		inBands(c.rows, func(top, rows int) {
 			for i := top; i < top+rows; i++ {
 				from, scale := codes(i), scales(i)
+				if s.typ == experts.MXFP4 {
+					joinMXFP4(data[i*pitch:][:pitch], from, scale)
+					continue
+				}
 				for to := data[i*pitch:][:pitch]; len(to) > 0; to = to[groups+groups*size:] {
 					for g, value := range scale[:groups] {
 						var signs byte
-						if s.typ == experts.NVFP4 && value >= 0x80 { // ggml's scale has no sign, so the codes take it
+						if value >= 0x80 { // ggml's scale has no sign, so the codes take it
 							value, signs = value&0x7f, 0x88
 						}
 						to[g] = value
@@ -119,10 +123,24 @@ func (b *Block) joined(s stored, c cut, outputs, inputs int) experts.Buffer {
 
 // splitNibbles reorders a group in which neighbours share a byte, so that the low nibbles hold its first half.
 func splitNibbles(dst, src []byte, flip byte) {
-	const low, high, everyByte = 0x000f000f000f000f, 0x00f000f000f000f0, 0x0101010101010101
-	for i, half := 0, len(src)/2; i < half; i += 4 {
-		first, second := spreadBytes(le.Uint32(src[i:])), spreadBytes(le.Uint32(src[half+i:]))
-		le.PutUint64(dst[2*i:], (first&low|(second&low|first&high)<<4|second&high<<8)^uint64(flip)*everyByte)
+	half := len(src) / 2
+	for i, first := range src[:half] {
+		second := src[half+i]
+		dst[2*i], dst[2*i+1] = (first&0x0f|second<<4)^flip, (first>>4|second&0xf0)^flip
+	}
+}
+
+// joinMXFP4 fills a row of blocks, with the codes in the order of splitNibbles. It works on words, since experts that are
+// streamed from disk pass through it at every read.
+func joinMXFP4(dst, codes, scales []byte) {
+	const size, low = mxGroup / 2, 0x0f0f0f0f0f0f0f0f
+	for g := range len(dst) / (1 + size) {
+		to, from := (*[1 + size]byte)(dst[g*(1+size):]), (*[size]byte)(codes[g*size:])
+		first, second := le.Uint64(from[:8]), le.Uint64(from[8:])
+		even, odd := first&low|second&low<<4, first>>4&low|second&^low
+		to[0] = scales[g]
+		le.PutUint64(to[1:], spreadBytes(uint32(even))|spreadBytes(uint32(odd))<<8)
+		le.PutUint64(to[9:], spreadBytes(uint32(even>>32))|spreadBytes(uint32(odd>>32))<<8)
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 type layout struct {
 	extents     []extent
 	conversions []conversion
+	sources     []source
 	views       []view
 	files       mapped.Files
 	bytes       int // of the frame
@@ -28,6 +29,12 @@ type extent struct {
 type conversion struct {
 	mapped.Derived
 	at int
+}
+
+// source is a part of a file that the conversions read.
+type source struct {
+	file *mapped.File
+	part []byte
 }
 
 // view is the place in the frame of the buffer with an index.
@@ -80,13 +87,17 @@ func newLayout(buffers []*experts.Buffer) (l layout) {
 
 // addConversion takes a view whose place counts from the start of the derived memory.
 func (l *layout) addConversion(derived mapped.Derived, size int, v view) {
-	before := l.sourceBytes
-	for _, source := range derived.Sources() {
-		if file := mapped.Holding(source); file != nil {
-			l.files, l.sourceBytes = l.files.With(file), l.sourceBytes+wholeSectors(len(source))+mapped.Sector
+	onDisk := false
+	for _, part := range derived.Sources() {
+		file := mapped.Holding(part)
+		onDisk = onDisk || file != nil
+		// A gate and an up may come from one tensor.
+		if file != nil && !slices.ContainsFunc(l.sources, func(s source) bool { return &s.part[0] == &part[0] && len(s.part) == len(part) }) {
+			l.sources, l.files = append(l.sources, source{file, part}), l.files.With(file)
+			l.sourceBytes += wholeSectors(len(part)) + mapped.Sector
 		}
 	}
-	if l.sourceBytes > before {
+	if onDisk {
 		l.conversions, l.views = append(l.conversions, conversion{derived, l.bytes}), append(l.views, view{v.index, l.bytes + v.at})
 		l.bytes += wholeSectors(size)
 	}
@@ -95,8 +106,10 @@ func (l *layout) addConversion(derived mapped.Derived, size int, v view) {
 // convert fills in the converted parts of a frame. Their sources pass through the page cache, and leave it again.
 func (l *layout) convert(frame []byte) error {
 	return l.files.Read(func() error {
-		l.eachSource((*mapped.File).Fetch)
-		defer l.eachSource(func(f *mapped.File, source []byte) { f.Drop(source, false) })
+		for _, s := range l.sources {
+			s.file.Fetch(s.part)
+		}
+		defer l.dropSources(false)
 		for _, c := range l.conversions {
 			if err := c.Derive(frame[c.at:]); err != nil {
 				return err
@@ -111,17 +124,15 @@ func (l *layout) convert(frame []byte) error {
 func (l *layout) dropEdges() {
 	if len(l.conversions) > 0 {
 		_ = l.files.Read(func() error { // a file that is closed has no pages left
-			l.eachSource(func(f *mapped.File, source []byte) { f.Drop(source, true) })
+			l.dropSources(true)
 			return nil
 		})
 	}
 }
 
-func (l *layout) eachSource(do func(*mapped.File, []byte)) {
-	for _, c := range l.conversions {
-		for _, source := range c.Sources() {
-			do(mapped.Holding(source), source)
-		}
+func (l *layout) dropSources(edges bool) {
+	for _, s := range l.sources {
+		s.file.Drop(s.part, edges)
 	}
 }
 
