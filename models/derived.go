@@ -3,41 +3,55 @@ package models
 import (
 	"slices"
 
-	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/mapped"
+	"github.com/moe/moe/models/tensorfile"
 )
 
-// The weights that a model converts can also be converted again and again into another's memory, so that they can be streamed.
+// The weights that a model converts can also be converted again and again in another's memory, so that they can be streamed.
 var _ mapped.Derived = (*lazyMemory)(nil)
 
 // Sources implements [mapped.Derived].
-func (m *lazyMemory) Sources() [][]byte {
-	var parts [][]byte
-	for _, source := range m.sources {
-		if share := len(source) / m.stacked; len(source)%m.stacked == 0 {
-			source = source[m.expert*share:][:share]
-		}
-		parts = append(parts, source)
+func (m *lazyMemory) Sources() (parts [][]byte) {
+	for _, t := range m.sources {
+		parts = append(parts, t.Data)
 	}
-	return slices.DeleteFunc(parts, func(part []byte) bool {
-		return !slices.ContainsFunc(m.files, func(f *mapped.File) bool { return f.Contains(part) })
-	})
+	return parts
 }
 
 // Derive implements [mapped.Derived].
-func (m *lazyMemory) Derive(dst []byte) error {
-	return m.files.Read(func() error {
-		m.fill(dst[:m.size])
-		return nil
-	})
+func (m *lazyMemory) Derive(dst []byte, sources [][]byte) {
+	in := slices.Clone(m.sources)
+	for i := range in {
+		in[i].Data = sources[i]
+	}
+	m.fill(dst[:m.size], in)
 }
 
-// noteExpert records that a matrix is one expert's in a stack of so many, so that converting it reads only that share of each tensor.
-func noteExpert(matrix experts.Matrix, expert, stacked int) {
-	for _, b := range [...]experts.Buffer{matrix.Weights, matrix.Scales, matrix.Offsets} {
-		memory, _ := b.Memory()
-		if m, ok := memory.(*lazyMemory); ok {
-			m.expert, m.stacked = expert, stacked
-		}
+// sourcesOf returns the tensors from which a window of the array is extracted, and the window's place in them.
+// Of a stack they hold only the one matrix, so that streaming an expert reads no other.
+func (a array) sourcesOf(w window) ([]tensorfile.Tensor, window) {
+	sources := a.sources
+	if a.convert == nil {
+		sources = []tensorfile.Tensor{a.Tensor}
 	}
+	if len(a.Shape) < 3 {
+		return sources, w
+	}
+	size := product(a.Shape[1:])
+	index := w.start / size
+	if w.last()/size != index {
+		return sources, w
+	}
+	w.start -= index * size
+	return sharesOf(index, a.Shape[0], sources...), w
+}
+
+// sharesOf returns tensors with the Data of only one of so many equal parts.
+func sharesOf(index, count int, tensors ...tensorfile.Tensor) []tensorfile.Tensor {
+	shares := slices.Clone(tensors)
+	for i, t := range tensors {
+		size := len(t.Data) / count
+		shares[i].Data = t.Data[index*size:][:size]
+	}
+	return shares
 }

@@ -106,7 +106,7 @@ func (s *stored) setCodes(bits, inputs int) {
 	words, typ := s.Tensor, codeType(bits, inputs)
 	s.typ, s.major, s.Shape = typ, outputMajor, withAxis(s.Shape, -1, inputs)
 	if !fills(bits, inputs) {
-		s.array = converted(typ, s.Shape, func(dst []byte, row int) { fillCodes(dst, typ, rowOf(words, row, bits), nil) }, words)
+		s.array = converted(typ, s.Shape, func(dst []byte, row int, in []tensorfile.Tensor) { fillCodes(dst, typ, rowOf(in[0], row, bits), nil) }, words)
 	}
 }
 
@@ -135,27 +135,27 @@ func floatAt(t tensorfile.Tensor, i int) float32 {
 }
 
 // computed returns the F32 array whose elements a function gives.
-func computed(shape []int, value func(row, column int) float32, sources ...tensorfile.Tensor) array {
-	return converted(experts.F32, shape, func(dst []byte, row int) {
+func computed(shape []int, value func(row, column int, in []tensorfile.Tensor) float32, sources ...tensorfile.Tensor) array {
+	return converted(experts.F32, shape, func(dst []byte, row int, in []tensorfile.Tensor) {
 		for j := range len(dst) / 4 {
-			le.PutUint32(dst[4*j:], math.Float32bits(value(row, j)))
+			le.PutUint32(dst[4*j:], math.Float32bits(value(row, j, in)))
 		}
 	}, sources...)
 }
 
 // setTransposedGroups takes scales that lie as [groups, outputs], and the code that stands for zero in each group.
 // With 16-bit scales, code·scale + offset is exactly (code − zero)·scale in float32.
-func (s *stored) setTransposedGroups(size int, scales, zeros tensorfile.Tensor, zero func(group, output int) byte) {
+func (s *stored) setTransposedGroups(size int, scales, zeros tensorfile.Tensor, zero func(zeros tensorfile.Tensor, group, output int) byte) {
 	groups, outputs := scales.Shape[0], scales.Shape[1]
 	typ, _ := experts.ParseType(scales.DType)
 	shape, width := []int{outputs, groups}, typ.Bytes(1)
-	s.scales = converted(typ, shape, func(dst []byte, output int) {
+	s.scales = converted(typ, shape, func(dst []byte, output int, in []tensorfile.Tensor) {
 		for group := range groups {
-			copy(dst[group*width:][:width], scales.Data[(group*outputs+output)*width:])
+			copy(dst[group*width:][:width], in[0].Data[(group*outputs+output)*width:])
 		}
 	}, scales)
-	s.offsets = computed(shape, func(output, group int) float32 {
-		return -float32(zero(group, output)) * floatAt(scales, group*outputs+output)
+	s.offsets = computed(shape, func(output, group int, in []tensorfile.Tensor) float32 {
+		return -float32(zero(in[0], group, output)) * floatAt(in[1], group*outputs+output)
 	}, zeros, scales)
 	s.blocks = [][2]int{{1, size}}
 }

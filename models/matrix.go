@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/models/tensorfile"
 )
 
 // cut is the place of a matrix in stored weights: its row i is output first + i·step of one expert.
@@ -60,7 +61,6 @@ func (b *Block) matrix(s stored, c cut) (m experts.Matrix) {
 		m.Offsets, _ = b.grid(s, s.offsets, c)
 	}
 	m.Columns = s.columns
-	noteExpert(m, c.expert, product(s.Shape[:len(s.Shape)-2]))
 	return m
 }
 
@@ -123,13 +123,14 @@ func (b *Block) grid(s stored, values array, c cut) (experts.Buffer, [2]int) {
 		}
 	}
 	rows, pitch := blockCount(c.rows, block[0]), typ.Bytes(cols)
-	return b.copied(typ, rows, cols, func(data []byte) {
+	sources, from := values.sourcesOf(from)
+	return b.copied(typ, rows, cols, func(data []byte, in []tensorfile.Tensor) {
 		all := make([]byte, from.rows*pitch)
-		values.extract(all, typ, from)
+		values.extract(all, in, typ, from)
 		for i := range rows {
 			copy(data[i*pitch:], all[(c.first+i*block[0]*c.step)/tall*pitch:][:pitch])
 		}
-	}, values.reads()...), block
+	}, sources...), block
 }
 
 // blockCount returns how many blocks cover n weights. A block of 0 is the whole axis.

@@ -1,6 +1,9 @@
 package models
 
-import "github.com/moe/moe/experts"
+import (
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/models/tensorfile"
+)
 
 // awqPlaces is the place in a word of each of its eight outputs.
 var awqPlaces = [8]int{0, 4, 1, 5, 2, 6, 3, 7}
@@ -30,14 +33,14 @@ func (b *Block) readAWQ(s *stored, stem string) {
 		return 4*(output/8) + place/2, uint8(place % 2 * bits)
 	}
 	s.typ, s.major = experts.U4, outputMajor
-	s.array = converted(s.typ, []int{outputs, inputs}, func(dst []byte, output int) {
+	s.array = converted(s.typ, []int{outputs, inputs}, func(dst []byte, output int, in []tensorfile.Tensor) {
 		at, shift := locate(output)
 		for i := range dst {
-			dst[i] = words.Data[at]>>shift&15 | words.Data[at+pitch]>>shift<<4
+			dst[i] = in[0].Data[at]>>shift&15 | in[0].Data[at+pitch]>>shift<<4
 			at += 2 * pitch
 		}
 	}, words)
-	s.setTransposedGroups(b.groupSize(scales, inputs), scales, zeros, func(group, output int) byte {
+	s.setTransposedGroups(b.groupSize(scales, inputs), scales, zeros, func(zeros tensorfile.Tensor, group, output int) byte {
 		at, shift := locate(output)
 		return zeros.Data[group*pitch+at] >> shift & 15
 	})

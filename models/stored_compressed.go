@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/models/tensorfile"
 )
 
 // integerScheme is the weights' entry of one of compressed-tensors' config_groups, if its type is int.
@@ -36,15 +37,17 @@ func (b *Block) readPackedIntegers(s *stored, stem string) {
 	block, _ := b.blockOf(*s, s.scales, whole(0, s.Shape[len(s.Shape)-2]))
 	if s.columns = b.columnOrder(stem+"weight_g_idx", inputs, min(cmp.Or(block[1], inputs), inputs)); s.columns != nil {
 		typ, columns := s.typ, s.columns
-		s.array = converted(typ, s.Shape, func(dst []byte, row int) { fillCodes(dst, typ, rowOf(words, row, bits), columns) }, words)
+		s.array = converted(typ, s.Shape, func(dst []byte, row int, in []tensorfile.Tensor) {
+			fillCodes(dst, typ, rowOf(in[0], row, bits), columns)
+		}, words)
 	}
 }
 
 // readSignedBytes reads compressed-tensors' int-quantized and naive-quantized formats, which have a byte for each code.
 func (b *Block) readSignedBytes(s *stored, stem string) {
 	codes := s.Tensor
-	s.typ, s.array = experts.U8, converted(experts.U8, s.Shape, func(dst []byte, row int) {
-		for j, code := range codes.Data[row*len(dst):][:len(dst)] {
+	s.typ, s.array = experts.U8, converted(experts.U8, s.Shape, func(dst []byte, row int, in []tensorfile.Tensor) {
+		for j, code := range in[0].Data[row*len(dst):][:len(dst)] {
 			dst[j] = code + 128
 		}
 	}, codes)
@@ -62,11 +65,11 @@ func (b *Block) readIntegerScales(s *stored, stem string, bits int) {
 	schemes := b.quantization.integers
 	needed := slices.Contains(schemes, integerScheme{bits, true}) && !slices.Contains(schemes, integerScheme{bits, false})
 	if !needed && !b.holds(stem+"weight_zero_point") {
-		s.offsets = computed(scales.Shape, func(row, j int) float32 { return -middle * floatAt(scales, row*groups+j) }, scales)
+		s.offsets = computed(scales.Shape, func(row, j int, in []tensorfile.Tensor) float32 { return -middle * floatAt(in[0], row*groups+j) }, scales)
 		if scales.DType == "BF16" { // which holds these offsets exactly, in half the room
-			s.offsets = converted(experts.BF16, scales.Shape, func(dst []byte, row int) {
+			s.offsets = converted(experts.BF16, scales.Shape, func(dst []byte, row int, in []tensorfile.Tensor) {
 				for j := range groups {
-					le.PutUint16(dst[2*j:], uint16(math.Float32bits(-middle*floatAt(scales, row*groups+j))>>16))
+					le.PutUint16(dst[2*j:], uint16(math.Float32bits(-middle*floatAt(in[0], row*groups+j))>>16))
 				}
 			}, scales)
 		}
@@ -76,7 +79,9 @@ func (b *Block) readIntegerScales(s *stored, stem string, bits int) {
 		return
 	}
 	zeros, want := b.beside(stem+"weight_zero_point", "I32", "I8"), scales.Shape
-	zero := func(row, j int) float32 { return middle + float32(int8(zeros.Data[row*groups+j])) }
+	zero := func(zeros tensorfile.Tensor, row, j int) float32 {
+		return middle + float32(int8(zeros.Data[row*groups+j]))
+	}
 	if zeros.DType == "I32" { // raised as the codes are, but packed along the outputs
 		if len(want) < 2 {
 			b.unsupported(zeros)
@@ -84,10 +89,12 @@ func (b *Block) readIntegerScales(s *stored, stem string, bits int) {
 		}
 		outputs := want[len(want)-2]
 		want = withAxis(want, -2, wordsFor(outputs, bits))
-		zero = func(row, j int) float32 {
+		zero = func(zeros tensorfile.Tensor, row, j int) float32 {
 			return float32(columnOf(zeros, row/outputs*wordsFor(outputs, bits), j, bits).at(row % outputs))
 		}
 	}
 	b.checkShape(zeros, want...)
-	s.offsets = computed(scales.Shape, func(row, j int) float32 { return -zero(row, j) * floatAt(scales, row*groups+j) }, zeros, scales)
+	s.offsets = computed(scales.Shape, func(row, j int, in []tensorfile.Tensor) float32 {
+		return -zero(in[0], row, j) * floatAt(in[1], row*groups+j)
+	}, zeros, scales)
 }

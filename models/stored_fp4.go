@@ -30,8 +30,8 @@ func (b *Block) readOllamaMXFP4(s *stored, _ string) {
 	const size = 1 + mxGroup/2
 	blocks := s.Tensor
 	s.typ, s.major = experts.MXFP4, outputMajor
-	s.array = converted(s.typ, s.Shape, func(dst []byte, row int) {
-		for src := blocks.Data[row*len(dst):]; len(dst) > 0; dst, src = dst[size:], src[size:] {
+	s.array = converted(s.typ, s.Shape, func(dst []byte, row int, in []tensorfile.Tensor) {
+		for src := in[0].Data[row*len(dst):]; len(dst) > 0; dst, src = dst[size:], src[size:] {
 			dst[0] = src[0]
 			splitNibbles(dst[1:size], src[1:size], 0)
 		}
@@ -95,8 +95,10 @@ func groupOf(fp4 experts.Type) int {
 func (b *Block) joined(s stored, c cut, outputs, inputs int) experts.Buffer {
 	group := groupOf(s.typ)
 	groups, size := s.typ.Block()/group, group/2 // in a block; the bytes of a group
-	return b.copied(s.typ, c.rows, inputs, func(data []byte) {
-		codes, scales := byteRows(s.Data, c.window(outputs, inputs/2)), byteRows(s.groupScales.Data, c.window(outputs, inputs/group))
+	sources := sharesOf(c.expert, product(s.Shape[:len(s.Shape)-2]), s.Tensor, s.groupScales)
+	c.expert = 0
+	return b.copied(s.typ, c.rows, inputs, func(data []byte, in []tensorfile.Tensor) {
+		codes, scales := byteRows(in[0].Data, c.window(outputs, inputs/2)), byteRows(in[1].Data, c.window(outputs, inputs/group))
 		pitch := s.typ.Bytes(inputs)
 		inBands(c.rows, func(top, rows int) {
 			for i := top; i < top+rows; i++ {
@@ -118,7 +120,7 @@ func (b *Block) joined(s stored, c cut, outputs, inputs int) experts.Buffer {
 				}
 			}
 		})
-	}, s.Tensor, s.groupScales)
+	}, sources...)
 }
 
 // splitNibbles reorders a group in which neighbours share a byte, so that the low nibbles hold its first half.

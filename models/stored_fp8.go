@@ -33,9 +33,9 @@ func isExponents(t tensorfile.Tensor) bool { return t.DType == "F8_E8M0" || t.DT
 
 // powersOfTwo converts E8M0 scales, which stand for 2^(byte − 127), to BF16. That type holds them all.
 func powersOfTwo(t tensorfile.Tensor) array {
-	return converted(experts.BF16, t.Shape, func(dst []byte, row int) {
+	return converted(experts.BF16, t.Shape, func(dst []byte, row int, in []tensorfile.Tensor) {
 		count := len(dst) / 2
-		for j, exponent := range t.Data[row*count:][:count] {
+		for j, exponent := range in[0].Data[row*count:][:count] {
 			bits := uint16(exponent) << 7
 			if exponent == 0 || exponent == 255 {
 				bits |= 1 << 6 // 2^-127 is subnormal, and 255 is NaN

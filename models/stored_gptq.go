@@ -34,11 +34,13 @@ func (b *Block) readGPTQ(s *stored, stem string) {
 		b.tensor(stem + "g_idx") // names it as missing
 	}
 	s.typ, s.major, s.columns = typ, outputMajor, columns
-	s.array = converted(typ, []int{outputs, inputs}, func(dst []byte, output int) {
-		fillCodes(dst, typ, columnOf(words, 0, output, bits), columns)
+	s.array = converted(typ, []int{outputs, inputs}, func(dst []byte, output int, in []tensorfile.Tensor) {
+		fillCodes(dst, typ, columnOf(in[0], 0, output, bits), columns)
 	}, words)
 	lowered := b.quantization.layout != "gptq_v2"
-	s.setTransposedGroups(size, scales, zeros, func(group, output int) byte { return gptqZero(rowOf(zeros, group, bits), output, lowered) })
+	s.setTransposedGroups(size, scales, zeros, func(zeros tensorfile.Tensor, group, output int) byte {
+		return gptqZero(rowOf(zeros, group, bits), output, lowered)
+	})
 	if b.err == nil && bits == 4 && size == int4Group && b.quantization.symmetric && b.allEights(zeros, lowered) {
 		s.narrowToInt4()
 	}

@@ -59,12 +59,8 @@ func newFiled(tb testing.TB, typ experts.Type, layers, count, topK, hidden, widt
 			Routers: []router.Router{{Experts: count, TopK: topK, Normalize: router.SumAtLeast, Weights: weights}},
 		})
 	}
-	f.evict()
 	return f
 }
-
-// evict takes the file out of the page cache.
-func (f filed) evict() { f.file.Drop(f.file.Bytes(), true) }
 
 // newGPTOSS writes a checkpoint of square experts in MXFP4, whose codes and scales are joined as they are read.
 func newGPTOSS(tb testing.TB, layers, count, size int) filed {
@@ -101,6 +97,5 @@ func newGPTOSS(tb testing.TB, layers, count, size int) filed {
 		f.specs = append(f.specs, must(checkpoint.Layer(layer)))
 	}
 	f.file = mapped.Holding(must(checkpoint.Tensor(tensors[0].Name)).Data)
-	f.evict()
 	return f
 }

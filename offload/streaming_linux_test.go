@@ -31,6 +31,13 @@ func counter(t *testing.T, file, name string) (n int) {
 	return n
 }
 
+// evict takes the file out of the page cache.
+func (f filed) evict(tb testing.TB) {
+	file := must(os.Open(f.path))
+	defer file.Close()
+	require.NoError(tb, errors.Join(unix.Madvise(f.file.Bytes(), unix.MADV_DONTNEED), unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED)))
+}
+
 // cachedBytes returns how much of a file is in the page cache.
 func cachedBytes(t *testing.T, f filed) (bytes int) {
 	t.Helper()
@@ -55,6 +62,7 @@ func TestTheProcessStaysWithinTheBudgetAndReadsOnlyWhatIsChosen(t *testing.T) {
 			_, most, err := offload.HostNeed(f.specs)
 			require.NoError(t, err)
 			in := r.inputFor(f.specs[0], 24)
+			f.evict(t)
 			debug.FreeOSMemory()
 			if cachedBytes(t, f) > 0 || os.WriteFile("/proc/self/clear_refs", []byte("5"), 0) != nil { // which resets VmHWM
 				t.Skip("the system keeps the file in memory, or does not measure the peak")

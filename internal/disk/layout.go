@@ -10,35 +10,37 @@ import (
 
 // layout says how some buffers of a checkpoint lie in a frame.
 type layout struct {
-	extents     []extent
+	packing             // of the frame
+	staging     packing // of what the conversions read
 	conversions []conversion
-	sources     []source
 	views       []view
 	files       mapped.Files
-	bytes       int // of the frame
-	sourceBytes int // of the pages that the conversions read
 }
 
-// extent is a range of a file that is read as it is, and its place in the frame. All three numbers are whole sectors.
+// packing is ranges of files in a block of memory.
+type packing struct {
+	extents []extent
+	bytes   int
+}
+
+// extent is a range of a file, and its place in a block. All three numbers are whole sectors.
 type extent struct {
 	file               *mapped.File
 	offset, length, at int
 }
 
-// conversion is weights that the checkpoint stores in another layout, and their place in the frame.
+// conversion is weights that the checkpoint stores in another layout.
 type conversion struct {
 	mapped.Derived
-	at int
-}
-
-// source is a part of a file that the conversions read.
-type source struct {
-	file *mapped.File
-	part []byte
+	at      int   // in the frame
+	sources []int // their places in the staging block
 }
 
 // view is the place in the frame of the buffer with an index.
 type view struct{ index, at int }
+
+// inNoFile is the place of bytes that need no reading.
+const inNoFile = -1
 
 func wholeSectors(bytes int) int { return (bytes + mapped.Sector - 1) / mapped.Sector * mapped.Sector }
 
@@ -47,92 +49,70 @@ func paddedBytes(b experts.Buffer) int { return b.Type().Bytes(b.Dim(0) * b.Stri
 
 // newLayout leaves out the buffers that come from no file. It reads no weights.
 func newLayout(buffers []*experts.Buffer) (l layout) {
-	type part struct {
-		index int
-		extent
-	}
-	var parts []part
+	direct, counts := make([][]byte, len(buffers)), make([]int, len(buffers))
+	var sources [][]byte
 	for i, b := range buffers {
-		memory, offset := b.Memory()
-		if b.Len() == 0 || !b.OnHost() {
-			continue
-		}
+		memory, _ := b.Memory()
 		if derived, ok := memory.(mapped.Derived); ok {
-			l.addConversion(derived, memory.Size(), view{i, offset})
-			continue
-		}
-		data, _ := b.Bytes() // memory that was closed is in no file, and its user reports it
-		if file := mapped.Holding(data); file != nil {
-			parts, l.files = append(parts, part{i, extent{file: file, offset: file.Offset(data), length: len(data)}}), l.files.With(file)
+			own := derived.Sources()
+			sources, counts[i] = append(sources, own...), len(own)
+		} else if b.OnHost() {
+			direct[i], _ = b.Bytes() // memory that was closed is in no file, and its user reports it
 		}
 	}
-	// Parts that touch, such as a gate and an up that are one tensor, become one extent.
-	slices.SortFunc(parts, func(a, b part) int {
-		return cmp.Or(cmp.Compare(slices.Index(l.files, a.file), slices.Index(l.files, b.file)), cmp.Compare(a.offset, b.offset))
-	})
-	for _, p := range parts {
-		start := p.offset / mapped.Sector * mapped.Sector
-		if n := len(l.extents); n == 0 || l.extents[n-1].file != p.file || l.extents[n-1].offset+l.extents[n-1].length < start {
-			l.extents = append(l.extents, extent{file: p.file, offset: start, at: l.bytes})
+	places, staged := l.pack(&l.packing, direct), l.pack(&l.staging, sources)
+	for i, b := range buffers {
+		if own := staged[:counts[i]]; len(own) > 0 && slices.Max(own) != inNoFile {
+			memory, offset := b.Memory()
+			l.conversions = append(l.conversions, conversion{memory.(mapped.Derived), l.bytes, own})
+			places[i], l.bytes = l.bytes+offset, l.bytes+wholeSectors(memory.Size())
 		}
-		e := &l.extents[len(l.extents)-1]
-		e.length = max(e.length, wholeSectors(p.offset+p.length)-e.offset)
-		l.views, l.bytes = append(l.views, view{p.index, e.at + p.offset - e.offset}), e.at+e.length
-	}
-	for _, v := range l.views {
-		l.bytes = max(l.bytes, wholeSectors(v.at+paddedBytes(*buffers[v.index])))
+		if staged = staged[counts[i]:]; places[i] != inNoFile {
+			l.views = append(l.views, view{i, places[i]})
+			l.bytes = max(l.bytes, wholeSectors(places[i]+paddedBytes(*b)))
+		}
 	}
 	return l
 }
 
-// addConversion takes a view whose place counts from the start of the derived memory.
-func (l *layout) addConversion(derived mapped.Derived, size int, v view) {
-	onDisk := false
-	for _, part := range derived.Sources() {
-		file := mapped.Holding(part)
-		onDisk = onDisk || file != nil
-		// A gate and an up may come from one tensor.
-		if file != nil && !slices.ContainsFunc(l.sources, func(s source) bool { return &s.part[0] == &part[0] && len(s.part) == len(part) }) {
-			l.sources, l.files = append(l.sources, source{file, part}), l.files.With(file)
-			l.sourceBytes += wholeSectors(len(part)) + mapped.Sector
+// pack returns the place in a block of each part of a file. Parts that touch, such as a gate and an up that are one tensor, become one extent.
+func (l *layout) pack(block *packing, parts [][]byte) (places []int) {
+	type located struct {
+		index int
+		extent
+	}
+	var list []located
+	for i, part := range parts {
+		if file := mapped.Holding(part); file != nil {
+			list, l.files = append(list, located{i, extent{file: file, offset: file.Offset(part), length: len(part)}}), l.files.With(file)
 		}
 	}
-	if onDisk {
-		l.conversions, l.views = append(l.conversions, conversion{derived, l.bytes}), append(l.views, view{v.index, l.bytes + v.at})
-		l.bytes += wholeSectors(size)
+	slices.SortFunc(list, func(a, b located) int {
+		return cmp.Or(cmp.Compare(slices.Index(l.files, a.file), slices.Index(l.files, b.file)), cmp.Compare(a.offset, b.offset))
+	})
+	places = slices.Repeat([]int{inNoFile}, len(parts))
+	var last *extent
+	for _, p := range list {
+		if start := p.offset / mapped.Sector * mapped.Sector; last == nil || last.file != p.file || last.offset+last.length < start {
+			block.extents = append(block.extents, extent{file: p.file, offset: start, at: block.bytes})
+			last = &block.extents[len(block.extents)-1]
+		}
+		last.length = max(last.length, wholeSectors(p.offset+p.length)-last.offset)
+		places[p.index], block.bytes = last.at+p.offset-last.offset, last.at+last.length
 	}
+	return places
 }
 
-// convert fills in the converted parts of a frame. Their sources pass through the page cache, and leave it again.
-func (l *layout) convert(frame []byte) error {
-	return l.files.Read(func() error {
-		for _, s := range l.sources {
-			s.file.Fetch(s.part)
-		}
-		defer l.dropSources(false)
-		for _, c := range l.conversions {
-			if err := c.Derive(frame[c.at:]); err != nil {
-				return err
+// convert computes the converted parts of a frame, once their sources have been read into a staging block.
+func (l *layout) convert(frame, staging []byte) {
+	for _, c := range l.conversions {
+		sources := c.Sources()
+		for i, at := range c.sources {
+			if at != inNoFile {
+				sources[i] = staging[at:][:len(sources[i])]
 			}
 		}
-		return nil
-	})
-}
-
-// dropEdges drops the pages that the sources share with their neighbours. It waits until no conversion runs,
-// since one that missed a page would make the system read megabytes around it.
-func (l *layout) dropEdges() {
-	if len(l.conversions) > 0 {
-		_ = l.files.Read(func() error { // a file that is closed has no pages left
-			l.dropSources(true)
-			return nil
-		})
-	}
-}
-
-func (l *layout) dropSources(edges bool) {
-	for _, s := range l.sources {
-		s.file.Drop(s.part, edges)
+		c.Derive(frame[c.at:], sources)
 	}
 }
 

@@ -6,7 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"iter"
 	"sync"
+
+	"github.com/edsrzf/mmap-go"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/mapped"
@@ -54,10 +57,15 @@ type filler struct {
 	queue      mapped.Queue
 	readers    workers // for what the queue does not read
 	converters workers
+	stagings   chan mmap.MMap // a block for each converter, or nil until it needs one
 }
 
 func newFiller(converters int) *filler {
-	return &filler{readers: workers{limit: maxReaders}, converters: workers{limit: converters}}
+	r := &filler{readers: workers{limit: maxReaders}, converters: workers{limit: converters}, stagings: make(chan mmap.MMap, converters)}
+	for range converters {
+		r.stagings <- nil
+	}
+	return r
 }
 
 // filling is a frame that is being filled.
@@ -68,28 +76,94 @@ type filling struct {
 	done  chan struct{}
 }
 
+// newFilling returns a filling with one job, which is to start the others.
+func newFilling() *filling { return &filling{left: 1, done: make(chan struct{})} }
+
 // start starts to fill a frame.
 func (r *filler) start(l *layout, frame []byte) *filling {
-	f := &filling{left: 1, done: make(chan struct{})}
+	f := newFilling()
 	defer f.finish(nil)
-	for _, e := range l.extents {
-		for at := 0; at < e.length; at += pieceBytes {
-			dst := frame[e.at+at:][:min(pieceBytes, e.length-at)]
-			f.expect()
-			r.queue.Start(e.file, dst, e.offset+at, func(whole bool) {
-				if whole {
-					f.finish(nil)
-				} else {
-					r.readers.add(func() { f.finish(e.file.ReadDirect(dst, e.offset+at)) })
-				}
-			})
-		}
+	for p := range l.pieces(frame) {
+		f.expect()
+		r.queue.Start(p.file, p.dst, p.offset, func(whole bool) {
+			if whole {
+				f.finish(nil)
+			} else {
+				r.read(p, f)
+			}
+		})
 	}
 	if len(l.conversions) > 0 {
 		f.expect()
-		r.converters.add(func() { f.finish(l.convert(frame)) })
+		r.converters.add(func() { f.finish(r.convert(l, frame)) })
 	}
 	return f
+}
+
+// piece is one read.
+type piece struct {
+	file   *mapped.File
+	offset int
+	dst    []byte
+}
+
+// pieces yields the reads that fill a block.
+func (p packing) pieces(block []byte) iter.Seq[piece] {
+	return func(yield func(piece) bool) {
+		for _, e := range p.extents {
+			for at := 0; at < e.length; at += pieceBytes {
+				if !yield(piece{e.file, e.offset + at, block[e.at+at:][:min(pieceBytes, e.length-at)]}) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func (r *filler) read(p piece, f *filling) {
+	r.readers.add(func() { f.finish(p.file.ReadDirect(p.dst, p.offset)) })
+}
+
+// convert reads the sources of a frame's conversions, and converts them.
+func (r *filler) convert(l *layout, frame []byte) (err error) {
+	staging := <-r.stagings
+	defer func() { r.stagings <- staging }()
+	if len(staging) < l.staging.bytes {
+		if err := unmap(&staging); err != nil {
+			return err
+		}
+		if staging, err = mapped.Anonymous(l.staging.bytes); err != nil {
+			return err
+		}
+	}
+	f := newFilling()
+	for p := range l.staging.pieces(staging) {
+		f.expect()
+		r.read(p, f)
+	}
+	f.finish(nil)
+	if <-f.done; f.err == nil {
+		l.convert(frame, staging)
+	}
+	return f.err
+}
+
+func unmap(memory *mmap.MMap) error {
+	if *memory == nil {
+		return nil
+	}
+	return memory.Unmap()
+}
+
+// close releases a filler that is idle.
+func (r *filler) close() (err error) {
+	r.queue.Close()
+	for range cap(r.stagings) {
+		staging := <-r.stagings
+		err = errors.Join(err, unmap(&staging))
+		r.stagings <- nil
+	}
+	return err
 }
 
 // wait waits for a frame, and returns the error of filling it or that of the context.

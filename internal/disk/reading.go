@@ -175,9 +175,6 @@ func (r *Reading) End() error {
 	r.release(len(r.list))
 	var files mapped.Files
 	for _, e := range r.list {
-		if e.filling != nil {
-			e.dropEdges()
-		}
 		for _, f := range e.files {
 			files = files.With(f)
 		}

@@ -51,7 +51,7 @@ func NewExpert(weights experts.Expert) *Expert {
 func Need(all []*Expert) (least, most int) {
 	frame, source := 0, 0
 	for _, e := range all {
-		frame, source, most = max(frame, e.bytes), max(source, e.sourceBytes), most+e.bytes
+		frame, source, most = max(frame, e.bytes), max(source, e.staging.bytes), most+e.bytes
 	}
 	return frame + source, most
 }
@@ -80,7 +80,7 @@ func NewStore(all []*Expert, layers, bytes int) (*Store, error) {
 	}
 	source := 0
 	for _, e := range all {
-		source = max(source, e.sourceBytes)
+		source = max(source, e.staging.bytes)
 	}
 	converters := min(max(bytes/4/least, 1), maxConverters)
 	s := &Store{room: bytes - converters*source, clock: clock{layers: layers}, filler: newFiller(converters)}
@@ -92,8 +92,8 @@ func NewStore(all []*Expert, layers, bytes int) (*Store, error) {
 func (s *Store) Stats() Stats { return s.stats }
 
 // Close frees the frames.
-func (s *Store) Close() (err error) {
-	s.filler.queue.Close()
+func (s *Store) Close() error {
+	err := s.filler.close()
 	for e := s.popVictim(); e != nil; e = s.popVictim() {
 		err = errors.Join(err, s.free(e.evict()))
 	}

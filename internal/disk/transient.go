@@ -16,7 +16,7 @@ import (
 // when it is used, and only the latest is kept, so loading takes the memory of a few matrices whatever the size of the layer.
 func Transient(spec experts.Spec) (_ experts.Spec, err error) {
 	shared := &latest{filler: newFiller(1)}
-	runtime.AddCleanup(shared, (*mapped.Queue).Close, &shared.filler.queue)
+	runtime.AddCleanup(shared, func(f *filler) { _ = f.close() }, shared.filler)
 	spec.Banks = slices.Clone(spec.Banks)
 	for i := range spec.Banks {
 		bank := &spec.Banks[i]
@@ -77,8 +77,7 @@ func (m *transientMemory) read() ([]byte, error) {
 		return nil, err
 	}
 	frame = frame[-address(frame)%mapped.Sector:]
-	err = m.latest.filler.wait(context.Background(), m.latest.filler.start(&m.layout, frame))
-	if m.dropEdges(); err != nil {
+	if err := m.latest.filler.wait(context.Background(), m.latest.filler.start(&m.layout, frame)); err != nil {
 		return nil, err
 	}
 	return frame[m.views[0].at:][:m.size], nil

@@ -10,10 +10,4 @@ func makeDirect(*os.File) bool { return false }
 
 func (f *File) uncache(int, int) {}
 
-// Fetch would read the pages of a part of the file.
-func (f *File) Fetch([]byte) {}
-
-// Drop would take the pages of a part of the file out of memory.
-func (f *File) Drop([]byte, bool) {}
-
 func preferHugePages([]byte) {}

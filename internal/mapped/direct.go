@@ -39,10 +39,10 @@ func cause(err error) error {
 
 // Derived is host memory whose contents are computed from mapped files, as weights are that a checkpoint stores in another layout.
 type Derived interface {
-	// Sources returns the parts of the files that Derive reads.
+	// Sources returns the bytes that the contents are computed from, without touching them.
 	Sources() [][]byte
-	// Derive computes the contents into dst, and keeps no copy of them.
-	Derive(dst []byte) error
+	// Derive computes the contents into dst from copies of the sources, and keeps neither.
+	Derive(dst []byte, sources [][]byte)
 }
 
 // Anonymous returns memory that belongs to no file and starts on a [Sector]. Unmapping it gives it back to the system at once.

@@ -82,7 +82,6 @@ func BenchmarkStreaming(b *testing.B) {
 
 // inMemory returns the layers with copies of their weights.
 func (f filed) inMemory() (specs []experts.Spec) {
-	f.file.Fetch(f.file.Bytes())
 	for _, spec := range f.specs {
 		bank := experts.Bank{Experts: slices.Clone(spec.Banks[0].Experts)}
 		for i := range bank.Experts {
@@ -128,7 +127,7 @@ func (c comparison) measure(b *testing.B, unbounded *offload.Cache, options offl
 
 	_, most, err := offload.HostNeed(c.specs)
 	require.NoError(b, err)
-	c.evict()
+	c.evict(b)
 	options.HostMemory = most / 4
 	streamed := must(offload.New(dev, c.specs, options))
 	var took, bytes, reading, computing, floors []float64
