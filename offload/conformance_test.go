@@ -2,6 +2,8 @@ package offload_test
 
 import (
 	"errors"
+	"io"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -10,6 +12,7 @@ import (
 	"github.com/moe/moe/cuda"
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/experts/conformance"
+	"github.com/moe/moe/experts/cpu"
 	"github.com/moe/moe/internal/testkit/gputest"
 	"github.com/moe/moe/internal/testkit/mock"
 	"github.com/moe/moe/offload"
@@ -68,4 +71,36 @@ func TestConformanceOnTheGPU(t *testing.T) {
 		Open: func() (*experts.Device, error) { return cuda.Open(cuda.Options{Driver: meter}) },
 		Held: meter.Held, Ration: meter.Ration,
 	})
+}
+
+// streamed is a layer that has a file to itself too.
+type streamed struct {
+	alone
+	file io.Closer
+}
+
+func (s streamed) Close() error { return errors.Join(s.alone.Close(), s.file.Close()) }
+
+func TestConformanceFromDisk(t *testing.T) {
+	var count atomic.Int64
+	conformance.Properties(t, conformance.Subject{
+		Open: func() (*experts.Device, error) { return cpu.Open(cpu.Options{Threads: 1}) },
+		Load: func(dev *experts.Device, spec experts.Spec) (conformance.Layer, error) {
+			spec, file := moveToFile(t, spec)
+			specs := []experts.Spec{spec, spec, spec, spec} // so that they outgrow the budget, however few experts each has
+			least, most, err := offload.HostNeed(specs)
+			if err != nil {
+				return nil, errors.Join(err, file.Close())
+			}
+			cache, err := offload.New(dev, specs, offload.Options{HostMemory: max(least, most/16)})
+			if err != nil {
+				return nil, errors.Join(err, file.Close())
+			}
+			if cache.HostMemory() > 0 {
+				count.Add(1)
+			}
+			return streamed{alone{cache.Layers()[0], cache}, file}, nil
+		},
+	})
+	t.Cleanup(func() { assert.Positive(t, count.Load()) })
 }

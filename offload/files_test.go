@@ -2,12 +2,14 @@ package offload_test
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"math"
 	"os"
 	"path/filepath"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -98,4 +100,37 @@ func newGPTOSS(tb testing.TB, layers, count, size int) filed {
 	}
 	f.file = mapped.Holding(must(checkpoint.Tensor(tensors[0].Name)).Data)
 	return f
+}
+
+// moveToFile returns a description whose banks lie in a new file, with the strides that they had.
+func moveToFile(tb testing.TB, spec experts.Spec) (_ experts.Spec, file *mapped.File) {
+	tb.Helper()
+	var moved []*experts.Buffer
+	content := make([]byte, 4)
+	spec.Banks = slices.Clone(spec.Banks)
+	for i := range spec.Banks {
+		bank := &spec.Banks[i]
+		bank.Experts = slices.Clone(bank.Experts)
+		for id := range bank.Experts {
+			e := &bank.Experts[id]
+			moved = append(moved, &e.Gate.Weights, &e.Up.Weights, &e.Down.Weights, &e.Gate.Scales, &e.Up.Scales, &e.Down.Scales)
+		}
+	}
+	moved = slices.DeleteFunc(moved, func(b *experts.Buffer) bool { return b.Len() == 0 })
+	size := func(b *experts.Buffer) int { return b.Type().Bytes(b.Dim(0) * b.Stride(0)) }
+	room := func(b *experts.Buffer) int { return (size(b) + 3) / 4 * 4 }
+	for _, b := range moved {
+		data := must(b.Bytes())
+		content = append(append(content, data...), make([]byte, room(b)-len(data))...)
+	}
+	path, past := filepath.Join(tb.TempDir(), "banks"), time.Now().Add(-time.Minute)
+	require.NoError(tb, errors.Join(os.WriteFile(path, content, 0o600), os.Chtimes(path, past, past))) // opening a new file waits
+	file = must(mapped.Open(path))
+	data := file.Bytes()[4:]
+	for _, b := range moved {
+		padded := must(experts.WrapBytes(b.Type(), data[:size(b)], b.Dim(0), b.Stride(0)))
+		data = data[room(b):]
+		*b = must(padded.Slice(1, 0, b.Dim(1)))
+	}
+	return spec, file
 }
