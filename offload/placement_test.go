@@ -14,8 +14,8 @@ import (
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/synthetic"
 	"github.com/moe/moe/internal/testkit/mock"
-	"github.com/moe/moe/models"
 	"github.com/moe/moe/mask"
+	"github.com/moe/moe/models"
 	"github.com/moe/moe/offload"
 	"github.com/moe/moe/router"
 )
