@@ -47,15 +47,18 @@ class Times:
     host: float = math.inf
 
 
-def least_ms(call: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats + 1):  # the first warms up
+def least_ms(calls: list[Callable[[], object]], repeats: int) -> list[float]:
+    """Makes the calls in turn, and returns the least time of each. The first round only warms up."""
+
+    def timed(call: Callable[[], object]) -> float:
         start = time.perf_counter()
         call()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return 1e3 * min(times[1:])
+        return 1e3 * (time.perf_counter() - start)
+
+    rounds = [[timed(call) for call in calls] for _ in range(repeats + 1)]
+    return [min(times) for times in zip(*rounds[1:], strict=True)]
 
 
 def host_us(model: PreTrainedModel) -> float:
@@ -97,22 +100,27 @@ class Contender:
         self.compiled = torch.compile(self.model.__call__, mode="reduce-overhead", fullgraph=True, dynamic=False)
         return self.decoder(self.compiled, self.cache)
 
+    def prefill(self) -> None:
+        self.model(self.tokens, use_cache=False, **({"logits_to_keep": 1} if self.model.can_generate() else {}))
+
+    def check_paths(self) -> None:
+        paths = set(moe_torch.paths(self.model).values())
+        assert self.way not in OURS or all(path.startswith(self.options.device) for path in paths), paths
+
     def time(self) -> Times:
-        model, repeats, times = self.model, self.options.repeats, Times()
+        model, times = self.model, Times()
         if self.way != "batched_mm":  # which copies an expert for each slot, and has no room for a long prompt
-            last_logits = {"logits_to_keep": 1} if model.can_generate() else {}
-            times.prefill = least_ms(lambda: model(self.tokens, use_cache=False, **last_logits), repeats)
-        times.decode = least_ms(self.decoder(model, DynamicCache(config=model.config)), 10)
+            (times.prefill,) = least_ms([self.prefill], self.options.repeats)
+        (times.decode,) = least_ms([self.decoder(model, DynamicCache(config=model.config))], 10)
         if self.way == "accelerate" and model.device.type == "cuda":
             times.host = host_us(model)
         if self.compiled is not None:
             self.cache.reset()
             with torch.compiler.set_stance("fail_on_recompile"):
                 step = self.decoder(self.compiled, self.cache)
-                times.compiled = least_ms(step, 30)
+                (times.compiled,) = least_ms([step], 30)
                 assert step().isfinite().all() and not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-        paths = set(moe_torch.paths(model).values())
-        assert self.way not in OURS or all(path.startswith(model.device.type) for path in paths), paths
+        self.check_paths()
         return times
 
 
@@ -209,8 +217,14 @@ def on_gpu(options: argparse.Namespace) -> None:
 @torch.no_grad()
 def on_cpu(options: argparse.Namespace) -> None:
     for name in options.models:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-        report(name, {way: Contender(model, way, options).time() for way in ("grouped_mm", "eager", *OURS)})
+        load = functools.partial(AutoModelForCausalLM.from_pretrained, name, dtype=torch.bfloat16)
+        contenders = [Contender(load(), way, options) for way in ("grouped_mm", "eager", *OURS)]
+        # The ways take turns, since the speed of a shared machine drifts.
+        prefills = least_ms([c.prefill for c in contenders], options.repeats)
+        decodes = least_ms([c.decoder(c.model, DynamicCache(config=c.model.config)) for c in contenders], 20)
+        for c in contenders:
+            c.check_paths()
+        report(name, {c.way: Times(*times) for c, *times in zip(contenders, prefills, decodes, strict=True)})
 
 
 if __name__ == "__main__":
