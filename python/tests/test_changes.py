@@ -12,11 +12,12 @@ import pytest
 import tiny
 import torch
 from tiny import assert_close, assert_fell_back, assert_on_engine, run
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 import moe_torch
 from moe_torch import _operation
+from moe_torch._blocks import is_accelerated
 from moe_torch._engine import Device
 
 FOLDERS = ["qwen3_moe", "gpt_oss"]  # the second has biases, which the engine copies, and input-major weights
@@ -113,6 +114,14 @@ def test_a_write_in_the_middle_of_a_pass_is_seen(pair, device, folder, held):
             hook.remove()
 
 
+class Observer(TorchDispatchMode):
+    seen = ()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.seen += (operation,)
+        return operation(*args, **kwargs or {})
+
+
 def test_a_repeated_call_takes_the_shortcut_but_not_past_an_observer(pair, device, monkeypatch):
     ours, theirs = (model.model.layers[0].mlp for model in pair())
     x, slow, forward = torch.randn(1, 5, tiny.HIDDEN, device=device), [], _operation.forward
@@ -122,9 +131,9 @@ def test_a_repeated_call_takes_the_shortcut_but_not_past_an_observer(pair, devic
         for given in (x, x[:, :2], x[:, :0], x[:, 1:2]):
             assert torch.allclose(ours(given), theirs(given), atol=1e-3)
         assert not slow
-        with FlopCounterMode(display=False):
+        with Observer() as observer:
             ours(x)
-        assert len(slow) == 1
+        assert torch.ops.moe.forward.default in observer.seen
     assert ours(x).requires_grad
     ours.requires_grad_(False)(x)
     assert ours(x.clone().requires_grad_()).requires_grad
@@ -174,6 +183,8 @@ def test_adapters_are_seen(pair, device, targets):
     ours, theirs = models
     assert_close(run(ours), run(theirs))
     assert not torch.allclose(run(ours), before, atol=1e-3)
+    if any(map(is_accelerated, ours.modules())):
+        assert_fell_back(ours, "has an adapter that is not merged")
     with ours.disable_adapter():
         assert_close(run(ours), before)
     merged = ours.merge_and_unload()
@@ -198,6 +209,13 @@ def test_a_hook_on_a_part_is_called(pair, device):
     hooks[0].remove()
     run(ours)
     assert_on_engine(ours, device)
+
+
+def test_a_hook_on_every_module_is_called(pair):
+    ours, theirs = pair()
+    run(ours)
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, _, y: 3 * y if "SiLU" in type(module).__name__ else None):
+        assert_close(run(ours), run(theirs))
 
 
 @pytest.mark.parametrize("accelerated", [False, True])

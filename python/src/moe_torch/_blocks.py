@@ -100,6 +100,8 @@ class BlockBinding(Binding):
         """Runs the block's own code and the engine on a few tokens, since a module need not be what its config says."""
         if any(isinstance(part, PackedExperts) for part in module.modules()):
             raise Declined("its experts are packed, and only they run on the engine")
+        if adapted := [name.partition(".base_layer.")[0] for name in self.parts.tensors if ".base_layer." in name]:
+            raise Declined(f"{adapted[0]} has an adapter that is not merged")
         if unknown := [name for name in self.settings.arguments[1:] if name not in _ARGUMENTS]:
             raise Declined(f"it takes {unknown[0]}, which the engine does not")
         device = self.device()

@@ -39,7 +39,7 @@ class Parts:
         self.settings: list[tuple[dict[str, Any], str, Any]] = []
         self.sizes: list[tuple[dict[str, Any], int]] = []
         self.tensors: dict[str, tuple[dict[str, Any], str]] = {}
-        self.hooks: list[dict[int, Any]] = []
+        self.hooks: list[dict[int, Any]] = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
         self.patched = ""  # a part whose forward somebody has replaced
 
         for name, module in root.named_modules():
