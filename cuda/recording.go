@@ -70,3 +70,17 @@ func (b *backend) MaskReporting(on experts.Queue, dst, ids, table, report expert
 		c.schedule(s, p)
 	})
 }
+
+func (b *backend) SumParts(on experts.Queue, dst, parts, factors experts.Buffer, accumulate bool) error {
+	count := parts.Dim(0)
+	c := combineCall{
+		out: viewOf(dst, 0), rows: viewOf(parts, 0),
+		slots: int32(count), rowsPerToken: int32(count), width: int32(dst.Dim(1)), accumulate: oneIf(accumulate),
+	}
+	c.rows.outer, c.rows.inner = c.rows.inner, c.rows.outer // a token's parts stand for its slots
+	all := optional(&factors)
+	return on.(*queue).run(context.Background(), extent{tokens: dst.Dim(0), slotsPerToken: count}, c.need, func(s *schedule, p part) {
+		c.factors = all.from(p)
+		c.schedule(s, p)
+	})
+}

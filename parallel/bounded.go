@@ -145,12 +145,29 @@ func (l *boundedLayer) run(batch experts.Batch) error {
 	parts := l.terms.Dim(1) - 1
 	if l.home != nil {
 		home, first := batch, parts*l.bound.Tokens
-		home.Output, home.Accumulate = c.Slice(l.returned, 0, first, first+tokens), false
+		home.Output, home.Accumulate, home.Factors = c.Slice(l.returned, 0, first, first+tokens), false, experts.Buffer{}
 		c.Do(func() error { return l.home.Forward(l.ctx, c.Stream, home) })
 		parts++
 	}
-	gather(c, batch.Output, l.returned, used(l.terms, parts), batch.Accumulate)
+	l.sum(&batch, parts)
 	return c.Finish()
+}
+
+// sum adds up the first so many parts of the results.
+func (l *boundedLayer) sum(batch *experts.Batch, parts int) {
+	c, tokens := &l.call, batch.Input.Dim(0)
+	backend, sums := l.device.Backend().(relay.Backend)
+	if !sums {
+		gather(c, batch.Output, l.returned, c.Slice(c.Slice(l.terms, 0, 0, tokens), 1, 0, parts), batch.Accumulate)
+		return
+	}
+	all := c.Buffer(func() (experts.Buffer, error) { return l.returned.Reshape(l.terms.Dim(1), l.bound.Tokens, l.hidden) })
+	used := c.Slice(c.Slice(all, 0, 0, parts), 1, 0, tokens)
+	c.Do(func() error {
+		return c.Stream.Do(func(q experts.Queue) error {
+			return backend.SumParts(q, batch.Output, used, batch.Factors, batch.Accumulate)
+		})
+	})
 }
 
 // travel makes the round trip. Any failure leaves the ranks out of step.
@@ -198,16 +215,18 @@ func (l *boundedLayer) roundTrip(ctx context.Context, s *experts.Stream) error {
 	return c.Finish()
 }
 
-// compute runs this rank's share on a piece, in which the ids of all other ranks become -1.
+// compute runs this rank's share on a piece, in which the ids of all other ranks count as -1.
 func (l *boundedLayer) compute(ctx context.Context, c *sequence.Call, piece experts.Batch) {
 	if l.share == nil { // a sum of no slots, which is zero
 		none := c.Slice(c.Single(piece.Input), 1, 0, 0)
 		c.Do(func() error { return c.Stream.Combine(piece.Output, experts.Sum{Rows: none}) })
 		return
 	}
-	c.Do(func() error {
-		return c.Stream.Mask(piece.ReplayIDs, piece.ReplayIDs, experts.Mask{Experts: len(l.placement), Table: l.numbers})
-	})
+	if !l.keepsIDs { // otherwise the share itself skips the ids that it does not own
+		c.Do(func() error {
+			return c.Stream.Mask(piece.ReplayIDs, piece.ReplayIDs, experts.Mask{Experts: len(l.placement), Table: l.numbers})
+		})
+	}
 	c.Do(func() error { return l.share.Forward(ctx, c.Stream, piece) })
 }
 

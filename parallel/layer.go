@@ -9,6 +9,7 @@ import (
 	"github.com/moe/moe"
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/compose"
+	"github.com/moe/moe/internal/relay"
 	"github.com/moe/moe/internal/sequence"
 )
 
@@ -23,6 +24,7 @@ type spreadLayer struct {
 	hidden    int       // of the rows that travel
 	placement Placement // with an entry for the ids of weighted shared experts too
 	local     []int32   // for each id, its number in its owner's share
+	keepsIDs  bool      // that number is the id itself
 
 	share compose.Form // the rank's experts, for the rows that it receives; nil if it has none
 	home  compose.Form // the shared and identity experts, for its own tokens; nil if the layer has neither
@@ -83,6 +85,8 @@ func (g *Group) load(spec experts.Spec, p Placement, bounds []Bound) (layers []*
 		Group: g, routerInput: plan.RouterInput, topK: signature.TopK(), fixedSlots: plan.FixedSlots,
 		placement: slices.Concat(p, slices.Repeat([]int{Everywhere}, plan.FixedSlots)),
 	}
+	// Under a bound that saves a launch, since a rank receives the ids as they were chosen.
+	l.keepsIDs = slices.ContainsFunc(bounds, func(b Bound) bool { return b != Bound{} }) && p.inRuns(plan)
 	if l.around, err = compose.Around(g.device, plan, l.temporaries, l.loadExperts); err != nil {
 		return nil, nil, err
 	}
@@ -107,8 +111,8 @@ func (g *Group) load(spec experts.Spec, p Placement, bounds []Bound) (layers []*
 }
 
 func (l *spreadLayer) loadExperts(plan experts.Plan) (_ compose.Form, err error) {
-	l.hidden, l.local = plan.Hidden, l.placement.localIDs(l.ranks)
-	share, home := l.placement.split(plan, l.rank)
+	l.hidden, l.local = plan.Hidden, l.placement.localIDs(l.ranks, l.keepsIDs)
+	share, home := l.placement.split(plan, l.rank, l.local, l.keepsIDs)
 	if share.Groups != nil {
 		l.share, err = compose.Load(l.device, share)
 	}
@@ -190,6 +194,13 @@ type spreadExperts struct{ *spreadLayer }
 
 func (e spreadExperts) Forward(_ context.Context, _ *experts.Stream, batch experts.Batch) error {
 	return e.current.run(batch)
+}
+
+// Finishes implements [compose.Finisher].
+func (e spreadExperts) Finishes() bool {
+	_, bounded := e.current.(*boundedLayer)
+	_, sums := e.device.Backend().(relay.Backend)
+	return bounded && sums
 }
 
 func (e spreadExperts) Close() (err error) {

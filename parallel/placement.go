@@ -102,17 +102,28 @@ func (p Placement) validate(plan experts.Plan, ranks int) error {
 	return nil
 }
 
+// inRuns reports whether each rank's experts of every group have consecutive ids, as with [Even].
+func (p Placement) inRuns(plan experts.Plan) bool {
+	return !slices.ContainsFunc(placedGroups(plan), func(g experts.Group) bool {
+		runs := slices.Compact(slices.Clone(p[g.IDs.Lo:g.IDs.Hi]))
+		return len(runs) != len(slices.Compact(slices.Sorted(slices.Values(runs))))
+	})
+}
+
 // split divides the groups of a plan without routers, which has an id for each of p's. share has the experts of one rank,
-// numbered from 0 in the order of their ids. home has the groups that every rank runs on its own tokens, with their own ids.
-func (p Placement) split(plan experts.Plan, rank int) (share, home experts.Plan) {
+// with the ids that local gives them. home has the groups that every rank runs on its own tokens, with their own ids.
+func (p Placement) split(plan experts.Plan, rank int, local []int32, keepIDs bool) (share, home experts.Plan) {
 	share, home = plan, plan
-	share.Groups, share.IDs, home.Groups = nil, 0, nil
+	share.Groups, home.Groups = nil, nil
 	for _, g := range plan.Groups {
 		if g.Always || p[g.IDs.Lo] == Everywhere {
 			home.Groups = append(home.Groups, g)
 		} else if own := ownedPart(g, p[g.IDs.Lo:g.IDs.Hi], rank, plan.Hidden); own.Experts != nil {
-			own.IDs = mask.Range{Lo: int32(share.IDs), Hi: int32(share.IDs + len(own.Experts))}
-			share.Groups, share.IDs = append(share.Groups, own), int(own.IDs.Hi)
+			first := local[int(g.IDs.Lo)+slices.Index(p[g.IDs.Lo:], rank)]
+			own.IDs = mask.Range{Lo: first, Hi: first + int32(len(own.Experts))}
+			if share.Groups = append(share.Groups, own); !keepIDs {
+				share.IDs = int(own.IDs.Hi)
+			}
 		}
 	}
 	return share, home
@@ -136,11 +147,13 @@ func ownedPart(g experts.Group, owners []int, rank, hidden int) experts.Group {
 	return part
 }
 
-// localIDs returns each expert's number in its rank's share.
-func (p Placement) localIDs(ranks int) []int32 {
+// localIDs returns each expert's number in its rank's share: its id if keepIDs is set, and otherwise its place among that rank's.
+func (p Placement) localIDs(ranks int, keepIDs bool) []int32 {
 	local, next := make([]int32, len(p)), make([]int32, ranks)
 	for id, rank := range p {
-		if rank != Everywhere {
+		if keepIDs {
+			local[id] = int32(id)
+		} else if rank != Everywhere {
 			local[id] = next[rank]
 			next[rank]++
 		}

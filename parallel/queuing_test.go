@@ -64,6 +64,20 @@ func (*relaying) MaskReporting(q experts.Queue, dst, ids, table, report experts.
 	return err
 }
 
+func (*relaying) SumParts(q experts.Queue, dst, parts, factors experts.Buffer, accumulate bool) error {
+	tokens, hidden := dst.Dim(0), dst.Dim(1)
+	if tokens == 0 {
+		return nil
+	}
+	sums := make([]float32, tokens*hidden)
+	for p := range parts.Dim(0) {
+		for i, v := range Must(Must(parts.Index(0, p)).Float32s()) {
+			sums[i] += v
+		}
+	}
+	return q.Combine(dst, experts.Sum{Rows: Must(experts.Wrap(sums, tokens, 1, hidden)), Weights: Must(factors.Reshape(tokens, 1)), Accumulate: accumulate})
+}
+
 func (r *relaying) NewQueue() (experts.Queue, error) {
 	q, err := r.Backend.NewQueue()
 	return watchedQueue{q, r}, err

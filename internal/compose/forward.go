@@ -17,6 +17,13 @@ type chunk struct {
 	accumulate            bool
 }
 
+// Finisher is a form for [Around] that can write the output of a layer without steps itself, which saves a pass over the rows.
+// If it says so for the call in progress, it gets the batch's own Output, and must multiply each token's sum by its entry of any Factors.
+type Finisher interface {
+	Form
+	Finishes() bool
+}
+
 // Forward routes the whole batch at once, so that a capacity counts over all of it and errors name the right token.
 // The rest takes a chunk of tokens at a time.
 func (f *composed) Forward(ctx context.Context, s *experts.Stream, batch experts.Batch) error {
@@ -151,6 +158,14 @@ func (c *call) finishChosenSlots(batch *experts.Batch, all chunk) {
 
 // compute runs everything after the routing. It writes the output last, since that may be the input.
 func (c *call) compute(k chunk) {
+	if f, ok := c.routed.form.(Finisher); ok && len(c.before)+len(c.after)+len(c.final) == 0 && f.Finishes() {
+		if c.runs() {
+			c.note(f.Forward(c.ctx, c.stream, experts.Batch{
+				Input: k.input, Output: k.output, Accumulate: k.accumulate, ReplayIDs: k.ids, ReplayWeights: k.weights, Keep: k.keep, Factors: k.factors,
+			}))
+		}
+		return
+	}
 	mark := c.used
 	total := c.temporary(experts.F32, k.tokens, c.hidden)
 	routed := k

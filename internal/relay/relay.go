@@ -22,6 +22,9 @@ type Backend interface {
 	// MaskReporting is [experts.Queue.Mask] with only a table, and with its first fault left in report instead of the queue.
 	// That is I32 [ReportWords], and starts with a fault.Record. No argument is checked.
 	MaskReporting(q experts.Queue, dst, ids, table, report experts.Buffer) error
+	// SumParts computes dst[t] = factors[t] · Σ_p parts[p][t] in float32 and in order, and may add that to what dst holds.
+	// parts is [P, T, H], and factors, which is optional, F32 [T]. No argument is checked.
+	SumParts(q experts.Queue, dst, parts, factors experts.Buffer, accumulate bool) error
 	// Watch has every Sync of the device return the error that failure gives, until stop is called. After such an error,
 	// a Sync waits only a few seconds more for its queue. Several goroutines may call failure at once.
 	Watch(failure func() error) (stop func())

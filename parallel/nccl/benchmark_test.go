@@ -36,7 +36,7 @@ func BenchmarkOneRank(b *testing.B) {
 	defer apart.Close()
 	group := Must(parallel.Join(dev, comm, parallel.Options{}))
 	defer group.Close()
-	sizes, bounds := []int{1, 8, 64, 4096}, []parallel.Bound{{}}
+	sizes, bounds := []int{1, 8, 64, 4096, 16384}, []parallel.Bound{{}}
 	for _, tokens := range sizes {
 		bounds = append(bounds, parallel.Bound{Tokens: tokens, Type: experts.BF16})
 	}
@@ -47,7 +47,7 @@ func BenchmarkOneRank(b *testing.B) {
 		timeCalls(b, "bounded", ranked[1+i], tokens, true)
 		timeCalls(b, "unbounded", ranked[0], tokens, false)
 	}
-	timeCalls(b, "bounded-in-2-pieces", ranked[5], 4096, true)
+	timeCalls(b, "bounded-in-2-pieces", ranked[len(sizes)+1], 4096, true)
 	timeCalls(b, "bounded-at-64", ranked[3], 1, true)
 }
 
