@@ -57,6 +57,11 @@ func (m *mailbox) download(stream driver.Stream) (err error) {
 	if b.watches.empty() {
 		return b.gpu.Download(stream, data, m.block.pointer, rows)
 	}
+	if b.watches.failure() != nil { // the stream may be blocked and full, and then even queuing the copy would wait
+		if err := b.awaitWatched(stream); err != nil {
+			return err
+		}
+	}
 	if m.landing == nil {
 		if m.landingBytes, m.landing, err = b.Pin(len(data)); err != nil {
 			return err

@@ -1,6 +1,7 @@
 package nccl
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -121,12 +122,20 @@ func surviveQueued(ctx context.Context, dev *experts.Device, comm *Communicator,
 	}
 	Must(s.Sync())
 	if rank == 1 {
-		time.Sleep(map[string]time.Duration{"kill": shortTimeout / 4, "stall": time.Hour, "stall-call": time.Hour, "late": 3 * shortTimeout / 2}[fate])
+		time.Sleep(cmp.Or(map[string]time.Duration{"kill": shortTimeout / 4, "late": 3 * shortTimeout / 2}[fate], time.Hour))
 		if fate == "kill" {
 			return Must(os.FindProcess(os.Getpid())).Kill()
 		}
 	}
 	start := time.Now()
+	if fate == "stall-flood" { // so many calls may leave NCCL stuck, so nothing is closed
+		for range 2000 {
+			_ = forward() // once it fails, so does Sync
+		}
+		_, err := s.Sync()
+		fmt.Printf("rank %d survives, told after %v: %v\n", rank, time.Since(start).Round(time.Millisecond), err)
+		os.Exit(0)
+	}
 	for range 3 {
 		next := func() error { return g.replay(s) }
 		if fate == "stall-call" {
@@ -173,7 +182,7 @@ func mixLayers(ctx context.Context, dev *experts.Device, comm *Communicator) err
 
 func TestALostRankGivesTheOtherAnErrorAtSync(t *testing.T) {
 	t.Parallel()
-	for _, fate := range []string{"kill", "stall", "stall-call", "late"} {
+	for _, fate := range []string{"kill", "stall", "stall-call", "stall-flood", "late"} {
 		t.Run(fate, func(t *testing.T) {
 			t.Parallel()
 			out, err := run(t, 2, "queued-"+fate)
