@@ -3,12 +3,11 @@
 python python/measure/speed.py qwen3 ernie longcat q4_k      # random weights, on a GPU
 python python/measure/speed.py --device cpu --tokens 512 FOLDER_OR_REPOSITORY
 
-Each time is the least of several. Decoding is one sequence that follows a prompt of 16 tokens. Compiled decoding is what
-generate does with a static cache: the whole model under torch.compile, with CUDA graphs. q4_k gives the GPU memory in which
-Qwen3-30B-A3B generates with Q4_K experts, whole and offloaded.
+Each time is the least of several. Decoding is one sequence that follows a prompt of 16 tokens, and compiled.py has the two ways
+to compile it. q4_k gives the GPU memory in which Qwen3-30B-A3B generates with Q4_K experts, whole and offloaded.
 
-Compiling takes minutes, so on a GPU each way of each model has its own process. They all compile at once, with the memory of
-one layer. Then each in turn gets its real weights, and is timed.
+On a GPU each way of each model has its own process. They all compile at once, with the memory of one layer. Then each in turn
+gets its real weights, and is timed.
 """
 
 import argparse
@@ -16,6 +15,7 @@ import contextlib
 import dataclasses
 import fcntl
 import functools
+import gc
 import itertools
 import math
 import multiprocessing
@@ -29,6 +29,7 @@ from pathlib import Path
 
 import random_models
 import torch
+from compiled import COMPILERS, ByLayer, Step, Whole
 from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel, StaticCache
 
 import moe_torch
@@ -80,25 +81,28 @@ class Contender:
 
     def __init__(self, model: PreTrainedModel, way: str, options: argparse.Namespace) -> None:
         self.model, self.way, self.options = model, way, options
-        self.tokens = torch.randint(1000, (1, options.tokens), generator=torch.Generator().manual_seed(0)).to(options.device)
-        self.compiled: Callable[..., torch.Tensor] | None = None
+        self.tokens = torch.randint(1000, (1, options.tokens), generator=torch.Generator().manual_seed(0))
+        self.compiled: Whole | ByLayer | None = None
         if way == "accelerate":
             moe_torch.accelerate(model)
         elif moe_torch.paths(model):
             model.set_experts_implementation(way)
 
-    def decoder(self, forward: Callable[..., torch.Tensor], cache: DynamicCache | StaticCache) -> Callable[[], torch.Tensor]:
-        """Runs a short prompt, and returns a function that decodes the next token."""
+    def start(self, cache: DynamicCache | StaticCache) -> torch.Tensor:
+        """Runs a short prompt, and returns the next token."""
+        self.tokens = self.tokens.to(self.model.device)
         self.model(self.tokens[:, :DECODE_PROMPT], past_key_values=cache, use_cache=True)
-        tokens = itertools.cycle(self.tokens[0, :64])
-        token = torch.zeros(1, 1, dtype=torch.long, device=self.options.device)
-        return lambda: forward(token.copy_(next(tokens)), past_key_values=cache, use_cache=True)[0]
+        return self.tokens[0, DECODE_PROMPT].view(1, 1).clone()
 
-    def compile(self) -> Callable[[], torch.Tensor]:
-        """Returns a step of decoding, whose first call compiles."""
-        self.cache = StaticCache(self.model.config, max_cache_len=256)
-        self.compiled = torch.compile(self.model.__call__, mode="reduce-overhead", fullgraph=True, dynamic=False)
-        return self.decoder(self.compiled, self.cache)
+    def decoder(self, step: Step) -> Callable[[], torch.Tensor]:
+        """Returns a function that decodes another token in each call."""
+        tokens = itertools.cycle([token.view(1, 1).clone() for token in self.tokens[0, :64]])
+        return lambda: step(next(tokens))
+
+    def eager_decoder(self) -> Callable[[], torch.Tensor]:
+        cache = DynamicCache(config=self.model.config)
+        self.start(cache)
+        return self.decoder(lambda token: self.model(token, past_key_values=cache, use_cache=True)[0])
 
     def prefill(self) -> None:
         self.model(self.tokens, use_cache=False, **({"logits_to_keep": 1} if self.model.can_generate() else {}))
@@ -109,17 +113,17 @@ class Contender:
 
     def time(self) -> Times:
         model, times = self.model, Times()
+        (times.decode,) = least_ms([self.eager_decoder()], 10)
         if self.way != "batched_mm":  # which copies an expert for each slot, and has no room for a long prompt
             (times.prefill,) = least_ms([self.prefill], self.options.repeats)
-        (times.decode,) = least_ms([self.decoder(model, DynamicCache(config=model.config))], 10)
         if self.way == "accelerate" and model.device.type == "cuda":
             times.host = host_us(model)
         if self.compiled is not None:
-            self.cache.reset()
+            self.compiled.cache.reset()
             with torch.compiler.set_stance("fail_on_recompile"):
-                step = self.decoder(self.compiled, self.cache)
-                (times.compiled,) = least_ms([step], 30)
-                assert step().isfinite().all() and not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+                decode = self.decoder(self.compiled.record(self.start(self.compiled.cache)))
+                (times.compiled,) = least_ms([decode], 30)
+                assert decode().isfinite().all()
         self.check_paths()
         return times
 
@@ -128,29 +132,28 @@ contender: Contender  # of this process
 
 
 @contextlib.contextmanager
-def locked(path: Path | None, mode: int) -> Iterator[Callable[[int], None]]:
-    """Holds the lock of a file, if there is one. It gives a function that changes the lock's mode."""
-    with open(path or os.devnull) as file:
-        change = functools.partial(fcntl.flock, file) if path else lambda _: None
-        change(mode)
-        yield change
+def locked(path: Path | None, mode: int) -> Iterator[None]:
+    """Holds the lock of a file, if there is one."""
+    with path.open() if path else contextlib.nullcontext() as file:
+        if file:
+            fcntl.flock(file, mode)
+        yield
 
 
 def prepare(name: str, way: str, options: argparse.Namespace) -> None:
     global contender
     torch.set_grad_enabled(False)
     contender = Contender(random_models.hollow(name, options.layers), way, options)
-    if options.compile and way not in ("eager", "moe"):  # the eager code loops over ids on the host, so no graph can hold it
+    with locked(options.lock, fcntl.LOCK_SH):
         start = time.perf_counter()
-        with locked(options.lock, fcntl.LOCK_SH) as change:
-            random_models.fill(contender.model, "cuda", share_layers=True)
-            step = contender.compile()
-            change(fcntl.LOCK_UN)  # only while the CPU compiles
-            torch._dynamo.on_compile_end(lambda _: change(fcntl.LOCK_SH))
-            step()
-            torch._dynamo.callback_handler.clear()
-            release()
-        print(f"{name} {way}: compiled in {time.perf_counter() - start:.0f} s", flush=True)
+        random_models.fill(contender.model, options.device, share_layers=True)
+        cache = StaticCache(contender.model.config, max_cache_len=256)
+        token = contender.start(cache)
+        if options.compile != "no" and way != "eager":  # the eager code loops over ids on the host, so no graph can hold it
+            contender.compiled = COMPILERS[options.compile](contender.model, cache)
+            contender.compiled.step(token)
+        release()
+    print(f"{name} {way}: ready in {time.perf_counter() - start:.0f} s", flush=True)
 
 
 def release() -> None:
@@ -160,23 +163,30 @@ def release() -> None:
 
 def time_prepared() -> Times:
     try:
-        random_models.fill(contender.model, "cuda")
+        random_models.fill(contender.model, contender.options.device)
         return contender.time()
     finally:
         release()
 
 
+def used_mebibytes() -> int:
+    listed = subprocess.check_output(["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"], text=True)
+    return next(int(line.split(",")[1]) for line in listed.splitlines() if line.startswith(f"{os.getpid()},"))
+
+
 def memory(budget: int | None, options: argparse.Namespace) -> None:
     """Prints the GPU memory of this whole process after it has generated. PyTorch and the engine keep what they have taken."""
-    with tempfile.TemporaryDirectory() as folder, locked(options.lock, fcntl.LOCK_SH):
+    with tempfile.TemporaryDirectory() as folder:
         random_models.write_qwen3_q4_k(Path(folder, "model.gguf"), options.layers)
-        start = time.perf_counter()
-        model = moe_torch.from_pretrained(Path(folder, "model.gguf"), device_map="cuda", experts_memory=budget)
-        seconds = time.perf_counter() - start
-        model.generate(torch.randint(1000, (1, 256), device="cuda"), min_new_tokens=8, max_new_tokens=8)
-    listed = subprocess.check_output(["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"], text=True)
-    mebibytes = next(int(line.split(",")[1]) for line in listed.splitlines() if line.startswith(f"{os.getpid()},"))
-    paths = sorted(set(moe_torch.paths(model).values()))
+        with locked(options.lock, fcntl.LOCK_SH):
+            start = time.perf_counter()
+            model = moe_torch.from_pretrained(Path(folder, "model.gguf"), device_map="cuda", experts_memory=budget)
+            seconds = time.perf_counter() - start
+            model.generate(torch.randint(1000, (1, 256), device="cuda"), min_new_tokens=8, max_new_tokens=8)
+            mebibytes, paths = used_mebibytes(), sorted(set(moe_torch.paths(model).values()))
+            del model
+            gc.collect()
+            torch.cuda.empty_cache()
     print(f"q4_k experts_memory={budget}: {mebibytes * 2**20 / 1e9:.1f} GB, loaded in {seconds:.0f} s, {paths}", flush=True)
 
 
@@ -198,11 +208,11 @@ def on_gpu(options: argparse.Namespace) -> None:
     pending = []
     for name in options.models:
         if name == "q4_k":
-            worker = ProcessPoolExecutor(1, spawn, max_tasks_per_child=1)
-            pending += [worker.submit(memory, budget, options) for budget in (None, 7 * 10**9)]
+            pools = {budget: ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) for budget in (None, 7 * 10**9)}
+            pending += [pool.submit(memory, budget, options) for budget, pool in pools.items()]
             continue
         has_interface = moe_torch.paths(random_models.hollow(name, 2))
-        ways = ["grouped_mm", "batched_mm", *OURS] if has_interface else ["eager", "accelerate"]
+        ways = ["grouped_mm", "batched_mm", "accelerate"] if has_interface else ["eager", "accelerate"]
         workers[name] = {way: ProcessPoolExecutor(1, spawn) for way in ways}
         pending += [worker.submit(prepare, name, way, options) for way, worker in workers[name].items()]
     for future in pending:
@@ -221,20 +231,24 @@ def on_cpu(options: argparse.Namespace) -> None:
         contenders = [Contender(load(), way, options) for way in ("grouped_mm", "eager", *OURS)]
         # The ways take turns, since the speed of a shared machine drifts.
         prefills = least_ms([c.prefill for c in contenders], options.repeats)
-        decodes = least_ms([c.decoder(c.model, DynamicCache(config=c.model.config)) for c in contenders], 20)
+        decodes = least_ms([c.eager_decoder() for c in contenders], 20)
         for c in contenders:
             c.check_paths()
         report(name, {c.way: Times(*times) for c, *times in zip(contenders, prefills, decodes, strict=True)})
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="+")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--tokens", type=int, default=4096, help="of the prefill")
     parser.add_argument("--repeats", type=int, default=3, help="of the prefill")
     parser.add_argument("--layers", type=int, help="in place of each random model's own number")
-    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--compile", default="by-layer", choices=[*COMPILERS, "no"])
     parser.add_argument("--lock", type=Path, help="a file to lock while the GPU is in use: exclusively for the timings")
     arguments = parser.parse_args()
     (on_gpu if arguments.device == "cuda" else on_cpu)(arguments)
+
+
+if __name__ == "__main__":
+    main()
