@@ -57,15 +57,22 @@ type filler struct {
 	queue      mapped.Queue
 	readers    workers // for what the queue does not read
 	converters workers
-	stagings   chan mmap.MMap // a block for each converter, or nil until it needs one
+	staging    mmap.MMap   // nil if nothing is converted
+	stagings   chan []byte // a block of it for each converter
 }
 
-func newFiller(converters int) *filler {
-	r := &filler{readers: workers{limit: maxReaders}, converters: workers{limit: converters}, stagings: make(chan mmap.MMap, converters)}
-	for range converters {
-		r.stagings <- nil
+// newFiller returns a filler whose converters each read up to so many bytes at a time.
+func newFiller(converters, bytes int) (r *filler, err error) {
+	r = &filler{readers: workers{limit: maxReaders}, converters: workers{limit: converters}, stagings: make(chan []byte, converters)}
+	if bytes > 0 {
+		if r.staging, err = mapped.Anonymous(converters * bytes); err != nil {
+			return nil, err
+		}
 	}
-	return r
+	for i := range converters {
+		r.stagings <- r.staging[i*bytes:][:bytes]
+	}
+	return r, nil
 }
 
 // filling is a frame that is being filled.
@@ -125,17 +132,9 @@ func (r *filler) read(p piece, f *filling) {
 }
 
 // convert reads the sources of a frame's conversions, and converts them.
-func (r *filler) convert(l *layout, frame []byte) (err error) {
+func (r *filler) convert(l *layout, frame []byte) error {
 	staging := <-r.stagings
 	defer func() { r.stagings <- staging }()
-	if len(staging) < l.staging.bytes {
-		if err := unmap(&staging); err != nil {
-			return err
-		}
-		if staging, err = mapped.Anonymous(l.staging.bytes); err != nil {
-			return err
-		}
-	}
 	f := newFilling()
 	for p := range l.staging.pieces(staging) {
 		f.expect()
@@ -148,22 +147,12 @@ func (r *filler) convert(l *layout, frame []byte) (err error) {
 	return f.err
 }
 
-func unmap(memory *mmap.MMap) error {
-	if *memory == nil {
+// close releases a filler that is idle.
+func (r *filler) close() error {
+	if r.queue.Close(); r.staging == nil {
 		return nil
 	}
-	return memory.Unmap()
-}
-
-// close releases a filler that is idle.
-func (r *filler) close() (err error) {
-	r.queue.Close()
-	for range cap(r.stagings) {
-		staging := <-r.stagings
-		err = errors.Join(err, unmap(&staging))
-		r.stagings <- nil
-	}
-	return err
+	return r.staging.Unmap()
 }
 
 // wait waits for a frame, and returns the error of filling it or that of the context.

@@ -76,7 +76,7 @@ func (r *Reading) readAhead() {
 		if r.ahead >= LeastAhead && r.aheadBytes+e.bytes > s.window {
 			return
 		}
-		if e.frame, e.displaced, r.err = s.allocate(e.bytes, r.victim); e.frame == nil {
+		if e.frame, e.displaced, r.err = s.allocate(e.frameBytes, r.victim); e.frame == nil {
 			return
 		}
 		e.filling = s.filler.start(&e.layout, e.frame)

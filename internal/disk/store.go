@@ -5,13 +5,14 @@
 package disk
 
 import (
+	"cmp"
 	"container/heap"
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/dustin/go-humanize"
-	"github.com/edsrzf/mmap-go"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/budget"
@@ -23,6 +24,8 @@ const (
 	maxWindow = 256 << 20
 	// maxConverters bounds the experts that are converted at once. Each conversion is shared among all cores anyway.
 	maxConverters = 4
+	// slabBytes is the most memory that is mapped at once, unless one frame is larger.
+	slabBytes = 256 << 20
 )
 
 // Expert is an expert whose weights come from files.
@@ -30,8 +33,9 @@ type Expert struct {
 	stored experts.Expert
 	layout
 
-	frame  mmap.MMap       // nil while it is absent
-	loaded *experts.Expert // views of the frame, once that is filled
+	frameBytes int             // see sizeFrames
+	frame      []byte          // nil while it is absent
+	loaded     *experts.Expert // views of the frame, once that is filled
 
 	demand  float64 // see policy.go
 	passing bool    // it is the first to lose its frame, whatever its demand
@@ -68,6 +72,7 @@ type Store struct {
 	clock      clock
 	stats      Stats
 
+	slabs  mapped.Slabs
 	filler *filler
 }
 
@@ -83,9 +88,25 @@ func NewStore(all []*Expert, layers, bytes int) (*Store, error) {
 		source = max(source, e.staging.bytes)
 	}
 	converters := min(max(bytes/4/least, 1), maxConverters)
-	s := &Store{room: bytes - converters*source, clock: clock{layers: layers}, filler: newFiller(converters)}
-	s.window = min(s.room/4, maxWindow)
-	return s, nil
+	filler, err := newFiller(converters, source)
+	if err != nil {
+		return nil, err
+	}
+	sizeFrames(all)
+	room := bytes - converters*source
+	return &Store{room: room, window: min(room/4, maxWindow), clock: clock{layers: layers}, filler: filler}, nil
+}
+
+// sizeFrames gives experts of similar sizes frames of one size, so that each can take over the frame of another.
+// New memory costs about as much as a fast disk's read.
+func sizeFrames(all []*Expert) {
+	size := math.MaxInt
+	for _, e := range slices.SortedFunc(slices.Values(all), func(a, b *Expert) int { return cmp.Compare(b.bytes, a.bytes) }) {
+		if size-e.bytes > e.bytes/4 {
+			size = e.bytes
+		}
+		e.frameBytes = size
+	}
 }
 
 // Stats returns the counts so far.
@@ -93,7 +114,7 @@ func (s *Store) Stats() Stats { return s.stats }
 
 // Close frees the frames.
 func (s *Store) Close() error {
-	err := s.filler.close()
+	err := errors.Join(s.filler.close(), s.slabs.Close())
 	for e := s.popVictim(); e != nil; e = s.popVictim() {
 		err = errors.Join(err, s.free(e.evict()))
 	}
@@ -118,25 +139,23 @@ func (s *Store) popVictim() *Expert {
 }
 
 // evict takes an expert's frame.
-func (e *Expert) evict() (frame mmap.MMap) {
+func (e *Expert) evict() (frame []byte) {
 	frame, e.frame, e.loaded = e.frame, nil, nil
 	return frame
 }
 
-func (s *Store) free(frame mmap.MMap) error {
+func (s *Store) free(frame []byte) error {
 	s.used -= len(frame)
-	return frame.Unmap()
+	return s.slabs.Free(frame)
 }
 
-// allocate returns a frame of at least so many bytes, and whether another expert made room for it. It evicts those that victim
+// allocate returns a frame of so many bytes, and whether another expert made room for it. It evicts those that victim
 // gives it, and returns no frame if they are too few.
-func (s *Store) allocate(bytes int, victim func() *Expert) (frame mmap.MMap, displaced bool, err error) {
+func (s *Store) allocate(bytes int, victim func() *Expert) (frame []byte, displaced bool, err error) {
 	for {
 		if s.used+bytes <= s.room {
-			// The spare sectors let the frame take any expert of this size, wherever in their sectors its tensors start.
-			size := min(bytes+wholeSectors(min(bytes/256, 9*mapped.Sector)), (s.room-s.used)/mapped.Sector*mapped.Sector)
-			if err = budget.Host(size); err == nil {
-				frame, err = mapped.Anonymous(size)
+			if err = budget.Host(bytes); err == nil {
+				frame, err = s.slabs.Take(bytes, max(min(s.room-s.used, slabBytes)/bytes, 1))
 			}
 			if err == nil || s.used < bytes {
 				s.used += len(frame)
@@ -148,8 +167,7 @@ func (s *Store) allocate(bytes int, victim func() *Expert) (frame mmap.MMap, dis
 		if loser == nil {
 			return nil, displaced, nil
 		}
-		// New memory costs about as much as a fast disk's read, so a frame that is somewhat too large is used again.
-		if frame, displaced = loser.evict(), true; bytes <= len(frame) && len(frame) <= bytes+bytes/4 {
+		if frame, displaced = loser.evict(), true; len(frame) == bytes {
 			return frame, true, nil
 		}
 		if err := s.free(frame); err != nil {

@@ -15,8 +15,7 @@ import (
 // Transient returns a description for a device that copies its weights as it loads them. Each matrix of its banks is read from the disk
 // when it is used, and only the latest is kept, so loading takes the memory of a few matrices whatever the size of the layer.
 func Transient(spec experts.Spec) (_ experts.Spec, err error) {
-	shared := &latest{filler: newFiller(1)}
-	runtime.AddCleanup(shared, func(f *filler) { _ = f.close() }, shared.filler)
+	shared := &latest{}
 	spec.Banks = slices.Clone(spec.Banks)
 	for i := range spec.Banks {
 		bank := &spec.Banks[i]
@@ -29,16 +28,22 @@ func Transient(spec experts.Spec) (_ experts.Spec, err error) {
 			}
 		}
 	}
+	if shared.filler, err = newFiller(1, shared.sourceBytes); err != nil {
+		return experts.Spec{}, err
+	}
+	runtime.AddCleanup(shared, func(f *filler) { _ = f.close() }, shared.filler)
 	return spec, nil
 }
 
 // latest is the contents of the transient memory that was used last. They are on Go's heap, so they stay valid for whoever still holds them.
 type latest struct {
-	mutex  sync.Mutex
-	owner  *transientMemory
-	data   []byte
-	err    error
-	filler *filler
+	mutex sync.Mutex
+	owner *transientMemory
+	data  []byte
+	err   error
+
+	sourceBytes int // the most that the conversion of one matrix reads
+	filler      *filler
 }
 
 func (l *latest) replace(b experts.Buffer) (experts.Buffer, error) {
@@ -46,6 +51,7 @@ func (l *latest) replace(b experts.Buffer) (experts.Buffer, error) {
 	if m.bytes == 0 {
 		return b, nil
 	}
+	l.sourceBytes = max(l.sourceBytes, m.staging.bytes)
 	padded, err := experts.NewBuffer(m, b.Type(), b.Dim(0), b.Stride(0))
 	if err != nil {
 		return b, err
