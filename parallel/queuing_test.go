@@ -113,9 +113,11 @@ type abortable struct {
 	aborted context.Context
 	abort   func()
 	hook    func(error)
+	streams []*experts.Stream // of the exchanges so far
 }
 
 func (a *abortable) Enqueue(_ context.Context, s *experts.Stream, sends, receives []parallel.Message) error {
+	a.streams = append(a.streams, s)
 	if err := a.Exchange(a.aborted, s, sends, receives); a.aborted.Err() == nil {
 		return err
 	}
@@ -145,6 +147,21 @@ func queuedRanks(t *testing.T, ranks int, test func(rank int, dev *experts.Devic
 func TestQueuedRanksMatchOneProcess(t *testing.T) {
 	queuedRanks(t, 2, func(_ int, dev *experts.Device, transport parallel.Transport) {
 		assert.NoError(t, Batches(t.Context(), dev, transport))
+	})
+}
+
+func TestAllButTheFirstRowsAndTheLastResultsTravelBesideTheExperts(t *testing.T) {
+	spec := Spec(experts.F32, 32)
+	queuedRanks(t, 2, func(rank int, dev *experts.Device, transport parallel.Transport) {
+		group := owned(t, Must(parallel.Join(dev, transport, parallel.Options{})))
+		layer := owned(t, Must(Load(t.Context(), group, spec, nil, parallel.Bound{Tokens: 9, Pieces: 3})))
+		assert.NoError(t, Match(t.Context(), layer, spec, Tokens(spec, rank, 9)))
+		streams := transport.(*abortable).streams
+		var beside []bool
+		for _, s := range streams {
+			beside = append(beside, s != streams[0])
+		}
+		assert.Equal(t, []bool{false, true, true, true, false, false}, beside) // the last exchange confirms the results
 	})
 }
 

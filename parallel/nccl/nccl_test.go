@@ -98,7 +98,7 @@ func aloneOn(t testing.TB, d driver.Driver) (*experts.Device, *Communicator) {
 }
 
 // run runs ranks on the first GPU, and returns what rank 0 prints. NCCL allows that only to ranks that claim
-// to be on different hosts, so they talk over loopback sockets. The other ranks must succeed too, unless the role loses one.
+// to be on different hosts, so they talk over loopback sockets. The other ranks must succeed too, but for rank 1 if the role loses it.
 func run(t *testing.T, ranks int, role string) (string, error) {
 	needNCCL(t)
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
@@ -121,10 +121,11 @@ func run(t *testing.T, ranks int, role string) (string, error) {
 		other.Stdout = os.Stderr
 		require.NoError(t, other.Start())
 		defer func() {
-			if loses {
+			lost := loses && rank == 1
+			if lost {
 				cancel()
 			}
-			assert.Equal(t, !loses, other.Wait() == nil, "whether rank %d succeeded", rank)
+			assert.Equal(t, !lost, other.Wait() == nil, "whether rank %d succeeded", rank)
 		}()
 	}
 	text := string(ranktest.Must(io.ReadAll(out)))

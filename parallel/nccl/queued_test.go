@@ -105,8 +105,8 @@ const shortTimeout = 2 * time.Second
 // surviveQueued has rank 1 die, stall, or come late for the second replay of a graph, or for a call. A rank that is left prints the
 // error of its Sync, and returns nil only if there is one and its device still works.
 func surviveQueued(ctx context.Context, dev *experts.Device, comm *Communicator, fate string) error {
-	rank, _ := comm.Rank()
-	spec, bound := Spec(experts.BF16, hidden), parallel.Bound{Tokens: 200}
+	rank, ranks := comm.Rank()
+	spec, bound := Spec(experts.BF16, hidden), parallel.Bound{Tokens: 200, PerMachine: 2, Pieces: ranks / 2}
 	// The first layer has the default timeout, since ranks start at different times, and NCCL connects them.
 	patient := Must(parallel.Join(dev, comm, parallel.Options{}))
 	if err := errors.Join(Match(ctx, Must(Load(ctx, patient, spec, nil, bound)), spec, Tokens(spec, rank, 200)), patient.Close()); err != nil {
@@ -188,6 +188,19 @@ func TestALostRankGivesTheOtherAnErrorAtSync(t *testing.T) {
 			out, err := run(t, 2, "queued-"+fate)
 			assert.NoError(t, err)
 			assert.Regexp(t, "rank 0 survives.*no answer within 2s", out)
+		})
+	}
+}
+
+// Rank 2 exchanges no rows with rank 1: its tokens get there by way of rank 0.
+func TestALostRankGivesAllThreeOthersAnErrorAtSync(t *testing.T) {
+	t.Parallel()
+	for _, fate := range []string{"kill", "stall"} {
+		t.Run(fate, func(t *testing.T) {
+			t.Parallel()
+			out, err := run(t, 4, "queued-"+fate)
+			assert.NoError(t, err)
+			assert.Contains(t, out, "rank 0 survives")
 		})
 	}
 }
