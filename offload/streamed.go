@@ -63,8 +63,8 @@ func (f *streamedExperts) Close() error {
 
 // streamScratch is the memory that the streamed calls of a cache use, one call at a time.
 type streamScratch struct {
-	total, terms, inputs, waveWeights []float32
-	sorted, waveIDs                   []int32
+	total, terms, inputs, waveWeights  []float32
+	sorted, counts, waveSlots, waveIDs []int32
 }
 
 // chosen is an expert with its slots, which count through the batch.
@@ -122,22 +122,28 @@ func (c *streamedCall) sortSlots() (list []chosen) {
 	ids, idsErr := c.batch.ReplayIDs.Int32s()
 	weights, weightsErr := c.batch.ReplayWeights.Float32s()
 	c.weights, c.Err = weights, errors.Join(idsErr, weightsErr)
-	sorted := resize(c, &c.scratch.sorted, len(ids))[:0]
+	sorted, counts := resize(c, &c.scratch.sorted, len(ids)), resize(c, &c.scratch.counts, len(c.members))
 	if c.Err != nil {
 		return nil
 	}
-	for slot, id := range ids {
+	clear(counts)
+	for _, id := range ids {
 		if id != mask.Skip && c.members[id] != nil {
-			sorted = append(sorted, int32(slot))
+			counts[id]++
 		}
 	}
-	slices.SortFunc(sorted, func(a, b int32) int { return cmp.Or(cmp.Compare(ids[a], ids[b]), cmp.Compare(a, b)) })
-	for len(sorted) > 0 {
-		id, n := ids[sorted[0]], 1
-		for n < len(sorted) && ids[sorted[n]] == id {
-			n++
+	places := counts // each count is replaced by its expert's place in the list
+	for id, n := range counts {
+		if n > 0 {
+			places[id] = int32(len(list))
+			list, sorted = append(list, chosen{id: int32(id), slots: sorted[:0:n]}), sorted[n:]
 		}
-		list, sorted = append(list, chosen{id: id, slots: sorted[:n]}), sorted[n:]
+	}
+	for slot, id := range ids {
+		if id != mask.Skip && c.members[id] != nil {
+			e := &list[places[id]]
+			e.slots = append(e.slots, int32(slot))
+		}
 	}
 	return list
 }
@@ -209,15 +215,37 @@ func (c *streamedCall) computeRound(round []chosen) {
 		}
 		left = left[len(wave):]
 	}
-	if c.Err != nil {
-		return
-	}
 	slices.SortFunc(round, func(a, b chosen) int { return cmp.Compare(a.id, b.id) })
-	for _, e := range round {
-		for i, slot := range e.slots {
-			gonum.Implementation{}.Saxpy(hidden, 1, e.terms[i*hidden:], 1, c.scratch.total[c.tokenOf(slot)*hidden:], 1)
+	c.Do(func() error { return c.spread(c.batch.Input.Dim(0), func(lo, hi int) { c.addTerms(round, lo, hi) }) })
+}
+
+// addTerms adds the terms of the tokens from lo up to hi to their totals, in the order of the list.
+func (c *streamedCall) addTerms(list []chosen, lo, hi int) {
+	hidden := c.plan.Hidden
+	for _, e := range list {
+		first, _ := slices.BinarySearch(e.slots, int32(lo*c.batch.ReplayIDs.Dim(1)))
+		for i := first; i < len(e.slots) && c.tokenOf(e.slots[i]) < hi; i++ {
+			gonum.Implementation{}.Saxpy(hidden, 1, e.terms[i*hidden:], 1, c.scratch.total[c.tokenOf(e.slots[i])*hidden:], 1)
 		}
 	}
+}
+
+// spreader is an [experts.Queue] that lends its threads, as those of the CPU do.
+type spreader interface {
+	Spread(items int, work func(thread, item int))
+}
+
+// spread calls work for ranges that cover so many rows, on the device's threads if it lends them.
+func (c *streamedCall) spread(rows int, work func(lo, hi int)) error {
+	const step = 8
+	return c.Stream.Do(func(q experts.Queue) error {
+		if threads, ok := q.(spreader); ok {
+			threads.Spread((rows+step-1)/step, func(_, item int) { work(item*step, min((item+1)*step, rows)) })
+		} else {
+			work(0, rows)
+		}
+		return nil
+	})
 }
 
 func (c *streamedCall) tokenOf(slot int32) int { return int(slot) / c.batch.ReplayIDs.Dim(1) }
@@ -226,19 +254,25 @@ func (c *streamedCall) tokenOf(slot int32) int { return int(slot) / c.batch.Repl
 func (c *streamedCall) computeWave(wave []chosen, weights []experts.Expert, terms []float32) {
 	input, hidden, rows := c.batch.Input, c.plan.Hidden, slotsOf(wave)
 	rowBytes, stride := input.Type().Bytes(hidden), input.Type().Bytes(input.Stride(0))
-	ids, factors := resize(c, &c.scratch.waveIDs, rows)[:0], resize(c, &c.scratch.waveWeights, rows)[:0]
+	slots, ids, factors := resize(c, &c.scratch.waveSlots, rows)[:0], resize(c, &c.scratch.waveIDs, rows)[:0], resize(c, &c.scratch.waveWeights, rows)[:0]
+	for i, e := range wave {
+		for _, slot := range e.slots {
+			slots, ids, factors = append(slots, slot), append(ids, int32(i)), append(factors, c.weights[slot])
+		}
+	}
 	memory, _ := wrap(c, resize(c, &c.scratch.inputs, rows*hidden), rows, hidden).Memory()
 	gathered := c.Buffer(func() (experts.Buffer, error) { return experts.NewBuffer(memory, input.Type(), rows, hidden) })
 	c.Do(func() error {
-		return input.Read(func(from []byte) error {
-			to, err := gathered.Bytes()
-			for i, e := range wave {
-				for _, slot := range e.slots {
-					to = to[copy(to, from[c.tokenOf(slot)*stride:][:rowBytes]):]
-					ids, factors = append(ids, int32(i)), append(factors, c.weights[slot])
-				}
-			}
+		to, err := gathered.Bytes()
+		if err != nil {
 			return err
+		}
+		return input.Read(func(from []byte) error {
+			return c.spread(rows, func(lo, hi int) {
+				for row := lo; row < hi; row++ {
+					copy(to[row*rowBytes:], from[c.tokenOf(slots[row])*stride:][:rowBytes])
+				}
+			})
 		})
 	})
 	batch := experts.Batch{Input: gathered, Output: wrap(c, terms, rows, hidden), ReplayIDs: wrap(c, ids, rows, 1), ReplayWeights: wrap(c, factors, rows, 1)}
