@@ -16,6 +16,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/moe/moe/cuda"
 	"github.com/moe/moe/cuda/driver"
@@ -97,10 +98,16 @@ func aloneOn(t testing.TB, d driver.Driver) (*experts.Device, *Communicator) {
 	return dev, comm
 }
 
+// processes bounds the ranks that share the GPU. They take turns on it, and a waiting rank uses up its turns,
+// so every exchange gets slower with their number.
+var processes = semaphore.NewWeighted(8)
+
 // run runs ranks on the first GPU, and returns what rank 0 prints. NCCL allows that only to ranks that claim
 // to be on different hosts, so they talk over loopback sockets. The other ranks must succeed too, but for rank 1 if the role loses it.
 func run(t *testing.T, ranks int, role string) (string, error) {
 	needNCCL(t)
+	require.NoError(t, processes.Acquire(t.Context(), int64(ranks)))
+	defer processes.Release(int64(ranks))
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
 	command := func(rank int, id string) *exec.Cmd {
