@@ -127,13 +127,10 @@ func (q *queue) gateAndUp(s *seat, item int) {
 		if role.weightInput {
 			scale = r.Weights[q.first*r.Slots+int(slot-inputs[i])] // each earlier token has one more slot here
 		}
-		switch a := role.activation; {
-		case !role.gated:
-			host.ActivateUngated(a, scale, row)
-		case a == experts.Activation{Alpha: a.Alpha, Limit: a.Limit, Offset: a.Offset}: // what the vector code computes
-			q.level.Activate(a, scale, row, ups[i*stride:])
-		default:
-			host.Activate(a, scale, row, ups[i*stride:])
+		if role.gated {
+			q.level.Activate(role.activation, scale, row, ups[i*stride:])
+		} else {
+			q.level.ActivateUngated(role.activation, scale, row)
 		}
 	}
 }

@@ -87,8 +87,14 @@ func (b *besideTable) fill(p Panel) {
 		p.offsets.load(offsets, first, groups)
 		zipVector(&span{x: &scales[0], other: &offsets[0], y: &bytesOf(b.values)[0], steps: Padded(n) / 4})
 	}
-	for r := p.Count - 1; r > 0 && height > 1; r-- {
-		copy(b.values[r*b.pitch:][:b.pitch], b.values[((p.First+r)/height-first)*b.pitch:])
+	for end := p.Count; end > 0 && height > 1; {
+		shared := (p.First + end - 1) / height
+		start := max(shared*height-p.First, 0)
+		rows := b.values[start*b.pitch : end*b.pitch]
+		for done := copy(rows[:b.pitch], b.values[(shared-first)*b.pitch:]); done < len(rows); {
+			done += copy(rows[done:], rows[:done])
+		}
+		end = start
 	}
 }
 

@@ -1,6 +1,7 @@
 package simd
 
 import (
+	"math"
 	"unsafe"
 
 	"github.com/moe/moe/experts"
@@ -54,10 +55,19 @@ func codebook(t experts.Type, factor byte) []byte {
 	return book
 }
 
-// sweepBlocks is [Panel.sweep] for a quantized type. sums is where the sums that its offsets meet start in a row of input.
-func (p Panel) sweepBlocks(s *Scratch, terms []term, sums int, ahead []byte) {
+// exponentScales returns the float32 scale of MXFP4's doubled values, for each exponent.
+func exponentScales() []byte {
+	scales := make([]float32, 256)
+	for exponent := range scales {
+		scales[exponent] = float32(math.Ldexp(1, exponent-128))
+	}
+	return bytesOf(scales)
+}
+
+// sweepBlocks is [Panel.sweep] for a quantized type. The terms are rows of in.
+func (p Panel) sweepBlocks(s *Scratch, terms []term, in *Input, ahead []byte) {
 	b := p.kernel.blocks
-	s.tile.book, s.sumsAt = unsafe.SliceData(b.book), sums
+	s.tile.book, s.sumsAt = unsafe.SliceData(b.book), in.sumsAt(b.offsets)
 	if b.beside {
 		s.beside.fill(p)
 	}
@@ -105,14 +115,14 @@ func (p Panel) multiplyStrips(s *Scratch, terms []term, count int, ahead []byte)
 	}
 
 	// The products prefetch their share by time, but at most half a byte for each weight. Unpacking does the rest.
-	bytes := rows * p.typ.Bytes(p.Cols)
-	share := min(bytes*len(terms)/(len(terms)+unpackCost), len(ends)*rows*p.Cols/2)
+	size := rows * p.typ.Bytes(p.Cols)
+	share := min(size*len(terms)/(len(terms)+unpackCost), len(ends)*rows*p.Cols/2)
 	steps, loops := stripVectors*p.Cols/k.step, len(ends)*b.strips.tiles*p.Cols/b.pass
-	t.pace, st.pace = uintptr((bytes-share+steps-1)/steps), uintptr((share+loops-1)/loops)
+	t.pace, st.pace = uintptr((size-share+steps-1)/steps), uintptr((share+loops-1)/loops)
 
 	t.stride, t.jump, t.unpacked = stripVectors*p.stride, p.stride, &unpacked[0]
 	st.unpacked, st.tiles, st.passes = t.unpacked, b.strips.tiles, b.group/b.pass
-	chunks := s.chunksOf(p.Matrix, len(ends))
+	chunks := s.chunksOf(p.Matrix, len(terms))
 	for first := 0; first < count; first += rows {
 		st.ahead = following(data, first*p.stride, rows*p.stride, ahead)
 		for i := range chunks {
@@ -135,20 +145,24 @@ func (p Panel) multiplyStrips(s *Scratch, terms []term, count int, ahead []byte)
 	}
 }
 
-// chunk is as many columns of a strip as stay in the first-level cache once they are unpacked.
+// chunk is the columns of a strip that are unpacked together.
 type chunk struct {
 	col                          int
 	weightsAt, inputAt, sumsAt   int // bytes into a row of weights, and into a term's x
 	steps, groups, offsetVectors int
 }
 
-// chunksOf divides the columns of a matrix for so many tiles of tokens, and sets the strip's sumPace.
-func (s *Scratch) chunksOf(m *Matrix, tiles int) []chunk {
-	k, b := m.kernel, m.kernel.blocks
-	size := streamWeights / b.strips.lanes / k.layout.bytes(1)
-	if tiles == 1 && b.group <= 32 { // their many scales would crowd out the weights that are being read
-		size /= 2
+// A chunk with cachedWeights bytes for each vector of rows stays in the first-level cache. From manyTerms on, AVX2 takes longer
+// chunks, since the calls that they save cost more than the misses: 3 to 9% of the time for 32 to 48 terms on Zen 3.
+const cachedWeights, manyTerms = 4096, 4
+
+// chunksOf divides the columns of a matrix for so many terms, and sets the strip's sumPace.
+func (s *Scratch) chunksOf(m *Matrix, terms int) []chunk {
+	k, b, room := m.kernel, m.kernel.blocks, cachedWeights
+	if avx2 := b.strips.lanes == 2; avx2 && terms >= manyTerms {
+		room = streamWeights
 	}
+	size := room / b.strips.lanes / k.layout.bytes(1)
 	s.chunks = host.Resized(s.chunks, (m.Cols+size-1)/size)
 	for i := range s.chunks {
 		col, cols := i*size, min(size, m.Cols-i*size)

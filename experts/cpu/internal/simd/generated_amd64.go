@@ -5,16 +5,13 @@ package simd
 import "github.com/moe/moe/experts"
 
 //go:noescape
-func addScaledVector(arg *span)
-
-//go:noescape
-func activateVector(arg *span)
-
-//go:noescape
 func peakVector(arg *span)
 
 //go:noescape
 func quantizeVector(arg *span)
+
+//go:noescape
+func splitVector(arg *span)
 
 //go:noescape
 func widenF16Vector(arg *span)
@@ -24,6 +21,39 @@ func widenBF16Vector(arg *span)
 
 //go:noescape
 func zipVector(arg *span)
+
+//go:noescape
+func touchPagesVector(arg *span)
+
+//go:noescape
+func toBytesVector(arg *span)
+
+//go:noescape
+func toZippedBytesVector(arg *span)
+
+//go:noescape
+func addScaledVector(arg *span)
+
+//go:noescape
+func swigluVector(arg *span)
+
+//go:noescape
+func clampVector(arg *span)
+
+//go:noescape
+func softCapVector(arg *span)
+
+//go:noescape
+func sigmoidVector(arg *span)
+
+//go:noescape
+func normalVector(arg *span)
+
+//go:noescape
+func stepVector(arg *span)
+
+//go:noescape
+func productVector(arg *span)
 
 var avx2Floats = kernels{
 	experts.F32: {layout: floats, step: 8, byTokens: []routine{
@@ -237,17 +267,17 @@ func avx512PairsBF16Pairsx7(arg *tile)
 func avx512PairsBF16Pairsx8(arg *tile)
 
 var avx2Blocks = kernels{
-	experts.Q4_0: {layout: words, step: 32, byTokens: []routine{{avx2BlocksQ4_0, 2}}, blocks: &blocks{
-		unpack: avx2BlocksQ4_0Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksGroups32, group: 32, pass: 32, offsets: 0, beside: false,
+	experts.Q4_0: {layout: bytes, step: 32, byTokens: []routine{{avx2BlocksQ4_0, 2}}, blocks: &blocks{
+		unpack: avx2BlocksQ4_0Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksBiasedBytes32, group: 32, pass: 32, offsets: 0, beside: false,
 	}},
-	experts.Q4_1: {layout: words, step: 32, byTokens: []routine{{avx2BlocksQ4_1, 2}}, blocks: &blocks{
-		unpack: avx2BlocksQ4_1Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksGroups32, group: 32, pass: 32, offsets: 32, beside: false,
+	experts.Q4_1: {layout: bytes, step: 32, byTokens: []routine{{avx2BlocksQ4_1, 2}}, blocks: &blocks{
+		unpack: avx2BlocksQ4_1Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksBytes32, group: 32, pass: 32, offsets: 32, beside: false,
 	}},
-	experts.Q5_0: {layout: words, step: 32, byTokens: []routine{{avx2BlocksQ5_0, 2}}, blocks: &blocks{
-		unpack: avx2BlocksQ5_0Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksGroups32, group: 32, pass: 32, offsets: 0, beside: false,
+	experts.Q5_0: {layout: bytes, step: 32, byTokens: []routine{{avx2BlocksQ5_0, 2}}, blocks: &blocks{
+		unpack: avx2BlocksQ5_0Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksBiasedBytes32, group: 32, pass: 32, offsets: 0, beside: false,
 	}},
-	experts.Q5_1: {layout: words, step: 32, byTokens: []routine{{avx2BlocksQ5_1, 2}}, blocks: &blocks{
-		unpack: avx2BlocksQ5_1Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksGroups32, group: 32, pass: 32, offsets: 32, beside: false,
+	experts.Q5_1: {layout: bytes, step: 32, byTokens: []routine{{avx2BlocksQ5_1, 2}}, blocks: &blocks{
+		unpack: avx2BlocksQ5_1Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksBytes32, group: 32, pass: 32, offsets: 32, beside: false,
 	}},
 	experts.Q8_0: {layout: words, step: 32, byTokens: []routine{{avx2BlocksQ8_0, 2}}, blocks: &blocks{
 		unpack: avx2BlocksQ8_0Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksGroups32, group: 32, pass: 32, offsets: 0, beside: false,
@@ -261,57 +291,58 @@ var avx2Blocks = kernels{
 	experts.TQ2_0: {layout: words, step: 256, byTokens: []routine{{avx2BlocksTQ2_0, 2}}, blocks: &blocks{
 		unpack: avx2BlocksTQ2_0Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongGroups, group: 256, pass: 64, offsets: 0, beside: false,
 	}},
-	experts.Q2_K: {layout: words, step: 256, byTokens: []routine{{avx2BlocksQ2_K, 2}}, blocks: &blocks{
-		unpack: avx2BlocksQ2_KUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongGroups, group: 256, pass: 64, offsets: 16, beside: false,
+	experts.Q2_K: {layout: zippedBytes, step: 256, byTokens: []routine{{avx2BlocksQ2_K, 2}}, blocks: &blocks{
+		unpack: avx2BlocksQ2_KUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongBytes, group: 256, pass: 64, offsets: 16, beside: false,
 	}},
-	experts.Q3_K: {layout: words, step: 256, byTokens: []routine{{avx2BlocksQ3_K, 2}}, blocks: &blocks{
-		unpack: avx2BlocksQ3_KUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongGroups, group: 256, pass: 64, offsets: 0, beside: false,
+	experts.Q3_K: {layout: zippedBytes, step: 256, byTokens: []routine{{avx2BlocksQ3_K, 2}}, blocks: &blocks{
+		unpack: avx2BlocksQ3_KUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongBiasedBytes, group: 256, pass: 64, offsets: 0, beside: false,
 	}},
-	experts.Q4_K: {layout: words, step: 256, byTokens: []routine{{avx2BlocksQ4_K, 2}}, blocks: &blocks{
-		unpack: avx2BlocksQ4_KUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongGroups, group: 256, pass: 64, offsets: 32, beside: false,
+	experts.Q4_K: {layout: bytes, step: 256, byTokens: []routine{{avx2BlocksQ4_K, 2}}, blocks: &blocks{
+		unpack: avx2BlocksQ4_KUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongBytes, group: 256, pass: 64, offsets: 32, beside: false,
 	}},
-	experts.Q5_K: {layout: words, step: 256, byTokens: []routine{{avx2BlocksQ5_K, 2}}, blocks: &blocks{
-		unpack: avx2BlocksQ5_KUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongGroups, group: 128, pass: 64, offsets: 32, beside: false,
+	experts.Q5_K: {layout: bytes, step: 256, byTokens: []routine{{avx2BlocksQ5_K, 2}}, blocks: &blocks{
+		unpack: avx2BlocksQ5_KUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongBytes, group: 128, pass: 64, offsets: 32, beside: false,
 	}},
-	experts.Q6_K: {layout: words, step: 256, byTokens: []routine{{avx2BlocksQ6_K, 2}}, blocks: &blocks{
-		unpack: avx2BlocksQ6_KUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongGroups, group: 64, pass: 64, offsets: 0, beside: false,
+	experts.Q6_K: {layout: zippedBytes, step: 256, byTokens: []routine{{avx2BlocksQ6_K, 2}}, blocks: &blocks{
+		unpack: avx2BlocksQ6_KUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksBiasedBytes64, group: 64, pass: 64, offsets: 0, beside: false,
 	}},
-	experts.IQ1_S: {layout: words, step: 256, byTokens: []routine{{avx2BlocksIQ1_S, 2}}, blocks: &blocks{
-		unpack: avx2BlocksIQ1_SUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongGroups, group: 256, pass: 64, offsets: 0, beside: false,
+	experts.IQ1_S: {layout: bytes, step: 256, byTokens: []routine{{avx2BlocksIQ1_S, 2}}, blocks: &blocks{
+		unpack: avx2BlocksIQ1_SUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongBiasedBytes, group: 256, pass: 64, offsets: 0, beside: false,
 		book: codebook(experts.IQ1_S, 8),
 	}},
-	experts.IQ1_M: {layout: words, step: 256, byTokens: []routine{{avx2BlocksIQ1_M, 2}}, blocks: &blocks{
-		unpack: avx2BlocksIQ1_MUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongGroups, group: 256, pass: 64, offsets: 0, beside: false,
+	experts.IQ1_M: {layout: zippedBytes, step: 256, byTokens: []routine{{avx2BlocksIQ1_M, 2}}, blocks: &blocks{
+		unpack: avx2BlocksIQ1_MUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongBiasedBytes, group: 256, pass: 64, offsets: 0, beside: false,
 		book: codebook(experts.IQ1_M, 8),
 	}},
-	experts.IQ2_XXS: {layout: words, step: 256, byTokens: []routine{{avx2BlocksIQ2_XXS, 2}}, blocks: &blocks{
-		unpack: avx2BlocksIQ2_XXSUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongGroups, group: 128, pass: 64, offsets: 0, beside: false,
+	experts.IQ2_XXS: {layout: bytes, step: 256, byTokens: []routine{{avx2BlocksIQ2_XXS, 2}}, blocks: &blocks{
+		unpack: avx2BlocksIQ2_XXSUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongBiasedBytes, group: 128, pass: 64, offsets: 0, beside: false,
 		book: codebook(experts.IQ2_XXS, 1),
 	}},
-	experts.IQ2_XS: {layout: words, step: 256, byTokens: []routine{{avx2BlocksIQ2_XS, 2}}, blocks: &blocks{
-		unpack: avx2BlocksIQ2_XSUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongGroups, group: 128, pass: 64, offsets: 0, beside: false,
+	experts.IQ2_XS: {layout: zippedBytes, step: 256, byTokens: []routine{{avx2BlocksIQ2_XS, 2}}, blocks: &blocks{
+		unpack: avx2BlocksIQ2_XSUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongBiasedBytes, group: 128, pass: 64, offsets: 0, beside: false,
 		book: codebook(experts.IQ2_XS, 1),
 	}},
-	experts.IQ2_S: {layout: words, step: 256, byTokens: []routine{{avx2BlocksIQ2_S, 2}}, blocks: &blocks{
-		unpack: avx2BlocksIQ2_SUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongGroups, group: 128, pass: 64, offsets: 0, beside: false,
+	experts.IQ2_S: {layout: zippedBytes, step: 256, byTokens: []routine{{avx2BlocksIQ2_S, 2}}, blocks: &blocks{
+		unpack: avx2BlocksIQ2_SUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongBiasedBytes, group: 128, pass: 64, offsets: 0, beside: false,
 		book: codebook(experts.IQ2_S, 1),
 	}},
-	experts.IQ3_XXS: {layout: words, step: 256, byTokens: []routine{{avx2BlocksIQ3_XXS, 2}}, blocks: &blocks{
-		unpack: avx2BlocksIQ3_XXSUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongGroups, group: 128, pass: 64, offsets: 0, beside: false,
+	experts.IQ3_XXS: {layout: bytes, step: 256, byTokens: []routine{{avx2BlocksIQ3_XXS, 2}}, blocks: &blocks{
+		unpack: avx2BlocksIQ3_XXSUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongBiasedBytes, group: 128, pass: 64, offsets: 0, beside: false,
 		book: codebook(experts.IQ3_XXS, 1),
 	}},
-	experts.IQ3_S: {layout: words, step: 256, byTokens: []routine{{avx2BlocksIQ3_S, 2}}, blocks: &blocks{
-		unpack: avx2BlocksIQ3_SUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongGroups, group: 256, pass: 64, offsets: 0, beside: false,
+	experts.IQ3_S: {layout: bytes, step: 256, byTokens: []routine{{avx2BlocksIQ3_S, 2}}, blocks: &blocks{
+		unpack: avx2BlocksIQ3_SUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongBiasedBytes, group: 256, pass: 64, offsets: 0, beside: false,
 		book: codebook(experts.IQ3_S, 1),
 	}},
 	experts.IQ4_NL: {layout: words, step: 32, byTokens: []routine{{avx2BlocksIQ4_NL, 2}}, blocks: &blocks{
 		unpack: avx2BlocksIQ4_NLUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksGroups32, group: 32, pass: 32, offsets: 0, beside: false,
 	}},
 	experts.IQ4_XS: {layout: words, step: 256, byTokens: []routine{{avx2BlocksIQ4_XS, 2}}, blocks: &blocks{
-		unpack: avx2BlocksIQ4_XSUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksLongGroups, group: 64, pass: 64, offsets: 0, beside: false,
+		unpack: avx2BlocksIQ4_XSUnpack, strips: &avx2BlocksStrips, groups: avx2BlocksGroups32, group: 32, pass: 32, offsets: 0, beside: false,
 	}},
-	experts.MXFP4: {layout: words, step: 32, byTokens: []routine{{avx2BlocksMXFP4, 2}}, blocks: &blocks{
-		unpack: avx2BlocksMXFP4Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksGroups32, group: 32, pass: 32, offsets: 0, beside: false,
+	experts.MXFP4: {layout: bytes, step: 32, byTokens: []routine{{avx2BlocksMXFP4, 2}}, blocks: &blocks{
+		unpack: avx2BlocksMXFP4Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksBiasedBytes32, group: 32, pass: 32, offsets: 0, beside: false,
+		book: exponentScales(),
 	}},
 	experts.NVFP4: {layout: words, step: 64, byTokens: []routine{{avx2BlocksNVFP4, 2}}, blocks: &blocks{
 		unpack: avx2BlocksNVFP4Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksGroups16, group: 16, pass: 16, offsets: 0, beside: true,
@@ -319,14 +350,14 @@ var avx2Blocks = kernels{
 	experts.F8E4M3: {layout: floats, step: 32, byTokens: []routine{{avx2BlocksF8E4M3, 2}}, blocks: &blocks{
 		unpack: avx2BlocksF8E4M3Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksFloatGroups, group: 32, pass: 32, offsets: 0, beside: true,
 	}},
-	experts.U4: {layout: words, step: 32, byTokens: []routine{{avx2BlocksU4, 2}}, blocks: &blocks{
-		unpack: avx2BlocksU4Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksGroups32, group: 32, pass: 32, offsets: 32, beside: true,
+	experts.U4: {layout: bytes, step: 32, byTokens: []routine{{avx2BlocksU4, 2}}, blocks: &blocks{
+		unpack: avx2BlocksU4Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksBytes32, group: 32, pass: 32, offsets: 32, beside: true,
 	}},
 	experts.U8: {layout: words, step: 32, byTokens: []routine{{avx2BlocksU8, 2}}, blocks: &blocks{
 		unpack: avx2BlocksU8Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksGroups32, group: 32, pass: 32, offsets: 32, beside: true,
 	}},
-	experts.Int4G128: {layout: words, step: 32, byTokens: []routine{{avx2BlocksInt4G128, 2}}, blocks: &blocks{
-		unpack: avx2BlocksInt4G128Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksGroups32, group: 32, pass: 32, offsets: 0, beside: true,
+	experts.Int4G128: {layout: bytes, step: 32, byTokens: []routine{{avx2BlocksInt4G128, 2}}, blocks: &blocks{
+		unpack: avx2BlocksInt4G128Unpack, strips: &avx2BlocksStrips, groups: avx2BlocksBiasedBytes32, group: 32, pass: 32, offsets: 0, beside: true,
 	}},
 }
 
@@ -530,6 +561,36 @@ var avx2BlocksFloatGroups = []func(*strip){
 	6: avx2BlocksFloatGroupsx6,
 }
 
+var avx2BlocksBytes32 = []func(*strip){
+	2: avx2BlocksBytes32x2,
+	3: avx2BlocksBytes32x3,
+	4: avx2BlocksBytes32x4,
+}
+
+var avx2BlocksBiasedBytes32 = []func(*strip){
+	2: avx2BlocksBiasedBytes32x2,
+	3: avx2BlocksBiasedBytes32x3,
+	4: avx2BlocksBiasedBytes32x4,
+}
+
+var avx2BlocksBiasedBytes64 = []func(*strip){
+	2: avx2BlocksBiasedBytes64x2,
+	3: avx2BlocksBiasedBytes64x3,
+	4: avx2BlocksBiasedBytes64x4,
+}
+
+var avx2BlocksLongBytes = []func(*strip){
+	2: avx2BlocksLongBytesx2,
+	3: avx2BlocksLongBytesx3,
+	4: avx2BlocksLongBytesx4,
+}
+
+var avx2BlocksLongBiasedBytes = []func(*strip){
+	2: avx2BlocksLongBiasedBytesx2,
+	3: avx2BlocksLongBiasedBytesx3,
+	4: avx2BlocksLongBiasedBytesx4,
+}
+
 var avx2BlocksOffsets = []func(*strip){
 	2: avx2BlocksOffsetsx2,
 	3: avx2BlocksOffsetsx3,
@@ -599,6 +660,51 @@ func avx2BlocksFloatGroupsx5(arg *strip)
 
 //go:noescape
 func avx2BlocksFloatGroupsx6(arg *strip)
+
+//go:noescape
+func avx2BlocksBytes32x2(arg *strip)
+
+//go:noescape
+func avx2BlocksBytes32x3(arg *strip)
+
+//go:noescape
+func avx2BlocksBytes32x4(arg *strip)
+
+//go:noescape
+func avx2BlocksBiasedBytes32x2(arg *strip)
+
+//go:noescape
+func avx2BlocksBiasedBytes32x3(arg *strip)
+
+//go:noescape
+func avx2BlocksBiasedBytes32x4(arg *strip)
+
+//go:noescape
+func avx2BlocksBiasedBytes64x2(arg *strip)
+
+//go:noescape
+func avx2BlocksBiasedBytes64x3(arg *strip)
+
+//go:noescape
+func avx2BlocksBiasedBytes64x4(arg *strip)
+
+//go:noescape
+func avx2BlocksLongBytesx2(arg *strip)
+
+//go:noescape
+func avx2BlocksLongBytesx3(arg *strip)
+
+//go:noescape
+func avx2BlocksLongBytesx4(arg *strip)
+
+//go:noescape
+func avx2BlocksLongBiasedBytesx2(arg *strip)
+
+//go:noescape
+func avx2BlocksLongBiasedBytesx3(arg *strip)
+
+//go:noescape
+func avx2BlocksLongBiasedBytesx4(arg *strip)
 
 //go:noescape
 func avx2BlocksOffsetsx2(arg *strip)
@@ -690,10 +796,11 @@ var avx512Blocks = kernels{
 		unpack: avx512BlocksIQ4_NLUnpack, strips: &avx512BlocksStrips, groups: avx512BlocksGroups32, group: 32, pass: 32, offsets: 0, beside: false,
 	}},
 	experts.IQ4_XS: {layout: words, step: 256, byTokens: []routine{{avx512BlocksIQ4_XS, 4}}, blocks: &blocks{
-		unpack: avx512BlocksIQ4_XSUnpack, strips: &avx512BlocksStrips, groups: avx512BlocksLongGroups, group: 64, pass: 64, offsets: 0, beside: false,
+		unpack: avx512BlocksIQ4_XSUnpack, strips: &avx512BlocksStrips, groups: avx512BlocksGroups32, group: 32, pass: 32, offsets: 0, beside: false,
 	}},
 	experts.MXFP4: {layout: words, step: 32, byTokens: []routine{{avx512BlocksMXFP4, 4}}, blocks: &blocks{
 		unpack: avx512BlocksMXFP4Unpack, strips: &avx512BlocksStrips, groups: avx512BlocksGroups32, group: 32, pass: 32, offsets: 0, beside: false,
+		book: exponentScales(),
 	}},
 	experts.NVFP4: {layout: words, step: 64, byTokens: []routine{{avx512BlocksNVFP4, 4}}, blocks: &blocks{
 		unpack: avx512BlocksNVFP4Unpack, strips: &avx512BlocksStrips, groups: avx512BlocksGroups16, group: 16, pass: 16, offsets: 0, beside: true,

@@ -5,16 +5,13 @@ package simd
 import "github.com/moe/moe/experts"
 
 //go:noescape
-func addScaledVector(arg *span)
-
-//go:noescape
-func activateVector(arg *span)
-
-//go:noescape
 func peakVector(arg *span)
 
 //go:noescape
 func quantizeVector(arg *span)
+
+//go:noescape
+func splitVector(arg *span)
 
 //go:noescape
 func widenF16Vector(arg *span)
@@ -24,6 +21,33 @@ func widenBF16Vector(arg *span)
 
 //go:noescape
 func zipVector(arg *span)
+
+//go:noescape
+func touchPagesVector(arg *span)
+
+//go:noescape
+func addScaledVector(arg *span)
+
+//go:noescape
+func swigluVector(arg *span)
+
+//go:noescape
+func clampVector(arg *span)
+
+//go:noescape
+func softCapVector(arg *span)
+
+//go:noescape
+func sigmoidVector(arg *span)
+
+//go:noescape
+func normalVector(arg *span)
+
+//go:noescape
+func stepVector(arg *span)
+
+//go:noescape
+func productVector(arg *span)
 
 var neonFloats = kernels{
 	experts.F32: {layout: floats, step: 8, byTokens: []routine{
@@ -154,10 +178,11 @@ var neonBlocks = kernels{
 		unpack: neonBlocksIQ4_NLUnpack, strips: &neonBlocksStrips, groups: neonBlocksGroups32, group: 32, pass: 32, offsets: 0, beside: false,
 	}},
 	experts.IQ4_XS: {layout: words, step: 256, byTokens: []routine{{neonBlocksIQ4_XS, 1}}, blocks: &blocks{
-		unpack: neonBlocksIQ4_XSUnpack, strips: &neonBlocksStrips, groups: neonBlocksLongGroups, group: 64, pass: 64, offsets: 0, beside: false,
+		unpack: neonBlocksIQ4_XSUnpack, strips: &neonBlocksStrips, groups: neonBlocksGroups32, group: 32, pass: 32, offsets: 0, beside: false,
 	}},
 	experts.MXFP4: {layout: words, step: 32, byTokens: []routine{{neonBlocksMXFP4, 1}}, blocks: &blocks{
 		unpack: neonBlocksMXFP4Unpack, strips: &neonBlocksStrips, groups: neonBlocksGroups32, group: 32, pass: 32, offsets: 0, beside: false,
+		book: exponentScales(),
 	}},
 	experts.NVFP4: {layout: words, step: 64, byTokens: []routine{{neonBlocksNVFP4, 1}}, blocks: &blocks{
 		unpack: neonBlocksNVFP4Unpack, strips: &neonBlocksStrips, groups: neonBlocksGroups16, group: 16, pass: 16, offsets: 0, beside: true,

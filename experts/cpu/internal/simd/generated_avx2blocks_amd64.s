@@ -8,7 +8,6 @@ TEXT ·avx2BlocksQ4_0(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant0<>+0(SB), Y0
 	VMOVUPS constant1<>+0(SB), Y1
-	VMOVUPS constant2<>+0(SB), Y2
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -17,104 +16,206 @@ loop1:
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
 	MOVQ   tile_x+0(AX), SI
-	VXORPS Y3, Y3, Y3
+	VXORPS Y2, Y2, Y2
 	MOVQ   tile_steps+0(AX), DI
+	SUBQ   $0x00000004, DI
+	JLT    loop2
+
+loop3:
+	VBROADCASTSS   (DX)(BX*1), X3
+	VBROADCASTSS   (DX), X4
+	VBLENDPS       $0x0c, X3, X4, X3
+	VPSHUFB        constant2<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VBROADCASTF128 2(DX), Y4
+	VINSERTF128    $0x01, 2(DX)(BX*1), Y4, Y4
+	VANDPS         Y0, Y4, Y5
+	VPADDB         Y1, Y5, Y5
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPADDB         Y1, Y4, Y4
+	VBROADCASTF128 (SI), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 16(SI), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 48(SI), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 32(SI), Y5
+	VPMADDWD       Y5, Y4, Y4
+	PREFETCHT1     (CX)
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y3, Y4, Y2
+	VBROADCASTSS   18(DX)(BX*1), X3
+	VBROADCASTSS   18(DX), X4
+	VBLENDPS       $0x0c, X3, X4, X3
+	VPSHUFB        constant2<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VBROADCASTF128 20(DX), Y4
+	VINSERTF128    $0x01, 20(DX)(BX*1), Y4, Y4
+	VANDPS         Y0, Y4, Y5
+	VPADDB         Y1, Y5, Y5
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPADDB         Y1, Y4, Y4
+	VBROADCASTF128 64(SI), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 80(SI), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 112(SI), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 96(SI), Y5
+	VPMADDWD       Y5, Y4, Y4
+	PREFETCHT1     64(CX)
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y3, Y4, Y2
+	VBROADCASTSS   36(DX)(BX*1), X3
+	VBROADCASTSS   36(DX), X4
+	VBLENDPS       $0x0c, X3, X4, X3
+	VPSHUFB        constant2<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VBROADCASTF128 38(DX), Y4
+	VINSERTF128    $0x01, 38(DX)(BX*1), Y4, Y4
+	VANDPS         Y0, Y4, Y5
+	VPADDB         Y1, Y5, Y5
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPADDB         Y1, Y4, Y4
+	VBROADCASTF128 128(SI), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 144(SI), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 176(SI), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 160(SI), Y5
+	VPMADDWD       Y5, Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y3, Y4, Y2
+	VBROADCASTSS   54(DX)(BX*1), X3
+	VBROADCASTSS   54(DX), X4
+	VBLENDPS       $0x0c, X3, X4, X3
+	VPSHUFB        constant2<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VBROADCASTF128 56(DX), Y4
+	VINSERTF128    $0x01, 56(DX)(BX*1), Y4, Y4
+	VANDPS         Y0, Y4, Y5
+	VPADDB         Y1, Y5, Y5
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPADDB         Y1, Y4, Y4
+	VBROADCASTF128 192(SI), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 208(SI), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 240(SI), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 224(SI), Y5
+	VPMADDWD       Y5, Y4, Y4
+	PREFETCHT1     128(CX)
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y3, Y4, Y2
+	ADDQ           $0x00000100, SI
+	ADDQ           $0x00000048, DX
+	MOVQ           tile_pace+0(AX), R8
+	ADDQ           R8, R8
+	ADDQ           R8, R8
+	ADDQ           R8, CX
+	SUBQ           $0x00000004, DI
+	JGE            loop3
 
 loop2:
-	VBROADCASTSS   (DX)(BX*1), X4
-	VBROADCASTSS   (DX), X5
-	VBLENDPS       $0x0c, X4, X5, X4
-	VPSHUFB        constant3<>+0(SB), X4, X4
-	VCVTPH2PS      X4, Y4
-	VBROADCASTF128 2(DX), Y5
-	VINSERTF128    $0x01, 2(DX)(BX*1), Y5, Y5
-	VANDPS         Y1, Y5, Y6
-	VPADDB         Y2, Y6, Y6
-	VPMADDUBSW     Y6, Y0, Y7
-	VPSRAW         $0x08, Y6, Y6
+	ADDQ $0x00000004, DI
+	SUBQ $0x00000001, DI
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (DX)(BX*1), X3
+	VBROADCASTSS   (DX), X4
+	VBLENDPS       $0x0c, X3, X4, X3
+	VPSHUFB        constant2<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VBROADCASTF128 2(DX), Y4
+	VINSERTF128    $0x01, 2(DX)(BX*1), Y4, Y4
+	VANDPS         Y0, Y4, Y5
+	VPADDB         Y1, Y5, Y5
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPADDB         Y1, Y4, Y4
+	VBROADCASTF128 (SI), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 16(SI), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 48(SI), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 32(SI), Y5
+	VPMADDWD       Y5, Y4, Y4
 	PREFETCHT1     (CX)
-	VBROADCASTF128 (SI), Y8
-	VPMADDWD       Y8, Y7, Y7
-	VBROADCASTF128 16(SI), Y8
-	VPMADDWD       Y8, Y6, Y6
-	VPADDD         Y6, Y7, Y7
-	VPSRLW         $0x04, Y5, Y5
-	VANDPS         Y1, Y5, Y5
-	VPADDB         Y2, Y5, Y5
-	VPMADDUBSW     Y5, Y0, Y6
-	VPSRAW         $0x08, Y5, Y5
-	VBROADCASTF128 32(SI), Y8
-	VPMADDWD       Y8, Y6, Y6
-	VPADDD         Y6, Y7, Y7
-	VBROADCASTF128 48(SI), Y6
-	VPMADDWD       Y6, Y5, Y5
-	VPADDD         Y5, Y7, Y7
-	VCVTDQ2PS      Y7, Y5
-	VFMADD231PS    Y4, Y5, Y3
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y3, Y4, Y2
 	ADDQ           $0x00000040, SI
 	ADDQ           $0x00000012, DX
 	ADDQ           tile_pace+0(AX), CX
-	DECQ           DI
-	JNZ            loop2
-	MOVQ           tile_from+0(AX), DX
-	ADDQ           tile_done+0(AX), DX
-	MOVQ           tile_to+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y4
-	VPERMILPS      $0xb1, Y3, Y5
-	VADDPS         Y5, Y3, Y3
-	VPERMILPS      $0x4e, Y3, Y5
-	VADDPS         Y5, Y3, Y3
-	VMOVUPS        constant4<>+0(SB), Y5
-	VPERMPS        Y3, Y5, Y3
-	VMOVSD         (DX), X5
-	VFMADD231PS    X3, X4, X5
-	VMOVSD         X5, (BX)
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, DI
+	JGE            loop5
+
+loop4:
+	ADDQ         $0x00000001, DI
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Y3
+	VPERMILPS    $0xb1, Y2, Y4
+	VADDPS       Y4, Y2, Y2
+	VPERMILPS    $0x4e, Y2, Y4
+	VADDPS       Y4, Y2, Y2
+	VMOVUPS      constant3<>+0(SB), Y4
+	VPERMPS      Y2, Y4, Y2
+	VMOVSD       (DX), X4
+	VFMADD231PS  X2, X3, X4
+	VMOVSD       X4, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000008, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
-DATA constant0<>+0(SB)/8, $0x0001000100010001
-DATA constant0<>+8(SB)/8, $0x0001000100010001
-DATA constant0<>+16(SB)/8, $0x0001000100010001
-DATA constant0<>+24(SB)/8, $0x0001000100010001
+DATA constant0<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant0<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant0<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant0<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
 GLOBL constant0<>(SB), RODATA|NOPTR, $32
 
-DATA constant1<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant1<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant1<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant1<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant1<>+0(SB)/8, $0x3838383838383838
+DATA constant1<>+8(SB)/8, $0x3838383838383838
+DATA constant1<>+16(SB)/8, $0x3838383838383838
+DATA constant1<>+24(SB)/8, $0x3838383838383838
 GLOBL constant1<>(SB), RODATA|NOPTR, $32
 
-DATA constant2<>+0(SB)/8, $0xf8f8f8f8f8f8f8f8
-DATA constant2<>+8(SB)/8, $0xf8f8f8f8f8f8f8f8
-DATA constant2<>+16(SB)/8, $0xf8f8f8f8f8f8f8f8
-DATA constant2<>+24(SB)/8, $0xf8f8f8f8f8f8f8f8
-GLOBL constant2<>(SB), RODATA|NOPTR, $32
+DATA constant2<>+0(SB)/8, $0x0100010001000100
+DATA constant2<>+8(SB)/8, $0x0908090809080908
+GLOBL constant2<>(SB), RODATA|NOPTR, $16
 
-DATA constant3<>+0(SB)/8, $0x0100010001000100
-DATA constant3<>+8(SB)/8, $0x0908090809080908
-GLOBL constant3<>(SB), RODATA|NOPTR, $16
-
-DATA constant4<>+0(SB)/8, $0x0000000400000000
-DATA constant4<>+8(SB)/8, $0x0000000c00000008
-DATA constant4<>+16(SB)/8, $0x0000000400000000
-DATA constant4<>+24(SB)/8, $0x0000000c00000008
-GLOBL constant4<>(SB), RODATA|NOPTR, $32
+DATA constant3<>+0(SB)/8, $0x0000000400000000
+DATA constant3<>+8(SB)/8, $0x0000000c00000008
+DATA constant3<>+16(SB)/8, $0x0000000400000000
+DATA constant3<>+24(SB)/8, $0x0000000c00000008
+GLOBL constant3<>(SB), RODATA|NOPTR, $32
 
 // func avx2BlocksQ4_0Unpack(arg *tile)
 TEXT ·avx2BlocksQ4_0Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant0<>+0(SB), Y0
 	VMOVUPS constant1<>+0(SB), Y1
-	VMOVUPS constant2<>+0(SB), Y2
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -125,52 +226,128 @@ loop1:
 	MOVQ tile_unpacked+0(AX), SI
 	ADDQ tile_done+0(AX), SI
 	MOVQ tile_steps+0(AX), DI
+	SUBQ $0x00000004, DI
+	JLT  loop2
 
-loop2:
-	VBROADCASTSS   (DX)(BX*1), X3
-	VBROADCASTSS   (DX), X4
-	VBLENDPS       $0x0c, X3, X4, X3
-	VPSHUFB        constant3<>+0(SB), X3, X3
-	VCVTPH2PS      X3, Y3
-	VBROADCASTF128 2(DX), Y4
-	VINSERTF128    $0x01, 2(DX)(BX*1), Y4, Y4
-	VANDPS         Y1, Y4, Y5
-	VPADDB         Y2, Y5, Y5
-	VPMADDUBSW     Y5, Y0, Y6
-	VPSRAW         $0x08, Y5, Y5
+loop3:
+	VBROADCASTSS   (DX)(BX*1), X2
+	VBROADCASTSS   (DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant2<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTF128 2(DX), Y3
+	VINSERTF128    $0x01, 2(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPADDB         Y1, Y4, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPADDB         Y1, Y3, Y3
+	VMOVUPS        Y4, (SI)
+	VMOVUPS        Y3, 32(SI)
 	PREFETCHT1     (CX)
-	VMOVUPS        Y6, (SI)
-	VMOVUPS        Y5, 32(SI)
-	VPSRLW         $0x04, Y4, Y4
-	VANDPS         Y1, Y4, Y4
-	VPADDB         Y2, Y4, Y4
-	VPMADDUBSW     Y4, Y0, Y5
-	VPSRAW         $0x08, Y4, Y4
-	VMOVUPS        Y5, 64(SI)
+	VMOVUPS        Y2, 64(SI)
+	VBROADCASTSS   18(DX)(BX*1), X2
+	VBROADCASTSS   18(DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant2<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTF128 20(DX), Y3
+	VINSERTF128    $0x01, 20(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPADDB         Y1, Y4, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPADDB         Y1, Y3, Y3
 	VMOVUPS        Y4, 96(SI)
 	VMOVUPS        Y3, 128(SI)
-	ADDQ           $0x000000a0, SI
+	PREFETCHT1     64(CX)
+	VMOVUPS        Y2, 160(SI)
+	VBROADCASTSS   36(DX)(BX*1), X2
+	VBROADCASTSS   36(DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant2<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTF128 38(DX), Y3
+	VINSERTF128    $0x01, 38(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPADDB         Y1, Y4, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPADDB         Y1, Y3, Y3
+	VMOVUPS        Y4, 192(SI)
+	VMOVUPS        Y3, 224(SI)
+	VMOVUPS        Y2, 256(SI)
+	VBROADCASTSS   54(DX)(BX*1), X2
+	VBROADCASTSS   54(DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant2<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTF128 56(DX), Y3
+	VINSERTF128    $0x01, 56(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPADDB         Y1, Y4, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPADDB         Y1, Y3, Y3
+	VMOVUPS        Y4, 288(SI)
+	VMOVUPS        Y3, 320(SI)
+	PREFETCHT1     128(CX)
+	VMOVUPS        Y2, 352(SI)
+	ADDQ           $0x00000180, SI
+	ADDQ           $0x00000048, DX
+	MOVQ           tile_pace+0(AX), R8
+	ADDQ           R8, R8
+	ADDQ           R8, R8
+	ADDQ           R8, CX
+	SUBQ           $0x00000004, DI
+	JGE            loop3
+
+loop2:
+	ADDQ $0x00000004, DI
+	SUBQ $0x00000001, DI
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (DX)(BX*1), X2
+	VBROADCASTSS   (DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant2<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTF128 2(DX), Y3
+	VINSERTF128    $0x01, 2(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPADDB         Y1, Y4, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPADDB         Y1, Y3, Y3
+	VMOVUPS        Y4, (SI)
+	VMOVUPS        Y3, 32(SI)
+	PREFETCHT1     (CX)
+	VMOVUPS        Y2, 64(SI)
+	ADDQ           $0x00000060, SI
 	ADDQ           $0x00000012, DX
 	ADDQ           tile_pace+0(AX), CX
-	DECQ           DI
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, DI
+	JGE            loop5
+
+loop4:
+	ADDQ $0x00000001, DI
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
 // func avx2BlocksQ4_1(arg *tile)
 TEXT ·avx2BlocksQ4_1(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant1<>+0(SB), Y0
-	VMOVUPS constant5<>+0(SB), Y1
-	VMOVUPS constant6<>+0(SB), Y2
+	VMOVUPS constant0<>+0(SB), Y0
+	VMOVUPS constant4<>+0(SB), Y1
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -179,98 +356,215 @@ loop1:
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
 	MOVQ   tile_x+0(AX), SI
-	VXORPS Y3, Y3, Y3
+	VXORPS Y2, Y2, Y2
 	MOVQ   tile_xSums+0(AX), DI
-	VXORPS Y4, Y4, Y4
+	VXORPS Y3, Y3, Y3
 	MOVQ   tile_steps+0(AX), R8
+	SUBQ   $0x00000004, R8
+	JLT    loop2
+
+loop3:
+	VBROADCASTSS   (DX)(BX*1), X4
+	VBROADCASTSS   (DX), X5
+	VBLENDPS       $0x0c, X4, X5, X4
+	VPSHUFB        constant2<>+0(SB), X4, X4
+	VCVTPH2PS      X4, Y4
+	VBROADCASTSS   2(DX)(BX*1), X5
+	VBROADCASTSS   2(DX), X6
+	VBLENDPS       $0x0c, X5, X6, X5
+	VPSHUFB        constant2<>+0(SB), X5, X5
+	VCVTPH2PS      X5, Y5
+	VANDPS         Y1, Y5, Y5
+	VBROADCASTF128 (DI), Y6
+	VFMADD231PS    Y6, Y5, Y3
+	VBROADCASTF128 4(DX), Y5
+	VINSERTF128    $0x01, 4(DX)(BX*1), Y5, Y5
+	VANDPS         Y0, Y5, Y6
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTF128 (SI), Y7
+	VPMADDUBSW     Y7, Y6, Y6
+	VBROADCASTF128 16(SI), Y7
+	VPMADDUBSW     Y7, Y5, Y5
+	VPADDW         Y5, Y6, Y5
+	VBROADCASTF128 32(SI), Y6
+	VPMADDWD       Y6, Y5, Y5
+	PREFETCHT1     (CX)
+	VCVTDQ2PS      Y5, Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VBROADCASTSS   20(DX)(BX*1), X4
+	VBROADCASTSS   20(DX), X5
+	VBLENDPS       $0x0c, X4, X5, X4
+	VPSHUFB        constant2<>+0(SB), X4, X4
+	VCVTPH2PS      X4, Y4
+	VBROADCASTSS   22(DX)(BX*1), X5
+	VBROADCASTSS   22(DX), X6
+	VBLENDPS       $0x0c, X5, X6, X5
+	VPSHUFB        constant2<>+0(SB), X5, X5
+	VCVTPH2PS      X5, Y5
+	VANDPS         Y1, Y5, Y5
+	VBROADCASTF128 4(DI), Y6
+	VFMADD231PS    Y6, Y5, Y3
+	VBROADCASTF128 24(DX), Y5
+	VINSERTF128    $0x01, 24(DX)(BX*1), Y5, Y5
+	VANDPS         Y0, Y5, Y6
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTF128 64(SI), Y7
+	VPMADDUBSW     Y7, Y6, Y6
+	VBROADCASTF128 80(SI), Y7
+	VPMADDUBSW     Y7, Y5, Y5
+	VPADDW         Y5, Y6, Y5
+	VBROADCASTF128 96(SI), Y6
+	VPMADDWD       Y6, Y5, Y5
+	PREFETCHT1     64(CX)
+	VCVTDQ2PS      Y5, Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VBROADCASTSS   40(DX)(BX*1), X4
+	VBROADCASTSS   40(DX), X5
+	VBLENDPS       $0x0c, X4, X5, X4
+	VPSHUFB        constant2<>+0(SB), X4, X4
+	VCVTPH2PS      X4, Y4
+	VBROADCASTSS   42(DX)(BX*1), X5
+	VBROADCASTSS   42(DX), X6
+	VBLENDPS       $0x0c, X5, X6, X5
+	VPSHUFB        constant2<>+0(SB), X5, X5
+	VCVTPH2PS      X5, Y5
+	VANDPS         Y1, Y5, Y5
+	VBROADCASTF128 8(DI), Y6
+	VFMADD231PS    Y6, Y5, Y3
+	VBROADCASTF128 44(DX), Y5
+	VINSERTF128    $0x01, 44(DX)(BX*1), Y5, Y5
+	VANDPS         Y0, Y5, Y6
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTF128 128(SI), Y7
+	VPMADDUBSW     Y7, Y6, Y6
+	VBROADCASTF128 144(SI), Y7
+	VPMADDUBSW     Y7, Y5, Y5
+	VPADDW         Y5, Y6, Y5
+	VBROADCASTF128 160(SI), Y6
+	VPMADDWD       Y6, Y5, Y5
+	VCVTDQ2PS      Y5, Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VBROADCASTSS   60(DX)(BX*1), X4
+	VBROADCASTSS   60(DX), X5
+	VBLENDPS       $0x0c, X4, X5, X4
+	VPSHUFB        constant2<>+0(SB), X4, X4
+	VCVTPH2PS      X4, Y4
+	VBROADCASTSS   62(DX)(BX*1), X5
+	VBROADCASTSS   62(DX), X6
+	VBLENDPS       $0x0c, X5, X6, X5
+	VPSHUFB        constant2<>+0(SB), X5, X5
+	VCVTPH2PS      X5, Y5
+	VANDPS         Y1, Y5, Y5
+	VBROADCASTF128 12(DI), Y6
+	VFMADD231PS    Y6, Y5, Y3
+	VBROADCASTF128 64(DX), Y5
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y5, Y5
+	VANDPS         Y0, Y5, Y6
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTF128 192(SI), Y7
+	VPMADDUBSW     Y7, Y6, Y6
+	VBROADCASTF128 208(SI), Y7
+	VPMADDUBSW     Y7, Y5, Y5
+	VPADDW         Y5, Y6, Y5
+	VBROADCASTF128 224(SI), Y6
+	VPMADDWD       Y6, Y5, Y5
+	PREFETCHT1     128(CX)
+	VCVTDQ2PS      Y5, Y5
+	VFMADD231PS    Y4, Y5, Y2
+	ADDQ           $0x00000100, SI
+	ADDQ           $0x00000010, DI
+	ADDQ           $0x00000050, DX
+	MOVQ           tile_pace+0(AX), R9
+	ADDQ           R9, R9
+	ADDQ           R9, R9
+	ADDQ           R9, CX
+	SUBQ           $0x00000004, R8
+	JGE            loop3
 
 loop2:
-	VBROADCASTSS   (DX)(BX*1), X5
-	VBROADCASTSS   (DX), X6
+	ADDQ $0x00000004, R8
+	SUBQ $0x00000001, R8
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (DX)(BX*1), X4
+	VBROADCASTSS   (DX), X5
+	VBLENDPS       $0x0c, X4, X5, X4
+	VPSHUFB        constant2<>+0(SB), X4, X4
+	VCVTPH2PS      X4, Y4
+	VBROADCASTSS   2(DX)(BX*1), X5
+	VBROADCASTSS   2(DX), X6
 	VBLENDPS       $0x0c, X5, X6, X5
-	VPSHUFB        constant3<>+0(SB), X5, X5
+	VPSHUFB        constant2<>+0(SB), X5, X5
 	VCVTPH2PS      X5, Y5
-	VBROADCASTSS   2(DX)(BX*1), X6
-	VBROADCASTSS   2(DX), X7
-	VBLENDPS       $0x0c, X6, X7, X6
-	VPSHUFB        constant3<>+0(SB), X6, X6
-	VCVTPH2PS      X6, Y6
-	VANDPS         Y2, Y6, Y6
-	VBROADCASTF128 (DI), Y7
-	VFMADD231PS    Y7, Y6, Y4
-	VBROADCASTF128 4(DX), Y6
-	VINSERTF128    $0x01, 4(DX)(BX*1), Y6, Y6
-	VANDPS         Y0, Y6, Y7
-	VPSRLW         $0x04, Y6, Y6
-	VANDPS         Y0, Y6, Y6
-	VANDPS         Y1, Y7, Y8
-	VPSRLW         $0x08, Y7, Y7
+	VANDPS         Y1, Y5, Y5
+	VBROADCASTF128 (DI), Y6
+	VFMADD231PS    Y6, Y5, Y3
+	VBROADCASTF128 4(DX), Y5
+	VINSERTF128    $0x01, 4(DX)(BX*1), Y5, Y5
+	VANDPS         Y0, Y5, Y6
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTF128 (SI), Y7
+	VPMADDUBSW     Y7, Y6, Y6
+	VBROADCASTF128 16(SI), Y7
+	VPMADDUBSW     Y7, Y5, Y5
+	VPADDW         Y5, Y6, Y5
+	VBROADCASTF128 32(SI), Y6
+	VPMADDWD       Y6, Y5, Y5
 	PREFETCHT1     (CX)
-	VBROADCASTF128 (SI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VBROADCASTF128 16(SI), Y9
-	VPMADDWD       Y9, Y7, Y7
-	VPADDD         Y7, Y8, Y8
-	VANDPS         Y1, Y6, Y7
-	VPSRLW         $0x08, Y6, Y6
-	VBROADCASTF128 32(SI), Y9
-	VPMADDWD       Y9, Y7, Y7
-	VPADDD         Y7, Y8, Y8
-	VBROADCASTF128 48(SI), Y7
-	VPMADDWD       Y7, Y6, Y6
-	VPADDD         Y6, Y8, Y8
-	VCVTDQ2PS      Y8, Y6
-	VFMADD231PS    Y5, Y6, Y3
+	VCVTDQ2PS      Y5, Y5
+	VFMADD231PS    Y4, Y5, Y2
 	ADDQ           $0x00000040, SI
 	ADDQ           $0x00000004, DI
 	ADDQ           $0x00000014, DX
 	ADDQ           tile_pace+0(AX), CX
-	DECQ           R8
-	JNZ            loop2
-	VADDPS         Y4, Y3, Y3
-	MOVQ           tile_from+0(AX), DX
-	ADDQ           tile_done+0(AX), DX
-	MOVQ           tile_to+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y4
-	VPERMILPS      $0xb1, Y3, Y5
-	VADDPS         Y5, Y3, Y3
-	VPERMILPS      $0x4e, Y3, Y5
-	VADDPS         Y5, Y3, Y3
-	VMOVUPS        constant4<>+0(SB), Y5
-	VPERMPS        Y3, Y5, Y3
-	VMOVSD         (DX), X5
-	VFMADD231PS    X3, X4, X5
-	VMOVSD         X5, (BX)
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, R8
+	JGE            loop5
+
+loop4:
+	ADDQ         $0x00000001, R8
+	VADDPS       Y3, Y2, Y2
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Y3
+	VPERMILPS    $0xb1, Y2, Y4
+	VADDPS       Y4, Y2, Y2
+	VPERMILPS    $0x4e, Y2, Y4
+	VADDPS       Y4, Y2, Y2
+	VMOVUPS      constant3<>+0(SB), Y4
+	VPERMPS      Y2, Y4, Y2
+	VMOVSD       (DX), X4
+	VFMADD231PS  X2, X3, X4
+	VMOVSD       X4, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000008, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
-DATA constant5<>+0(SB)/8, $0x00ff00ff00ff00ff
-DATA constant5<>+8(SB)/8, $0x00ff00ff00ff00ff
-DATA constant5<>+16(SB)/8, $0x00ff00ff00ff00ff
-DATA constant5<>+24(SB)/8, $0x00ff00ff00ff00ff
-GLOBL constant5<>(SB), RODATA|NOPTR, $32
-
-DATA constant6<>+0(SB)/8, $0x00000000ffffffff
-DATA constant6<>+8(SB)/8, $0x0000000000000000
-DATA constant6<>+16(SB)/8, $0x00000000ffffffff
-DATA constant6<>+24(SB)/8, $0x0000000000000000
-GLOBL constant6<>(SB), RODATA|NOPTR, $32
+DATA constant4<>+0(SB)/8, $0x00000000ffffffff
+DATA constant4<>+8(SB)/8, $0x0000000000000000
+DATA constant4<>+16(SB)/8, $0x00000000ffffffff
+DATA constant4<>+24(SB)/8, $0x0000000000000000
+GLOBL constant4<>(SB), RODATA|NOPTR, $32
 
 // func avx2BlocksQ4_1Unpack(arg *tile)
 TEXT ·avx2BlocksQ4_1Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant1<>+0(SB), Y0
-	VMOVUPS constant5<>+0(SB), Y1
-	VMOVUPS constant6<>+0(SB), Y2
+	VMOVUPS constant0<>+0(SB), Y0
+	VMOVUPS constant4<>+0(SB), Y1
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -282,64 +576,162 @@ loop1:
 	ADDQ tile_done+0(AX), SI
 	MOVQ tile_unpacked+0(AX), DI
 	ADDQ tile_done+0(AX), DI
-	ADDQ $0x00001800, DI
+	ADDQ $0x00003c00, DI
 	MOVQ tile_steps+0(AX), R8
+	SUBQ $0x00000004, R8
+	JLT  loop2
 
-loop2:
-	VBROADCASTSS   (DX)(BX*1), X3
-	VBROADCASTSS   (DX), X4
+loop3:
+	VBROADCASTSS   (DX)(BX*1), X2
+	VBROADCASTSS   (DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant2<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTSS   2(DX)(BX*1), X3
+	VBROADCASTSS   2(DX), X4
 	VBLENDPS       $0x0c, X3, X4, X3
-	VPSHUFB        constant3<>+0(SB), X3, X3
+	VPSHUFB        constant2<>+0(SB), X3, X3
 	VCVTPH2PS      X3, Y3
-	VBROADCASTSS   2(DX)(BX*1), X4
-	VBROADCASTSS   2(DX), X5
-	VBLENDPS       $0x0c, X4, X5, X4
-	VPSHUFB        constant3<>+0(SB), X4, X4
-	VCVTPH2PS      X4, Y4
-	VANDPS         Y2, Y4, Y4
-	VMOVUPS        Y4, (DI)
-	VBROADCASTF128 4(DX), Y4
-	VINSERTF128    $0x01, 4(DX)(BX*1), Y4, Y4
-	VANDPS         Y0, Y4, Y5
-	VPSRLW         $0x04, Y4, Y4
-	VANDPS         Y0, Y4, Y4
-	VANDPS         Y1, Y5, Y6
-	VPSRLW         $0x08, Y5, Y5
+	VANDPS         Y1, Y3, Y3
+	VMOVUPS        Y3, (DI)
+	VBROADCASTF128 4(DX), Y3
+	VINSERTF128    $0x01, 4(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VMOVUPS        Y4, (SI)
+	VMOVUPS        Y3, 32(SI)
 	PREFETCHT1     (CX)
-	VMOVUPS        Y6, (SI)
-	VMOVUPS        Y5, 32(SI)
-	VANDPS         Y1, Y4, Y5
-	VPSRLW         $0x08, Y4, Y4
-	VMOVUPS        Y5, 64(SI)
+	VMOVUPS        Y2, 64(SI)
+	VBROADCASTSS   20(DX)(BX*1), X2
+	VBROADCASTSS   20(DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant2<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTSS   22(DX)(BX*1), X3
+	VBROADCASTSS   22(DX), X4
+	VBLENDPS       $0x0c, X3, X4, X3
+	VPSHUFB        constant2<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VANDPS         Y1, Y3, Y3
+	VMOVUPS        Y3, 32(DI)
+	VBROADCASTF128 24(DX), Y3
+	VINSERTF128    $0x01, 24(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
 	VMOVUPS        Y4, 96(SI)
 	VMOVUPS        Y3, 128(SI)
-	ADDQ           $0x000000a0, SI
+	PREFETCHT1     64(CX)
+	VMOVUPS        Y2, 160(SI)
+	VBROADCASTSS   40(DX)(BX*1), X2
+	VBROADCASTSS   40(DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant2<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTSS   42(DX)(BX*1), X3
+	VBROADCASTSS   42(DX), X4
+	VBLENDPS       $0x0c, X3, X4, X3
+	VPSHUFB        constant2<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VANDPS         Y1, Y3, Y3
+	VMOVUPS        Y3, 64(DI)
+	VBROADCASTF128 44(DX), Y3
+	VINSERTF128    $0x01, 44(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VMOVUPS        Y4, 192(SI)
+	VMOVUPS        Y3, 224(SI)
+	VMOVUPS        Y2, 256(SI)
+	VBROADCASTSS   60(DX)(BX*1), X2
+	VBROADCASTSS   60(DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant2<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTSS   62(DX)(BX*1), X3
+	VBROADCASTSS   62(DX), X4
+	VBLENDPS       $0x0c, X3, X4, X3
+	VPSHUFB        constant2<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VANDPS         Y1, Y3, Y3
+	VMOVUPS        Y3, 96(DI)
+	VBROADCASTF128 64(DX), Y3
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VMOVUPS        Y4, 288(SI)
+	VMOVUPS        Y3, 320(SI)
+	PREFETCHT1     128(CX)
+	VMOVUPS        Y2, 352(SI)
+	ADDQ           $0x00000180, SI
+	ADDQ           $0x00000080, DI
+	ADDQ           $0x00000050, DX
+	MOVQ           tile_pace+0(AX), R9
+	ADDQ           R9, R9
+	ADDQ           R9, R9
+	ADDQ           R9, CX
+	SUBQ           $0x00000004, R8
+	JGE            loop3
+
+loop2:
+	ADDQ $0x00000004, R8
+	SUBQ $0x00000001, R8
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (DX)(BX*1), X2
+	VBROADCASTSS   (DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant2<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTSS   2(DX)(BX*1), X3
+	VBROADCASTSS   2(DX), X4
+	VBLENDPS       $0x0c, X3, X4, X3
+	VPSHUFB        constant2<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VANDPS         Y1, Y3, Y3
+	VMOVUPS        Y3, (DI)
+	VBROADCASTF128 4(DX), Y3
+	VINSERTF128    $0x01, 4(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VMOVUPS        Y4, (SI)
+	VMOVUPS        Y3, 32(SI)
+	PREFETCHT1     (CX)
+	VMOVUPS        Y2, 64(SI)
+	ADDQ           $0x00000060, SI
 	ADDQ           $0x00000020, DI
 	ADDQ           $0x00000014, DX
 	ADDQ           tile_pace+0(AX), CX
-	DECQ           R8
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, R8
+	JGE            loop5
+
+loop4:
+	ADDQ $0x00000001, R8
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
 // func avx2BlocksQ5_0(arg *tile)
 TEXT ·avx2BlocksQ5_0(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant2<>+0(SB), Y0
+	VMOVUPS constant5<>+0(SB), Y0
 	VMOVUPS constant0<>+0(SB), Y1
-	VMOVUPS constant7<>+0(SB), Y2
-	VMOVUPS constant1<>+0(SB), Y3
-	VMOVUPS constant8<>+0(SB), Y4
-	VMOVUPS constant9<>+0(SB), Y5
-	VMOVUPS constant10<>+0(SB), Y6
+	VMOVUPS constant1<>+0(SB), Y2
+	VMOVUPS constant6<>+0(SB), Y3
+	VMOVUPS constant7<>+0(SB), Y4
+	VMOVUPS constant8<>+0(SB), Y5
+	VMOVUPS constant9<>+0(SB), Y6
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -350,114 +742,277 @@ loop1:
 	MOVQ   tile_x+0(AX), SI
 	VXORPS Y7, Y7, Y7
 	MOVQ   tile_steps+0(AX), DI
+	SUBQ   $0x00000004, DI
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS   (DX)(BX*1), X8
 	VBROADCASTSS   (DX), X9
 	VBLENDPS       $0x0c, X8, X9, X8
-	VPSHUFB        constant3<>+0(SB), X8, X8
+	VPSHUFB        constant2<>+0(SB), X8, X8
 	VCVTPH2PS      X8, Y8
 	VBROADCASTF128 2(DX), Y9
 	VINSERTF128    $0x01, 2(DX)(BX*1), Y9, Y9
 	VBROADCASTF128 6(DX), Y10
 	VINSERTF128    $0x01, 6(DX)(BX*1), Y10, Y10
 	VPSHUFB        Y5, Y9, Y11
-	VANDPS         Y2, Y11, Y11
-	VPADDB         Y4, Y11, Y11
-	VPSIGNB        Y11, Y0, Y11
-	VANDPS         Y3, Y10, Y12
-	VPADDB         Y0, Y12, Y12
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y3, Y11, Y11
+	VPSIGNB        Y11, Y4, Y11
+	VANDPS         Y1, Y10, Y12
+	VPADDB         Y2, Y12, Y12
 	VPADDB         Y11, Y12, Y11
-	VPMADDUBSW     Y11, Y1, Y12
-	VPSRAW         $0x08, Y11, Y11
-	PREFETCHT1     (CX)
-	VBROADCASTF128 (SI), Y13
-	VPMADDWD       Y13, Y12, Y12
-	VBROADCASTF128 16(SI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
 	VPSHUFB        Y6, Y9, Y9
-	VANDPS         Y2, Y9, Y9
-	VPADDB         Y4, Y9, Y9
-	VPSIGNB        Y9, Y0, Y9
+	VANDPS         Y0, Y9, Y9
+	VPADDB         Y3, Y9, Y9
+	VPSIGNB        Y9, Y4, Y9
 	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y3, Y10, Y10
-	VPADDB         Y0, Y10, Y10
+	VANDPS         Y1, Y10, Y10
+	VPADDB         Y2, Y10, Y10
 	VPADDB         Y9, Y10, Y9
-	VPMADDUBSW     Y9, Y1, Y10
-	VPSRAW         $0x08, Y9, Y9
-	VBROADCASTF128 32(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y12, Y12
+	VBROADCASTF128 (SI), Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VBROADCASTF128 16(SI), Y11
+	VPMADDUBSW     Y11, Y9, Y9
+	VPADDW         Y9, Y10, Y9
 	VBROADCASTF128 48(SI), Y10
+	VPSUBW         Y10, Y9, Y9
+	VBROADCASTF128 32(SI), Y10
 	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y12, Y12
-	VCVTDQ2PS      Y12, Y9
+	PREFETCHT1     (CX)
+	VCVTDQ2PS      Y9, Y9
+	VFMADD231PS    Y8, Y9, Y7
+	VBROADCASTSS   22(DX)(BX*1), X8
+	VBROADCASTSS   22(DX), X9
+	VBLENDPS       $0x0c, X8, X9, X8
+	VPSHUFB        constant2<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VBROADCASTF128 24(DX), Y9
+	VINSERTF128    $0x01, 24(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 28(DX), Y10
+	VINSERTF128    $0x01, 28(DX)(BX*1), Y10, Y10
+	VPSHUFB        Y5, Y9, Y11
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y3, Y11, Y11
+	VPSIGNB        Y11, Y4, Y11
+	VANDPS         Y1, Y10, Y12
+	VPADDB         Y2, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VPSHUFB        Y6, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPADDB         Y3, Y9, Y9
+	VPSIGNB        Y9, Y4, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y1, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPADDB         Y9, Y10, Y9
+	VBROADCASTF128 64(SI), Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VBROADCASTF128 80(SI), Y11
+	VPMADDUBSW     Y11, Y9, Y9
+	VPADDW         Y9, Y10, Y9
+	VBROADCASTF128 112(SI), Y10
+	VPSUBW         Y10, Y9, Y9
+	VBROADCASTF128 96(SI), Y10
+	VPMADDWD       Y10, Y9, Y9
+	PREFETCHT1     64(CX)
+	VCVTDQ2PS      Y9, Y9
+	VFMADD231PS    Y8, Y9, Y7
+	VBROADCASTSS   44(DX)(BX*1), X8
+	VBROADCASTSS   44(DX), X9
+	VBLENDPS       $0x0c, X8, X9, X8
+	VPSHUFB        constant2<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VBROADCASTF128 46(DX), Y9
+	VINSERTF128    $0x01, 46(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 50(DX), Y10
+	VINSERTF128    $0x01, 50(DX)(BX*1), Y10, Y10
+	VPSHUFB        Y5, Y9, Y11
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y3, Y11, Y11
+	VPSIGNB        Y11, Y4, Y11
+	VANDPS         Y1, Y10, Y12
+	VPADDB         Y2, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VPSHUFB        Y6, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPADDB         Y3, Y9, Y9
+	VPSIGNB        Y9, Y4, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y1, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPADDB         Y9, Y10, Y9
+	VBROADCASTF128 128(SI), Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VBROADCASTF128 144(SI), Y11
+	VPMADDUBSW     Y11, Y9, Y9
+	VPADDW         Y9, Y10, Y9
+	VBROADCASTF128 176(SI), Y10
+	VPSUBW         Y10, Y9, Y9
+	VBROADCASTF128 160(SI), Y10
+	VPMADDWD       Y10, Y9, Y9
+	PREFETCHT1     128(CX)
+	VCVTDQ2PS      Y9, Y9
+	VFMADD231PS    Y8, Y9, Y7
+	VBROADCASTSS   66(DX)(BX*1), X8
+	VBROADCASTSS   66(DX), X9
+	VBLENDPS       $0x0c, X8, X9, X8
+	VPSHUFB        constant2<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VBROADCASTF128 68(DX), Y9
+	VINSERTF128    $0x01, 68(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 72(DX), Y10
+	VINSERTF128    $0x01, 72(DX)(BX*1), Y10, Y10
+	VPSHUFB        Y5, Y9, Y11
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y3, Y11, Y11
+	VPSIGNB        Y11, Y4, Y11
+	VANDPS         Y1, Y10, Y12
+	VPADDB         Y2, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VPSHUFB        Y6, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPADDB         Y3, Y9, Y9
+	VPSIGNB        Y9, Y4, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y1, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPADDB         Y9, Y10, Y9
+	VBROADCASTF128 192(SI), Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VBROADCASTF128 208(SI), Y11
+	VPMADDUBSW     Y11, Y9, Y9
+	VPADDW         Y9, Y10, Y9
+	VBROADCASTF128 240(SI), Y10
+	VPSUBW         Y10, Y9, Y9
+	VBROADCASTF128 224(SI), Y10
+	VPMADDWD       Y10, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VFMADD231PS    Y8, Y9, Y7
+	ADDQ           $0x00000100, SI
+	ADDQ           $0x00000058, DX
+	MOVQ           tile_pace+0(AX), R8
+	ADDQ           R8, R8
+	ADDQ           R8, R8
+	ADDQ           R8, CX
+	SUBQ           $0x00000004, DI
+	JGE            loop3
+
+loop2:
+	ADDQ $0x00000004, DI
+	SUBQ $0x00000001, DI
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (DX)(BX*1), X8
+	VBROADCASTSS   (DX), X9
+	VBLENDPS       $0x0c, X8, X9, X8
+	VPSHUFB        constant2<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VBROADCASTF128 2(DX), Y9
+	VINSERTF128    $0x01, 2(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 6(DX), Y10
+	VINSERTF128    $0x01, 6(DX)(BX*1), Y10, Y10
+	VPSHUFB        Y5, Y9, Y11
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y3, Y11, Y11
+	VPSIGNB        Y11, Y4, Y11
+	VANDPS         Y1, Y10, Y12
+	VPADDB         Y2, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VPSHUFB        Y6, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPADDB         Y3, Y9, Y9
+	VPSIGNB        Y9, Y4, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y1, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPADDB         Y9, Y10, Y9
+	VBROADCASTF128 (SI), Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VBROADCASTF128 16(SI), Y11
+	VPMADDUBSW     Y11, Y9, Y9
+	VPADDW         Y9, Y10, Y9
+	VBROADCASTF128 48(SI), Y10
+	VPSUBW         Y10, Y9, Y9
+	VBROADCASTF128 32(SI), Y10
+	VPMADDWD       Y10, Y9, Y9
+	PREFETCHT1     (CX)
+	VCVTDQ2PS      Y9, Y9
 	VFMADD231PS    Y8, Y9, Y7
 	ADDQ           $0x00000040, SI
 	ADDQ           $0x00000016, DX
 	ADDQ           tile_pace+0(AX), CX
-	DECQ           DI
-	JNZ            loop2
-	MOVQ           tile_from+0(AX), DX
-	ADDQ           tile_done+0(AX), DX
-	MOVQ           tile_to+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y8
-	VPERMILPS      $0xb1, Y7, Y9
-	VADDPS         Y9, Y7, Y7
-	VPERMILPS      $0x4e, Y7, Y9
-	VADDPS         Y9, Y7, Y7
-	VMOVUPS        constant4<>+0(SB), Y9
-	VPERMPS        Y7, Y9, Y7
-	VMOVSD         (DX), X9
-	VFMADD231PS    X7, X8, X9
-	VMOVSD         X9, (BX)
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, DI
+	JGE            loop5
+
+loop4:
+	ADDQ         $0x00000001, DI
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Y8
+	VPERMILPS    $0xb1, Y7, Y9
+	VADDPS       Y9, Y7, Y7
+	VPERMILPS    $0x4e, Y7, Y9
+	VADDPS       Y9, Y7, Y7
+	VMOVUPS      constant3<>+0(SB), Y9
+	VPERMPS      Y7, Y9, Y7
+	VMOVSD       (DX), X9
+	VFMADD231PS  X7, X8, X9
+	VMOVSD       X9, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000008, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
-DATA constant7<>+0(SB)/8, $0x8040201008040201
-DATA constant7<>+8(SB)/8, $0x8040201008040201
-DATA constant7<>+16(SB)/8, $0x8040201008040201
-DATA constant7<>+24(SB)/8, $0x8040201008040201
+DATA constant5<>+0(SB)/8, $0x8040201008040201
+DATA constant5<>+8(SB)/8, $0x8040201008040201
+DATA constant5<>+16(SB)/8, $0x8040201008040201
+DATA constant5<>+24(SB)/8, $0x8040201008040201
+GLOBL constant5<>(SB), RODATA|NOPTR, $32
+
+DATA constant6<>+0(SB)/8, $0x01406070787c7e7f
+DATA constant6<>+8(SB)/8, $0x01406070787c7e7f
+DATA constant6<>+16(SB)/8, $0x01406070787c7e7f
+DATA constant6<>+24(SB)/8, $0x01406070787c7e7f
+GLOBL constant6<>(SB), RODATA|NOPTR, $32
+
+DATA constant7<>+0(SB)/8, $0xf8f8f8f8f8f8f8f8
+DATA constant7<>+8(SB)/8, $0xf8f8f8f8f8f8f8f8
+DATA constant7<>+16(SB)/8, $0xf8f8f8f8f8f8f8f8
+DATA constant7<>+24(SB)/8, $0xf8f8f8f8f8f8f8f8
 GLOBL constant7<>(SB), RODATA|NOPTR, $32
 
-DATA constant8<>+0(SB)/8, $0x01406070787c7e7f
-DATA constant8<>+8(SB)/8, $0x01406070787c7e7f
-DATA constant8<>+16(SB)/8, $0x01406070787c7e7f
-DATA constant8<>+24(SB)/8, $0x01406070787c7e7f
+DATA constant8<>+0(SB)/8, $0x0000000000000000
+DATA constant8<>+8(SB)/8, $0x0101010101010101
+DATA constant8<>+16(SB)/8, $0x0000000000000000
+DATA constant8<>+24(SB)/8, $0x0101010101010101
 GLOBL constant8<>(SB), RODATA|NOPTR, $32
 
-DATA constant9<>+0(SB)/8, $0x0000000000000000
-DATA constant9<>+8(SB)/8, $0x0101010101010101
-DATA constant9<>+16(SB)/8, $0x0000000000000000
-DATA constant9<>+24(SB)/8, $0x0101010101010101
+DATA constant9<>+0(SB)/8, $0x0202020202020202
+DATA constant9<>+8(SB)/8, $0x0303030303030303
+DATA constant9<>+16(SB)/8, $0x0202020202020202
+DATA constant9<>+24(SB)/8, $0x0303030303030303
 GLOBL constant9<>(SB), RODATA|NOPTR, $32
-
-DATA constant10<>+0(SB)/8, $0x0202020202020202
-DATA constant10<>+8(SB)/8, $0x0303030303030303
-DATA constant10<>+16(SB)/8, $0x0202020202020202
-DATA constant10<>+24(SB)/8, $0x0303030303030303
-GLOBL constant10<>(SB), RODATA|NOPTR, $32
 
 // func avx2BlocksQ5_0Unpack(arg *tile)
 TEXT ·avx2BlocksQ5_0Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant2<>+0(SB), Y0
+	VMOVUPS constant5<>+0(SB), Y0
 	VMOVUPS constant0<>+0(SB), Y1
-	VMOVUPS constant7<>+0(SB), Y2
-	VMOVUPS constant1<>+0(SB), Y3
-	VMOVUPS constant8<>+0(SB), Y4
-	VMOVUPS constant9<>+0(SB), Y5
-	VMOVUPS constant10<>+0(SB), Y6
+	VMOVUPS constant1<>+0(SB), Y2
+	VMOVUPS constant6<>+0(SB), Y3
+	VMOVUPS constant7<>+0(SB), Y4
+	VMOVUPS constant8<>+0(SB), Y5
+	VMOVUPS constant9<>+0(SB), Y6
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -468,69 +1023,194 @@ loop1:
 	MOVQ tile_unpacked+0(AX), SI
 	ADDQ tile_done+0(AX), SI
 	MOVQ tile_steps+0(AX), DI
+	SUBQ $0x00000004, DI
+	JLT  loop2
 
-loop2:
+loop3:
 	VBROADCASTSS   (DX)(BX*1), X7
 	VBROADCASTSS   (DX), X8
 	VBLENDPS       $0x0c, X7, X8, X7
-	VPSHUFB        constant3<>+0(SB), X7, X7
+	VPSHUFB        constant2<>+0(SB), X7, X7
 	VCVTPH2PS      X7, Y7
 	VBROADCASTF128 2(DX), Y8
 	VINSERTF128    $0x01, 2(DX)(BX*1), Y8, Y8
 	VBROADCASTF128 6(DX), Y9
 	VINSERTF128    $0x01, 6(DX)(BX*1), Y9, Y9
 	VPSHUFB        Y5, Y8, Y10
-	VANDPS         Y2, Y10, Y10
-	VPADDB         Y4, Y10, Y10
-	VPSIGNB        Y10, Y0, Y10
-	VANDPS         Y3, Y9, Y11
-	VPADDB         Y0, Y11, Y11
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y3, Y10, Y10
+	VPSIGNB        Y10, Y4, Y10
+	VANDPS         Y1, Y9, Y11
+	VPADDB         Y2, Y11, Y11
 	VPADDB         Y10, Y11, Y10
-	VPMADDUBSW     Y10, Y1, Y11
-	VPSRAW         $0x08, Y10, Y10
-	PREFETCHT1     (CX)
-	VMOVUPS        Y11, (SI)
-	VMOVUPS        Y10, 32(SI)
 	VPSHUFB        Y6, Y8, Y8
-	VANDPS         Y2, Y8, Y8
-	VPADDB         Y4, Y8, Y8
-	VPSIGNB        Y8, Y0, Y8
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y3, Y8, Y8
+	VPSIGNB        Y8, Y4, Y8
 	VPSRLW         $0x04, Y9, Y9
-	VANDPS         Y3, Y9, Y9
-	VPADDB         Y0, Y9, Y9
+	VANDPS         Y1, Y9, Y9
+	VPADDB         Y2, Y9, Y9
 	VPADDB         Y8, Y9, Y8
-	VPMADDUBSW     Y8, Y1, Y9
-	VPSRAW         $0x08, Y8, Y8
-	VMOVUPS        Y9, 64(SI)
-	VMOVUPS        Y8, 96(SI)
-	VMOVUPS        Y7, 128(SI)
-	ADDQ           $0x000000a0, SI
+	VMOVUPS        Y10, (SI)
+	VMOVUPS        Y8, 32(SI)
+	PREFETCHT1     (CX)
+	VMOVUPS        Y7, 64(SI)
+	VBROADCASTSS   22(DX)(BX*1), X7
+	VBROADCASTSS   22(DX), X8
+	VBLENDPS       $0x0c, X7, X8, X7
+	VPSHUFB        constant2<>+0(SB), X7, X7
+	VCVTPH2PS      X7, Y7
+	VBROADCASTF128 24(DX), Y8
+	VINSERTF128    $0x01, 24(DX)(BX*1), Y8, Y8
+	VBROADCASTF128 28(DX), Y9
+	VINSERTF128    $0x01, 28(DX)(BX*1), Y9, Y9
+	VPSHUFB        Y5, Y8, Y10
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y3, Y10, Y10
+	VPSIGNB        Y10, Y4, Y10
+	VANDPS         Y1, Y9, Y11
+	VPADDB         Y2, Y11, Y11
+	VPADDB         Y10, Y11, Y10
+	VPSHUFB        Y6, Y8, Y8
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y3, Y8, Y8
+	VPSIGNB        Y8, Y4, Y8
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         Y1, Y9, Y9
+	VPADDB         Y2, Y9, Y9
+	VPADDB         Y8, Y9, Y8
+	VMOVUPS        Y10, 96(SI)
+	VMOVUPS        Y8, 128(SI)
+	PREFETCHT1     64(CX)
+	VMOVUPS        Y7, 160(SI)
+	VBROADCASTSS   44(DX)(BX*1), X7
+	VBROADCASTSS   44(DX), X8
+	VBLENDPS       $0x0c, X7, X8, X7
+	VPSHUFB        constant2<>+0(SB), X7, X7
+	VCVTPH2PS      X7, Y7
+	VBROADCASTF128 46(DX), Y8
+	VINSERTF128    $0x01, 46(DX)(BX*1), Y8, Y8
+	VBROADCASTF128 50(DX), Y9
+	VINSERTF128    $0x01, 50(DX)(BX*1), Y9, Y9
+	VPSHUFB        Y5, Y8, Y10
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y3, Y10, Y10
+	VPSIGNB        Y10, Y4, Y10
+	VANDPS         Y1, Y9, Y11
+	VPADDB         Y2, Y11, Y11
+	VPADDB         Y10, Y11, Y10
+	VPSHUFB        Y6, Y8, Y8
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y3, Y8, Y8
+	VPSIGNB        Y8, Y4, Y8
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         Y1, Y9, Y9
+	VPADDB         Y2, Y9, Y9
+	VPADDB         Y8, Y9, Y8
+	VMOVUPS        Y10, 192(SI)
+	VMOVUPS        Y8, 224(SI)
+	PREFETCHT1     128(CX)
+	VMOVUPS        Y7, 256(SI)
+	VBROADCASTSS   66(DX)(BX*1), X7
+	VBROADCASTSS   66(DX), X8
+	VBLENDPS       $0x0c, X7, X8, X7
+	VPSHUFB        constant2<>+0(SB), X7, X7
+	VCVTPH2PS      X7, Y7
+	VBROADCASTF128 68(DX), Y8
+	VINSERTF128    $0x01, 68(DX)(BX*1), Y8, Y8
+	VBROADCASTF128 72(DX), Y9
+	VINSERTF128    $0x01, 72(DX)(BX*1), Y9, Y9
+	VPSHUFB        Y5, Y8, Y10
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y3, Y10, Y10
+	VPSIGNB        Y10, Y4, Y10
+	VANDPS         Y1, Y9, Y11
+	VPADDB         Y2, Y11, Y11
+	VPADDB         Y10, Y11, Y10
+	VPSHUFB        Y6, Y8, Y8
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y3, Y8, Y8
+	VPSIGNB        Y8, Y4, Y8
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         Y1, Y9, Y9
+	VPADDB         Y2, Y9, Y9
+	VPADDB         Y8, Y9, Y8
+	VMOVUPS        Y10, 288(SI)
+	VMOVUPS        Y8, 320(SI)
+	VMOVUPS        Y7, 352(SI)
+	ADDQ           $0x00000180, SI
+	ADDQ           $0x00000058, DX
+	MOVQ           tile_pace+0(AX), R8
+	ADDQ           R8, R8
+	ADDQ           R8, R8
+	ADDQ           R8, CX
+	SUBQ           $0x00000004, DI
+	JGE            loop3
+
+loop2:
+	ADDQ $0x00000004, DI
+	SUBQ $0x00000001, DI
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (DX)(BX*1), X7
+	VBROADCASTSS   (DX), X8
+	VBLENDPS       $0x0c, X7, X8, X7
+	VPSHUFB        constant2<>+0(SB), X7, X7
+	VCVTPH2PS      X7, Y7
+	VBROADCASTF128 2(DX), Y8
+	VINSERTF128    $0x01, 2(DX)(BX*1), Y8, Y8
+	VBROADCASTF128 6(DX), Y9
+	VINSERTF128    $0x01, 6(DX)(BX*1), Y9, Y9
+	VPSHUFB        Y5, Y8, Y10
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y3, Y10, Y10
+	VPSIGNB        Y10, Y4, Y10
+	VANDPS         Y1, Y9, Y11
+	VPADDB         Y2, Y11, Y11
+	VPADDB         Y10, Y11, Y10
+	VPSHUFB        Y6, Y8, Y8
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y3, Y8, Y8
+	VPSIGNB        Y8, Y4, Y8
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         Y1, Y9, Y9
+	VPADDB         Y2, Y9, Y9
+	VPADDB         Y8, Y9, Y8
+	VMOVUPS        Y10, (SI)
+	VMOVUPS        Y8, 32(SI)
+	PREFETCHT1     (CX)
+	VMOVUPS        Y7, 64(SI)
+	ADDQ           $0x00000060, SI
 	ADDQ           $0x00000016, DX
 	ADDQ           tile_pace+0(AX), CX
-	DECQ           DI
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, DI
+	JGE            loop5
+
+loop4:
+	ADDQ $0x00000001, DI
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
 // func avx2BlocksQ5_1(arg *tile)
 TEXT ·avx2BlocksQ5_1(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant0<>+0(SB), Y0
-	VMOVUPS constant7<>+0(SB), Y1
-	VMOVUPS constant11<>+0(SB), Y2
-	VMOVUPS constant1<>+0(SB), Y3
-	VMOVUPS constant8<>+0(SB), Y4
-	VMOVUPS constant2<>+0(SB), Y5
+	VMOVUPS constant5<>+0(SB), Y0
+	VMOVUPS constant10<>+0(SB), Y1
+	VMOVUPS constant0<>+0(SB), Y2
+	VMOVUPS constant6<>+0(SB), Y3
+	VMOVUPS constant7<>+0(SB), Y4
+	VMOVUPS constant8<>+0(SB), Y5
 	VMOVUPS constant9<>+0(SB), Y6
-	VMOVUPS constant10<>+0(SB), Y7
+	VMOVUPS constant4<>+0(SB), Y7
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -543,108 +1223,287 @@ loop1:
 	MOVQ   tile_xSums+0(AX), DI
 	VXORPS Y9, Y9, Y9
 	MOVQ   tile_steps+0(AX), R8
+	SUBQ   $0x00000004, R8
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS   (DX)(BX*1), X10
 	VBROADCASTSS   (DX), X11
 	VBLENDPS       $0x0c, X10, X11, X10
-	VPSHUFB        constant3<>+0(SB), X10, X10
+	VPSHUFB        constant2<>+0(SB), X10, X10
 	VCVTPH2PS      X10, Y10
 	VBROADCASTSS   2(DX)(BX*1), X11
 	VBROADCASTSS   2(DX), X12
 	VBLENDPS       $0x0c, X11, X12, X11
-	VPSHUFB        constant3<>+0(SB), X11, X11
+	VPSHUFB        constant2<>+0(SB), X11, X11
 	VCVTPH2PS      X11, Y11
-	VANDPS         constant6<>+0(SB), Y11, Y11
+	VANDPS         Y7, Y11, Y11
 	VBROADCASTF128 (DI), Y12
 	VFMADD231PS    Y12, Y11, Y9
 	VBROADCASTF128 4(DX), Y11
 	VINSERTF128    $0x01, 4(DX)(BX*1), Y11, Y11
 	VBROADCASTF128 8(DX), Y12
 	VINSERTF128    $0x01, 8(DX)(BX*1), Y12, Y12
-	VPSHUFB        Y6, Y11, Y13
-	VANDPS         Y1, Y13, Y13
-	VPADDB         Y4, Y13, Y13
-	VPSIGNB        Y13, Y5, Y13
-	VANDPS         Y3, Y12, Y14
-	VPADDB         Y2, Y14, Y14
+	VPSHUFB        Y5, Y11, Y13
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y3, Y13, Y13
+	VPSIGNB        Y13, Y4, Y13
+	VANDPS         Y2, Y12, Y14
+	VPADDB         Y1, Y14, Y14
 	VPADDB         Y13, Y14, Y13
-	VPMADDUBSW     Y13, Y0, Y14
-	VPSRAW         $0x08, Y13, Y13
-	PREFETCHT1     (CX)
-	VBROADCASTF128 (SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VBROADCASTF128 16(SI), Y15
-	VPMADDWD       Y15, Y13, Y13
-	VPADDD         Y13, Y14, Y14
-	VPSHUFB        Y7, Y11, Y11
-	VANDPS         Y1, Y11, Y11
-	VPADDB         Y4, Y11, Y11
-	VPSIGNB        Y11, Y5, Y11
+	VPSHUFB        Y6, Y11, Y11
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y3, Y11, Y11
+	VPSIGNB        Y11, Y4, Y11
 	VPSRLW         $0x04, Y12, Y12
-	VANDPS         Y3, Y12, Y12
-	VPADDB         Y2, Y12, Y12
+	VANDPS         Y2, Y12, Y12
+	VPADDB         Y1, Y12, Y12
 	VPADDB         Y11, Y12, Y11
-	VPMADDUBSW     Y11, Y0, Y12
-	VPSRAW         $0x08, Y11, Y11
-	VBROADCASTF128 32(SI), Y13
-	VPMADDWD       Y13, Y12, Y12
-	VPADDD         Y12, Y14, Y14
-	VBROADCASTF128 48(SI), Y12
+	VBROADCASTF128 (SI), Y12
+	VPMADDUBSW     Y12, Y13, Y12
+	VBROADCASTF128 16(SI), Y13
+	VPMADDUBSW     Y13, Y11, Y11
+	VPADDW         Y11, Y12, Y11
+	VBROADCASTF128 32(SI), Y12
 	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y14, Y14
-	VCVTDQ2PS      Y14, Y11
+	PREFETCHT1     (CX)
+	VCVTDQ2PS      Y11, Y11
+	VFMADD231PS    Y10, Y11, Y8
+	VBROADCASTSS   24(DX)(BX*1), X10
+	VBROADCASTSS   24(DX), X11
+	VBLENDPS       $0x0c, X10, X11, X10
+	VPSHUFB        constant2<>+0(SB), X10, X10
+	VCVTPH2PS      X10, Y10
+	VBROADCASTSS   26(DX)(BX*1), X11
+	VBROADCASTSS   26(DX), X12
+	VBLENDPS       $0x0c, X11, X12, X11
+	VPSHUFB        constant2<>+0(SB), X11, X11
+	VCVTPH2PS      X11, Y11
+	VANDPS         Y7, Y11, Y11
+	VBROADCASTF128 4(DI), Y12
+	VFMADD231PS    Y12, Y11, Y9
+	VBROADCASTF128 28(DX), Y11
+	VINSERTF128    $0x01, 28(DX)(BX*1), Y11, Y11
+	VBROADCASTF128 32(DX), Y12
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y12, Y12
+	VPSHUFB        Y5, Y11, Y13
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y3, Y13, Y13
+	VPSIGNB        Y13, Y4, Y13
+	VANDPS         Y2, Y12, Y14
+	VPADDB         Y1, Y14, Y14
+	VPADDB         Y13, Y14, Y13
+	VPSHUFB        Y6, Y11, Y11
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y3, Y11, Y11
+	VPSIGNB        Y11, Y4, Y11
+	VPSRLW         $0x04, Y12, Y12
+	VANDPS         Y2, Y12, Y12
+	VPADDB         Y1, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VBROADCASTF128 64(SI), Y12
+	VPMADDUBSW     Y12, Y13, Y12
+	VBROADCASTF128 80(SI), Y13
+	VPMADDUBSW     Y13, Y11, Y11
+	VPADDW         Y11, Y12, Y11
+	VBROADCASTF128 96(SI), Y12
+	VPMADDWD       Y12, Y11, Y11
+	PREFETCHT1     64(CX)
+	VCVTDQ2PS      Y11, Y11
+	VFMADD231PS    Y10, Y11, Y8
+	VBROADCASTSS   48(DX)(BX*1), X10
+	VBROADCASTSS   48(DX), X11
+	VBLENDPS       $0x0c, X10, X11, X10
+	VPSHUFB        constant2<>+0(SB), X10, X10
+	VCVTPH2PS      X10, Y10
+	VBROADCASTSS   50(DX)(BX*1), X11
+	VBROADCASTSS   50(DX), X12
+	VBLENDPS       $0x0c, X11, X12, X11
+	VPSHUFB        constant2<>+0(SB), X11, X11
+	VCVTPH2PS      X11, Y11
+	VANDPS         Y7, Y11, Y11
+	VBROADCASTF128 8(DI), Y12
+	VFMADD231PS    Y12, Y11, Y9
+	VBROADCASTF128 52(DX), Y11
+	VINSERTF128    $0x01, 52(DX)(BX*1), Y11, Y11
+	VBROADCASTF128 56(DX), Y12
+	VINSERTF128    $0x01, 56(DX)(BX*1), Y12, Y12
+	VPSHUFB        Y5, Y11, Y13
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y3, Y13, Y13
+	VPSIGNB        Y13, Y4, Y13
+	VANDPS         Y2, Y12, Y14
+	VPADDB         Y1, Y14, Y14
+	VPADDB         Y13, Y14, Y13
+	VPSHUFB        Y6, Y11, Y11
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y3, Y11, Y11
+	VPSIGNB        Y11, Y4, Y11
+	VPSRLW         $0x04, Y12, Y12
+	VANDPS         Y2, Y12, Y12
+	VPADDB         Y1, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VBROADCASTF128 128(SI), Y12
+	VPMADDUBSW     Y12, Y13, Y12
+	VBROADCASTF128 144(SI), Y13
+	VPMADDUBSW     Y13, Y11, Y11
+	VPADDW         Y11, Y12, Y11
+	VBROADCASTF128 160(SI), Y12
+	VPMADDWD       Y12, Y11, Y11
+	PREFETCHT1     128(CX)
+	VCVTDQ2PS      Y11, Y11
+	VFMADD231PS    Y10, Y11, Y8
+	VBROADCASTSS   72(DX)(BX*1), X10
+	VBROADCASTSS   72(DX), X11
+	VBLENDPS       $0x0c, X10, X11, X10
+	VPSHUFB        constant2<>+0(SB), X10, X10
+	VCVTPH2PS      X10, Y10
+	VBROADCASTSS   74(DX)(BX*1), X11
+	VBROADCASTSS   74(DX), X12
+	VBLENDPS       $0x0c, X11, X12, X11
+	VPSHUFB        constant2<>+0(SB), X11, X11
+	VCVTPH2PS      X11, Y11
+	VANDPS         Y7, Y11, Y11
+	VBROADCASTF128 12(DI), Y12
+	VFMADD231PS    Y12, Y11, Y9
+	VBROADCASTF128 76(DX), Y11
+	VINSERTF128    $0x01, 76(DX)(BX*1), Y11, Y11
+	VBROADCASTF128 80(DX), Y12
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y12, Y12
+	VPSHUFB        Y5, Y11, Y13
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y3, Y13, Y13
+	VPSIGNB        Y13, Y4, Y13
+	VANDPS         Y2, Y12, Y14
+	VPADDB         Y1, Y14, Y14
+	VPADDB         Y13, Y14, Y13
+	VPSHUFB        Y6, Y11, Y11
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y3, Y11, Y11
+	VPSIGNB        Y11, Y4, Y11
+	VPSRLW         $0x04, Y12, Y12
+	VANDPS         Y2, Y12, Y12
+	VPADDB         Y1, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VBROADCASTF128 192(SI), Y12
+	VPMADDUBSW     Y12, Y13, Y12
+	VBROADCASTF128 208(SI), Y13
+	VPMADDUBSW     Y13, Y11, Y11
+	VPADDW         Y11, Y12, Y11
+	VBROADCASTF128 224(SI), Y12
+	VPMADDWD       Y12, Y11, Y11
+	VCVTDQ2PS      Y11, Y11
+	VFMADD231PS    Y10, Y11, Y8
+	ADDQ           $0x00000100, SI
+	ADDQ           $0x00000010, DI
+	ADDQ           $0x00000060, DX
+	MOVQ           tile_pace+0(AX), R9
+	ADDQ           R9, R9
+	ADDQ           R9, R9
+	ADDQ           R9, CX
+	SUBQ           $0x00000004, R8
+	JGE            loop3
+
+loop2:
+	ADDQ $0x00000004, R8
+	SUBQ $0x00000001, R8
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (DX)(BX*1), X10
+	VBROADCASTSS   (DX), X11
+	VBLENDPS       $0x0c, X10, X11, X10
+	VPSHUFB        constant2<>+0(SB), X10, X10
+	VCVTPH2PS      X10, Y10
+	VBROADCASTSS   2(DX)(BX*1), X11
+	VBROADCASTSS   2(DX), X12
+	VBLENDPS       $0x0c, X11, X12, X11
+	VPSHUFB        constant2<>+0(SB), X11, X11
+	VCVTPH2PS      X11, Y11
+	VANDPS         Y7, Y11, Y11
+	VBROADCASTF128 (DI), Y12
+	VFMADD231PS    Y12, Y11, Y9
+	VBROADCASTF128 4(DX), Y11
+	VINSERTF128    $0x01, 4(DX)(BX*1), Y11, Y11
+	VBROADCASTF128 8(DX), Y12
+	VINSERTF128    $0x01, 8(DX)(BX*1), Y12, Y12
+	VPSHUFB        Y5, Y11, Y13
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y3, Y13, Y13
+	VPSIGNB        Y13, Y4, Y13
+	VANDPS         Y2, Y12, Y14
+	VPADDB         Y1, Y14, Y14
+	VPADDB         Y13, Y14, Y13
+	VPSHUFB        Y6, Y11, Y11
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y3, Y11, Y11
+	VPSIGNB        Y11, Y4, Y11
+	VPSRLW         $0x04, Y12, Y12
+	VANDPS         Y2, Y12, Y12
+	VPADDB         Y1, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VBROADCASTF128 (SI), Y12
+	VPMADDUBSW     Y12, Y13, Y12
+	VBROADCASTF128 16(SI), Y13
+	VPMADDUBSW     Y13, Y11, Y11
+	VPADDW         Y11, Y12, Y11
+	VBROADCASTF128 32(SI), Y12
+	VPMADDWD       Y12, Y11, Y11
+	PREFETCHT1     (CX)
+	VCVTDQ2PS      Y11, Y11
 	VFMADD231PS    Y10, Y11, Y8
 	ADDQ           $0x00000040, SI
 	ADDQ           $0x00000004, DI
 	ADDQ           $0x00000018, DX
 	ADDQ           tile_pace+0(AX), CX
-	DECQ           R8
-	JNZ            loop2
-	VADDPS         Y9, Y8, Y8
-	MOVQ           tile_from+0(AX), DX
-	ADDQ           tile_done+0(AX), DX
-	MOVQ           tile_to+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y9
-	VPERMILPS      $0xb1, Y8, Y10
-	VADDPS         Y10, Y8, Y8
-	VPERMILPS      $0x4e, Y8, Y10
-	VADDPS         Y10, Y8, Y8
-	VMOVUPS        constant4<>+0(SB), Y10
-	VPERMPS        Y8, Y10, Y8
-	VMOVSD         (DX), X10
-	VFMADD231PS    X8, X9, X10
-	VMOVSD         X10, (BX)
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, R8
+	JGE            loop5
+
+loop4:
+	ADDQ         $0x00000001, R8
+	VADDPS       Y9, Y8, Y8
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Y9
+	VPERMILPS    $0xb1, Y8, Y10
+	VADDPS       Y10, Y8, Y8
+	VPERMILPS    $0x4e, Y8, Y10
+	VADDPS       Y10, Y8, Y8
+	VMOVUPS      constant3<>+0(SB), Y10
+	VPERMPS      Y8, Y10, Y8
+	VMOVSD       (DX), X10
+	VFMADD231PS  X8, X9, X10
+	VMOVSD       X10, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000008, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
-DATA constant11<>+0(SB)/8, $0x0808080808080808
-DATA constant11<>+8(SB)/8, $0x0808080808080808
-DATA constant11<>+16(SB)/8, $0x0808080808080808
-DATA constant11<>+24(SB)/8, $0x0808080808080808
-GLOBL constant11<>(SB), RODATA|NOPTR, $32
+DATA constant10<>+0(SB)/8, $0x0808080808080808
+DATA constant10<>+8(SB)/8, $0x0808080808080808
+DATA constant10<>+16(SB)/8, $0x0808080808080808
+DATA constant10<>+24(SB)/8, $0x0808080808080808
+GLOBL constant10<>(SB), RODATA|NOPTR, $32
 
 // func avx2BlocksQ5_1Unpack(arg *tile)
 TEXT ·avx2BlocksQ5_1Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant0<>+0(SB), Y0
-	VMOVUPS constant7<>+0(SB), Y1
-	VMOVUPS constant11<>+0(SB), Y2
-	VMOVUPS constant1<>+0(SB), Y3
-	VMOVUPS constant8<>+0(SB), Y4
-	VMOVUPS constant2<>+0(SB), Y5
+	VMOVUPS constant5<>+0(SB), Y0
+	VMOVUPS constant10<>+0(SB), Y1
+	VMOVUPS constant0<>+0(SB), Y2
+	VMOVUPS constant6<>+0(SB), Y3
+	VMOVUPS constant7<>+0(SB), Y4
+	VMOVUPS constant8<>+0(SB), Y5
 	VMOVUPS constant9<>+0(SB), Y6
-	VMOVUPS constant10<>+0(SB), Y7
-	VMOVUPS constant6<>+0(SB), Y8
+	VMOVUPS constant4<>+0(SB), Y7
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -656,72 +1515,226 @@ loop1:
 	ADDQ tile_done+0(AX), SI
 	MOVQ tile_unpacked+0(AX), DI
 	ADDQ tile_done+0(AX), DI
-	ADDQ $0x00001800, DI
+	ADDQ $0x00003c00, DI
 	MOVQ tile_steps+0(AX), R8
+	SUBQ $0x00000004, R8
+	JLT  loop2
+
+loop3:
+	VBROADCASTSS   (DX)(BX*1), X8
+	VBROADCASTSS   (DX), X9
+	VBLENDPS       $0x0c, X8, X9, X8
+	VPSHUFB        constant2<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VBROADCASTSS   2(DX)(BX*1), X9
+	VBROADCASTSS   2(DX), X10
+	VBLENDPS       $0x0c, X9, X10, X9
+	VPSHUFB        constant2<>+0(SB), X9, X9
+	VCVTPH2PS      X9, Y9
+	VANDPS         Y7, Y9, Y9
+	VMOVUPS        Y9, (DI)
+	VBROADCASTF128 4(DX), Y9
+	VINSERTF128    $0x01, 4(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 8(DX), Y10
+	VINSERTF128    $0x01, 8(DX)(BX*1), Y10, Y10
+	VPSHUFB        Y5, Y9, Y11
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y3, Y11, Y11
+	VPSIGNB        Y11, Y4, Y11
+	VANDPS         Y2, Y10, Y12
+	VPADDB         Y1, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VPSHUFB        Y6, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPADDB         Y3, Y9, Y9
+	VPSIGNB        Y9, Y4, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y2, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VPADDB         Y9, Y10, Y9
+	VMOVUPS        Y11, (SI)
+	VMOVUPS        Y9, 32(SI)
+	PREFETCHT1     (CX)
+	VMOVUPS        Y8, 64(SI)
+	VBROADCASTSS   24(DX)(BX*1), X8
+	VBROADCASTSS   24(DX), X9
+	VBLENDPS       $0x0c, X8, X9, X8
+	VPSHUFB        constant2<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VBROADCASTSS   26(DX)(BX*1), X9
+	VBROADCASTSS   26(DX), X10
+	VBLENDPS       $0x0c, X9, X10, X9
+	VPSHUFB        constant2<>+0(SB), X9, X9
+	VCVTPH2PS      X9, Y9
+	VANDPS         Y7, Y9, Y9
+	VMOVUPS        Y9, 32(DI)
+	VBROADCASTF128 28(DX), Y9
+	VINSERTF128    $0x01, 28(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 32(DX), Y10
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y10, Y10
+	VPSHUFB        Y5, Y9, Y11
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y3, Y11, Y11
+	VPSIGNB        Y11, Y4, Y11
+	VANDPS         Y2, Y10, Y12
+	VPADDB         Y1, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VPSHUFB        Y6, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPADDB         Y3, Y9, Y9
+	VPSIGNB        Y9, Y4, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y2, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VPADDB         Y9, Y10, Y9
+	VMOVUPS        Y11, 96(SI)
+	VMOVUPS        Y9, 128(SI)
+	PREFETCHT1     64(CX)
+	VMOVUPS        Y8, 160(SI)
+	VBROADCASTSS   48(DX)(BX*1), X8
+	VBROADCASTSS   48(DX), X9
+	VBLENDPS       $0x0c, X8, X9, X8
+	VPSHUFB        constant2<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VBROADCASTSS   50(DX)(BX*1), X9
+	VBROADCASTSS   50(DX), X10
+	VBLENDPS       $0x0c, X9, X10, X9
+	VPSHUFB        constant2<>+0(SB), X9, X9
+	VCVTPH2PS      X9, Y9
+	VANDPS         Y7, Y9, Y9
+	VMOVUPS        Y9, 64(DI)
+	VBROADCASTF128 52(DX), Y9
+	VINSERTF128    $0x01, 52(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 56(DX), Y10
+	VINSERTF128    $0x01, 56(DX)(BX*1), Y10, Y10
+	VPSHUFB        Y5, Y9, Y11
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y3, Y11, Y11
+	VPSIGNB        Y11, Y4, Y11
+	VANDPS         Y2, Y10, Y12
+	VPADDB         Y1, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VPSHUFB        Y6, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPADDB         Y3, Y9, Y9
+	VPSIGNB        Y9, Y4, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y2, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VPADDB         Y9, Y10, Y9
+	VMOVUPS        Y11, 192(SI)
+	VMOVUPS        Y9, 224(SI)
+	PREFETCHT1     128(CX)
+	VMOVUPS        Y8, 256(SI)
+	VBROADCASTSS   72(DX)(BX*1), X8
+	VBROADCASTSS   72(DX), X9
+	VBLENDPS       $0x0c, X8, X9, X8
+	VPSHUFB        constant2<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VBROADCASTSS   74(DX)(BX*1), X9
+	VBROADCASTSS   74(DX), X10
+	VBLENDPS       $0x0c, X9, X10, X9
+	VPSHUFB        constant2<>+0(SB), X9, X9
+	VCVTPH2PS      X9, Y9
+	VANDPS         Y7, Y9, Y9
+	VMOVUPS        Y9, 96(DI)
+	VBROADCASTF128 76(DX), Y9
+	VINSERTF128    $0x01, 76(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 80(DX), Y10
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y10, Y10
+	VPSHUFB        Y5, Y9, Y11
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y3, Y11, Y11
+	VPSIGNB        Y11, Y4, Y11
+	VANDPS         Y2, Y10, Y12
+	VPADDB         Y1, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VPSHUFB        Y6, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPADDB         Y3, Y9, Y9
+	VPSIGNB        Y9, Y4, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y2, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VPADDB         Y9, Y10, Y9
+	VMOVUPS        Y11, 288(SI)
+	VMOVUPS        Y9, 320(SI)
+	VMOVUPS        Y8, 352(SI)
+	ADDQ           $0x00000180, SI
+	ADDQ           $0x00000080, DI
+	ADDQ           $0x00000060, DX
+	MOVQ           tile_pace+0(AX), R9
+	ADDQ           R9, R9
+	ADDQ           R9, R9
+	ADDQ           R9, CX
+	SUBQ           $0x00000004, R8
+	JGE            loop3
 
 loop2:
-	VBROADCASTSS   (DX)(BX*1), X9
-	VBROADCASTSS   (DX), X10
+	ADDQ $0x00000004, R8
+	SUBQ $0x00000001, R8
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (DX)(BX*1), X8
+	VBROADCASTSS   (DX), X9
+	VBLENDPS       $0x0c, X8, X9, X8
+	VPSHUFB        constant2<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VBROADCASTSS   2(DX)(BX*1), X9
+	VBROADCASTSS   2(DX), X10
 	VBLENDPS       $0x0c, X9, X10, X9
-	VPSHUFB        constant3<>+0(SB), X9, X9
+	VPSHUFB        constant2<>+0(SB), X9, X9
 	VCVTPH2PS      X9, Y9
-	VBROADCASTSS   2(DX)(BX*1), X10
-	VBROADCASTSS   2(DX), X11
-	VBLENDPS       $0x0c, X10, X11, X10
-	VPSHUFB        constant3<>+0(SB), X10, X10
-	VCVTPH2PS      X10, Y10
-	VANDPS         Y8, Y10, Y10
-	VMOVUPS        Y10, (DI)
-	VBROADCASTF128 4(DX), Y10
-	VINSERTF128    $0x01, 4(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 8(DX), Y11
-	VINSERTF128    $0x01, 8(DX)(BX*1), Y11, Y11
-	VPSHUFB        Y6, Y10, Y12
-	VANDPS         Y1, Y12, Y12
-	VPADDB         Y4, Y12, Y12
-	VPSIGNB        Y12, Y5, Y12
-	VANDPS         Y3, Y11, Y13
-	VPADDB         Y2, Y13, Y13
-	VPADDB         Y12, Y13, Y12
-	VPMADDUBSW     Y12, Y0, Y13
-	VPSRAW         $0x08, Y12, Y12
+	VANDPS         Y7, Y9, Y9
+	VMOVUPS        Y9, (DI)
+	VBROADCASTF128 4(DX), Y9
+	VINSERTF128    $0x01, 4(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 8(DX), Y10
+	VINSERTF128    $0x01, 8(DX)(BX*1), Y10, Y10
+	VPSHUFB        Y5, Y9, Y11
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y3, Y11, Y11
+	VPSIGNB        Y11, Y4, Y11
+	VANDPS         Y2, Y10, Y12
+	VPADDB         Y1, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VPSHUFB        Y6, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPADDB         Y3, Y9, Y9
+	VPSIGNB        Y9, Y4, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y2, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VPADDB         Y9, Y10, Y9
+	VMOVUPS        Y11, (SI)
+	VMOVUPS        Y9, 32(SI)
 	PREFETCHT1     (CX)
-	VMOVUPS        Y13, (SI)
-	VMOVUPS        Y12, 32(SI)
-	VPSHUFB        Y7, Y10, Y10
-	VANDPS         Y1, Y10, Y10
-	VPADDB         Y4, Y10, Y10
-	VPSIGNB        Y10, Y5, Y10
-	VPSRLW         $0x04, Y11, Y11
-	VANDPS         Y3, Y11, Y11
-	VPADDB         Y2, Y11, Y11
-	VPADDB         Y10, Y11, Y10
-	VPMADDUBSW     Y10, Y0, Y11
-	VPSRAW         $0x08, Y10, Y10
-	VMOVUPS        Y11, 64(SI)
-	VMOVUPS        Y10, 96(SI)
-	VMOVUPS        Y9, 128(SI)
-	ADDQ           $0x000000a0, SI
+	VMOVUPS        Y8, 64(SI)
+	ADDQ           $0x00000060, SI
 	ADDQ           $0x00000020, DI
 	ADDQ           $0x00000018, DX
 	ADDQ           tile_pace+0(AX), CX
-	DECQ           R8
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, R8
+	JGE            loop5
+
+loop4:
+	ADDQ $0x00000001, R8
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
 // func avx2BlocksQ8_0(arg *tile)
 TEXT ·avx2BlocksQ8_0(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant0<>+0(SB), Y0
+	VMOVUPS constant11<>+0(SB), Y0
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -732,12 +1745,14 @@ loop1:
 	MOVQ   tile_x+0(AX), SI
 	VXORPS Y1, Y1, Y1
 	MOVQ   tile_steps+0(AX), DI
+	SUBQ   $0x00000004, DI
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS   (DX)(BX*1), X2
 	VBROADCASTSS   (DX), X3
 	VBLENDPS       $0x0c, X2, X3, X2
-	VPSHUFB        constant3<>+0(SB), X2, X2
+	VPSHUFB        constant2<>+0(SB), X2, X2
 	VCVTPH2PS      X2, Y2
 	VBROADCASTF128 2(DX), Y3
 	VINSERTF128    $0x01, 2(DX)(BX*1), Y3, Y3
@@ -745,9 +1760,9 @@ loop2:
 	VINSERTF128    $0x01, 18(DX)(BX*1), Y4, Y4
 	VPMADDUBSW     Y3, Y0, Y5
 	VPSRAW         $0x08, Y3, Y3
-	PREFETCHT1     (CX)
 	VBROADCASTF128 (SI), Y6
 	VPMADDWD       Y6, Y5, Y5
+	PREFETCHT1     (CX)
 	VBROADCASTF128 16(SI), Y6
 	VPMADDWD       Y6, Y3, Y3
 	VPADDD         Y3, Y5, Y5
@@ -756,46 +1771,179 @@ loop2:
 	VBROADCASTF128 32(SI), Y6
 	VPMADDWD       Y6, Y3, Y3
 	VPADDD         Y3, Y5, Y5
-	PREFETCHT1     64(CX)
 	VBROADCASTF128 48(SI), Y3
 	VPMADDWD       Y3, Y4, Y3
 	VPADDD         Y3, Y5, Y5
+	PREFETCHT1     64(CX)
+	VCVTDQ2PS      Y5, Y3
+	VFMADD231PS    Y2, Y3, Y1
+	VBROADCASTSS   34(DX)(BX*1), X2
+	VBROADCASTSS   34(DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant2<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTF128 36(DX), Y3
+	VINSERTF128    $0x01, 36(DX)(BX*1), Y3, Y3
+	VBROADCASTF128 52(DX), Y4
+	VINSERTF128    $0x01, 52(DX)(BX*1), Y4, Y4
+	VPMADDUBSW     Y3, Y0, Y5
+	VPSRAW         $0x08, Y3, Y3
+	VBROADCASTF128 64(SI), Y6
+	VPMADDWD       Y6, Y5, Y5
+	VBROADCASTF128 80(SI), Y6
+	VPMADDWD       Y6, Y3, Y3
+	VPADDD         Y3, Y5, Y5
+	VPMADDUBSW     Y4, Y0, Y3
+	VPSRAW         $0x08, Y4, Y4
+	VBROADCASTF128 96(SI), Y6
+	VPMADDWD       Y6, Y3, Y3
+	VPADDD         Y3, Y5, Y5
+	VBROADCASTF128 112(SI), Y3
+	VPMADDWD       Y3, Y4, Y3
+	VPADDD         Y3, Y5, Y5
+	PREFETCHT1     128(CX)
+	VCVTDQ2PS      Y5, Y3
+	VFMADD231PS    Y2, Y3, Y1
+	VBROADCASTSS   68(DX)(BX*1), X2
+	VBROADCASTSS   68(DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant2<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTF128 70(DX), Y3
+	VINSERTF128    $0x01, 70(DX)(BX*1), Y3, Y3
+	VBROADCASTF128 86(DX), Y4
+	VINSERTF128    $0x01, 86(DX)(BX*1), Y4, Y4
+	VPMADDUBSW     Y3, Y0, Y5
+	VPSRAW         $0x08, Y3, Y3
+	VBROADCASTF128 128(SI), Y6
+	VPMADDWD       Y6, Y5, Y5
+	VBROADCASTF128 144(SI), Y6
+	VPMADDWD       Y6, Y3, Y3
+	VPADDD         Y3, Y5, Y5
+	VPMADDUBSW     Y4, Y0, Y3
+	VPSRAW         $0x08, Y4, Y4
+	VBROADCASTF128 160(SI), Y6
+	VPMADDWD       Y6, Y3, Y3
+	VPADDD         Y3, Y5, Y5
+	VBROADCASTF128 176(SI), Y3
+	VPMADDWD       Y3, Y4, Y3
+	VPADDD         Y3, Y5, Y5
+	PREFETCHT1     192(CX)
+	VCVTDQ2PS      Y5, Y3
+	VFMADD231PS    Y2, Y3, Y1
+	VBROADCASTSS   102(DX)(BX*1), X2
+	VBROADCASTSS   102(DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant2<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTF128 104(DX), Y3
+	VINSERTF128    $0x01, 104(DX)(BX*1), Y3, Y3
+	VBROADCASTF128 120(DX), Y4
+	VINSERTF128    $0x01, 120(DX)(BX*1), Y4, Y4
+	VPMADDUBSW     Y3, Y0, Y5
+	VPSRAW         $0x08, Y3, Y3
+	VBROADCASTF128 192(SI), Y6
+	VPMADDWD       Y6, Y5, Y5
+	VBROADCASTF128 208(SI), Y6
+	VPMADDWD       Y6, Y3, Y3
+	VPADDD         Y3, Y5, Y5
+	VPMADDUBSW     Y4, Y0, Y3
+	VPSRAW         $0x08, Y4, Y4
+	VBROADCASTF128 224(SI), Y6
+	VPMADDWD       Y6, Y3, Y3
+	VPADDD         Y3, Y5, Y5
+	VBROADCASTF128 240(SI), Y3
+	VPMADDWD       Y3, Y4, Y3
+	VPADDD         Y3, Y5, Y5
+	PREFETCHT1     256(CX)
+	VCVTDQ2PS      Y5, Y3
+	VFMADD231PS    Y2, Y3, Y1
+	ADDQ           $0x00000100, SI
+	ADDQ           $0x00000088, DX
+	MOVQ           tile_pace+0(AX), R8
+	ADDQ           R8, R8
+	ADDQ           R8, R8
+	ADDQ           R8, CX
+	SUBQ           $0x00000004, DI
+	JGE            loop3
+
+loop2:
+	ADDQ $0x00000004, DI
+	SUBQ $0x00000001, DI
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (DX)(BX*1), X2
+	VBROADCASTSS   (DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant2<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTF128 2(DX), Y3
+	VINSERTF128    $0x01, 2(DX)(BX*1), Y3, Y3
+	VBROADCASTF128 18(DX), Y4
+	VINSERTF128    $0x01, 18(DX)(BX*1), Y4, Y4
+	VPMADDUBSW     Y3, Y0, Y5
+	VPSRAW         $0x08, Y3, Y3
+	VBROADCASTF128 (SI), Y6
+	VPMADDWD       Y6, Y5, Y5
+	PREFETCHT1     (CX)
+	VBROADCASTF128 16(SI), Y6
+	VPMADDWD       Y6, Y3, Y3
+	VPADDD         Y3, Y5, Y5
+	VPMADDUBSW     Y4, Y0, Y3
+	VPSRAW         $0x08, Y4, Y4
+	VBROADCASTF128 32(SI), Y6
+	VPMADDWD       Y6, Y3, Y3
+	VPADDD         Y3, Y5, Y5
+	VBROADCASTF128 48(SI), Y3
+	VPMADDWD       Y3, Y4, Y3
+	VPADDD         Y3, Y5, Y5
+	PREFETCHT1     64(CX)
 	VCVTDQ2PS      Y5, Y3
 	VFMADD231PS    Y2, Y3, Y1
 	ADDQ           $0x00000040, SI
 	ADDQ           $0x00000022, DX
 	ADDQ           tile_pace+0(AX), CX
-	DECQ           DI
-	JNZ            loop2
-	MOVQ           tile_from+0(AX), DX
-	ADDQ           tile_done+0(AX), DX
-	MOVQ           tile_to+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y2
-	VPERMILPS      $0xb1, Y1, Y3
-	VADDPS         Y3, Y1, Y1
-	VPERMILPS      $0x4e, Y1, Y3
-	VADDPS         Y3, Y1, Y1
-	VMOVUPS        constant4<>+0(SB), Y3
-	VPERMPS        Y1, Y3, Y1
-	VMOVSD         (DX), X3
-	VFMADD231PS    X1, X2, X3
-	VMOVSD         X3, (BX)
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, DI
+	JGE            loop5
+
+loop4:
+	ADDQ         $0x00000001, DI
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Y2
+	VPERMILPS    $0xb1, Y1, Y3
+	VADDPS       Y3, Y1, Y1
+	VPERMILPS    $0x4e, Y1, Y3
+	VADDPS       Y3, Y1, Y1
+	VMOVUPS      constant3<>+0(SB), Y3
+	VPERMPS      Y1, Y3, Y1
+	VMOVSD       (DX), X3
+	VFMADD231PS  X1, X2, X3
+	VMOVSD       X3, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000008, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
+
+DATA constant11<>+0(SB)/8, $0x0001000100010001
+DATA constant11<>+8(SB)/8, $0x0001000100010001
+DATA constant11<>+16(SB)/8, $0x0001000100010001
+DATA constant11<>+24(SB)/8, $0x0001000100010001
+GLOBL constant11<>(SB), RODATA|NOPTR, $32
 
 // func avx2BlocksQ8_0Unpack(arg *tile)
 TEXT ·avx2BlocksQ8_0Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant0<>+0(SB), Y0
+	VMOVUPS constant11<>+0(SB), Y0
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -806,12 +1954,14 @@ loop1:
 	MOVQ tile_unpacked+0(AX), SI
 	ADDQ tile_done+0(AX), SI
 	MOVQ tile_steps+0(AX), DI
+	SUBQ $0x00000004, DI
+	JLT  loop2
 
-loop2:
+loop3:
 	VBROADCASTSS   (DX)(BX*1), X1
 	VBROADCASTSS   (DX), X2
 	VBLENDPS       $0x0c, X1, X2, X1
-	VPSHUFB        constant3<>+0(SB), X1, X1
+	VPSHUFB        constant2<>+0(SB), X1, X1
 	VCVTPH2PS      X1, Y1
 	VBROADCASTF128 2(DX), Y2
 	VINSERTF128    $0x01, 2(DX)(BX*1), Y2, Y2
@@ -819,40 +1969,135 @@ loop2:
 	VINSERTF128    $0x01, 18(DX)(BX*1), Y3, Y3
 	VPMADDUBSW     Y2, Y0, Y4
 	VPSRAW         $0x08, Y2, Y2
-	PREFETCHT1     (CX)
 	VMOVUPS        Y4, (SI)
+	PREFETCHT1     (CX)
 	VMOVUPS        Y2, 32(SI)
 	VPMADDUBSW     Y3, Y0, Y2
 	VPSRAW         $0x08, Y3, Y3
 	VMOVUPS        Y2, 64(SI)
-	PREFETCHT1     64(CX)
 	VMOVUPS        Y3, 96(SI)
+	PREFETCHT1     64(CX)
+	VMOVUPS        Y1, 128(SI)
+	VBROADCASTSS   34(DX)(BX*1), X1
+	VBROADCASTSS   34(DX), X2
+	VBLENDPS       $0x0c, X1, X2, X1
+	VPSHUFB        constant2<>+0(SB), X1, X1
+	VCVTPH2PS      X1, Y1
+	VBROADCASTF128 36(DX), Y2
+	VINSERTF128    $0x01, 36(DX)(BX*1), Y2, Y2
+	VBROADCASTF128 52(DX), Y3
+	VINSERTF128    $0x01, 52(DX)(BX*1), Y3, Y3
+	VPMADDUBSW     Y2, Y0, Y4
+	VPSRAW         $0x08, Y2, Y2
+	VMOVUPS        Y4, 160(SI)
+	VMOVUPS        Y2, 192(SI)
+	VPMADDUBSW     Y3, Y0, Y2
+	VPSRAW         $0x08, Y3, Y3
+	VMOVUPS        Y2, 224(SI)
+	VMOVUPS        Y3, 256(SI)
+	PREFETCHT1     128(CX)
+	VMOVUPS        Y1, 288(SI)
+	VBROADCASTSS   68(DX)(BX*1), X1
+	VBROADCASTSS   68(DX), X2
+	VBLENDPS       $0x0c, X1, X2, X1
+	VPSHUFB        constant2<>+0(SB), X1, X1
+	VCVTPH2PS      X1, Y1
+	VBROADCASTF128 70(DX), Y2
+	VINSERTF128    $0x01, 70(DX)(BX*1), Y2, Y2
+	VBROADCASTF128 86(DX), Y3
+	VINSERTF128    $0x01, 86(DX)(BX*1), Y3, Y3
+	VPMADDUBSW     Y2, Y0, Y4
+	VPSRAW         $0x08, Y2, Y2
+	VMOVUPS        Y4, 320(SI)
+	VMOVUPS        Y2, 352(SI)
+	VPMADDUBSW     Y3, Y0, Y2
+	VPSRAW         $0x08, Y3, Y3
+	VMOVUPS        Y2, 384(SI)
+	VMOVUPS        Y3, 416(SI)
+	PREFETCHT1     192(CX)
+	VMOVUPS        Y1, 448(SI)
+	VBROADCASTSS   102(DX)(BX*1), X1
+	VBROADCASTSS   102(DX), X2
+	VBLENDPS       $0x0c, X1, X2, X1
+	VPSHUFB        constant2<>+0(SB), X1, X1
+	VCVTPH2PS      X1, Y1
+	VBROADCASTF128 104(DX), Y2
+	VINSERTF128    $0x01, 104(DX)(BX*1), Y2, Y2
+	VBROADCASTF128 120(DX), Y3
+	VINSERTF128    $0x01, 120(DX)(BX*1), Y3, Y3
+	VPMADDUBSW     Y2, Y0, Y4
+	VPSRAW         $0x08, Y2, Y2
+	VMOVUPS        Y4, 480(SI)
+	VMOVUPS        Y2, 512(SI)
+	VPMADDUBSW     Y3, Y0, Y2
+	VPSRAW         $0x08, Y3, Y3
+	VMOVUPS        Y2, 544(SI)
+	VMOVUPS        Y3, 576(SI)
+	PREFETCHT1     256(CX)
+	VMOVUPS        Y1, 608(SI)
+	ADDQ           $0x00000280, SI
+	ADDQ           $0x00000088, DX
+	MOVQ           tile_pace+0(AX), R8
+	ADDQ           R8, R8
+	ADDQ           R8, R8
+	ADDQ           R8, CX
+	SUBQ           $0x00000004, DI
+	JGE            loop3
+
+loop2:
+	ADDQ $0x00000004, DI
+	SUBQ $0x00000001, DI
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (DX)(BX*1), X1
+	VBROADCASTSS   (DX), X2
+	VBLENDPS       $0x0c, X1, X2, X1
+	VPSHUFB        constant2<>+0(SB), X1, X1
+	VCVTPH2PS      X1, Y1
+	VBROADCASTF128 2(DX), Y2
+	VINSERTF128    $0x01, 2(DX)(BX*1), Y2, Y2
+	VBROADCASTF128 18(DX), Y3
+	VINSERTF128    $0x01, 18(DX)(BX*1), Y3, Y3
+	VPMADDUBSW     Y2, Y0, Y4
+	VPSRAW         $0x08, Y2, Y2
+	VMOVUPS        Y4, (SI)
+	PREFETCHT1     (CX)
+	VMOVUPS        Y2, 32(SI)
+	VPMADDUBSW     Y3, Y0, Y2
+	VPSRAW         $0x08, Y3, Y3
+	VMOVUPS        Y2, 64(SI)
+	VMOVUPS        Y3, 96(SI)
+	PREFETCHT1     64(CX)
 	VMOVUPS        Y1, 128(SI)
 	ADDQ           $0x000000a0, SI
 	ADDQ           $0x00000022, DX
 	ADDQ           tile_pace+0(AX), CX
-	DECQ           DI
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, DI
+	JGE            loop5
+
+loop4:
+	ADDQ $0x00000001, DI
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
 // func avx2BlocksQ1_0(arg *tile)
 TEXT ·avx2BlocksQ1_0(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant0<>+0(SB), Y0
-	VMOVUPS constant7<>+0(SB), Y1
-	VMOVUPS constant8<>+0(SB), Y2
+	VMOVUPS constant11<>+0(SB), Y0
+	VMOVUPS constant5<>+0(SB), Y1
+	VMOVUPS constant6<>+0(SB), Y2
 	VMOVUPS constant12<>+0(SB), Y3
-	VMOVUPS constant9<>+0(SB), Y4
-	VMOVUPS constant10<>+0(SB), Y5
+	VMOVUPS constant8<>+0(SB), Y4
+	VMOVUPS constant9<>+0(SB), Y5
 	VMOVUPS constant13<>+0(SB), Y6
 	VMOVUPS constant14<>+0(SB), Y7
 	VMOVUPS constant15<>+0(SB), Y8
@@ -871,7 +2116,7 @@ loop2:
 	VBROADCASTSS   (DX)(BX*1), X10
 	VBROADCASTSS   (DX), X11
 	VBLENDPS       $0x0c, X10, X11, X10
-	VPSHUFB        constant3<>+0(SB), X10, X10
+	VPSHUFB        constant2<>+0(SB), X10, X10
 	VCVTPH2PS      X10, Y10
 	VBROADCASTF128 2(DX), Y11
 	VINSERTF128    $0x01, 2(DX)(BX*1), Y11, Y11
@@ -881,9 +2126,9 @@ loop2:
 	VPSIGNB        Y12, Y3, Y12
 	VPMADDUBSW     Y12, Y0, Y13
 	VPSRAW         $0x08, Y12, Y12
-	PREFETCHT1     (CX)
 	VBROADCASTF128 (SI), Y14
 	VPMADDWD       Y14, Y13, Y13
+	PREFETCHT1     (CX)
 	VBROADCASTF128 16(SI), Y14
 	VPMADDWD       Y14, Y12, Y12
 	VPADDD         Y12, Y13, Y13
@@ -987,7 +2232,7 @@ loop2:
 	VADDPS         Y11, Y9, Y9
 	VPERMILPS      $0x4e, Y9, Y11
 	VADDPS         Y11, Y9, Y9
-	VMOVUPS        constant4<>+0(SB), Y11
+	VMOVUPS        constant3<>+0(SB), Y11
 	VPERMPS        Y9, Y11, Y9
 	VMOVSD         (DX), X11
 	VFMADD231PS    X9, X10, X11
@@ -1048,12 +2293,12 @@ GLOBL constant18<>(SB), RODATA|NOPTR, $32
 // func avx2BlocksQ1_0Unpack(arg *tile)
 TEXT ·avx2BlocksQ1_0Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant0<>+0(SB), Y0
-	VMOVUPS constant7<>+0(SB), Y1
-	VMOVUPS constant8<>+0(SB), Y2
+	VMOVUPS constant11<>+0(SB), Y0
+	VMOVUPS constant5<>+0(SB), Y1
+	VMOVUPS constant6<>+0(SB), Y2
 	VMOVUPS constant12<>+0(SB), Y3
-	VMOVUPS constant9<>+0(SB), Y4
-	VMOVUPS constant10<>+0(SB), Y5
+	VMOVUPS constant8<>+0(SB), Y4
+	VMOVUPS constant9<>+0(SB), Y5
 	VMOVUPS constant13<>+0(SB), Y6
 	VMOVUPS constant14<>+0(SB), Y7
 	VMOVUPS constant15<>+0(SB), Y8
@@ -1075,7 +2320,7 @@ loop2:
 	VBROADCASTSS   (DX)(BX*1), X12
 	VBROADCASTSS   (DX), X13
 	VBLENDPS       $0x0c, X12, X13, X12
-	VPSHUFB        constant3<>+0(SB), X12, X12
+	VPSHUFB        constant2<>+0(SB), X12, X12
 	VCVTPH2PS      X12, Y12
 	VBROADCASTF128 2(DX), Y13
 	VINSERTF128    $0x01, 2(DX)(BX*1), Y13, Y13
@@ -1085,8 +2330,8 @@ loop2:
 	VPSIGNB        Y14, Y3, Y14
 	VPMADDUBSW     Y14, Y0, Y15
 	VPSRAW         $0x08, Y14, Y14
-	PREFETCHT1     (CX)
 	VMOVUPS        Y15, (SI)
+	PREFETCHT1     (CX)
 	VMOVUPS        Y14, 32(SI)
 	VPSHUFB        Y5, Y13, Y14
 	VANDPS         Y1, Y14, Y14
@@ -1151,7 +2396,7 @@ loop2:
 	DECQ           DI
 	JNZ            loop2
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
+	ADDQ           $0x00004640, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX
@@ -1165,7 +2410,7 @@ loop2:
 TEXT ·avx2BlocksTQ1_0(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant19<>+0(SB), Y0
-	VMOVUPS constant0<>+0(SB), Y1
+	VMOVUPS constant11<>+0(SB), Y1
 	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant21<>+0(SB), Y3
 	VMOVUPS constant12<>+0(SB), Y4
@@ -1201,9 +2446,9 @@ loop2:
 	VPADDB         Y4, Y12, Y12
 	VPMADDUBSW     Y12, Y1, Y13
 	VPSRAW         $0x08, Y12, Y12
-	PREFETCHT1     (CX)
 	VBROADCASTF128 (SI), Y14
 	VPMADDWD       Y14, Y13, Y13
+	PREFETCHT1     (CX)
 	VBROADCASTF128 16(SI), Y14
 	VPMADDWD       Y14, Y12, Y12
 	VPADDD         Y12, Y13, Y13
@@ -1329,10 +2574,10 @@ loop2:
 	VPADDB         Y4, Y12, Y12
 	VPMADDUBSW     Y12, Y1, Y14
 	VPSRAW         $0x08, Y12, Y12
-	PREFETCHT1     64(CX)
 	VBROADCASTF128 256(SI), Y15
 	VPMADDWD       Y15, Y14, Y14
 	VPADDD         Y14, Y13, Y13
+	PREFETCHT1     64(CX)
 	VBROADCASTF128 272(SI), Y14
 	VPMADDWD       Y14, Y12, Y12
 	VPADDD         Y12, Y13, Y13
@@ -1475,7 +2720,7 @@ loop2:
 	VADDPS         Y10, Y8, Y8
 	VPERMILPS      $0x4e, Y8, Y10
 	VADDPS         Y10, Y8, Y8
-	VMOVUPS        constant4<>+0(SB), Y10
+	VMOVUPS        constant3<>+0(SB), Y10
 	VPERMPS        Y8, Y10, Y8
 	VMOVSD         (DX), X10
 	VFMADD231PS    X8, X9, X10
@@ -1547,7 +2792,7 @@ GLOBL constant27<>(SB), RODATA|NOPTR, $32
 TEXT ·avx2BlocksTQ1_0Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant19<>+0(SB), Y0
-	VMOVUPS constant0<>+0(SB), Y1
+	VMOVUPS constant11<>+0(SB), Y1
 	VMOVUPS constant20<>+0(SB), Y2
 	VMOVUPS constant21<>+0(SB), Y3
 	VMOVUPS constant12<>+0(SB), Y4
@@ -1585,8 +2830,8 @@ loop2:
 	VPADDB         Y4, Y13, Y13
 	VPMADDUBSW     Y13, Y1, Y14
 	VPSRAW         $0x08, Y13, Y13
-	PREFETCHT1     (CX)
 	VMOVUPS        Y14, (SI)
+	PREFETCHT1     (CX)
 	VMOVUPS        Y13, 32(SI)
 	VPADDB         Y11, Y11, Y13
 	VPADDB         Y11, Y13, Y11
@@ -1682,8 +2927,8 @@ loop2:
 	VPADDB         Y4, Y13, Y13
 	VPMADDUBSW     Y13, Y1, Y14
 	VPSRAW         $0x08, Y13, Y13
-	PREFETCHT1     64(CX)
 	VMOVUPS        Y14, 512(SI)
+	PREFETCHT1     64(CX)
 	VMOVUPS        Y13, 544(SI)
 	VPADDB         Y11, Y11, Y13
 	VPADDB         Y11, Y13, Y11
@@ -1787,7 +3032,7 @@ loop2:
 	DECQ           DI
 	JNZ            loop2
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
+	ADDQ           $0x00004640, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX
@@ -1800,7 +3045,7 @@ loop2:
 // func avx2BlocksTQ2_0(arg *tile)
 TEXT ·avx2BlocksTQ2_0(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant0<>+0(SB), Y0
+	VMOVUPS constant11<>+0(SB), Y0
 	VMOVUPS constant21<>+0(SB), Y1
 	VMOVUPS constant12<>+0(SB), Y2
 	MOVQ    tile_ahead+0(AX), CX
@@ -1828,9 +3073,9 @@ loop2:
 	VPADDB         Y2, Y7, Y7
 	VPMADDUBSW     Y7, Y0, Y8
 	VPSRAW         $0x08, Y7, Y7
-	PREFETCHT1     (CX)
 	VBROADCASTF128 (SI), Y9
 	VPMADDWD       Y9, Y8, Y8
+	PREFETCHT1     (CX)
 	VBROADCASTF128 16(SI), Y9
 	VPMADDWD       Y9, Y7, Y7
 	VPADDD         Y7, Y8, Y8
@@ -1893,10 +3138,10 @@ loop2:
 	VPADDB         Y2, Y5, Y5
 	VPMADDUBSW     Y5, Y0, Y7
 	VPSRAW         $0x08, Y5, Y5
-	PREFETCHT1     64(CX)
 	VBROADCASTF128 192(SI), Y9
 	VPMADDWD       Y9, Y7, Y7
 	VPADDD         Y7, Y8, Y8
+	PREFETCHT1     64(CX)
 	VBROADCASTF128 208(SI), Y7
 	VPMADDWD       Y7, Y5, Y5
 	VPADDD         Y5, Y8, Y8
@@ -1965,10 +3210,10 @@ loop2:
 	VBROADCASTF128 384(SI), Y10
 	VPMADDWD       Y10, Y9, Y9
 	VPADDD         Y9, Y8, Y8
-	PREFETCHT1     128(CX)
 	VBROADCASTF128 400(SI), Y9
 	VPMADDWD       Y9, Y7, Y7
 	VPADDD         Y7, Y8, Y8
+	PREFETCHT1     128(CX)
 	VPSRLW         $0x04, Y6, Y7
 	VANDPS         Y1, Y7, Y7
 	VPADDB         Y2, Y7, Y7
@@ -2018,7 +3263,7 @@ loop2:
 	VADDPS         Y5, Y3, Y3
 	VPERMILPS      $0x4e, Y3, Y5
 	VADDPS         Y5, Y3, Y3
-	VMOVUPS        constant4<>+0(SB), Y5
+	VMOVUPS        constant3<>+0(SB), Y5
 	VPERMPS        Y3, Y5, Y3
 	VMOVSD         (DX), X5
 	VFMADD231PS    X3, X4, X5
@@ -2037,7 +3282,7 @@ loop2:
 // func avx2BlocksTQ2_0Unpack(arg *tile)
 TEXT ·avx2BlocksTQ2_0Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant0<>+0(SB), Y0
+	VMOVUPS constant11<>+0(SB), Y0
 	VMOVUPS constant21<>+0(SB), Y1
 	VMOVUPS constant12<>+0(SB), Y2
 	MOVQ    tile_ahead+0(AX), CX
@@ -2065,8 +3310,8 @@ loop2:
 	VPADDB         Y2, Y6, Y6
 	VPMADDUBSW     Y6, Y0, Y7
 	VPSRAW         $0x08, Y6, Y6
-	PREFETCHT1     (CX)
 	VMOVUPS        Y7, (SI)
+	PREFETCHT1     (CX)
 	VMOVUPS        Y6, 32(SI)
 	VANDPS         Y1, Y5, Y6
 	VPADDB         Y2, Y6, Y6
@@ -2107,8 +3352,8 @@ loop2:
 	VPADDB         Y2, Y4, Y4
 	VPMADDUBSW     Y4, Y0, Y6
 	VPSRAW         $0x08, Y4, Y4
-	PREFETCHT1     64(CX)
 	VMOVUPS        Y6, 384(SI)
+	PREFETCHT1     64(CX)
 	VMOVUPS        Y4, 416(SI)
 	VPSRLW         $0x06, Y5, Y4
 	VANDPS         Y1, Y4, Y4
@@ -2153,8 +3398,8 @@ loop2:
 	VPMADDUBSW     Y6, Y0, Y7
 	VPSRAW         $0x08, Y6, Y6
 	VMOVUPS        Y7, 768(SI)
-	PREFETCHT1     128(CX)
 	VMOVUPS        Y6, 800(SI)
+	PREFETCHT1     128(CX)
 	VPSRLW         $0x04, Y5, Y6
 	VANDPS         Y1, Y6, Y6
 	VPADDB         Y2, Y6, Y6
@@ -2183,7 +3428,7 @@ loop2:
 	DECQ           DI
 	JNZ            loop2
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
+	ADDQ           $0x00004640, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX
@@ -2197,639 +3442,10 @@ loop2:
 TEXT ·avx2BlocksQ2_K(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant21<>+0(SB), Y0
-	VMOVUPS constant1<>+0(SB), Y1
-	VMOVUPS constant28<>+0(SB), Y2
+	VMOVUPS constant28<>+0(SB), Y1
+	VMOVUPS constant0<>+0(SB), Y2
 	VMOVUPS constant29<>+0(SB), Y3
 	VMOVUPS constant30<>+0(SB), Y4
-	VMOVUPS constant31<>+0(SB), Y5
-	MOVQ    tile_ahead+0(AX), CX
-
-loop1:
-	MOVQ   tile_weights+0(AX), DX
-	ADDQ   tile_passed+0(AX), DX
-	MOVQ   tile_stride+0(AX), BX
-	LEAQ   (BX)(BX*2), SI
-	MOVQ   tile_x+0(AX), SI
-	VXORPS Y6, Y6, Y6
-	MOVQ   tile_xSums+0(AX), DI
-	VXORPS Y7, Y7, Y7
-	MOVQ   tile_steps+0(AX), R8
-
-loop2:
-	VBROADCASTSS   80(DX)(BX*1), X8
-	VBROADCASTSS   80(DX), X9
-	VBLENDPS       $0x0c, X8, X9, X8
-	VPSHUFB        constant3<>+0(SB), X8, X8
-	VCVTPH2PS      X8, Y8
-	VBROADCASTF128 (DX), Y9
-	VINSERTF128    $0x01, (DX)(BX*1), Y9, Y9
-	VPSRLW         $0x04, Y9, Y10
-	VANDPS         Y1, Y10, Y10
-	VBROADCASTSS   80(DX)(BX*1), X11
-	VBROADCASTSS   80(DX), X12
-	VBLENDPS       $0x0c, X11, X12, X11
-	VPSHUFB        constant25<>+0(SB), X11, X11
-	VCVTPH2PS      X11, Y11
-	VMULPS         Y2, Y11, Y11
-	VPSHUFB        Y3, Y10, Y12
-	VCVTDQ2PS      Y12, Y12
-	VMULPS         Y11, Y12, Y12
-	VBROADCASTF128 (DI), Y13
-	VFMADD231PS    Y13, Y12, Y7
-	VPSHUFB        Y4, Y10, Y12
-	VCVTDQ2PS      Y12, Y12
-	VMULPS         Y11, Y12, Y12
-	VBROADCASTF128 16(DI), Y13
-	VFMADD231PS    Y13, Y12, Y7
-	VPSHUFB        Y5, Y10, Y12
-	VCVTDQ2PS      Y12, Y12
-	VMULPS         Y11, Y12, Y12
-	VBROADCASTF128 32(DI), Y13
-	VFMADD231PS    Y13, Y12, Y7
-	VPSHUFB        constant32<>+0(SB), Y10, Y10
-	VCVTDQ2PS      Y10, Y10
-	VMULPS         Y11, Y10, Y10
-	VBROADCASTF128 48(DI), Y11
-	VFMADD231PS    Y11, Y10, Y7
-	VANDPS         Y1, Y9, Y9
-	VBROADCASTF128 16(DX), Y10
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 32(DX), Y11
-	VINSERTF128    $0x01, 32(DX)(BX*1), Y11, Y11
-	VPSHUFB        constant33<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y13
-	VANDPS         Y0, Y10, Y14
-	VPMADDUBSW     Y13, Y14, Y13
-	VPMADDUBSW     Y12, Y14, Y12
-	PREFETCHT1     (CX)
-	VBROADCASTF128 (SI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VBROADCASTF128 16(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSHUFB        constant34<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y11, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y12, Y15, Y12
-	VBROADCASTF128 32(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 48(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSHUFB        constant35<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y14
-	VPSRLW         $0x02, Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y12, Y15, Y12
-	VBROADCASTF128 64(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 80(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSHUFB        constant36<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y14
-	VPSRLW         $0x02, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y12, Y15, Y12
-	VBROADCASTF128 96(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 112(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSHUFB        constant37<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y14
-	VPSRLW         $0x04, Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y12, Y15, Y12
-	VBROADCASTF128 128(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 144(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSHUFB        constant38<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y14
-	VPSRLW         $0x04, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y12, Y15, Y12
-	PREFETCHT1     64(CX)
-	VBROADCASTF128 160(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 176(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSHUFB        constant39<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y14
-	VPSRLW         $0x06, Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPMADDUBSW     Y14, Y10, Y14
-	VPMADDUBSW     Y12, Y10, Y10
-	VBROADCASTF128 192(SI), Y12
-	VPMADDWD       Y12, Y14, Y12
-	VPADDD         Y12, Y13, Y13
-	VBROADCASTF128 208(SI), Y12
-	VPMADDWD       Y12, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant40<>+0(SB), Y9, Y10
-	VPSRLW         $0x08, Y10, Y12
-	VPSRLW         $0x06, Y11, Y11
-	VANDPS         Y0, Y11, Y11
-	VPMADDUBSW     Y12, Y11, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	VBROADCASTF128 224(SI), Y11
-	VPMADDWD       Y11, Y12, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 240(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 48(DX), Y10
-	VINSERTF128    $0x01, 48(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 64(DX), Y11
-	VINSERTF128    $0x01, 64(DX)(BX*1), Y11, Y11
-	VPSHUFB        constant41<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y10, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y12, Y15, Y12
-	VBROADCASTF128 256(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 272(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSHUFB        constant42<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y11, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y12, Y15, Y12
-	VBROADCASTF128 288(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 304(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSHUFB        constant43<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y14
-	VPSRLW         $0x02, Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y12, Y15, Y12
-	VBROADCASTF128 320(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	PREFETCHT1     128(CX)
-	VBROADCASTF128 336(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSHUFB        constant44<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y14
-	VPSRLW         $0x02, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y12, Y15, Y12
-	VBROADCASTF128 352(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 368(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSHUFB        constant45<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y14
-	VPSRLW         $0x04, Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y12, Y15, Y12
-	VBROADCASTF128 384(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 400(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSHUFB        constant46<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y14
-	VPSRLW         $0x04, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y12, Y15, Y12
-	VBROADCASTF128 416(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 432(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSHUFB        constant47<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y14
-	VPSRLW         $0x06, Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPMADDUBSW     Y14, Y10, Y14
-	VPMADDUBSW     Y12, Y10, Y10
-	VBROADCASTF128 448(SI), Y12
-	VPMADDWD       Y12, Y14, Y12
-	VPADDD         Y12, Y13, Y13
-	VBROADCASTF128 464(SI), Y12
-	VPMADDWD       Y12, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant48<>+0(SB), Y9, Y9
-	VPSRLW         $0x08, Y9, Y10
-	VPSRLW         $0x06, Y11, Y11
-	VANDPS         Y0, Y11, Y11
-	VPMADDUBSW     Y10, Y11, Y10
-	VPMADDUBSW     Y9, Y11, Y9
-	VBROADCASTF128 480(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 496(SI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VCVTDQ2PS      Y13, Y9
-	VFMADD231PS    Y8, Y9, Y6
-	ADDQ           $0x00000200, SI
-	ADDQ           $0x00000040, DI
-	ADDQ           $0x00000054, DX
-	ADDQ           tile_pace+0(AX), CX
-	DECQ           R8
-	JNZ            loop2
-	VADDPS         Y7, Y6, Y6
-	MOVQ           tile_from+0(AX), DX
-	ADDQ           tile_done+0(AX), DX
-	MOVQ           tile_to+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y7
-	VPERMILPS      $0xb1, Y6, Y8
-	VADDPS         Y8, Y6, Y6
-	VPERMILPS      $0x4e, Y6, Y8
-	VADDPS         Y8, Y6, Y6
-	VMOVUPS        constant4<>+0(SB), Y8
-	VPERMPS        Y6, Y8, Y6
-	VMOVSD         (DX), X8
-	VFMADD231PS    X6, X7, X8
-	VMOVSD         X8, (BX)
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
-	VZEROUPPER
-	RET
-
-DATA constant28<>+0(SB)/8, $0xbf800000bf800000
-DATA constant28<>+8(SB)/8, $0xbf800000bf800000
-DATA constant28<>+16(SB)/8, $0xbf800000bf800000
-DATA constant28<>+24(SB)/8, $0xbf800000bf800000
-GLOBL constant28<>(SB), RODATA|NOPTR, $32
-
-DATA constant29<>+0(SB)/8, $0x8080800180808000
-DATA constant29<>+8(SB)/8, $0x8080800380808002
-DATA constant29<>+16(SB)/8, $0x8080800180808000
-DATA constant29<>+24(SB)/8, $0x8080800380808002
-GLOBL constant29<>(SB), RODATA|NOPTR, $32
-
-DATA constant30<>+0(SB)/8, $0x8080800580808004
-DATA constant30<>+8(SB)/8, $0x8080800780808006
-DATA constant30<>+16(SB)/8, $0x8080800580808004
-DATA constant30<>+24(SB)/8, $0x8080800780808006
-GLOBL constant30<>(SB), RODATA|NOPTR, $32
-
-DATA constant31<>+0(SB)/8, $0x8080800980808008
-DATA constant31<>+8(SB)/8, $0x8080800b8080800a
-DATA constant31<>+16(SB)/8, $0x8080800980808008
-DATA constant31<>+24(SB)/8, $0x8080800b8080800a
-GLOBL constant31<>(SB), RODATA|NOPTR, $32
-
-DATA constant32<>+0(SB)/8, $0x8080800d8080800c
-DATA constant32<>+8(SB)/8, $0x8080800f8080800e
-DATA constant32<>+16(SB)/8, $0x8080800d8080800c
-DATA constant32<>+24(SB)/8, $0x8080800f8080800e
-GLOBL constant32<>(SB), RODATA|NOPTR, $32
-
-DATA constant33<>+0(SB)/8, $0x0080008000800080
-DATA constant33<>+8(SB)/8, $0x0080008000800080
-DATA constant33<>+16(SB)/8, $0x0080008000800080
-DATA constant33<>+24(SB)/8, $0x0080008000800080
-GLOBL constant33<>(SB), RODATA|NOPTR, $32
-
-DATA constant34<>+0(SB)/8, $0x0180018001800180
-DATA constant34<>+8(SB)/8, $0x0180018001800180
-DATA constant34<>+16(SB)/8, $0x0180018001800180
-DATA constant34<>+24(SB)/8, $0x0180018001800180
-GLOBL constant34<>(SB), RODATA|NOPTR, $32
-
-DATA constant35<>+0(SB)/8, $0x0280028002800280
-DATA constant35<>+8(SB)/8, $0x0280028002800280
-DATA constant35<>+16(SB)/8, $0x0280028002800280
-DATA constant35<>+24(SB)/8, $0x0280028002800280
-GLOBL constant35<>(SB), RODATA|NOPTR, $32
-
-DATA constant36<>+0(SB)/8, $0x0380038003800380
-DATA constant36<>+8(SB)/8, $0x0380038003800380
-DATA constant36<>+16(SB)/8, $0x0380038003800380
-DATA constant36<>+24(SB)/8, $0x0380038003800380
-GLOBL constant36<>(SB), RODATA|NOPTR, $32
-
-DATA constant37<>+0(SB)/8, $0x0480048004800480
-DATA constant37<>+8(SB)/8, $0x0480048004800480
-DATA constant37<>+16(SB)/8, $0x0480048004800480
-DATA constant37<>+24(SB)/8, $0x0480048004800480
-GLOBL constant37<>(SB), RODATA|NOPTR, $32
-
-DATA constant38<>+0(SB)/8, $0x0580058005800580
-DATA constant38<>+8(SB)/8, $0x0580058005800580
-DATA constant38<>+16(SB)/8, $0x0580058005800580
-DATA constant38<>+24(SB)/8, $0x0580058005800580
-GLOBL constant38<>(SB), RODATA|NOPTR, $32
-
-DATA constant39<>+0(SB)/8, $0x0680068006800680
-DATA constant39<>+8(SB)/8, $0x0680068006800680
-DATA constant39<>+16(SB)/8, $0x0680068006800680
-DATA constant39<>+24(SB)/8, $0x0680068006800680
-GLOBL constant39<>(SB), RODATA|NOPTR, $32
-
-DATA constant40<>+0(SB)/8, $0x0780078007800780
-DATA constant40<>+8(SB)/8, $0x0780078007800780
-DATA constant40<>+16(SB)/8, $0x0780078007800780
-DATA constant40<>+24(SB)/8, $0x0780078007800780
-GLOBL constant40<>(SB), RODATA|NOPTR, $32
-
-DATA constant41<>+0(SB)/8, $0x0880088008800880
-DATA constant41<>+8(SB)/8, $0x0880088008800880
-DATA constant41<>+16(SB)/8, $0x0880088008800880
-DATA constant41<>+24(SB)/8, $0x0880088008800880
-GLOBL constant41<>(SB), RODATA|NOPTR, $32
-
-DATA constant42<>+0(SB)/8, $0x0980098009800980
-DATA constant42<>+8(SB)/8, $0x0980098009800980
-DATA constant42<>+16(SB)/8, $0x0980098009800980
-DATA constant42<>+24(SB)/8, $0x0980098009800980
-GLOBL constant42<>(SB), RODATA|NOPTR, $32
-
-DATA constant43<>+0(SB)/8, $0x0a800a800a800a80
-DATA constant43<>+8(SB)/8, $0x0a800a800a800a80
-DATA constant43<>+16(SB)/8, $0x0a800a800a800a80
-DATA constant43<>+24(SB)/8, $0x0a800a800a800a80
-GLOBL constant43<>(SB), RODATA|NOPTR, $32
-
-DATA constant44<>+0(SB)/8, $0x0b800b800b800b80
-DATA constant44<>+8(SB)/8, $0x0b800b800b800b80
-DATA constant44<>+16(SB)/8, $0x0b800b800b800b80
-DATA constant44<>+24(SB)/8, $0x0b800b800b800b80
-GLOBL constant44<>(SB), RODATA|NOPTR, $32
-
-DATA constant45<>+0(SB)/8, $0x0c800c800c800c80
-DATA constant45<>+8(SB)/8, $0x0c800c800c800c80
-DATA constant45<>+16(SB)/8, $0x0c800c800c800c80
-DATA constant45<>+24(SB)/8, $0x0c800c800c800c80
-GLOBL constant45<>(SB), RODATA|NOPTR, $32
-
-DATA constant46<>+0(SB)/8, $0x0d800d800d800d80
-DATA constant46<>+8(SB)/8, $0x0d800d800d800d80
-DATA constant46<>+16(SB)/8, $0x0d800d800d800d80
-DATA constant46<>+24(SB)/8, $0x0d800d800d800d80
-GLOBL constant46<>(SB), RODATA|NOPTR, $32
-
-DATA constant47<>+0(SB)/8, $0x0e800e800e800e80
-DATA constant47<>+8(SB)/8, $0x0e800e800e800e80
-DATA constant47<>+16(SB)/8, $0x0e800e800e800e80
-DATA constant47<>+24(SB)/8, $0x0e800e800e800e80
-GLOBL constant47<>(SB), RODATA|NOPTR, $32
-
-DATA constant48<>+0(SB)/8, $0x0f800f800f800f80
-DATA constant48<>+8(SB)/8, $0x0f800f800f800f80
-DATA constant48<>+16(SB)/8, $0x0f800f800f800f80
-DATA constant48<>+24(SB)/8, $0x0f800f800f800f80
-GLOBL constant48<>(SB), RODATA|NOPTR, $32
-
-// func avx2BlocksQ2_KUnpack(arg *tile)
-TEXT ·avx2BlocksQ2_KUnpack(SB), NOSPLIT, $0-8
-	MOVQ    arg+0(FP), AX
-	VMOVUPS constant21<>+0(SB), Y0
-	VMOVUPS constant1<>+0(SB), Y1
-	VMOVUPS constant28<>+0(SB), Y2
-	VMOVUPS constant29<>+0(SB), Y3
-	VMOVUPS constant30<>+0(SB), Y4
-	VMOVUPS constant31<>+0(SB), Y5
-	VMOVUPS constant32<>+0(SB), Y6
-	VMOVUPS constant33<>+0(SB), Y7
-	VMOVUPS constant34<>+0(SB), Y8
-	MOVQ    tile_ahead+0(AX), CX
-
-loop1:
-	MOVQ tile_weights+0(AX), DX
-	ADDQ tile_passed+0(AX), DX
-	MOVQ tile_stride+0(AX), BX
-	LEAQ (BX)(BX*2), SI
-	MOVQ tile_unpacked+0(AX), SI
-	ADDQ tile_done+0(AX), SI
-	MOVQ tile_unpacked+0(AX), DI
-	ADDQ tile_done+0(AX), DI
-	ADDQ $0x00001800, DI
-	MOVQ tile_steps+0(AX), R8
-
-loop2:
-	VBROADCASTSS   80(DX)(BX*1), X9
-	VBROADCASTSS   80(DX), X10
-	VBLENDPS       $0x0c, X9, X10, X9
-	VPSHUFB        constant3<>+0(SB), X9, X9
-	VCVTPH2PS      X9, Y9
-	VBROADCASTF128 (DX), Y10
-	VINSERTF128    $0x01, (DX)(BX*1), Y10, Y10
-	VPSRLW         $0x04, Y10, Y11
-	VANDPS         Y1, Y11, Y11
-	VBROADCASTSS   80(DX)(BX*1), X12
-	VBROADCASTSS   80(DX), X13
-	VBLENDPS       $0x0c, X12, X13, X12
-	VPSHUFB        constant25<>+0(SB), X12, X12
-	VCVTPH2PS      X12, Y12
-	VMULPS         Y2, Y12, Y12
-	VPSHUFB        Y3, Y11, Y13
-	VCVTDQ2PS      Y13, Y13
-	VMULPS         Y12, Y13, Y13
-	VMOVUPS        Y13, (DI)
-	VPSHUFB        Y4, Y11, Y13
-	VCVTDQ2PS      Y13, Y13
-	VMULPS         Y12, Y13, Y13
-	VMOVUPS        Y13, 32(DI)
-	VPSHUFB        Y5, Y11, Y13
-	VCVTDQ2PS      Y13, Y13
-	VMULPS         Y12, Y13, Y13
-	VMOVUPS        Y13, 64(DI)
-	VPSHUFB        Y6, Y11, Y11
-	VCVTDQ2PS      Y11, Y11
-	VMULPS         Y12, Y11, Y11
-	VMOVUPS        Y11, 96(DI)
-	VANDPS         Y1, Y10, Y10
-	VBROADCASTF128 16(DX), Y11
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y11, Y11
-	VBROADCASTF128 32(DX), Y12
-	VINSERTF128    $0x01, 32(DX)(BX*1), Y12, Y12
-	VPSHUFB        Y7, Y10, Y13
-	VPSRLW         $0x08, Y13, Y14
-	VANDPS         Y0, Y11, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y13, Y15, Y13
-	PREFETCHT1     (CX)
-	VMOVUPS        Y14, (SI)
-	VMOVUPS        Y13, 32(SI)
-	VPSHUFB        Y8, Y10, Y13
-	VPSRLW         $0x08, Y13, Y14
-	VANDPS         Y0, Y12, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y13, Y15, Y13
-	VMOVUPS        Y14, 64(SI)
-	VMOVUPS        Y13, 96(SI)
-	VPSHUFB        constant35<>+0(SB), Y10, Y13
-	VPSRLW         $0x08, Y13, Y14
-	VPSRLW         $0x02, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y13, Y15, Y13
-	VMOVUPS        Y14, 128(SI)
-	VMOVUPS        Y13, 160(SI)
-	VPSHUFB        constant36<>+0(SB), Y10, Y13
-	VPSRLW         $0x08, Y13, Y14
-	VPSRLW         $0x02, Y12, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y13, Y15, Y13
-	VMOVUPS        Y14, 192(SI)
-	VMOVUPS        Y13, 224(SI)
-	VPSHUFB        constant37<>+0(SB), Y10, Y13
-	VPSRLW         $0x08, Y13, Y14
-	VPSRLW         $0x04, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y13, Y15, Y13
-	VMOVUPS        Y14, 256(SI)
-	VMOVUPS        Y13, 288(SI)
-	VPSHUFB        constant38<>+0(SB), Y10, Y13
-	VPSRLW         $0x08, Y13, Y14
-	VPSRLW         $0x04, Y12, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y13, Y15, Y13
-	PREFETCHT1     64(CX)
-	VMOVUPS        Y14, 320(SI)
-	VMOVUPS        Y13, 352(SI)
-	VPSHUFB        constant39<>+0(SB), Y10, Y13
-	VPSRLW         $0x08, Y13, Y14
-	VPSRLW         $0x06, Y11, Y11
-	VANDPS         Y0, Y11, Y11
-	VPMADDUBSW     Y14, Y11, Y14
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y14, 384(SI)
-	VMOVUPS        Y11, 416(SI)
-	VPSHUFB        constant40<>+0(SB), Y10, Y11
-	VPSRLW         $0x08, Y11, Y13
-	VPSRLW         $0x06, Y12, Y12
-	VANDPS         Y0, Y12, Y12
-	VPMADDUBSW     Y13, Y12, Y13
-	VPMADDUBSW     Y11, Y12, Y11
-	VMOVUPS        Y13, 448(SI)
-	VMOVUPS        Y11, 480(SI)
-	VBROADCASTF128 48(DX), Y11
-	VINSERTF128    $0x01, 48(DX)(BX*1), Y11, Y11
-	VBROADCASTF128 64(DX), Y12
-	VINSERTF128    $0x01, 64(DX)(BX*1), Y12, Y12
-	VPSHUFB        constant41<>+0(SB), Y10, Y13
-	VPSRLW         $0x08, Y13, Y14
-	VANDPS         Y0, Y11, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y13, Y15, Y13
-	VMOVUPS        Y14, 512(SI)
-	VMOVUPS        Y13, 544(SI)
-	VPSHUFB        constant42<>+0(SB), Y10, Y13
-	VPSRLW         $0x08, Y13, Y14
-	VANDPS         Y0, Y12, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y13, Y15, Y13
-	VMOVUPS        Y14, 576(SI)
-	VMOVUPS        Y13, 608(SI)
-	VPSHUFB        constant43<>+0(SB), Y10, Y13
-	VPSRLW         $0x08, Y13, Y14
-	VPSRLW         $0x02, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y13, Y15, Y13
-	VMOVUPS        Y14, 640(SI)
-	PREFETCHT1     128(CX)
-	VMOVUPS        Y13, 672(SI)
-	VPSHUFB        constant44<>+0(SB), Y10, Y13
-	VPSRLW         $0x08, Y13, Y14
-	VPSRLW         $0x02, Y12, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y13, Y15, Y13
-	VMOVUPS        Y14, 704(SI)
-	VMOVUPS        Y13, 736(SI)
-	VPSHUFB        constant45<>+0(SB), Y10, Y13
-	VPSRLW         $0x08, Y13, Y14
-	VPSRLW         $0x04, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y13, Y15, Y13
-	VMOVUPS        Y14, 768(SI)
-	VMOVUPS        Y13, 800(SI)
-	VPSHUFB        constant46<>+0(SB), Y10, Y13
-	VPSRLW         $0x08, Y13, Y14
-	VPSRLW         $0x04, Y12, Y15
-	VANDPS         Y0, Y15, Y15
-	VPMADDUBSW     Y14, Y15, Y14
-	VPMADDUBSW     Y13, Y15, Y13
-	VMOVUPS        Y14, 832(SI)
-	VMOVUPS        Y13, 864(SI)
-	VPSHUFB        constant47<>+0(SB), Y10, Y13
-	VPSRLW         $0x08, Y13, Y14
-	VPSRLW         $0x06, Y11, Y11
-	VANDPS         Y0, Y11, Y11
-	VPMADDUBSW     Y14, Y11, Y14
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y14, 896(SI)
-	VMOVUPS        Y11, 928(SI)
-	VPSHUFB        constant48<>+0(SB), Y10, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VPSRLW         $0x06, Y12, Y12
-	VANDPS         Y0, Y12, Y12
-	VPMADDUBSW     Y11, Y12, Y11
-	VPMADDUBSW     Y10, Y12, Y10
-	VMOVUPS        Y11, 960(SI)
-	VMOVUPS        Y10, 992(SI)
-	VMOVUPS        Y9, 1024(SI)
-	ADDQ           $0x00000420, SI
-	ADDQ           $0x00000080, DI
-	ADDQ           $0x00000054, DX
-	ADDQ           tile_pace+0(AX), CX
-	DECQ           R8
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
-	VZEROUPPER
-	RET
-
-// func avx2BlocksQ3_K(arg *tile)
-TEXT ·avx2BlocksQ3_K(SB), NOSPLIT, $0-8
-	MOVQ    arg+0(FP), AX
-	VMOVUPS constant49<>+0(SB), Y0
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant50<>+0(SB), Y2
-	VMOVUPS constant51<>+0(SB), Y3
-	VMOVUPS constant52<>+0(SB), Y4
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -2839,324 +3455,172 @@ loop1:
 	LEAQ   (BX)(BX*2), SI
 	MOVQ   tile_x+0(AX), SI
 	VXORPS Y5, Y5, Y5
-	MOVQ   tile_steps+0(AX), DI
+	MOVQ   tile_xSums+0(AX), DI
+	VXORPS Y6, Y6, Y6
+	MOVQ   tile_steps+0(AX), R8
 
 loop2:
-	VBROADCASTSS   106(DX)(BX*1), X6
-	VBROADCASTSS   106(DX), X7
-	VBLENDPS       $0x0c, X6, X7, X6
-	VPSHUFB        constant25<>+0(SB), X6, X6
-	VCVTPH2PS      X6, Y6
-	VBROADCASTF128 (DX), Y7
-	VINSERTF128    $0x01, (DX)(BX*1), Y7, Y7
-	VBROADCASTF128 16(DX), Y8
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y8, Y8
-	VBROADCASTF128 94(DX), Y9
-	VINSERTF128    $0x01, 94(DX)(BX*1), Y9, Y9
-	VPSHUFB        Y4, Y9, Y10
-	VPMULLW        constant53<>+0(SB), Y10, Y10
-	VPSRLW         $0x0c, Y10, Y10
-	VPSHUFB        constant22<>+0(SB), Y9, Y9
-	VPMULLW        constant54<>+0(SB), Y9, Y9
-	VPSRLW         $0x0e, Y9, Y9
-	VPSLLW         $0x04, Y9, Y9
-	VORPS          Y9, Y10, Y9
-	VPADDB         constant55<>+0(SB), Y9, Y9
+	VBROADCASTSS   80(DX)(BX*1), X7
+	VBROADCASTSS   80(DX), X8
+	VBLENDPS       $0x0c, X7, X8, X7
+	VPSHUFB        constant2<>+0(SB), X7, X7
+	VCVTPH2PS      X7, Y7
+	VMULPS         Y3, Y7, Y7
+	VBROADCASTF128 (DX), Y8
+	VINSERTF128    $0x01, (DX)(BX*1), Y8, Y8
+	VPSRLW         $0x04, Y8, Y9
+	VANDPS         Y2, Y9, Y9
+	VBROADCASTSS   80(DX)(BX*1), X10
+	VBROADCASTSS   80(DX), X11
+	VBLENDPS       $0x0c, X10, X11, X10
+	VPSHUFB        constant25<>+0(SB), X10, X10
+	VCVTPH2PS      X10, Y10
+	VMULPS         Y4, Y10, Y10
+	VPSHUFB        constant31<>+0(SB), Y9, Y11
+	VCVTDQ2PS      Y11, Y11
+	VMULPS         Y10, Y11, Y11
+	VBROADCASTF128 (DI), Y12
+	VFMADD231PS    Y12, Y11, Y6
+	VPSHUFB        constant32<>+0(SB), Y9, Y11
+	VCVTDQ2PS      Y11, Y11
+	VMULPS         Y10, Y11, Y11
+	VBROADCASTF128 16(DI), Y12
+	VFMADD231PS    Y12, Y11, Y6
+	VPSHUFB        constant33<>+0(SB), Y9, Y11
+	VCVTDQ2PS      Y11, Y11
+	VMULPS         Y10, Y11, Y11
+	VBROADCASTF128 32(DI), Y12
+	VFMADD231PS    Y12, Y11, Y6
+	VPSHUFB        constant34<>+0(SB), Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VMULPS         Y10, Y9, Y9
+	VBROADCASTF128 48(DI), Y10
+	VFMADD231PS    Y10, Y9, Y6
+	VANDPS         Y2, Y8, Y8
+	VPMULLW        constant35<>+0(SB), Y8, Y8
+	VBROADCASTF128 16(DX), Y9
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y9, Y9
 	VBROADCASTF128 32(DX), Y10
 	VINSERTF128    $0x01, 32(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 48(DX), Y11
-	VINSERTF128    $0x01, 48(DX)(BX*1), Y11, Y11
-	VANDPS         Y1, Y10, Y12
-	VPSLLW         $0x02, Y7, Y13
-	VANDPS         Y2, Y13, Y13
-	VORPS          Y13, Y12, Y12
-	VPSHUFB        constant33<>+0(SB), Y9, Y13
-	VPADDB         Y3, Y12, Y12
-	VPSLLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y13, Y14, Y14
-	VPMULHW        Y13, Y12, Y12
-	PREFETCHT1     (CX)
-	VBROADCASTF128 (SI), Y13
-	VPMADDWD       Y13, Y14, Y13
+	VPUNPCKLQDQ    Y10, Y9, Y11
+	VPUNPCKHQDQ    Y10, Y9, Y9
+	VANDPS         Y0, Y11, Y10
+	VANDPS         Y0, Y9, Y12
+	VPSHUFB        constant36<>+0(SB), Y8, Y13
+	VBROADCASTF128 (SI), Y14
+	VPMADDUBSW     Y14, Y10, Y10
 	VBROADCASTF128 16(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VANDPS         Y1, Y11, Y12
-	VPSLLW         $0x02, Y8, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant35<>+0(SB), Y9, Y14
-	VPADDB         Y3, Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	VBROADCASTF128 32(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 48(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x02, Y10, Y12
-	VANDPS         Y1, Y12, Y12
-	VPSLLW         $0x01, Y7, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant37<>+0(SB), Y9, Y14
-	VPADDB         Y3, Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	VBROADCASTF128 64(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 80(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x02, Y11, Y12
-	VANDPS         Y1, Y12, Y12
-	VPSLLW         $0x01, Y8, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant39<>+0(SB), Y9, Y14
-	VPADDB         Y3, Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	VBROADCASTF128 96(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 112(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x04, Y10, Y12
-	VANDPS         Y1, Y12, Y12
-	VANDPS         Y2, Y7, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant41<>+0(SB), Y9, Y14
-	VPADDB         Y3, Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	VBROADCASTF128 128(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	PREFETCHT1     64(CX)
-	VBROADCASTF128 144(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x04, Y11, Y12
-	VANDPS         Y1, Y12, Y12
-	VANDPS         Y2, Y8, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant43<>+0(SB), Y9, Y14
-	VPADDB         Y3, Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	VBROADCASTF128 160(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 176(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x06, Y10, Y10
-	VANDPS         Y1, Y10, Y10
-	VPSRLW         $0x01, Y7, Y12
-	VANDPS         Y2, Y12, Y12
-	VORPS          Y12, Y10, Y10
-	VPSHUFB        constant45<>+0(SB), Y9, Y12
-	VPADDB         Y3, Y10, Y10
-	VPSLLW         $0x08, Y10, Y14
-	VANDPS         Y0, Y10, Y10
-	VPMULHW        Y12, Y14, Y14
-	VPMULHW        Y12, Y10, Y10
-	VBROADCASTF128 192(SI), Y12
-	VPMADDWD       Y12, Y14, Y12
-	VPADDD         Y12, Y13, Y13
-	VBROADCASTF128 208(SI), Y12
+	VPMADDUBSW     Y14, Y12, Y12
+	VPADDW         Y12, Y10, Y10
+	VBROADCASTF128 32(SI), Y12
+	VPMULLW        Y13, Y12, Y12
 	VPMADDWD       Y12, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSRLW         $0x06, Y11, Y10
-	VANDPS         Y1, Y10, Y10
-	VPSRLW         $0x01, Y8, Y11
-	VANDPS         Y2, Y11, Y11
-	VORPS          Y11, Y10, Y10
-	VPSHUFB        constant47<>+0(SB), Y9, Y9
-	VPADDB         Y3, Y10, Y10
-	VPSLLW         $0x08, Y10, Y11
-	VANDPS         Y0, Y10, Y10
-	VPMULHW        Y9, Y11, Y11
-	VPMULHW        Y9, Y10, Y9
-	VBROADCASTF128 224(SI), Y10
-	VPMADDWD       Y10, Y11, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 240(SI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VBROADCASTF128 94(DX), Y9
-	VINSERTF128    $0x01, 94(DX)(BX*1), Y9, Y9
-	VPSHUFB        Y4, Y9, Y10
-	VPMULLW        constant56<>+0(SB), Y10, Y10
-	VPSRLW         $0x0c, Y10, Y10
-	VPSHUFB        constant22<>+0(SB), Y9, Y9
-	VPMULLW        constant57<>+0(SB), Y9, Y9
-	VPSRLW         $0x0e, Y9, Y9
-	VPSLLW         $0x04, Y9, Y9
-	VORPS          Y9, Y10, Y9
-	VPADDB         constant55<>+0(SB), Y9, Y9
-	VBROADCASTF128 64(DX), Y10
-	VINSERTF128    $0x01, 64(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 80(DX), Y11
-	VINSERTF128    $0x01, 80(DX)(BX*1), Y11, Y11
-	VANDPS         Y1, Y10, Y12
-	VPSRLW         $0x02, Y7, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant33<>+0(SB), Y9, Y14
-	VPADDB         Y3, Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	VBROADCASTF128 256(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 272(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
+	PREFETCHT1     (CX)
 	VANDPS         Y1, Y11, Y12
-	VPSRLW         $0x02, Y8, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant35<>+0(SB), Y9, Y14
-	VPADDB         Y3, Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
+	VANDPS         Y1, Y9, Y13
+	VPSHUFB        constant37<>+0(SB), Y8, Y14
+	VBROADCASTF128 64(SI), Y15
+	VPMADDUBSW     Y15, Y12, Y12
+	VBROADCASTF128 80(SI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VPADDW         Y13, Y12, Y12
+	VBROADCASTF128 96(SI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y10, Y10
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y0, Y11, Y12
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         Y0, Y9, Y13
+	VPSHUFB        constant38<>+0(SB), Y8, Y14
+	VBROADCASTF128 128(SI), Y15
+	VPMADDUBSW     Y15, Y12, Y12
+	VBROADCASTF128 144(SI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VPADDW         Y13, Y12, Y12
+	VBROADCASTF128 160(SI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y10, Y10
+	VANDPS         Y1, Y11, Y11
+	VANDPS         Y1, Y9, Y9
+	VPSHUFB        constant39<>+0(SB), Y8, Y12
+	VBROADCASTF128 192(SI), Y13
+	VPMADDUBSW     Y13, Y11, Y11
+	VBROADCASTF128 208(SI), Y13
+	VPMADDUBSW     Y13, Y9, Y9
+	VPADDW         Y9, Y11, Y9
+	VBROADCASTF128 224(SI), Y11
+	VPMULLW        Y12, Y11, Y11
+	VPMADDWD       Y11, Y9, Y9
+	VPADDD         Y9, Y10, Y10
+	PREFETCHT1     64(CX)
+	VBROADCASTF128 48(DX), Y9
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 64(DX), Y11
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y11, Y11
+	VPUNPCKLQDQ    Y11, Y9, Y12
+	VPUNPCKHQDQ    Y11, Y9, Y9
+	VANDPS         Y0, Y12, Y11
+	VANDPS         Y0, Y9, Y13
+	VPSHUFB        constant40<>+0(SB), Y8, Y14
+	VBROADCASTF128 256(SI), Y15
+	VPMADDUBSW     Y15, Y11, Y11
+	VBROADCASTF128 272(SI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VPADDW         Y13, Y11, Y11
+	VBROADCASTF128 288(SI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y11, Y11
+	VPADDD         Y11, Y10, Y10
+	VANDPS         Y1, Y12, Y11
+	VANDPS         Y1, Y9, Y13
+	VPSHUFB        constant41<>+0(SB), Y8, Y14
+	VBROADCASTF128 320(SI), Y15
+	VPMADDUBSW     Y15, Y11, Y11
+	VBROADCASTF128 336(SI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VPADDW         Y13, Y11, Y11
+	VBROADCASTF128 352(SI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y11, Y11
+	VPADDD         Y11, Y10, Y10
+	VPSRLW         $0x04, Y12, Y11
+	VANDPS         Y0, Y11, Y12
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         Y0, Y9, Y13
+	VPSHUFB        constant42<>+0(SB), Y8, Y14
+	VBROADCASTF128 384(SI), Y15
+	VPMADDUBSW     Y15, Y12, Y12
+	VBROADCASTF128 400(SI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VPADDW         Y13, Y12, Y12
+	VBROADCASTF128 416(SI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y10, Y10
 	PREFETCHT1     128(CX)
-	VBROADCASTF128 288(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 304(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x02, Y10, Y12
-	VANDPS         Y1, Y12, Y12
-	VPSRLW         $0x03, Y7, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant37<>+0(SB), Y9, Y14
-	VPADDB         Y3, Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	VBROADCASTF128 320(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 336(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x02, Y11, Y12
-	VANDPS         Y1, Y12, Y12
-	VPSRLW         $0x03, Y8, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant39<>+0(SB), Y9, Y14
-	VPADDB         Y3, Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	VBROADCASTF128 352(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 368(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x04, Y10, Y12
-	VANDPS         Y1, Y12, Y12
-	VPSRLW         $0x04, Y7, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant41<>+0(SB), Y9, Y14
-	VPADDB         Y3, Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	VBROADCASTF128 384(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 400(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x04, Y11, Y12
-	VANDPS         Y1, Y12, Y12
-	VPSRLW         $0x04, Y8, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant43<>+0(SB), Y9, Y14
-	VPADDB         Y3, Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	VBROADCASTF128 416(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	PREFETCHT1     192(CX)
-	VBROADCASTF128 432(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x06, Y10, Y10
-	VANDPS         Y1, Y10, Y10
-	VPSRLW         $0x05, Y7, Y7
-	VANDPS         Y2, Y7, Y7
-	VORPS          Y7, Y10, Y7
-	VPSHUFB        constant45<>+0(SB), Y9, Y10
-	VPADDB         Y3, Y7, Y7
-	VPSLLW         $0x08, Y7, Y12
-	VANDPS         Y0, Y7, Y7
-	VPMULHW        Y10, Y12, Y12
-	VPMULHW        Y10, Y7, Y7
-	VBROADCASTF128 448(SI), Y10
-	VPMADDWD       Y10, Y12, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 464(SI), Y10
-	VPMADDWD       Y10, Y7, Y7
-	VPADDD         Y7, Y13, Y13
-	VPSRLW         $0x06, Y11, Y7
-	VANDPS         Y1, Y7, Y7
-	VPSRLW         $0x05, Y8, Y8
-	VANDPS         Y2, Y8, Y8
-	VORPS          Y8, Y7, Y7
-	VPSHUFB        constant47<>+0(SB), Y9, Y8
-	VPADDB         Y3, Y7, Y7
-	VPSLLW         $0x08, Y7, Y9
-	VANDPS         Y0, Y7, Y7
-	VPMULHW        Y8, Y9, Y9
-	VPMULHW        Y8, Y7, Y7
-	VBROADCASTF128 480(SI), Y8
+	VANDPS         Y1, Y11, Y11
+	VANDPS         Y1, Y9, Y9
+	VPSHUFB        constant43<>+0(SB), Y8, Y8
+	VBROADCASTF128 448(SI), Y12
+	VPMADDUBSW     Y12, Y11, Y11
+	VBROADCASTF128 464(SI), Y12
+	VPMADDUBSW     Y12, Y9, Y9
+	VPADDW         Y9, Y11, Y9
+	VBROADCASTF128 480(SI), Y11
+	VPMULLW        Y8, Y11, Y8
 	VPMADDWD       Y8, Y9, Y8
-	VPADDD         Y8, Y13, Y13
-	VBROADCASTF128 496(SI), Y8
-	VPMADDWD       Y8, Y7, Y7
-	VPADDD         Y7, Y13, Y13
-	VCVTDQ2PS      Y13, Y7
-	VFMADD231PS    Y6, Y7, Y5
+	VPADDD         Y8, Y10, Y10
+	VCVTDQ2PS      Y10, Y8
+	VFMADD231PS    Y7, Y8, Y5
 	ADDQ           $0x00000200, SI
-	ADDQ           $0x0000006e, DX
+	ADDQ           $0x00000040, DI
+	ADDQ           $0x00000054, DX
 	ADDQ           tile_pace+0(AX), CX
-	DECQ           DI
+	DECQ           R8
 	JNZ            loop2
+	VADDPS         Y6, Y5, Y5
 	MOVQ           tile_from+0(AX), DX
 	ADDQ           tile_done+0(AX), DX
 	MOVQ           tile_to+0(AX), BX
@@ -3166,7 +3630,7 @@ loop2:
 	VADDPS         Y7, Y5, Y5
 	VPERMILPS      $0x4e, Y5, Y7
 	VADDPS         Y7, Y5, Y5
-	VMOVUPS        constant4<>+0(SB), Y7
+	VMOVUPS        constant3<>+0(SB), Y7
 	VPERMPS        Y5, Y7, Y5
 	VMOVSD         (DX), X7
 	VFMADD231PS    X5, X6, X7
@@ -3182,70 +3646,608 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant49<>+0(SB)/8, $0xff00ff00ff00ff00
-DATA constant49<>+8(SB)/8, $0xff00ff00ff00ff00
-DATA constant49<>+16(SB)/8, $0xff00ff00ff00ff00
-DATA constant49<>+24(SB)/8, $0xff00ff00ff00ff00
+DATA constant28<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant28<>+8(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant28<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant28<>+24(SB)/8, $0x0c0c0c0c0c0c0c0c
+GLOBL constant28<>(SB), RODATA|NOPTR, $32
+
+DATA constant29<>+0(SB)/8, $0x3e8000003e800000
+DATA constant29<>+8(SB)/8, $0x3e8000003e800000
+DATA constant29<>+16(SB)/8, $0x3e8000003e800000
+DATA constant29<>+24(SB)/8, $0x3e8000003e800000
+GLOBL constant29<>(SB), RODATA|NOPTR, $32
+
+DATA constant30<>+0(SB)/8, $0xbf800000bf800000
+DATA constant30<>+8(SB)/8, $0xbf800000bf800000
+DATA constant30<>+16(SB)/8, $0xbf800000bf800000
+DATA constant30<>+24(SB)/8, $0xbf800000bf800000
+GLOBL constant30<>(SB), RODATA|NOPTR, $32
+
+DATA constant31<>+0(SB)/8, $0x8080800180808000
+DATA constant31<>+8(SB)/8, $0x8080800380808002
+DATA constant31<>+16(SB)/8, $0x8080800180808000
+DATA constant31<>+24(SB)/8, $0x8080800380808002
+GLOBL constant31<>(SB), RODATA|NOPTR, $32
+
+DATA constant32<>+0(SB)/8, $0x8080800580808004
+DATA constant32<>+8(SB)/8, $0x8080800780808006
+DATA constant32<>+16(SB)/8, $0x8080800580808004
+DATA constant32<>+24(SB)/8, $0x8080800780808006
+GLOBL constant32<>(SB), RODATA|NOPTR, $32
+
+DATA constant33<>+0(SB)/8, $0x8080800980808008
+DATA constant33<>+8(SB)/8, $0x8080800b8080800a
+DATA constant33<>+16(SB)/8, $0x8080800980808008
+DATA constant33<>+24(SB)/8, $0x8080800b8080800a
+GLOBL constant33<>(SB), RODATA|NOPTR, $32
+
+DATA constant34<>+0(SB)/8, $0x8080800d8080800c
+DATA constant34<>+8(SB)/8, $0x8080800f8080800e
+DATA constant34<>+16(SB)/8, $0x8080800d8080800c
+DATA constant34<>+24(SB)/8, $0x8080800f8080800e
+GLOBL constant34<>(SB), RODATA|NOPTR, $32
+
+DATA constant35<>+0(SB)/8, $0x0001000400010004
+DATA constant35<>+8(SB)/8, $0x0001000400010004
+DATA constant35<>+16(SB)/8, $0x0001000400010004
+DATA constant35<>+24(SB)/8, $0x0001000400010004
+GLOBL constant35<>(SB), RODATA|NOPTR, $32
+
+DATA constant36<>+0(SB)/8, $0x8000800080008000
+DATA constant36<>+8(SB)/8, $0x8001800180018001
+DATA constant36<>+16(SB)/8, $0x8000800080008000
+DATA constant36<>+24(SB)/8, $0x8001800180018001
+GLOBL constant36<>(SB), RODATA|NOPTR, $32
+
+DATA constant37<>+0(SB)/8, $0x8002800280028002
+DATA constant37<>+8(SB)/8, $0x8003800380038003
+DATA constant37<>+16(SB)/8, $0x8002800280028002
+DATA constant37<>+24(SB)/8, $0x8003800380038003
+GLOBL constant37<>(SB), RODATA|NOPTR, $32
+
+DATA constant38<>+0(SB)/8, $0x8004800480048004
+DATA constant38<>+8(SB)/8, $0x8005800580058005
+DATA constant38<>+16(SB)/8, $0x8004800480048004
+DATA constant38<>+24(SB)/8, $0x8005800580058005
+GLOBL constant38<>(SB), RODATA|NOPTR, $32
+
+DATA constant39<>+0(SB)/8, $0x8006800680068006
+DATA constant39<>+8(SB)/8, $0x8007800780078007
+DATA constant39<>+16(SB)/8, $0x8006800680068006
+DATA constant39<>+24(SB)/8, $0x8007800780078007
+GLOBL constant39<>(SB), RODATA|NOPTR, $32
+
+DATA constant40<>+0(SB)/8, $0x8008800880088008
+DATA constant40<>+8(SB)/8, $0x8009800980098009
+DATA constant40<>+16(SB)/8, $0x8008800880088008
+DATA constant40<>+24(SB)/8, $0x8009800980098009
+GLOBL constant40<>(SB), RODATA|NOPTR, $32
+
+DATA constant41<>+0(SB)/8, $0x800a800a800a800a
+DATA constant41<>+8(SB)/8, $0x800b800b800b800b
+DATA constant41<>+16(SB)/8, $0x800a800a800a800a
+DATA constant41<>+24(SB)/8, $0x800b800b800b800b
+GLOBL constant41<>(SB), RODATA|NOPTR, $32
+
+DATA constant42<>+0(SB)/8, $0x800c800c800c800c
+DATA constant42<>+8(SB)/8, $0x800d800d800d800d
+DATA constant42<>+16(SB)/8, $0x800c800c800c800c
+DATA constant42<>+24(SB)/8, $0x800d800d800d800d
+GLOBL constant42<>(SB), RODATA|NOPTR, $32
+
+DATA constant43<>+0(SB)/8, $0x800e800e800e800e
+DATA constant43<>+8(SB)/8, $0x800f800f800f800f
+DATA constant43<>+16(SB)/8, $0x800e800e800e800e
+DATA constant43<>+24(SB)/8, $0x800f800f800f800f
+GLOBL constant43<>(SB), RODATA|NOPTR, $32
+
+// func avx2BlocksQ2_KUnpack(arg *tile)
+TEXT ·avx2BlocksQ2_KUnpack(SB), NOSPLIT, $0-8
+	MOVQ    arg+0(FP), AX
+	VMOVUPS constant21<>+0(SB), Y0
+	VMOVUPS constant28<>+0(SB), Y1
+	VMOVUPS constant0<>+0(SB), Y2
+	VMOVUPS constant29<>+0(SB), Y3
+	VMOVUPS constant30<>+0(SB), Y4
+	VMOVUPS constant36<>+0(SB), Y5
+	VMOVUPS constant31<>+0(SB), Y6
+	VMOVUPS constant37<>+0(SB), Y7
+	VMOVUPS constant35<>+0(SB), Y8
+	MOVQ    tile_ahead+0(AX), CX
+
+loop1:
+	MOVQ tile_weights+0(AX), DX
+	ADDQ tile_passed+0(AX), DX
+	MOVQ tile_stride+0(AX), BX
+	LEAQ (BX)(BX*2), SI
+	MOVQ tile_unpacked+0(AX), SI
+	ADDQ tile_done+0(AX), SI
+	MOVQ tile_unpacked+0(AX), DI
+	ADDQ tile_done+0(AX), DI
+	ADDQ $0x00003c00, DI
+	MOVQ tile_steps+0(AX), R8
+
+loop2:
+	VBROADCASTSS   80(DX)(BX*1), X9
+	VBROADCASTSS   80(DX), X10
+	VBLENDPS       $0x0c, X9, X10, X9
+	VPSHUFB        constant2<>+0(SB), X9, X9
+	VCVTPH2PS      X9, Y9
+	VMULPS         Y3, Y9, Y9
+	VBROADCASTF128 (DX), Y10
+	VINSERTF128    $0x01, (DX)(BX*1), Y10, Y10
+	VPSRLW         $0x04, Y10, Y11
+	VANDPS         Y2, Y11, Y11
+	VBROADCASTSS   80(DX)(BX*1), X12
+	VBROADCASTSS   80(DX), X13
+	VBLENDPS       $0x0c, X12, X13, X12
+	VPSHUFB        constant25<>+0(SB), X12, X12
+	VCVTPH2PS      X12, Y12
+	VMULPS         Y4, Y12, Y12
+	VPSHUFB        Y6, Y11, Y13
+	VCVTDQ2PS      Y13, Y13
+	VMULPS         Y12, Y13, Y13
+	VMOVUPS        Y13, (DI)
+	VPSHUFB        constant32<>+0(SB), Y11, Y13
+	VCVTDQ2PS      Y13, Y13
+	VMULPS         Y12, Y13, Y13
+	VMOVUPS        Y13, 32(DI)
+	VPSHUFB        constant33<>+0(SB), Y11, Y13
+	VCVTDQ2PS      Y13, Y13
+	VMULPS         Y12, Y13, Y13
+	VMOVUPS        Y13, 64(DI)
+	VPSHUFB        constant34<>+0(SB), Y11, Y11
+	VCVTDQ2PS      Y11, Y11
+	VMULPS         Y12, Y11, Y11
+	VMOVUPS        Y11, 96(DI)
+	VANDPS         Y2, Y10, Y10
+	VPMULLW        Y8, Y10, Y10
+	VBROADCASTF128 16(DX), Y11
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y11, Y11
+	VBROADCASTF128 32(DX), Y12
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y12, Y12
+	VPUNPCKLQDQ    Y12, Y11, Y13
+	VPUNPCKHQDQ    Y12, Y11, Y11
+	VANDPS         Y0, Y13, Y12
+	VANDPS         Y0, Y11, Y14
+	VPSHUFB        Y5, Y10, Y15
+	VMOVUPS        Y12, (SI)
+	VMOVUPS        Y14, 32(SI)
+	VMOVUPS        Y15, 64(SI)
+	PREFETCHT1     (CX)
+	VANDPS         Y1, Y13, Y12
+	VANDPS         Y1, Y11, Y14
+	VPSHUFB        Y7, Y10, Y15
+	VMOVUPS        Y12, 96(SI)
+	VMOVUPS        Y14, 128(SI)
+	VMOVUPS        Y15, 160(SI)
+	VPSRLW         $0x04, Y13, Y12
+	VANDPS         Y0, Y12, Y13
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y0, Y11, Y14
+	VPSHUFB        constant38<>+0(SB), Y10, Y15
+	VMOVUPS        Y13, 192(SI)
+	VMOVUPS        Y14, 224(SI)
+	VMOVUPS        Y15, 256(SI)
+	VANDPS         Y1, Y12, Y12
+	VANDPS         Y1, Y11, Y11
+	VPSHUFB        constant39<>+0(SB), Y10, Y13
+	VMOVUPS        Y12, 288(SI)
+	VMOVUPS        Y11, 320(SI)
+	VMOVUPS        Y13, 352(SI)
+	PREFETCHT1     64(CX)
+	VBROADCASTF128 48(DX), Y11
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y11, Y11
+	VBROADCASTF128 64(DX), Y12
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y12, Y12
+	VPUNPCKLQDQ    Y12, Y11, Y13
+	VPUNPCKHQDQ    Y12, Y11, Y11
+	VANDPS         Y0, Y13, Y12
+	VANDPS         Y0, Y11, Y14
+	VPSHUFB        constant40<>+0(SB), Y10, Y15
+	VMOVUPS        Y12, 384(SI)
+	VMOVUPS        Y14, 416(SI)
+	VMOVUPS        Y15, 448(SI)
+	VANDPS         Y1, Y13, Y12
+	VANDPS         Y1, Y11, Y14
+	VPSHUFB        constant41<>+0(SB), Y10, Y15
+	VMOVUPS        Y12, 480(SI)
+	VMOVUPS        Y14, 512(SI)
+	VMOVUPS        Y15, 544(SI)
+	VPSRLW         $0x04, Y13, Y12
+	VANDPS         Y0, Y12, Y13
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y0, Y11, Y14
+	VPSHUFB        constant42<>+0(SB), Y10, Y15
+	VMOVUPS        Y13, 576(SI)
+	VMOVUPS        Y14, 608(SI)
+	VMOVUPS        Y15, 640(SI)
+	PREFETCHT1     128(CX)
+	VANDPS         Y1, Y12, Y12
+	VANDPS         Y1, Y11, Y11
+	VPSHUFB        constant43<>+0(SB), Y10, Y10
+	VMOVUPS        Y12, 672(SI)
+	VMOVUPS        Y11, 704(SI)
+	VMOVUPS        Y10, 736(SI)
+	VMOVUPS        Y9, 768(SI)
+	ADDQ           $0x00000320, SI
+	ADDQ           $0x00000080, DI
+	ADDQ           $0x00000054, DX
+	ADDQ           tile_pace+0(AX), CX
+	DECQ           R8
+	JNZ            loop2
+	MOVQ           tile_done+0(AX), DX
+	ADDQ           $0x00004640, DX
+	MOVQ           DX, tile_done+0(AX)
+	MOVQ           tile_passed+0(AX), DX
+	ADDQ           tile_jump+0(AX), DX
+	MOVQ           DX, tile_passed+0(AX)
+	DECQ           tile_tiles+0(AX)
+	JNZ            loop1
+	VZEROUPPER
+	RET
+
+// func avx2BlocksQ3_K(arg *tile)
+TEXT ·avx2BlocksQ3_K(SB), NOSPLIT, $0-8
+	MOVQ    arg+0(FP), AX
+	VMOVUPS constant21<>+0(SB), Y0
+	MOVQ    tile_ahead+0(AX), CX
+
+loop1:
+	MOVQ   tile_weights+0(AX), DX
+	ADDQ   tile_passed+0(AX), DX
+	MOVQ   tile_stride+0(AX), BX
+	LEAQ   (BX)(BX*2), SI
+	MOVQ   tile_x+0(AX), SI
+	VXORPS Y1, Y1, Y1
+	MOVQ   tile_steps+0(AX), DI
+
+loop2:
+	VBROADCASTSS   106(DX)(BX*1), X2
+	VBROADCASTSS   106(DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant25<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VMULPS         constant29<>+0(SB), Y2, Y2
+	VBROADCASTF128 94(DX), Y3
+	VINSERTF128    $0x01, 94(DX)(BX*1), Y3, Y3
+	VBROADCASTF128 (DX), Y4
+	VINSERTF128    $0x01, (DX)(BX*1), Y4, Y4
+	VBROADCASTF128 16(DX), Y5
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y5, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VPSHUFB        constant44<>+0(SB), Y3, Y5
+	VANDPS         constant45<>+0(SB), Y5, Y7
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         constant46<>+0(SB), Y5, Y5
+	VORPS          Y5, Y7, Y5
+	VPSHUFB        constant47<>+0(SB), Y3, Y3
+	VPMULLW        constant48<>+0(SB), Y3, Y3
+	VPSRLW         $0x02, Y3, Y3
+	VANDPS         constant49<>+0(SB), Y3, Y3
+	VORPS          Y3, Y5, Y3
+	VPMULLW        constant35<>+0(SB), Y3, Y3
+	VPADDB         constant50<>+0(SB), Y3, Y3
+	VBROADCASTF128 32(DX), Y5
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y5, Y5
+	VBROADCASTF128 48(DX), Y7
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y7, Y7
+	VPUNPCKLQDQ    Y7, Y5, Y8
+	VPUNPCKHQDQ    Y7, Y5, Y5
+	VANDPS         constant0<>+0(SB), Y6, Y7
+	VANDPS         constant0<>+0(SB), Y4, Y9
+	VANDPS         Y0, Y8, Y10
+	VMOVUPS        constant51<>+0(SB), Y11
+	VPSHUFB        Y7, Y11, Y11
+	VORPS          Y11, Y10, Y10
+	VANDPS         Y0, Y5, Y11
+	VMOVUPS        constant51<>+0(SB), Y12
+	VPSHUFB        Y9, Y12, Y12
+	VORPS          Y12, Y11, Y11
+	VPUNPCKLBW     Y3, Y3, Y12
+	VPSRAW         $0x08, Y12, Y12
+	VPSHUFB        constant52<>+0(SB), Y12, Y13
+	VBROADCASTF128 (SI), Y14
+	VPMADDUBSW     Y14, Y10, Y10
+	VBROADCASTF128 16(SI), Y14
+	VPMADDUBSW     Y14, Y11, Y11
+	VPADDW         Y11, Y10, Y10
+	VBROADCASTF128 48(SI), Y11
+	VPSUBW         Y11, Y10, Y10
+	VBROADCASTF128 32(SI), Y11
+	VPMULLW        Y13, Y11, Y11
+	VPMADDWD       Y11, Y10, Y10
+	PREFETCHT1     (CX)
+	VANDPS         constant28<>+0(SB), Y8, Y11
+	VMOVUPS        constant53<>+0(SB), Y13
+	VPSHUFB        Y7, Y13, Y13
+	VORPS          Y13, Y11, Y11
+	VANDPS         constant28<>+0(SB), Y5, Y13
+	VMOVUPS        constant53<>+0(SB), Y14
+	VPSHUFB        Y9, Y14, Y14
+	VORPS          Y14, Y13, Y13
+	VPSHUFB        constant54<>+0(SB), Y12, Y14
+	VBROADCASTF128 64(SI), Y15
+	VPMADDUBSW     Y15, Y11, Y11
+	VBROADCASTF128 80(SI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VPADDW         Y13, Y11, Y11
+	VBROADCASTF128 112(SI), Y13
+	VPSUBW         Y13, Y11, Y11
+	VBROADCASTF128 96(SI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y11, Y11
+	VPADDD         Y11, Y10, Y10
+	VPSRLW         $0x04, Y8, Y8
+	VANDPS         Y0, Y8, Y11
+	VMOVUPS        constant55<>+0(SB), Y13
+	VPSHUFB        Y7, Y13, Y13
+	VORPS          Y13, Y11, Y11
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y0, Y5, Y13
+	VMOVUPS        constant55<>+0(SB), Y14
+	VPSHUFB        Y9, Y14, Y14
+	VORPS          Y14, Y13, Y13
+	VPSHUFB        constant56<>+0(SB), Y12, Y14
+	VBROADCASTF128 128(SI), Y15
+	VPMADDUBSW     Y15, Y11, Y11
+	VBROADCASTF128 144(SI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VPADDW         Y13, Y11, Y11
+	VBROADCASTF128 176(SI), Y13
+	VPSUBW         Y13, Y11, Y11
+	VBROADCASTF128 160(SI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y11, Y11
+	VPADDD         Y11, Y10, Y10
+	PREFETCHT1     64(CX)
+	VANDPS         constant28<>+0(SB), Y8, Y8
+	VMOVUPS        constant57<>+0(SB), Y11
+	VPSHUFB        Y7, Y11, Y7
+	VORPS          Y7, Y8, Y7
+	VANDPS         constant28<>+0(SB), Y5, Y5
+	VMOVUPS        constant57<>+0(SB), Y8
+	VPSHUFB        Y9, Y8, Y8
+	VORPS          Y8, Y5, Y5
+	VPSHUFB        constant58<>+0(SB), Y12, Y8
+	VBROADCASTF128 192(SI), Y9
+	VPMADDUBSW     Y9, Y7, Y7
+	VBROADCASTF128 208(SI), Y9
+	VPMADDUBSW     Y9, Y5, Y5
+	VPADDW         Y5, Y7, Y5
+	VBROADCASTF128 240(SI), Y7
+	VPSUBW         Y7, Y5, Y5
+	VBROADCASTF128 224(SI), Y7
+	VPMULLW        Y8, Y7, Y7
+	VPMADDWD       Y7, Y5, Y5
+	VPADDD         Y5, Y10, Y10
+	VBROADCASTF128 64(DX), Y5
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y5, Y5
+	VBROADCASTF128 80(DX), Y7
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y7, Y7
+	VPUNPCKLQDQ    Y7, Y5, Y8
+	VPUNPCKHQDQ    Y7, Y5, Y5
+	VPSRLW         $0x04, Y6, Y6
+	VANDPS         constant0<>+0(SB), Y6, Y6
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         constant0<>+0(SB), Y4, Y4
+	VANDPS         Y0, Y8, Y7
+	VMOVUPS        constant51<>+0(SB), Y9
+	VPSHUFB        Y6, Y9, Y9
+	VORPS          Y9, Y7, Y7
+	VANDPS         Y0, Y5, Y9
+	VMOVUPS        constant51<>+0(SB), Y11
+	VPSHUFB        Y4, Y11, Y11
+	VORPS          Y11, Y9, Y9
+	VPUNPCKHBW     Y3, Y3, Y3
+	VPSRAW         $0x08, Y3, Y3
+	VPSHUFB        constant52<>+0(SB), Y3, Y11
+	VBROADCASTF128 256(SI), Y12
+	VPMADDUBSW     Y12, Y7, Y7
+	VBROADCASTF128 272(SI), Y12
+	VPMADDUBSW     Y12, Y9, Y9
+	VPADDW         Y9, Y7, Y7
+	VBROADCASTF128 304(SI), Y9
+	VPSUBW         Y9, Y7, Y7
+	VBROADCASTF128 288(SI), Y9
+	VPMULLW        Y11, Y9, Y9
+	VPMADDWD       Y9, Y7, Y7
+	VPADDD         Y7, Y10, Y10
+	PREFETCHT1     128(CX)
+	VANDPS         constant28<>+0(SB), Y8, Y7
+	VMOVUPS        constant53<>+0(SB), Y9
+	VPSHUFB        Y6, Y9, Y9
+	VORPS          Y9, Y7, Y7
+	VANDPS         constant28<>+0(SB), Y5, Y9
+	VMOVUPS        constant53<>+0(SB), Y11
+	VPSHUFB        Y4, Y11, Y11
+	VORPS          Y11, Y9, Y9
+	VPSHUFB        constant54<>+0(SB), Y3, Y11
+	VBROADCASTF128 320(SI), Y12
+	VPMADDUBSW     Y12, Y7, Y7
+	VBROADCASTF128 336(SI), Y12
+	VPMADDUBSW     Y12, Y9, Y9
+	VPADDW         Y9, Y7, Y7
+	VBROADCASTF128 368(SI), Y9
+	VPSUBW         Y9, Y7, Y7
+	VBROADCASTF128 352(SI), Y9
+	VPMULLW        Y11, Y9, Y9
+	VPMADDWD       Y9, Y7, Y7
+	VPADDD         Y7, Y10, Y10
+	VPSRLW         $0x04, Y8, Y7
+	VANDPS         Y0, Y7, Y8
+	VMOVUPS        constant55<>+0(SB), Y9
+	VPSHUFB        Y6, Y9, Y9
+	VORPS          Y9, Y8, Y8
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y0, Y5, Y9
+	VMOVUPS        constant55<>+0(SB), Y11
+	VPSHUFB        Y4, Y11, Y11
+	VORPS          Y11, Y9, Y9
+	VPSHUFB        constant56<>+0(SB), Y3, Y11
+	VBROADCASTF128 384(SI), Y12
+	VPMADDUBSW     Y12, Y8, Y8
+	VBROADCASTF128 400(SI), Y12
+	VPMADDUBSW     Y12, Y9, Y9
+	VPADDW         Y9, Y8, Y8
+	VBROADCASTF128 432(SI), Y9
+	VPSUBW         Y9, Y8, Y8
+	VBROADCASTF128 416(SI), Y9
+	VPMULLW        Y11, Y9, Y9
+	VPMADDWD       Y9, Y8, Y8
+	VPADDD         Y8, Y10, Y10
+	PREFETCHT1     192(CX)
+	VANDPS         constant28<>+0(SB), Y7, Y7
+	VMOVUPS        constant57<>+0(SB), Y8
+	VPSHUFB        Y6, Y8, Y6
+	VORPS          Y6, Y7, Y6
+	VANDPS         constant28<>+0(SB), Y5, Y5
+	VMOVUPS        constant57<>+0(SB), Y7
+	VPSHUFB        Y4, Y7, Y4
+	VORPS          Y4, Y5, Y4
+	VPSHUFB        constant58<>+0(SB), Y3, Y3
+	VBROADCASTF128 448(SI), Y5
+	VPMADDUBSW     Y5, Y6, Y5
+	VBROADCASTF128 464(SI), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 496(SI), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 480(SI), Y5
+	VPMULLW        Y3, Y5, Y3
+	VPMADDWD       Y3, Y4, Y3
+	VPADDD         Y3, Y10, Y10
+	VCVTDQ2PS      Y10, Y3
+	VFMADD231PS    Y2, Y3, Y1
+	ADDQ           $0x00000200, SI
+	ADDQ           $0x0000006e, DX
+	ADDQ           tile_pace+0(AX), CX
+	DECQ           DI
+	JNZ            loop2
+	MOVQ           tile_from+0(AX), DX
+	ADDQ           tile_done+0(AX), DX
+	MOVQ           tile_to+0(AX), BX
+	ADDQ           tile_done+0(AX), BX
+	VBROADCASTSS   tile_scale+0(AX), Y2
+	VPERMILPS      $0xb1, Y1, Y3
+	VADDPS         Y3, Y1, Y1
+	VPERMILPS      $0x4e, Y1, Y3
+	VADDPS         Y3, Y1, Y1
+	VMOVUPS        constant3<>+0(SB), Y3
+	VPERMPS        Y1, Y3, Y1
+	VMOVSD         (DX), X3
+	VFMADD231PS    X1, X2, X3
+	VMOVSD         X3, (BX)
+	MOVQ           tile_done+0(AX), DX
+	ADDQ           $0x00000008, DX
+	MOVQ           DX, tile_done+0(AX)
+	MOVQ           tile_passed+0(AX), DX
+	ADDQ           tile_jump+0(AX), DX
+	MOVQ           DX, tile_passed+0(AX)
+	DECQ           tile_tiles+0(AX)
+	JNZ            loop1
+	VZEROUPPER
+	RET
+
+DATA constant44<>+0(SB)/8, $0x0908070605040302
+DATA constant44<>+8(SB)/8, $0x0908070605040302
+DATA constant44<>+16(SB)/8, $0x0908070605040302
+DATA constant44<>+24(SB)/8, $0x0908070605040302
+GLOBL constant44<>(SB), RODATA|NOPTR, $32
+
+DATA constant45<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant45<>+8(SB)/8, $0x0000000000000000
+DATA constant45<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant45<>+24(SB)/8, $0x0000000000000000
+GLOBL constant45<>(SB), RODATA|NOPTR, $32
+
+DATA constant46<>+0(SB)/8, $0x0000000000000000
+DATA constant46<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant46<>+16(SB)/8, $0x0000000000000000
+DATA constant46<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant46<>(SB), RODATA|NOPTR, $32
+
+DATA constant47<>+0(SB)/8, $0x0d0c0b0a0d0c0b0a
+DATA constant47<>+8(SB)/8, $0x0d0c0b0a0d0c0b0a
+DATA constant47<>+16(SB)/8, $0x0d0c0b0a0d0c0b0a
+DATA constant47<>+24(SB)/8, $0x0d0c0b0a0d0c0b0a
+GLOBL constant47<>(SB), RODATA|NOPTR, $32
+
+DATA constant48<>+0(SB)/8, $0x0010001000400040
+DATA constant48<>+8(SB)/8, $0x0001000100040004
+DATA constant48<>+16(SB)/8, $0x0010001000400040
+DATA constant48<>+24(SB)/8, $0x0001000100040004
+GLOBL constant48<>(SB), RODATA|NOPTR, $32
+
+DATA constant49<>+0(SB)/8, $0x3030303030303030
+DATA constant49<>+8(SB)/8, $0x3030303030303030
+DATA constant49<>+16(SB)/8, $0x3030303030303030
+DATA constant49<>+24(SB)/8, $0x3030303030303030
 GLOBL constant49<>(SB), RODATA|NOPTR, $32
 
-DATA constant50<>+0(SB)/8, $0x0404040404040404
-DATA constant50<>+8(SB)/8, $0x0404040404040404
-DATA constant50<>+16(SB)/8, $0x0404040404040404
-DATA constant50<>+24(SB)/8, $0x0404040404040404
+DATA constant50<>+0(SB)/8, $0xe0e08080e0e08080
+DATA constant50<>+8(SB)/8, $0xe0e08080e0e08080
+DATA constant50<>+16(SB)/8, $0xe0e08080e0e08080
+DATA constant50<>+24(SB)/8, $0xe0e08080e0e08080
 GLOBL constant50<>(SB), RODATA|NOPTR, $32
 
-DATA constant51<>+0(SB)/8, $0xfcfcfcfcfcfcfcfc
-DATA constant51<>+8(SB)/8, $0xfcfcfcfcfcfcfcfc
-DATA constant51<>+16(SB)/8, $0xfcfcfcfcfcfcfcfc
-DATA constant51<>+24(SB)/8, $0xfcfcfcfcfcfcfcfc
+DATA constant51<>+0(SB)/8, $0x403c403c403c403c
+DATA constant51<>+8(SB)/8, $0x403c403c403c403c
+DATA constant51<>+16(SB)/8, $0x403c403c403c403c
+DATA constant51<>+24(SB)/8, $0x403c403c403c403c
 GLOBL constant51<>(SB), RODATA|NOPTR, $32
 
-DATA constant52<>+0(SB)/8, $0x8005800480038002
-DATA constant52<>+8(SB)/8, $0x8009800880078006
-DATA constant52<>+16(SB)/8, $0x8005800480038002
-DATA constant52<>+24(SB)/8, $0x8009800880078006
+DATA constant52<>+0(SB)/8, $0x0100010001000100
+DATA constant52<>+8(SB)/8, $0x0302030203020302
+DATA constant52<>+16(SB)/8, $0x0100010001000100
+DATA constant52<>+24(SB)/8, $0x0302030203020302
 GLOBL constant52<>(SB), RODATA|NOPTR, $32
 
-DATA constant53<>+0(SB)/8, $0x1000100010001000
-DATA constant53<>+8(SB)/8, $0x1000100010001000
-DATA constant53<>+16(SB)/8, $0x1000100010001000
-DATA constant53<>+24(SB)/8, $0x1000100010001000
+DATA constant53<>+0(SB)/8, $0x4040303040403030
+DATA constant53<>+8(SB)/8, $0x4040303040403030
+DATA constant53<>+16(SB)/8, $0x4040303040403030
+DATA constant53<>+24(SB)/8, $0x4040303040403030
 GLOBL constant53<>(SB), RODATA|NOPTR, $32
 
-DATA constant54<>+0(SB)/8, $0x4000400040004000
-DATA constant54<>+8(SB)/8, $0x1000100010001000
-DATA constant54<>+16(SB)/8, $0x4000400040004000
-DATA constant54<>+24(SB)/8, $0x1000100010001000
+DATA constant54<>+0(SB)/8, $0x0504050405040504
+DATA constant54<>+8(SB)/8, $0x0706070607060706
+DATA constant54<>+16(SB)/8, $0x0504050405040504
+DATA constant54<>+24(SB)/8, $0x0706070607060706
 GLOBL constant54<>(SB), RODATA|NOPTR, $32
 
-DATA constant55<>+0(SB)/8, $0xe0e0e0e0e0e0e0e0
-DATA constant55<>+8(SB)/8, $0xe0e0e0e0e0e0e0e0
-DATA constant55<>+16(SB)/8, $0xe0e0e0e0e0e0e0e0
-DATA constant55<>+24(SB)/8, $0xe0e0e0e0e0e0e0e0
+DATA constant55<>+0(SB)/8, $0x404040403c3c3c3c
+DATA constant55<>+8(SB)/8, $0x404040403c3c3c3c
+DATA constant55<>+16(SB)/8, $0x404040403c3c3c3c
+DATA constant55<>+24(SB)/8, $0x404040403c3c3c3c
 GLOBL constant55<>(SB), RODATA|NOPTR, $32
 
-DATA constant56<>+0(SB)/8, $0x0100010001000100
-DATA constant56<>+8(SB)/8, $0x0100010001000100
-DATA constant56<>+16(SB)/8, $0x0100010001000100
-DATA constant56<>+24(SB)/8, $0x0100010001000100
+DATA constant56<>+0(SB)/8, $0x0908090809080908
+DATA constant56<>+8(SB)/8, $0x0b0a0b0a0b0a0b0a
+DATA constant56<>+16(SB)/8, $0x0908090809080908
+DATA constant56<>+24(SB)/8, $0x0b0a0b0a0b0a0b0a
 GLOBL constant56<>(SB), RODATA|NOPTR, $32
 
-DATA constant57<>+0(SB)/8, $0x0400040004000400
-DATA constant57<>+8(SB)/8, $0x0100010001000100
-DATA constant57<>+16(SB)/8, $0x0400040004000400
-DATA constant57<>+24(SB)/8, $0x0100010001000100
+DATA constant57<>+0(SB)/8, $0x3030303030303030
+DATA constant57<>+8(SB)/8, $0x4040404040404040
+DATA constant57<>+16(SB)/8, $0x3030303030303030
+DATA constant57<>+24(SB)/8, $0x4040404040404040
 GLOBL constant57<>(SB), RODATA|NOPTR, $32
+
+DATA constant58<>+0(SB)/8, $0x0d0c0d0c0d0c0d0c
+DATA constant58<>+8(SB)/8, $0x0f0e0f0e0f0e0f0e
+DATA constant58<>+16(SB)/8, $0x0d0c0d0c0d0c0d0c
+DATA constant58<>+24(SB)/8, $0x0f0e0f0e0f0e0f0e
+GLOBL constant58<>(SB), RODATA|NOPTR, $32
 
 // func avx2BlocksQ3_KUnpack(arg *tile)
 TEXT ·avx2BlocksQ3_KUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant49<>+0(SB), Y0
-	VMOVUPS constant21<>+0(SB), Y1
-	VMOVUPS constant50<>+0(SB), Y2
-	VMOVUPS constant51<>+0(SB), Y3
-	VMOVUPS constant52<>+0(SB), Y4
-	VMOVUPS constant22<>+0(SB), Y5
-	VMOVUPS constant33<>+0(SB), Y6
+	VMOVUPS constant21<>+0(SB), Y0
+	VMOVUPS constant28<>+0(SB), Y1
+	VMOVUPS constant0<>+0(SB), Y2
+	VMOVUPS constant57<>+0(SB), Y3
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -3258,259 +4260,162 @@ loop1:
 	MOVQ tile_steps+0(AX), DI
 
 loop2:
-	VBROADCASTSS   106(DX)(BX*1), X7
-	VBROADCASTSS   106(DX), X8
-	VBLENDPS       $0x0c, X7, X8, X7
-	VPSHUFB        constant25<>+0(SB), X7, X7
-	VCVTPH2PS      X7, Y7
-	VBROADCASTF128 (DX), Y8
-	VINSERTF128    $0x01, (DX)(BX*1), Y8, Y8
-	VBROADCASTF128 16(DX), Y9
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y9, Y9
-	VBROADCASTF128 94(DX), Y10
-	VINSERTF128    $0x01, 94(DX)(BX*1), Y10, Y10
-	VPSHUFB        Y4, Y10, Y11
-	VPMULLW        constant53<>+0(SB), Y11, Y11
-	VPSRLW         $0x0c, Y11, Y11
-	VPSHUFB        Y5, Y10, Y10
-	VPMULLW        constant54<>+0(SB), Y10, Y10
-	VPSRLW         $0x0e, Y10, Y10
-	VPSLLW         $0x04, Y10, Y10
-	VORPS          Y10, Y11, Y10
-	VPADDB         constant55<>+0(SB), Y10, Y10
-	VBROADCASTF128 32(DX), Y11
-	VINSERTF128    $0x01, 32(DX)(BX*1), Y11, Y11
-	VBROADCASTF128 48(DX), Y12
-	VINSERTF128    $0x01, 48(DX)(BX*1), Y12, Y12
-	VANDPS         Y1, Y11, Y13
-	VPSLLW         $0x02, Y8, Y14
-	VANDPS         Y2, Y14, Y14
+	VBROADCASTSS   106(DX)(BX*1), X4
+	VBROADCASTSS   106(DX), X5
+	VBLENDPS       $0x0c, X4, X5, X4
+	VPSHUFB        constant25<>+0(SB), X4, X4
+	VCVTPH2PS      X4, Y4
+	VMULPS         constant29<>+0(SB), Y4, Y4
+	VBROADCASTF128 94(DX), Y5
+	VINSERTF128    $0x01, 94(DX)(BX*1), Y5, Y5
+	VBROADCASTF128 (DX), Y6
+	VINSERTF128    $0x01, (DX)(BX*1), Y6, Y6
+	VBROADCASTF128 16(DX), Y7
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y7, Y7
+	VPUNPCKLQDQ    Y7, Y6, Y8
+	VPUNPCKHQDQ    Y7, Y6, Y6
+	VPSHUFB        constant44<>+0(SB), Y5, Y7
+	VANDPS         constant45<>+0(SB), Y7, Y9
+	VPSRLW         $0x04, Y7, Y7
+	VANDPS         constant46<>+0(SB), Y7, Y7
+	VORPS          Y7, Y9, Y7
+	VPSHUFB        constant47<>+0(SB), Y5, Y5
+	VPMULLW        constant48<>+0(SB), Y5, Y5
+	VPSRLW         $0x02, Y5, Y5
+	VANDPS         constant49<>+0(SB), Y5, Y5
+	VORPS          Y5, Y7, Y5
+	VPMULLW        constant35<>+0(SB), Y5, Y5
+	VPADDB         constant50<>+0(SB), Y5, Y5
+	VBROADCASTF128 32(DX), Y7
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y7, Y7
+	VBROADCASTF128 48(DX), Y9
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y9, Y9
+	VPUNPCKLQDQ    Y9, Y7, Y10
+	VPUNPCKHQDQ    Y9, Y7, Y7
+	VANDPS         Y2, Y8, Y9
+	VANDPS         Y2, Y6, Y11
+	VANDPS         Y0, Y10, Y12
+	VMOVUPS        constant51<>+0(SB), Y13
+	VPSHUFB        Y9, Y13, Y13
+	VORPS          Y13, Y12, Y12
+	VANDPS         Y0, Y7, Y13
+	VMOVUPS        constant51<>+0(SB), Y14
+	VPSHUFB        Y11, Y14, Y14
 	VORPS          Y14, Y13, Y13
-	VPSHUFB        Y6, Y10, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
-	PREFETCHT1     (CX)
-	VMOVUPS        Y15, (SI)
+	VPUNPCKLBW     Y5, Y5, Y14
+	VPSRAW         $0x08, Y14, Y14
+	VPSHUFB        constant52<>+0(SB), Y14, Y15
+	VMOVUPS        Y12, (SI)
 	VMOVUPS        Y13, 32(SI)
-	VANDPS         Y1, Y12, Y13
-	VPSLLW         $0x02, Y9, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant35<>+0(SB), Y10, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
 	VMOVUPS        Y15, 64(SI)
-	VMOVUPS        Y13, 96(SI)
-	VPSRLW         $0x02, Y11, Y13
-	VANDPS         Y1, Y13, Y13
-	VPSLLW         $0x01, Y8, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant37<>+0(SB), Y10, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
-	VMOVUPS        Y15, 128(SI)
-	VMOVUPS        Y13, 160(SI)
-	VPSRLW         $0x02, Y12, Y13
-	VANDPS         Y1, Y13, Y13
-	VPSLLW         $0x01, Y9, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant39<>+0(SB), Y10, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
-	VMOVUPS        Y15, 192(SI)
+	PREFETCHT1     (CX)
+	VANDPS         Y1, Y10, Y12
+	VMOVUPS        constant53<>+0(SB), Y13
+	VPSHUFB        Y9, Y13, Y13
+	VORPS          Y13, Y12, Y12
+	VANDPS         Y1, Y7, Y13
+	VMOVUPS        constant53<>+0(SB), Y15
+	VPSHUFB        Y11, Y15, Y15
+	VORPS          Y15, Y13, Y13
+	VPSHUFB        constant54<>+0(SB), Y14, Y15
+	VMOVUPS        Y12, 96(SI)
+	VMOVUPS        Y13, 128(SI)
+	VMOVUPS        Y15, 160(SI)
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y0, Y10, Y12
+	VMOVUPS        constant55<>+0(SB), Y13
+	VPSHUFB        Y9, Y13, Y13
+	VORPS          Y13, Y12, Y12
+	VPSRLW         $0x04, Y7, Y7
+	VANDPS         Y0, Y7, Y13
+	VMOVUPS        constant55<>+0(SB), Y15
+	VPSHUFB        Y11, Y15, Y15
+	VORPS          Y15, Y13, Y13
+	VPSHUFB        constant56<>+0(SB), Y14, Y15
+	VMOVUPS        Y12, 192(SI)
 	VMOVUPS        Y13, 224(SI)
-	VPSRLW         $0x04, Y11, Y13
-	VANDPS         Y1, Y13, Y13
-	VANDPS         Y2, Y8, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant41<>+0(SB), Y10, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
 	VMOVUPS        Y15, 256(SI)
 	PREFETCHT1     64(CX)
-	VMOVUPS        Y13, 288(SI)
-	VPSRLW         $0x04, Y12, Y13
-	VANDPS         Y1, Y13, Y13
-	VANDPS         Y2, Y9, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant43<>+0(SB), Y10, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
-	VMOVUPS        Y15, 320(SI)
-	VMOVUPS        Y13, 352(SI)
-	VPSRLW         $0x06, Y11, Y11
-	VANDPS         Y1, Y11, Y11
-	VPSRLW         $0x01, Y8, Y13
-	VANDPS         Y2, Y13, Y13
-	VORPS          Y13, Y11, Y11
-	VPSHUFB        constant45<>+0(SB), Y10, Y13
-	VPADDB         Y3, Y11, Y11
-	VPSLLW         $0x08, Y11, Y14
-	VANDPS         Y0, Y11, Y11
-	VPMULHW        Y13, Y14, Y14
-	VPMULHW        Y13, Y11, Y11
-	VMOVUPS        Y14, 384(SI)
-	VMOVUPS        Y11, 416(SI)
-	VPSRLW         $0x06, Y12, Y11
-	VANDPS         Y1, Y11, Y11
-	VPSRLW         $0x01, Y9, Y12
-	VANDPS         Y2, Y12, Y12
-	VORPS          Y12, Y11, Y11
-	VPSHUFB        constant47<>+0(SB), Y10, Y10
-	VPADDB         Y3, Y11, Y11
-	VPSLLW         $0x08, Y11, Y12
-	VANDPS         Y0, Y11, Y11
-	VPMULHW        Y10, Y12, Y12
-	VPMULHW        Y10, Y11, Y10
-	VMOVUPS        Y12, 448(SI)
-	VMOVUPS        Y10, 480(SI)
-	VBROADCASTF128 94(DX), Y10
-	VINSERTF128    $0x01, 94(DX)(BX*1), Y10, Y10
-	VPSHUFB        Y4, Y10, Y11
-	VPMULLW        constant56<>+0(SB), Y11, Y11
-	VPSRLW         $0x0c, Y11, Y11
-	VPSHUFB        Y5, Y10, Y10
-	VPMULLW        constant57<>+0(SB), Y10, Y10
-	VPSRLW         $0x0e, Y10, Y10
-	VPSLLW         $0x04, Y10, Y10
-	VORPS          Y10, Y11, Y10
-	VPADDB         constant55<>+0(SB), Y10, Y10
-	VBROADCASTF128 64(DX), Y11
-	VINSERTF128    $0x01, 64(DX)(BX*1), Y11, Y11
-	VBROADCASTF128 80(DX), Y12
-	VINSERTF128    $0x01, 80(DX)(BX*1), Y12, Y12
-	VANDPS         Y1, Y11, Y13
-	VPSRLW         $0x02, Y8, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        Y6, Y10, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
-	VMOVUPS        Y15, 512(SI)
-	VMOVUPS        Y13, 544(SI)
-	VANDPS         Y1, Y12, Y13
-	VPSRLW         $0x02, Y9, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant35<>+0(SB), Y10, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
-	PREFETCHT1     128(CX)
-	VMOVUPS        Y15, 576(SI)
-	VMOVUPS        Y13, 608(SI)
-	VPSRLW         $0x02, Y11, Y13
-	VANDPS         Y1, Y13, Y13
-	VPSRLW         $0x03, Y8, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant37<>+0(SB), Y10, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
-	VMOVUPS        Y15, 640(SI)
-	VMOVUPS        Y13, 672(SI)
-	VPSRLW         $0x02, Y12, Y13
-	VANDPS         Y1, Y13, Y13
-	VPSRLW         $0x03, Y9, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant39<>+0(SB), Y10, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
-	VMOVUPS        Y15, 704(SI)
-	VMOVUPS        Y13, 736(SI)
-	VPSRLW         $0x04, Y11, Y13
-	VANDPS         Y1, Y13, Y13
-	VPSRLW         $0x04, Y8, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant41<>+0(SB), Y10, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
-	VMOVUPS        Y15, 768(SI)
-	VMOVUPS        Y13, 800(SI)
-	VPSRLW         $0x04, Y12, Y13
-	VANDPS         Y1, Y13, Y13
-	VPSRLW         $0x04, Y9, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant43<>+0(SB), Y10, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
-	VMOVUPS        Y15, 832(SI)
-	PREFETCHT1     192(CX)
-	VMOVUPS        Y13, 864(SI)
-	VPSRLW         $0x06, Y11, Y11
-	VANDPS         Y1, Y11, Y11
-	VPSRLW         $0x05, Y8, Y8
+	VANDPS         Y1, Y10, Y10
+	VPSHUFB        Y9, Y3, Y9
+	VORPS          Y9, Y10, Y9
+	VANDPS         Y1, Y7, Y7
+	VPSHUFB        Y11, Y3, Y10
+	VORPS          Y10, Y7, Y7
+	VPSHUFB        constant58<>+0(SB), Y14, Y10
+	VMOVUPS        Y9, 288(SI)
+	VMOVUPS        Y7, 320(SI)
+	VMOVUPS        Y10, 352(SI)
+	VBROADCASTF128 64(DX), Y7
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y7, Y7
+	VBROADCASTF128 80(DX), Y9
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y9, Y9
+	VPUNPCKLQDQ    Y9, Y7, Y10
+	VPUNPCKHQDQ    Y9, Y7, Y7
+	VPSRLW         $0x04, Y8, Y8
 	VANDPS         Y2, Y8, Y8
-	VORPS          Y8, Y11, Y8
-	VPSHUFB        constant45<>+0(SB), Y10, Y11
-	VPADDB         Y3, Y8, Y8
-	VPSLLW         $0x08, Y8, Y13
-	VANDPS         Y0, Y8, Y8
-	VPMULHW        Y11, Y13, Y13
-	VPMULHW        Y11, Y8, Y8
-	VMOVUPS        Y13, 896(SI)
-	VMOVUPS        Y8, 928(SI)
-	VPSRLW         $0x06, Y12, Y8
-	VANDPS         Y1, Y8, Y8
-	VPSRLW         $0x05, Y9, Y9
-	VANDPS         Y2, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VPSHUFB        constant47<>+0(SB), Y10, Y9
-	VPADDB         Y3, Y8, Y8
-	VPSLLW         $0x08, Y8, Y10
-	VANDPS         Y0, Y8, Y8
-	VPMULHW        Y9, Y10, Y10
-	VPMULHW        Y9, Y8, Y8
-	VMOVUPS        Y10, 960(SI)
-	VMOVUPS        Y8, 992(SI)
-	VMOVUPS        Y7, 1024(SI)
-	ADDQ           $0x00000420, SI
+	VPSRLW         $0x04, Y6, Y6
+	VANDPS         Y2, Y6, Y6
+	VANDPS         Y0, Y10, Y9
+	VMOVUPS        constant51<>+0(SB), Y11
+	VPSHUFB        Y8, Y11, Y11
+	VORPS          Y11, Y9, Y9
+	VANDPS         Y0, Y7, Y11
+	VMOVUPS        constant51<>+0(SB), Y12
+	VPSHUFB        Y6, Y12, Y12
+	VORPS          Y12, Y11, Y11
+	VPUNPCKHBW     Y5, Y5, Y5
+	VPSRAW         $0x08, Y5, Y5
+	VPSHUFB        constant52<>+0(SB), Y5, Y12
+	VMOVUPS        Y9, 384(SI)
+	VMOVUPS        Y11, 416(SI)
+	VMOVUPS        Y12, 448(SI)
+	PREFETCHT1     128(CX)
+	VANDPS         Y1, Y10, Y9
+	VMOVUPS        constant53<>+0(SB), Y11
+	VPSHUFB        Y8, Y11, Y11
+	VORPS          Y11, Y9, Y9
+	VANDPS         Y1, Y7, Y11
+	VMOVUPS        constant53<>+0(SB), Y12
+	VPSHUFB        Y6, Y12, Y12
+	VORPS          Y12, Y11, Y11
+	VPSHUFB        constant54<>+0(SB), Y5, Y12
+	VMOVUPS        Y9, 480(SI)
+	VMOVUPS        Y11, 512(SI)
+	VMOVUPS        Y12, 544(SI)
+	VPSRLW         $0x04, Y10, Y9
+	VANDPS         Y0, Y9, Y10
+	VMOVUPS        constant55<>+0(SB), Y11
+	VPSHUFB        Y8, Y11, Y11
+	VORPS          Y11, Y10, Y10
+	VPSRLW         $0x04, Y7, Y7
+	VANDPS         Y0, Y7, Y11
+	VMOVUPS        constant55<>+0(SB), Y12
+	VPSHUFB        Y6, Y12, Y12
+	VORPS          Y12, Y11, Y11
+	VPSHUFB        constant56<>+0(SB), Y5, Y12
+	VMOVUPS        Y10, 576(SI)
+	VMOVUPS        Y11, 608(SI)
+	VMOVUPS        Y12, 640(SI)
+	PREFETCHT1     192(CX)
+	VANDPS         Y1, Y9, Y9
+	VPSHUFB        Y8, Y3, Y8
+	VORPS          Y8, Y9, Y8
+	VANDPS         Y1, Y7, Y7
+	VPSHUFB        Y6, Y3, Y6
+	VORPS          Y6, Y7, Y6
+	VPSHUFB        constant58<>+0(SB), Y5, Y5
+	VMOVUPS        Y8, 672(SI)
+	VMOVUPS        Y6, 704(SI)
+	VMOVUPS        Y5, 736(SI)
+	VMOVUPS        Y4, 768(SI)
+	ADDQ           $0x00000320, SI
 	ADDQ           $0x0000006e, DX
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           DI
 	JNZ            loop2
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
+	ADDQ           $0x00004640, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX
@@ -3523,10 +4428,11 @@ loop2:
 // func avx2BlocksQ4_K(arg *tile)
 TEXT ·avx2BlocksQ4_K(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant1<>+0(SB), Y0
-	VMOVUPS constant58<>+0(SB), Y1
-	VMOVUPS constant59<>+0(SB), Y2
-	VMOVUPS constant60<>+0(SB), Y3
+	VMOVUPS constant0<>+0(SB), Y0
+	VMOVUPS constant59<>+0(SB), Y1
+	VMOVUPS constant60<>+0(SB), Y2
+	VMOVUPS constant61<>+0(SB), Y3
+	VMOVUPS constant30<>+0(SB), Y4
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -3535,257 +4441,193 @@ loop1:
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
 	MOVQ   tile_x+0(AX), SI
-	VXORPS Y4, Y4, Y4
-	MOVQ   tile_xSums+0(AX), DI
 	VXORPS Y5, Y5, Y5
+	MOVQ   tile_xSums+0(AX), DI
+	VXORPS Y6, Y6, Y6
 	MOVQ   tile_steps+0(AX), R8
 
 loop2:
-	VBROADCASTSS   (DX)(BX*1), X6
-	VBROADCASTSS   (DX), X7
-	VBLENDPS       $0x0c, X6, X7, X6
-	VPSHUFB        constant3<>+0(SB), X6, X6
-	VCVTPH2PS      X6, Y6
-	VBROADCASTF128 (DX), Y7
-	VINSERTF128    $0x01, (DX)(BX*1), Y7, Y7
-	VPSHUFB        constant61<>+0(SB), Y7, Y8
-	VPSHUFB        constant62<>+0(SB), Y7, Y7
-	VANDPS         constant63<>+0(SB), Y8, Y9
-	VPSRLW         $0x02, Y8, Y8
-	VANDPS         Y3, Y8, Y8
+	VBROADCASTSS   (DX)(BX*1), X7
+	VBROADCASTSS   (DX), X8
+	VBLENDPS       $0x0c, X7, X8, X7
+	VPSHUFB        constant2<>+0(SB), X7, X7
+	VCVTPH2PS      X7, Y7
+	VBROADCASTF128 (DX), Y8
+	VINSERTF128    $0x01, (DX)(BX*1), Y8, Y8
+	VPSHUFB        constant62<>+0(SB), Y8, Y9
+	VPSHUFB        constant63<>+0(SB), Y8, Y8
+	VANDPS         constant64<>+0(SB), Y9, Y10
+	VPSRLW         $0x02, Y9, Y9
+	VANDPS         Y3, Y9, Y9
+	VORPS          Y9, Y10, Y9
+	VANDPS         Y2, Y8, Y10
+	VPSRLW         $0x04, Y8, Y8
+	VANDPS         Y1, Y8, Y8
+	VORPS          Y8, Y10, Y8
 	VORPS          Y8, Y9, Y8
-	VANDPS         Y2, Y7, Y9
-	VPSRLW         $0x04, Y7, Y7
-	VANDPS         Y1, Y7, Y7
-	VORPS          Y7, Y9, Y7
-	VORPS          Y7, Y8, Y7
-	VBROADCASTSS   2(DX)(BX*1), X8
-	VBROADCASTSS   2(DX), X9
-	VBLENDPS       $0x0c, X8, X9, X8
-	VPSHUFB        constant3<>+0(SB), X8, X8
-	VCVTPH2PS      X8, Y8
-	VMULPS         constant28<>+0(SB), Y8, Y8
-	VPSHUFB        constant31<>+0(SB), Y7, Y9
-	VCVTDQ2PS      Y9, Y9
-	VMULPS         Y8, Y9, Y9
-	VBROADCASTF128 (DI), Y10
-	VFMADD231PS    Y10, Y9, Y5
-	VPSHUFB        constant32<>+0(SB), Y7, Y9
-	VCVTDQ2PS      Y9, Y9
-	VMULPS         Y8, Y9, Y8
-	VBROADCASTF128 16(DI), Y9
-	VFMADD231PS    Y9, Y8, Y5
-	VBROADCASTF128 16(DX), Y8
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y8, Y8
-	VBROADCASTF128 32(DX), Y9
-	VINSERTF128    $0x01, 32(DX)(BX*1), Y9, Y9
-	VPSHUFB        constant33<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VANDPS         Y0, Y8, Y12
-	VPMADDUBSW     Y11, Y12, Y13
-	VPMADDUBSW     Y10, Y12, Y12
-	PREFETCHT1     (CX)
+	VBROADCASTSS   2(DX)(BX*1), X9
+	VBROADCASTSS   2(DX), X10
+	VBLENDPS       $0x0c, X9, X10, X9
+	VPSHUFB        constant2<>+0(SB), X9, X9
+	VCVTPH2PS      X9, Y9
+	VMULPS         Y4, Y9, Y9
+	VPSHUFB        constant33<>+0(SB), Y8, Y10
+	VCVTDQ2PS      Y10, Y10
+	VMULPS         Y9, Y10, Y10
+	VBROADCASTF128 (DI), Y11
+	VFMADD231PS    Y11, Y10, Y6
+	VPSHUFB        constant34<>+0(SB), Y8, Y10
+	VCVTDQ2PS      Y10, Y10
+	VMULPS         Y9, Y10, Y9
+	VBROADCASTF128 16(DI), Y10
+	VFMADD231PS    Y10, Y9, Y6
+	VBROADCASTF128 16(DX), Y9
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 32(DX), Y10
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y10, Y10
+	VANDPS         Y0, Y9, Y11
+	VANDPS         Y0, Y10, Y12
+	VPSHUFB        constant65<>+0(SB), Y8, Y13
 	VBROADCASTF128 (SI), Y14
-	VPMADDWD       Y14, Y13, Y13
+	VPMADDUBSW     Y14, Y11, Y11
 	VBROADCASTF128 16(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VANDPS         Y0, Y9, Y12
-	VPMADDUBSW     Y11, Y12, Y11
-	VPMADDUBSW     Y10, Y12, Y10
+	VPMADDUBSW     Y14, Y12, Y12
+	VPADDW         Y12, Y11, Y11
 	VBROADCASTF128 32(SI), Y12
+	VPMULLW        Y13, Y12, Y12
 	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 48(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant34<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VPSRLW         $0x04, Y8, Y8
-	VANDPS         Y0, Y8, Y8
-	VPMADDUBSW     Y11, Y8, Y12
-	VPMADDUBSW     Y10, Y8, Y8
-	VBROADCASTF128 64(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VBROADCASTF128 80(SI), Y12
-	VPMADDWD       Y12, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VPSRLW         $0x04, Y9, Y8
-	VANDPS         Y0, Y8, Y8
-	VPMADDUBSW     Y11, Y8, Y9
-	VPMADDUBSW     Y10, Y8, Y8
+	PREFETCHT1     (CX)
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y0, Y10, Y10
+	VPSHUFB        constant66<>+0(SB), Y8, Y12
+	VBROADCASTF128 64(SI), Y13
+	VPMADDUBSW     Y13, Y9, Y9
+	VBROADCASTF128 80(SI), Y13
+	VPMADDUBSW     Y13, Y10, Y10
+	VPADDW         Y10, Y9, Y9
 	VBROADCASTF128 96(SI), Y10
+	VPMULLW        Y12, Y10, Y10
 	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
+	VPADDD         Y9, Y11, Y11
 	PREFETCHT1     64(CX)
-	VBROADCASTF128 112(SI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VBROADCASTF128 48(DX), Y8
-	VINSERTF128    $0x01, 48(DX)(BX*1), Y8, Y8
-	VBROADCASTF128 64(DX), Y9
-	VINSERTF128    $0x01, 64(DX)(BX*1), Y9, Y9
-	VPSHUFB        constant35<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VANDPS         Y0, Y8, Y12
-	VPMADDUBSW     Y11, Y12, Y14
-	VPMADDUBSW     Y10, Y12, Y12
+	VBROADCASTF128 48(DX), Y9
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 64(DX), Y10
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y10, Y10
+	VANDPS         Y0, Y9, Y12
+	VANDPS         Y0, Y10, Y13
+	VPSHUFB        constant67<>+0(SB), Y8, Y14
 	VBROADCASTF128 128(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 144(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VANDPS         Y0, Y9, Y12
-	VPMADDUBSW     Y11, Y12, Y11
-	VPMADDUBSW     Y10, Y12, Y10
-	VBROADCASTF128 160(SI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 176(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant36<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VPSRLW         $0x04, Y8, Y8
-	VANDPS         Y0, Y8, Y8
-	VPMADDUBSW     Y11, Y8, Y12
-	VPMADDUBSW     Y10, Y8, Y8
-	VBROADCASTF128 192(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VBROADCASTF128 208(SI), Y12
-	VPMADDWD       Y12, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VPSRLW         $0x04, Y9, Y8
-	VANDPS         Y0, Y8, Y8
-	VPMADDUBSW     Y11, Y8, Y9
-	VPMADDUBSW     Y10, Y8, Y8
-	PREFETCHT1     128(CX)
+	VPMADDUBSW     Y15, Y12, Y12
+	VBROADCASTF128 144(SI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VPADDW         Y13, Y12, Y12
+	VBROADCASTF128 160(SI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y11, Y11
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y0, Y10, Y10
+	VPSHUFB        constant68<>+0(SB), Y8, Y12
+	VBROADCASTF128 192(SI), Y13
+	VPMADDUBSW     Y13, Y9, Y9
+	VBROADCASTF128 208(SI), Y13
+	VPMADDUBSW     Y13, Y10, Y10
+	VPADDW         Y10, Y9, Y9
 	VBROADCASTF128 224(SI), Y10
+	VPMULLW        Y12, Y10, Y10
 	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VBROADCASTF128 240(SI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VBROADCASTF128 80(DX), Y8
-	VINSERTF128    $0x01, 80(DX)(BX*1), Y8, Y8
-	VBROADCASTF128 96(DX), Y9
-	VINSERTF128    $0x01, 96(DX)(BX*1), Y9, Y9
-	VPSHUFB        constant37<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VANDPS         Y0, Y8, Y12
-	VPMADDUBSW     Y11, Y12, Y14
-	VPMADDUBSW     Y10, Y12, Y12
+	VPADDD         Y9, Y11, Y11
+	PREFETCHT1     128(CX)
+	VBROADCASTF128 80(DX), Y9
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 96(DX), Y10
+	VINSERTF128    $0x01, 96(DX)(BX*1), Y10, Y10
+	VANDPS         Y0, Y9, Y12
+	VANDPS         Y0, Y10, Y13
+	VPSHUFB        constant69<>+0(SB), Y8, Y14
 	VBROADCASTF128 256(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 272(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VANDPS         Y0, Y9, Y12
-	VPMADDUBSW     Y11, Y12, Y11
-	VPMADDUBSW     Y10, Y12, Y10
-	VBROADCASTF128 288(SI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 304(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant38<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VPSRLW         $0x04, Y8, Y8
-	VANDPS         Y0, Y8, Y8
-	VPMADDUBSW     Y11, Y8, Y12
-	VPMADDUBSW     Y10, Y8, Y8
-	VBROADCASTF128 320(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	PREFETCHT1     192(CX)
-	VBROADCASTF128 336(SI), Y12
-	VPMADDWD       Y12, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VPSRLW         $0x04, Y9, Y8
-	VANDPS         Y0, Y8, Y8
-	VPMADDUBSW     Y11, Y8, Y9
-	VPMADDUBSW     Y10, Y8, Y8
+	VPMADDUBSW     Y15, Y12, Y12
+	VBROADCASTF128 272(SI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VPADDW         Y13, Y12, Y12
+	VBROADCASTF128 288(SI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y11, Y11
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y0, Y10, Y10
+	VPSHUFB        constant70<>+0(SB), Y8, Y12
+	VBROADCASTF128 320(SI), Y13
+	VPMADDUBSW     Y13, Y9, Y9
+	VBROADCASTF128 336(SI), Y13
+	VPMADDUBSW     Y13, Y10, Y10
+	VPADDW         Y10, Y9, Y9
 	VBROADCASTF128 352(SI), Y10
+	VPMULLW        Y12, Y10, Y10
 	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VBROADCASTF128 368(SI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VBROADCASTF128 112(DX), Y8
-	VINSERTF128    $0x01, 112(DX)(BX*1), Y8, Y8
-	VBROADCASTF128 128(DX), Y9
-	VINSERTF128    $0x01, 128(DX)(BX*1), Y9, Y9
-	VPSHUFB        constant39<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VANDPS         Y0, Y8, Y12
-	VPMADDUBSW     Y11, Y12, Y14
-	VPMADDUBSW     Y10, Y12, Y12
-	VBROADCASTF128 384(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 400(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
+	VPADDD         Y9, Y11, Y11
+	PREFETCHT1     192(CX)
+	VBROADCASTF128 112(DX), Y9
+	VINSERTF128    $0x01, 112(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 128(DX), Y10
+	VINSERTF128    $0x01, 128(DX)(BX*1), Y10, Y10
 	VANDPS         Y0, Y9, Y12
-	VPMADDUBSW     Y11, Y12, Y11
-	VPMADDUBSW     Y10, Y12, Y10
-	VBROADCASTF128 416(SI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 432(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant40<>+0(SB), Y7, Y7
-	VPSRLW         $0x08, Y7, Y10
-	VPSRLW         $0x04, Y8, Y8
-	VANDPS         Y0, Y8, Y8
-	VPMADDUBSW     Y10, Y8, Y11
-	VPMADDUBSW     Y7, Y8, Y8
-	PREFETCHT1     256(CX)
+	VANDPS         Y0, Y10, Y13
+	VPSHUFB        constant71<>+0(SB), Y8, Y14
+	VBROADCASTF128 384(SI), Y15
+	VPMADDUBSW     Y15, Y12, Y12
+	VBROADCASTF128 400(SI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VPADDW         Y13, Y12, Y12
+	VBROADCASTF128 416(SI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y11, Y11
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y0, Y10, Y10
+	VPSHUFB        constant72<>+0(SB), Y8, Y8
 	VBROADCASTF128 448(SI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 464(SI), Y11
-	VPMADDWD       Y11, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VPSRLW         $0x04, Y9, Y8
-	VANDPS         Y0, Y8, Y8
-	VPMADDUBSW     Y10, Y8, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VBROADCASTF128 480(SI), Y8
+	VPMADDUBSW     Y12, Y9, Y9
+	VBROADCASTF128 464(SI), Y12
+	VPMADDUBSW     Y12, Y10, Y10
+	VPADDW         Y10, Y9, Y9
+	VBROADCASTF128 480(SI), Y10
+	VPMULLW        Y8, Y10, Y8
 	VPMADDWD       Y8, Y9, Y8
-	VPADDD         Y8, Y13, Y13
-	VBROADCASTF128 496(SI), Y8
-	VPMADDWD       Y8, Y7, Y7
-	VPADDD         Y7, Y13, Y13
-	VCVTDQ2PS      Y13, Y7
-	VFMADD231PS    Y6, Y7, Y4
+	VPADDD         Y8, Y11, Y11
+	PREFETCHT1     256(CX)
+	VCVTDQ2PS      Y11, Y8
+	VFMADD231PS    Y7, Y8, Y5
 	ADDQ           $0x00000200, SI
 	ADDQ           $0x00000020, DI
 	ADDQ           $0x00000090, DX
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           R8
 	JNZ            loop2
-	VADDPS         Y5, Y4, Y4
+	VADDPS         Y6, Y5, Y5
 	MOVQ           tile_from+0(AX), DX
 	ADDQ           tile_done+0(AX), DX
 	MOVQ           tile_to+0(AX), BX
 	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y5
-	VPERMILPS      $0xb1, Y4, Y6
-	VADDPS         Y6, Y4, Y4
-	VPERMILPS      $0x4e, Y4, Y6
-	VADDPS         Y6, Y4, Y4
-	VMOVUPS        constant4<>+0(SB), Y6
-	VPERMPS        Y4, Y6, Y4
-	VMOVSD         (DX), X6
-	VFMADD231PS    X4, X5, X6
-	VMOVSD         X6, (BX)
+	VBROADCASTSS   tile_scale+0(AX), Y6
+	VPERMILPS      $0xb1, Y5, Y7
+	VADDPS         Y7, Y5, Y5
+	VPERMILPS      $0x4e, Y5, Y7
+	VADDPS         Y7, Y5, Y5
+	VMOVUPS        constant3<>+0(SB), Y7
+	VPERMPS        Y5, Y7, Y5
+	VMOVSD         (DX), X7
+	VFMADD231PS    X5, X6, X7
+	VMOVSD         X7, (BX)
 	MOVQ           tile_done+0(AX), DX
 	ADDQ           $0x00000008, DX
 	MOVQ           DX, tile_done+0(AX)
@@ -3797,53 +4639,102 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant58<>+0(SB)/8, $0x0000000000000000
-DATA constant58<>+8(SB)/8, $0x0f0f0f0f00000000
-DATA constant58<>+16(SB)/8, $0x0000000000000000
-DATA constant58<>+24(SB)/8, $0x0f0f0f0f00000000
-GLOBL constant58<>(SB), RODATA|NOPTR, $32
-
-DATA constant59<>+0(SB)/8, $0x0f0f0f0f00000000
-DATA constant59<>+8(SB)/8, $0x0000000000000000
-DATA constant59<>+16(SB)/8, $0x0f0f0f0f00000000
-DATA constant59<>+24(SB)/8, $0x0000000000000000
+DATA constant59<>+0(SB)/8, $0x0000000000000000
+DATA constant59<>+8(SB)/8, $0x0f0f0f0f00000000
+DATA constant59<>+16(SB)/8, $0x0000000000000000
+DATA constant59<>+24(SB)/8, $0x0f0f0f0f00000000
 GLOBL constant59<>(SB), RODATA|NOPTR, $32
 
-DATA constant60<>+0(SB)/8, $0x3030303000000000
-DATA constant60<>+8(SB)/8, $0x3030303000000000
-DATA constant60<>+16(SB)/8, $0x3030303000000000
-DATA constant60<>+24(SB)/8, $0x3030303000000000
+DATA constant60<>+0(SB)/8, $0x0f0f0f0f00000000
+DATA constant60<>+8(SB)/8, $0x0000000000000000
+DATA constant60<>+16(SB)/8, $0x0f0f0f0f00000000
+DATA constant60<>+24(SB)/8, $0x0000000000000000
 GLOBL constant60<>(SB), RODATA|NOPTR, $32
 
-DATA constant61<>+0(SB)/8, $0x0706050407060504
-DATA constant61<>+8(SB)/8, $0x0b0a09080b0a0908
-DATA constant61<>+16(SB)/8, $0x0706050407060504
-DATA constant61<>+24(SB)/8, $0x0b0a09080b0a0908
+DATA constant61<>+0(SB)/8, $0x3030303000000000
+DATA constant61<>+8(SB)/8, $0x3030303000000000
+DATA constant61<>+16(SB)/8, $0x3030303000000000
+DATA constant61<>+24(SB)/8, $0x3030303000000000
 GLOBL constant61<>(SB), RODATA|NOPTR, $32
 
-DATA constant62<>+0(SB)/8, $0x0f0e0d0c0f0e0d0c
-DATA constant62<>+8(SB)/8, $0x0f0e0d0c0f0e0d0c
-DATA constant62<>+16(SB)/8, $0x0f0e0d0c0f0e0d0c
-DATA constant62<>+24(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant62<>+0(SB)/8, $0x0706050407060504
+DATA constant62<>+8(SB)/8, $0x0b0a09080b0a0908
+DATA constant62<>+16(SB)/8, $0x0706050407060504
+DATA constant62<>+24(SB)/8, $0x0b0a09080b0a0908
 GLOBL constant62<>(SB), RODATA|NOPTR, $32
 
-DATA constant63<>+0(SB)/8, $0x000000003f3f3f3f
-DATA constant63<>+8(SB)/8, $0x000000003f3f3f3f
-DATA constant63<>+16(SB)/8, $0x000000003f3f3f3f
-DATA constant63<>+24(SB)/8, $0x000000003f3f3f3f
+DATA constant63<>+0(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant63<>+8(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant63<>+16(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant63<>+24(SB)/8, $0x0f0e0d0c0f0e0d0c
 GLOBL constant63<>(SB), RODATA|NOPTR, $32
+
+DATA constant64<>+0(SB)/8, $0x000000003f3f3f3f
+DATA constant64<>+8(SB)/8, $0x000000003f3f3f3f
+DATA constant64<>+16(SB)/8, $0x000000003f3f3f3f
+DATA constant64<>+24(SB)/8, $0x000000003f3f3f3f
+GLOBL constant64<>(SB), RODATA|NOPTR, $32
+
+DATA constant65<>+0(SB)/8, $0x8000800080008000
+DATA constant65<>+8(SB)/8, $0x8000800080008000
+DATA constant65<>+16(SB)/8, $0x8000800080008000
+DATA constant65<>+24(SB)/8, $0x8000800080008000
+GLOBL constant65<>(SB), RODATA|NOPTR, $32
+
+DATA constant66<>+0(SB)/8, $0x8001800180018001
+DATA constant66<>+8(SB)/8, $0x8001800180018001
+DATA constant66<>+16(SB)/8, $0x8001800180018001
+DATA constant66<>+24(SB)/8, $0x8001800180018001
+GLOBL constant66<>(SB), RODATA|NOPTR, $32
+
+DATA constant67<>+0(SB)/8, $0x8002800280028002
+DATA constant67<>+8(SB)/8, $0x8002800280028002
+DATA constant67<>+16(SB)/8, $0x8002800280028002
+DATA constant67<>+24(SB)/8, $0x8002800280028002
+GLOBL constant67<>(SB), RODATA|NOPTR, $32
+
+DATA constant68<>+0(SB)/8, $0x8003800380038003
+DATA constant68<>+8(SB)/8, $0x8003800380038003
+DATA constant68<>+16(SB)/8, $0x8003800380038003
+DATA constant68<>+24(SB)/8, $0x8003800380038003
+GLOBL constant68<>(SB), RODATA|NOPTR, $32
+
+DATA constant69<>+0(SB)/8, $0x8004800480048004
+DATA constant69<>+8(SB)/8, $0x8004800480048004
+DATA constant69<>+16(SB)/8, $0x8004800480048004
+DATA constant69<>+24(SB)/8, $0x8004800480048004
+GLOBL constant69<>(SB), RODATA|NOPTR, $32
+
+DATA constant70<>+0(SB)/8, $0x8005800580058005
+DATA constant70<>+8(SB)/8, $0x8005800580058005
+DATA constant70<>+16(SB)/8, $0x8005800580058005
+DATA constant70<>+24(SB)/8, $0x8005800580058005
+GLOBL constant70<>(SB), RODATA|NOPTR, $32
+
+DATA constant71<>+0(SB)/8, $0x8006800680068006
+DATA constant71<>+8(SB)/8, $0x8006800680068006
+DATA constant71<>+16(SB)/8, $0x8006800680068006
+DATA constant71<>+24(SB)/8, $0x8006800680068006
+GLOBL constant71<>(SB), RODATA|NOPTR, $32
+
+DATA constant72<>+0(SB)/8, $0x8007800780078007
+DATA constant72<>+8(SB)/8, $0x8007800780078007
+DATA constant72<>+16(SB)/8, $0x8007800780078007
+DATA constant72<>+24(SB)/8, $0x8007800780078007
+GLOBL constant72<>(SB), RODATA|NOPTR, $32
 
 // func avx2BlocksQ4_KUnpack(arg *tile)
 TEXT ·avx2BlocksQ4_KUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant1<>+0(SB), Y0
-	VMOVUPS constant58<>+0(SB), Y1
-	VMOVUPS constant59<>+0(SB), Y2
-	VMOVUPS constant60<>+0(SB), Y3
-	VMOVUPS constant28<>+0(SB), Y4
-	VMOVUPS constant61<>+0(SB), Y5
-	VMOVUPS constant31<>+0(SB), Y6
-	VMOVUPS constant62<>+0(SB), Y7
+	VMOVUPS constant0<>+0(SB), Y0
+	VMOVUPS constant59<>+0(SB), Y1
+	VMOVUPS constant60<>+0(SB), Y2
+	VMOVUPS constant61<>+0(SB), Y3
+	VMOVUPS constant30<>+0(SB), Y4
+	VMOVUPS constant65<>+0(SB), Y5
+	VMOVUPS constant66<>+0(SB), Y6
+	VMOVUPS constant67<>+0(SB), Y7
+	VMOVUPS constant68<>+0(SB), Y8
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -3855,176 +4746,128 @@ loop1:
 	ADDQ tile_done+0(AX), SI
 	MOVQ tile_unpacked+0(AX), DI
 	ADDQ tile_done+0(AX), DI
-	ADDQ $0x00001800, DI
+	ADDQ $0x00003c00, DI
 	MOVQ tile_steps+0(AX), R8
 
 loop2:
-	VBROADCASTSS   (DX)(BX*1), X8
-	VBROADCASTSS   (DX), X9
-	VBLENDPS       $0x0c, X8, X9, X8
-	VPSHUFB        constant3<>+0(SB), X8, X8
-	VCVTPH2PS      X8, Y8
-	VBROADCASTF128 (DX), Y9
-	VINSERTF128    $0x01, (DX)(BX*1), Y9, Y9
-	VPSHUFB        Y5, Y9, Y10
-	VPSHUFB        Y7, Y9, Y9
-	VANDPS         constant63<>+0(SB), Y10, Y11
-	VPSRLW         $0x02, Y10, Y10
-	VANDPS         Y3, Y10, Y10
+	VBROADCASTSS   (DX)(BX*1), X9
+	VBROADCASTSS   (DX), X10
+	VBLENDPS       $0x0c, X9, X10, X9
+	VPSHUFB        constant2<>+0(SB), X9, X9
+	VCVTPH2PS      X9, Y9
+	VBROADCASTF128 (DX), Y10
+	VINSERTF128    $0x01, (DX)(BX*1), Y10, Y10
+	VPSHUFB        constant62<>+0(SB), Y10, Y11
+	VPSHUFB        constant63<>+0(SB), Y10, Y10
+	VANDPS         constant64<>+0(SB), Y11, Y12
+	VPSRLW         $0x02, Y11, Y11
+	VANDPS         Y3, Y11, Y11
+	VORPS          Y11, Y12, Y11
+	VANDPS         Y2, Y10, Y12
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y1, Y10, Y10
+	VORPS          Y10, Y12, Y10
 	VORPS          Y10, Y11, Y10
-	VANDPS         Y2, Y9, Y11
-	VPSRLW         $0x04, Y9, Y9
-	VANDPS         Y1, Y9, Y9
-	VORPS          Y9, Y11, Y9
-	VORPS          Y9, Y10, Y9
-	VBROADCASTSS   2(DX)(BX*1), X10
-	VBROADCASTSS   2(DX), X11
-	VBLENDPS       $0x0c, X10, X11, X10
-	VPSHUFB        constant3<>+0(SB), X10, X10
-	VCVTPH2PS      X10, Y10
-	VMULPS         Y4, Y10, Y10
-	VPSHUFB        Y6, Y9, Y11
-	VCVTDQ2PS      Y11, Y11
-	VMULPS         Y10, Y11, Y11
-	VMOVUPS        Y11, (DI)
-	VPSHUFB        constant32<>+0(SB), Y9, Y11
-	VCVTDQ2PS      Y11, Y11
-	VMULPS         Y10, Y11, Y10
-	VMOVUPS        Y10, 32(DI)
-	VBROADCASTF128 16(DX), Y10
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 32(DX), Y11
-	VINSERTF128    $0x01, 32(DX)(BX*1), Y11, Y11
-	VPSHUFB        constant33<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y13
-	VANDPS         Y0, Y10, Y14
-	VPMADDUBSW     Y13, Y14, Y15
-	VPMADDUBSW     Y12, Y14, Y14
-	PREFETCHT1     (CX)
-	VMOVUPS        Y15, (SI)
+	VBROADCASTSS   2(DX)(BX*1), X11
+	VBROADCASTSS   2(DX), X12
+	VBLENDPS       $0x0c, X11, X12, X11
+	VPSHUFB        constant2<>+0(SB), X11, X11
+	VCVTPH2PS      X11, Y11
+	VMULPS         Y4, Y11, Y11
+	VPSHUFB        constant33<>+0(SB), Y10, Y12
+	VCVTDQ2PS      Y12, Y12
+	VMULPS         Y11, Y12, Y12
+	VMOVUPS        Y12, (DI)
+	VPSHUFB        constant34<>+0(SB), Y10, Y12
+	VCVTDQ2PS      Y12, Y12
+	VMULPS         Y11, Y12, Y11
+	VMOVUPS        Y11, 32(DI)
+	VBROADCASTF128 16(DX), Y11
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y11, Y11
+	VBROADCASTF128 32(DX), Y12
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y12, Y12
+	VANDPS         Y0, Y11, Y13
+	VANDPS         Y0, Y12, Y14
+	VPSHUFB        Y5, Y10, Y15
+	VMOVUPS        Y13, (SI)
 	VMOVUPS        Y14, 32(SI)
-	VANDPS         Y0, Y11, Y14
-	VPMADDUBSW     Y13, Y14, Y13
-	VPMADDUBSW     Y12, Y14, Y12
-	VMOVUPS        Y13, 64(SI)
-	VMOVUPS        Y12, 96(SI)
-	VPSHUFB        constant34<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y13
-	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPMADDUBSW     Y13, Y10, Y14
-	VPMADDUBSW     Y12, Y10, Y10
-	VMOVUPS        Y14, 128(SI)
-	VMOVUPS        Y10, 160(SI)
-	VPSRLW         $0x04, Y11, Y10
-	VANDPS         Y0, Y10, Y10
-	VPMADDUBSW     Y13, Y10, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	VMOVUPS        Y11, 192(SI)
+	VMOVUPS        Y15, 64(SI)
+	PREFETCHT1     (CX)
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y0, Y11, Y11
+	VPSRLW         $0x04, Y12, Y12
+	VANDPS         Y0, Y12, Y12
+	VPSHUFB        Y6, Y10, Y13
+	VMOVUPS        Y11, 96(SI)
+	VMOVUPS        Y12, 128(SI)
+	VMOVUPS        Y13, 160(SI)
 	PREFETCHT1     64(CX)
-	VMOVUPS        Y10, 224(SI)
-	VBROADCASTF128 48(DX), Y10
-	VINSERTF128    $0x01, 48(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 64(DX), Y11
-	VINSERTF128    $0x01, 64(DX)(BX*1), Y11, Y11
-	VPSHUFB        constant35<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y13
-	VANDPS         Y0, Y10, Y14
-	VPMADDUBSW     Y13, Y14, Y15
-	VPMADDUBSW     Y12, Y14, Y14
+	VBROADCASTF128 48(DX), Y11
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y11, Y11
+	VBROADCASTF128 64(DX), Y12
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y12, Y12
+	VANDPS         Y0, Y11, Y13
+	VANDPS         Y0, Y12, Y14
+	VPSHUFB        Y7, Y10, Y15
+	VMOVUPS        Y13, 192(SI)
+	VMOVUPS        Y14, 224(SI)
 	VMOVUPS        Y15, 256(SI)
-	VMOVUPS        Y14, 288(SI)
-	VANDPS         Y0, Y11, Y14
-	VPMADDUBSW     Y13, Y14, Y13
-	VPMADDUBSW     Y12, Y14, Y12
-	VMOVUPS        Y13, 320(SI)
-	VMOVUPS        Y12, 352(SI)
-	VPSHUFB        constant36<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y13
-	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPMADDUBSW     Y13, Y10, Y14
-	VPMADDUBSW     Y12, Y10, Y10
-	VMOVUPS        Y14, 384(SI)
-	VMOVUPS        Y10, 416(SI)
-	VPSRLW         $0x04, Y11, Y10
-	VANDPS         Y0, Y10, Y10
-	VPMADDUBSW     Y13, Y10, Y11
-	VPMADDUBSW     Y12, Y10, Y10
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y0, Y11, Y11
+	VPSRLW         $0x04, Y12, Y12
+	VANDPS         Y0, Y12, Y12
+	VPSHUFB        Y8, Y10, Y13
+	VMOVUPS        Y11, 288(SI)
+	VMOVUPS        Y12, 320(SI)
+	VMOVUPS        Y13, 352(SI)
 	PREFETCHT1     128(CX)
-	VMOVUPS        Y11, 448(SI)
-	VMOVUPS        Y10, 480(SI)
-	VBROADCASTF128 80(DX), Y10
-	VINSERTF128    $0x01, 80(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 96(DX), Y11
-	VINSERTF128    $0x01, 96(DX)(BX*1), Y11, Y11
-	VPSHUFB        constant37<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y13
-	VANDPS         Y0, Y10, Y14
-	VPMADDUBSW     Y13, Y14, Y15
-	VPMADDUBSW     Y12, Y14, Y14
-	VMOVUPS        Y15, 512(SI)
-	VMOVUPS        Y14, 544(SI)
-	VANDPS         Y0, Y11, Y14
-	VPMADDUBSW     Y13, Y14, Y13
-	VPMADDUBSW     Y12, Y14, Y12
-	VMOVUPS        Y13, 576(SI)
-	VMOVUPS        Y12, 608(SI)
-	VPSHUFB        constant38<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y13
-	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPMADDUBSW     Y13, Y10, Y14
-	VPMADDUBSW     Y12, Y10, Y10
-	VMOVUPS        Y14, 640(SI)
+	VBROADCASTF128 80(DX), Y11
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y11, Y11
+	VBROADCASTF128 96(DX), Y12
+	VINSERTF128    $0x01, 96(DX)(BX*1), Y12, Y12
+	VANDPS         Y0, Y11, Y13
+	VANDPS         Y0, Y12, Y14
+	VPSHUFB        constant69<>+0(SB), Y10, Y15
+	VMOVUPS        Y13, 384(SI)
+	VMOVUPS        Y14, 416(SI)
+	VMOVUPS        Y15, 448(SI)
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y0, Y11, Y11
+	VPSRLW         $0x04, Y12, Y12
+	VANDPS         Y0, Y12, Y12
+	VPSHUFB        constant70<>+0(SB), Y10, Y13
+	VMOVUPS        Y11, 480(SI)
+	VMOVUPS        Y12, 512(SI)
+	VMOVUPS        Y13, 544(SI)
 	PREFETCHT1     192(CX)
-	VMOVUPS        Y10, 672(SI)
-	VPSRLW         $0x04, Y11, Y10
-	VANDPS         Y0, Y10, Y10
-	VPMADDUBSW     Y13, Y10, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	VMOVUPS        Y11, 704(SI)
+	VBROADCASTF128 112(DX), Y11
+	VINSERTF128    $0x01, 112(DX)(BX*1), Y11, Y11
+	VBROADCASTF128 128(DX), Y12
+	VINSERTF128    $0x01, 128(DX)(BX*1), Y12, Y12
+	VANDPS         Y0, Y11, Y13
+	VANDPS         Y0, Y12, Y14
+	VPSHUFB        constant71<>+0(SB), Y10, Y15
+	VMOVUPS        Y13, 576(SI)
+	VMOVUPS        Y14, 608(SI)
+	VMOVUPS        Y15, 640(SI)
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y0, Y11, Y11
+	VPSRLW         $0x04, Y12, Y12
+	VANDPS         Y0, Y12, Y12
+	VPSHUFB        constant72<>+0(SB), Y10, Y10
+	VMOVUPS        Y11, 672(SI)
+	VMOVUPS        Y12, 704(SI)
 	VMOVUPS        Y10, 736(SI)
-	VBROADCASTF128 112(DX), Y10
-	VINSERTF128    $0x01, 112(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 128(DX), Y11
-	VINSERTF128    $0x01, 128(DX)(BX*1), Y11, Y11
-	VPSHUFB        constant39<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y13
-	VANDPS         Y0, Y10, Y14
-	VPMADDUBSW     Y13, Y14, Y15
-	VPMADDUBSW     Y12, Y14, Y14
-	VMOVUPS        Y15, 768(SI)
-	VMOVUPS        Y14, 800(SI)
-	VANDPS         Y0, Y11, Y14
-	VPMADDUBSW     Y13, Y14, Y13
-	VPMADDUBSW     Y12, Y14, Y12
-	VMOVUPS        Y13, 832(SI)
-	VMOVUPS        Y12, 864(SI)
-	VPSHUFB        constant40<>+0(SB), Y9, Y9
-	VPSRLW         $0x08, Y9, Y12
-	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPMADDUBSW     Y12, Y10, Y13
-	VPMADDUBSW     Y9, Y10, Y10
 	PREFETCHT1     256(CX)
-	VMOVUPS        Y13, 896(SI)
-	VMOVUPS        Y10, 928(SI)
-	VPSRLW         $0x04, Y11, Y10
-	VANDPS         Y0, Y10, Y10
-	VPMADDUBSW     Y12, Y10, Y11
-	VPMADDUBSW     Y9, Y10, Y9
-	VMOVUPS        Y11, 960(SI)
-	VMOVUPS        Y9, 992(SI)
-	VMOVUPS        Y8, 1024(SI)
-	ADDQ           $0x00000420, SI
+	VMOVUPS        Y9, 768(SI)
+	ADDQ           $0x00000320, SI
 	ADDQ           $0x00000040, DI
 	ADDQ           $0x00000090, DX
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           R8
 	JNZ            loop2
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
+	ADDQ           $0x00004640, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX
@@ -4037,8 +4880,9 @@ loop2:
 // func avx2BlocksQ5_K(arg *tile)
 TEXT ·avx2BlocksQ5_K(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant1<>+0(SB), Y0
-	VMOVUPS constant64<>+0(SB), Y1
+	VMOVUPS constant0<>+0(SB), Y0
+	VMOVUPS constant73<>+0(SB), Y1
+	VMOVUPS constant59<>+0(SB), Y2
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -4047,902 +4891,231 @@ loop1:
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
 	MOVQ   tile_x+0(AX), SI
-	VXORPS Y2, Y2, Y2
-	MOVQ   tile_xSums+0(AX), DI
 	VXORPS Y3, Y3, Y3
+	MOVQ   tile_xSums+0(AX), DI
+	VXORPS Y4, Y4, Y4
 	MOVQ   tile_steps+0(AX), R8
 
 loop2:
-	VBROADCASTSS   (DX)(BX*1), X4
-	VBROADCASTSS   (DX), X5
-	VBLENDPS       $0x0c, X4, X5, X4
-	VPSHUFB        constant3<>+0(SB), X4, X4
-	VCVTPH2PS      X4, Y4
-	VBROADCASTF128 (DX), Y5
-	VINSERTF128    $0x01, (DX)(BX*1), Y5, Y5
-	VPSHUFB        constant61<>+0(SB), Y5, Y6
-	VPSHUFB        constant62<>+0(SB), Y5, Y5
-	VANDPS         constant63<>+0(SB), Y6, Y7
-	VPSRLW         $0x02, Y6, Y6
-	VANDPS         constant60<>+0(SB), Y6, Y6
+	VBROADCASTSS   (DX)(BX*1), X5
+	VBROADCASTSS   (DX), X6
+	VBLENDPS       $0x0c, X5, X6, X5
+	VPSHUFB        constant2<>+0(SB), X5, X5
+	VCVTPH2PS      X5, Y5
+	VBROADCASTF128 (DX), Y6
+	VINSERTF128    $0x01, (DX)(BX*1), Y6, Y6
+	VPSHUFB        constant62<>+0(SB), Y6, Y7
+	VPSHUFB        constant63<>+0(SB), Y6, Y6
+	VANDPS         constant64<>+0(SB), Y7, Y8
+	VPSRLW         $0x02, Y7, Y7
+	VANDPS         constant61<>+0(SB), Y7, Y7
+	VORPS          Y7, Y8, Y7
+	VANDPS         constant60<>+0(SB), Y6, Y8
+	VPSRLW         $0x04, Y6, Y6
+	VANDPS         Y2, Y6, Y6
+	VORPS          Y6, Y8, Y6
 	VORPS          Y6, Y7, Y6
-	VANDPS         constant59<>+0(SB), Y5, Y7
-	VPSRLW         $0x04, Y5, Y5
-	VANDPS         constant58<>+0(SB), Y5, Y5
-	VORPS          Y5, Y7, Y5
-	VORPS          Y5, Y6, Y5
-	VBROADCASTSS   2(DX)(BX*1), X6
-	VBROADCASTSS   2(DX), X7
-	VBLENDPS       $0x0c, X6, X7, X6
-	VPSHUFB        constant3<>+0(SB), X6, X6
-	VCVTPH2PS      X6, Y6
-	VMULPS         constant28<>+0(SB), Y6, Y6
-	VPSHUFB        constant31<>+0(SB), Y5, Y7
-	VCVTDQ2PS      Y7, Y7
-	VMULPS         Y6, Y7, Y7
-	VBROADCASTF128 (DI), Y8
-	VFMADD231PS    Y8, Y7, Y3
-	VPSHUFB        constant32<>+0(SB), Y5, Y7
-	VCVTDQ2PS      Y7, Y7
-	VMULPS         Y6, Y7, Y6
-	VBROADCASTF128 16(DI), Y7
-	VFMADD231PS    Y7, Y6, Y3
-	VBROADCASTF128 16(DX), Y6
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y6, Y6
-	VBROADCASTF128 32(DX), Y7
-	VINSERTF128    $0x01, 32(DX)(BX*1), Y7, Y7
-	VBROADCASTF128 48(DX), Y8
-	VINSERTF128    $0x01, 48(DX)(BX*1), Y8, Y8
-	VBROADCASTF128 64(DX), Y9
-	VINSERTF128    $0x01, 64(DX)(BX*1), Y9, Y9
-	VPSHUFB        constant33<>+0(SB), Y5, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VANDPS         Y0, Y8, Y12
-	VPSLLW         $0x04, Y6, Y13
+	VBROADCASTSS   2(DX)(BX*1), X7
+	VBROADCASTSS   2(DX), X8
+	VBLENDPS       $0x0c, X7, X8, X7
+	VPSHUFB        constant2<>+0(SB), X7, X7
+	VCVTPH2PS      X7, Y7
+	VMULPS         constant30<>+0(SB), Y7, Y7
+	VPSHUFB        constant33<>+0(SB), Y6, Y8
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y7, Y8, Y8
+	VBROADCASTF128 (DI), Y9
+	VFMADD231PS    Y9, Y8, Y4
+	VPSHUFB        constant34<>+0(SB), Y6, Y8
+	VCVTDQ2PS      Y8, Y8
+	VMULPS         Y7, Y8, Y7
+	VBROADCASTF128 16(DI), Y8
+	VFMADD231PS    Y8, Y7, Y4
+	VBROADCASTF128 16(DX), Y7
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y7, Y7
+	VBROADCASTF128 32(DX), Y8
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y8, Y8
+	VBROADCASTF128 48(DX), Y9
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 64(DX), Y10
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y10, Y10
+	VANDPS         Y0, Y9, Y11
+	VPSLLW         $0x04, Y7, Y12
+	VANDPS         Y1, Y12, Y12
+	VORPS          Y12, Y11, Y11
+	VANDPS         Y0, Y10, Y12
+	VPSLLW         $0x04, Y8, Y13
 	VANDPS         Y1, Y13, Y13
 	VORPS          Y13, Y12, Y12
-	VPMADDUBSW     Y11, Y12, Y13
-	VPMADDUBSW     Y10, Y12, Y12
-	PREFETCHT1     (CX)
+	VPSHUFB        constant65<>+0(SB), Y6, Y13
 	VBROADCASTF128 (SI), Y14
-	VPMADDWD       Y14, Y13, Y13
+	VPMADDUBSW     Y14, Y11, Y11
 	VBROADCASTF128 16(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VANDPS         Y0, Y9, Y12
-	VPSLLW         $0x04, Y7, Y14
-	VANDPS         Y1, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPMADDUBSW     Y11, Y12, Y11
-	VPMADDUBSW     Y10, Y12, Y10
+	VPMADDUBSW     Y14, Y12, Y12
+	VPADDW         Y12, Y11, Y11
 	VBROADCASTF128 32(SI), Y12
+	VPMULLW        Y13, Y12, Y12
 	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 48(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant34<>+0(SB), Y5, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VPSRLW         $0x04, Y8, Y8
-	VANDPS         Y0, Y8, Y8
-	VPSLLW         $0x03, Y6, Y12
+	PREFETCHT1     (CX)
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPSLLW         $0x03, Y7, Y12
 	VANDPS         Y1, Y12, Y12
-	VORPS          Y12, Y8, Y8
-	VPMADDUBSW     Y11, Y8, Y12
-	VPMADDUBSW     Y10, Y8, Y8
-	VBROADCASTF128 64(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	PREFETCHT1     64(CX)
-	VBROADCASTF128 80(SI), Y12
-	VPMADDWD       Y12, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VPSRLW         $0x04, Y9, Y8
-	VANDPS         Y0, Y8, Y8
-	VPSLLW         $0x03, Y7, Y9
-	VANDPS         Y1, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VPMADDUBSW     Y11, Y8, Y9
-	VPMADDUBSW     Y10, Y8, Y8
+	VORPS          Y12, Y9, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y0, Y10, Y10
+	VPSLLW         $0x03, Y8, Y12
+	VANDPS         Y1, Y12, Y12
+	VORPS          Y12, Y10, Y10
+	VPSHUFB        constant66<>+0(SB), Y6, Y12
+	VBROADCASTF128 64(SI), Y13
+	VPMADDUBSW     Y13, Y9, Y9
+	VBROADCASTF128 80(SI), Y13
+	VPMADDUBSW     Y13, Y10, Y10
+	VPADDW         Y10, Y9, Y9
 	VBROADCASTF128 96(SI), Y10
+	VPMULLW        Y12, Y10, Y10
 	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VBROADCASTF128 112(SI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VBROADCASTF128 80(DX), Y8
-	VINSERTF128    $0x01, 80(DX)(BX*1), Y8, Y8
-	VBROADCASTF128 96(DX), Y9
-	VINSERTF128    $0x01, 96(DX)(BX*1), Y9, Y9
-	VPSHUFB        constant35<>+0(SB), Y5, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VANDPS         Y0, Y8, Y12
-	VPSLLW         $0x02, Y6, Y14
-	VANDPS         Y1, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPMADDUBSW     Y11, Y12, Y14
-	VPMADDUBSW     Y10, Y12, Y12
-	VBROADCASTF128 128(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 144(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
+	VPADDD         Y9, Y11, Y11
+	PREFETCHT1     64(CX)
+	VBROADCASTF128 80(DX), Y9
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 96(DX), Y10
+	VINSERTF128    $0x01, 96(DX)(BX*1), Y10, Y10
 	VANDPS         Y0, Y9, Y12
-	VPSLLW         $0x02, Y7, Y14
-	VANDPS         Y1, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPMADDUBSW     Y11, Y12, Y11
-	VPMADDUBSW     Y10, Y12, Y10
-	VBROADCASTF128 160(SI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	PREFETCHT1     128(CX)
-	VBROADCASTF128 176(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant36<>+0(SB), Y5, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VPSRLW         $0x04, Y8, Y8
-	VANDPS         Y0, Y8, Y8
-	VPSLLW         $0x01, Y6, Y12
-	VANDPS         Y1, Y12, Y12
-	VORPS          Y12, Y8, Y8
-	VPMADDUBSW     Y11, Y8, Y12
-	VPMADDUBSW     Y10, Y8, Y8
-	VBROADCASTF128 192(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VBROADCASTF128 208(SI), Y12
-	VPMADDWD       Y12, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VPSRLW         $0x04, Y9, Y8
-	VANDPS         Y0, Y8, Y8
-	VPSLLW         $0x01, Y7, Y9
-	VANDPS         Y1, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VPMADDUBSW     Y11, Y8, Y9
-	VPMADDUBSW     Y10, Y8, Y8
-	VBROADCASTF128 224(SI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VBROADCASTF128 240(SI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VCVTDQ2PS      Y13, Y8
-	VFMADD231PS    Y4, Y8, Y2
-	VBROADCASTF128 112(DX), Y8
-	VINSERTF128    $0x01, 112(DX)(BX*1), Y8, Y8
-	VBROADCASTF128 128(DX), Y9
-	VINSERTF128    $0x01, 128(DX)(BX*1), Y9, Y9
-	VPSHUFB        constant37<>+0(SB), Y5, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VANDPS         Y0, Y8, Y12
-	VANDPS         Y1, Y6, Y13
+	VPSLLW         $0x02, Y7, Y13
+	VANDPS         Y1, Y13, Y13
 	VORPS          Y13, Y12, Y12
-	VPMADDUBSW     Y11, Y12, Y13
-	VPMADDUBSW     Y10, Y12, Y12
-	VBROADCASTF128 256(SI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	PREFETCHT1     192(CX)
-	VBROADCASTF128 272(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VANDPS         Y0, Y9, Y12
-	VANDPS         Y1, Y7, Y14
-	VORPS          Y14, Y12, Y12
-	VPMADDUBSW     Y11, Y12, Y11
-	VPMADDUBSW     Y10, Y12, Y10
-	VBROADCASTF128 288(SI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 304(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant38<>+0(SB), Y5, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VPSRLW         $0x04, Y8, Y8
-	VANDPS         Y0, Y8, Y8
-	VPSRLW         $0x01, Y6, Y12
+	VANDPS         Y0, Y10, Y13
+	VPSLLW         $0x02, Y8, Y14
+	VANDPS         Y1, Y14, Y14
+	VORPS          Y14, Y13, Y13
+	VPSHUFB        constant67<>+0(SB), Y6, Y14
+	VBROADCASTF128 128(SI), Y15
+	VPMADDUBSW     Y15, Y12, Y12
+	VBROADCASTF128 144(SI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VPADDW         Y13, Y12, Y12
+	VBROADCASTF128 160(SI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y11, Y11
+	PREFETCHT1     128(CX)
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPSLLW         $0x01, Y7, Y12
 	VANDPS         Y1, Y12, Y12
-	VORPS          Y12, Y8, Y8
-	VPMADDUBSW     Y11, Y8, Y12
-	VPMADDUBSW     Y10, Y8, Y8
-	VBROADCASTF128 320(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VBROADCASTF128 336(SI), Y12
-	VPMADDWD       Y12, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VPSRLW         $0x04, Y9, Y8
-	VANDPS         Y0, Y8, Y8
-	VPSRLW         $0x01, Y7, Y9
-	VANDPS         Y1, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VPMADDUBSW     Y11, Y8, Y9
-	VPMADDUBSW     Y10, Y8, Y8
-	VBROADCASTF128 352(SI), Y10
+	VORPS          Y12, Y9, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y0, Y10, Y10
+	VPSLLW         $0x01, Y8, Y12
+	VANDPS         Y1, Y12, Y12
+	VORPS          Y12, Y10, Y10
+	VPSHUFB        constant68<>+0(SB), Y6, Y12
+	VBROADCASTF128 192(SI), Y13
+	VPMADDUBSW     Y13, Y9, Y9
+	VBROADCASTF128 208(SI), Y13
+	VPMADDUBSW     Y13, Y10, Y10
+	VPADDW         Y10, Y9, Y9
+	VBROADCASTF128 224(SI), Y10
+	VPMULLW        Y12, Y10, Y10
 	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	PREFETCHT1     256(CX)
-	VBROADCASTF128 368(SI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VBROADCASTF128 144(DX), Y8
-	VINSERTF128    $0x01, 144(DX)(BX*1), Y8, Y8
-	VBROADCASTF128 160(DX), Y9
-	VINSERTF128    $0x01, 160(DX)(BX*1), Y9, Y9
-	VPSHUFB        constant39<>+0(SB), Y5, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VANDPS         Y0, Y8, Y12
-	VPSRLW         $0x02, Y6, Y14
-	VANDPS         Y1, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPMADDUBSW     Y11, Y12, Y14
-	VPMADDUBSW     Y10, Y12, Y12
-	VBROADCASTF128 384(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 400(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VANDPS         Y0, Y9, Y12
-	VPSRLW         $0x02, Y7, Y14
-	VANDPS         Y1, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPMADDUBSW     Y11, Y12, Y11
-	VPMADDUBSW     Y10, Y12, Y10
-	VBROADCASTF128 416(SI), Y12
+	VPADDD         Y9, Y11, Y11
+	VCVTDQ2PS      Y11, Y9
+	VFMADD231PS    Y5, Y9, Y3
+	VBROADCASTF128 112(DX), Y9
+	VINSERTF128    $0x01, 112(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 128(DX), Y10
+	VINSERTF128    $0x01, 128(DX)(BX*1), Y10, Y10
+	VANDPS         Y0, Y9, Y11
+	VANDPS         Y1, Y7, Y12
+	VORPS          Y12, Y11, Y11
+	VANDPS         Y0, Y10, Y12
+	VANDPS         Y1, Y8, Y13
+	VORPS          Y13, Y12, Y12
+	VPSHUFB        constant69<>+0(SB), Y6, Y13
+	VBROADCASTF128 256(SI), Y14
+	VPMADDUBSW     Y14, Y11, Y11
+	VBROADCASTF128 272(SI), Y14
+	VPMADDUBSW     Y14, Y12, Y12
+	VPADDW         Y12, Y11, Y11
+	VBROADCASTF128 288(SI), Y12
+	VPMULLW        Y13, Y12, Y12
 	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 432(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant40<>+0(SB), Y5, Y5
-	VPSRLW         $0x08, Y5, Y10
-	VPSRLW         $0x04, Y8, Y8
-	VANDPS         Y0, Y8, Y8
-	VPSRLW         $0x03, Y6, Y6
-	VANDPS         Y1, Y6, Y6
-	VORPS          Y6, Y8, Y6
-	VPMADDUBSW     Y10, Y6, Y8
-	VPMADDUBSW     Y5, Y6, Y6
-	VBROADCASTF128 448(SI), Y11
-	VPMADDWD       Y11, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	PREFETCHT1     320(CX)
-	VBROADCASTF128 464(SI), Y8
-	VPMADDWD       Y8, Y6, Y6
-	VPADDD         Y6, Y13, Y13
-	VPSRLW         $0x04, Y9, Y6
-	VANDPS         Y0, Y6, Y6
+	PREFETCHT1     192(CX)
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         Y0, Y9, Y9
+	VPSRLW         $0x01, Y7, Y12
+	VANDPS         Y1, Y12, Y12
+	VORPS          Y12, Y9, Y9
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y0, Y10, Y10
+	VPSRLW         $0x01, Y8, Y12
+	VANDPS         Y1, Y12, Y12
+	VORPS          Y12, Y10, Y10
+	VPSHUFB        constant70<>+0(SB), Y6, Y12
+	VBROADCASTF128 320(SI), Y13
+	VPMADDUBSW     Y13, Y9, Y9
+	VBROADCASTF128 336(SI), Y13
+	VPMADDUBSW     Y13, Y10, Y10
+	VPADDW         Y10, Y9, Y9
+	VBROADCASTF128 352(SI), Y10
+	VPMULLW        Y12, Y10, Y10
+	VPMADDWD       Y10, Y9, Y9
+	VPADDD         Y9, Y11, Y11
+	PREFETCHT1     256(CX)
+	VBROADCASTF128 144(DX), Y9
+	VINSERTF128    $0x01, 144(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 160(DX), Y10
+	VINSERTF128    $0x01, 160(DX)(BX*1), Y10, Y10
+	VANDPS         Y0, Y9, Y12
+	VPSRLW         $0x02, Y7, Y13
+	VANDPS         Y1, Y13, Y13
+	VORPS          Y13, Y12, Y12
+	VANDPS         Y0, Y10, Y13
+	VPSRLW         $0x02, Y8, Y14
+	VANDPS         Y1, Y14, Y14
+	VORPS          Y14, Y13, Y13
+	VPSHUFB        constant71<>+0(SB), Y6, Y14
+	VBROADCASTF128 384(SI), Y15
+	VPMADDUBSW     Y15, Y12, Y12
+	VBROADCASTF128 400(SI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VPADDW         Y13, Y12, Y12
+	VBROADCASTF128 416(SI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y11, Y11
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         Y0, Y9, Y9
 	VPSRLW         $0x03, Y7, Y7
 	VANDPS         Y1, Y7, Y7
-	VORPS          Y7, Y6, Y6
-	VPMADDUBSW     Y10, Y6, Y7
-	VPMADDUBSW     Y5, Y6, Y5
-	VBROADCASTF128 480(SI), Y6
+	VORPS          Y7, Y9, Y7
+	VPSRLW         $0x04, Y10, Y9
+	VANDPS         Y0, Y9, Y9
+	VPSRLW         $0x03, Y8, Y8
+	VANDPS         Y1, Y8, Y8
+	VORPS          Y8, Y9, Y8
+	VPSHUFB        constant72<>+0(SB), Y6, Y6
+	VBROADCASTF128 448(SI), Y9
+	VPMADDUBSW     Y9, Y7, Y7
+	VBROADCASTF128 464(SI), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y7, Y7
+	VBROADCASTF128 480(SI), Y8
+	VPMULLW        Y6, Y8, Y6
 	VPMADDWD       Y6, Y7, Y6
-	VPADDD         Y6, Y13, Y13
-	VBROADCASTF128 496(SI), Y6
-	VPMADDWD       Y6, Y5, Y5
-	VPADDD         Y5, Y13, Y13
-	VCVTDQ2PS      Y13, Y5
-	VFMADD231PS    Y4, Y5, Y2
+	VPADDD         Y6, Y11, Y11
+	PREFETCHT1     320(CX)
+	VCVTDQ2PS      Y11, Y6
+	VFMADD231PS    Y5, Y6, Y3
 	ADDQ           $0x00000200, SI
 	ADDQ           $0x00000020, DI
 	ADDQ           $0x000000b0, DX
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           R8
 	JNZ            loop2
-	VADDPS         Y3, Y2, Y2
-	MOVQ           tile_from+0(AX), DX
-	ADDQ           tile_done+0(AX), DX
-	MOVQ           tile_to+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y3
-	VPERMILPS      $0xb1, Y2, Y4
-	VADDPS         Y4, Y2, Y2
-	VPERMILPS      $0x4e, Y2, Y4
-	VADDPS         Y4, Y2, Y2
-	VMOVUPS        constant4<>+0(SB), Y4
-	VPERMPS        Y2, Y4, Y2
-	VMOVSD         (DX), X4
-	VFMADD231PS    X2, X3, X4
-	VMOVSD         X4, (BX)
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
-	VZEROUPPER
-	RET
-
-DATA constant64<>+0(SB)/8, $0x1010101010101010
-DATA constant64<>+8(SB)/8, $0x1010101010101010
-DATA constant64<>+16(SB)/8, $0x1010101010101010
-DATA constant64<>+24(SB)/8, $0x1010101010101010
-GLOBL constant64<>(SB), RODATA|NOPTR, $32
-
-// func avx2BlocksQ5_KUnpack(arg *tile)
-TEXT ·avx2BlocksQ5_KUnpack(SB), NOSPLIT, $0-8
-	MOVQ    arg+0(FP), AX
-	VMOVUPS constant1<>+0(SB), Y0
-	VMOVUPS constant64<>+0(SB), Y1
-	VMOVUPS constant58<>+0(SB), Y2
-	VMOVUPS constant59<>+0(SB), Y3
-	VMOVUPS constant60<>+0(SB), Y4
-	VMOVUPS constant28<>+0(SB), Y5
-	MOVQ    tile_ahead+0(AX), CX
-
-loop1:
-	MOVQ tile_weights+0(AX), DX
-	ADDQ tile_passed+0(AX), DX
-	MOVQ tile_stride+0(AX), BX
-	LEAQ (BX)(BX*2), SI
-	MOVQ tile_unpacked+0(AX), SI
-	ADDQ tile_done+0(AX), SI
-	MOVQ tile_unpacked+0(AX), DI
-	ADDQ tile_done+0(AX), DI
-	ADDQ $0x00001800, DI
-	MOVQ tile_steps+0(AX), R8
-
-loop2:
-	VBROADCASTSS   (DX)(BX*1), X6
-	VBROADCASTSS   (DX), X7
-	VBLENDPS       $0x0c, X6, X7, X6
-	VPSHUFB        constant3<>+0(SB), X6, X6
-	VCVTPH2PS      X6, Y6
-	VBROADCASTF128 (DX), Y7
-	VINSERTF128    $0x01, (DX)(BX*1), Y7, Y7
-	VPSHUFB        constant61<>+0(SB), Y7, Y8
-	VPSHUFB        constant62<>+0(SB), Y7, Y7
-	VANDPS         constant63<>+0(SB), Y8, Y9
-	VPSRLW         $0x02, Y8, Y8
-	VANDPS         Y4, Y8, Y8
-	VORPS          Y8, Y9, Y8
-	VANDPS         Y3, Y7, Y9
-	VPSRLW         $0x04, Y7, Y7
-	VANDPS         Y2, Y7, Y7
-	VORPS          Y7, Y9, Y7
-	VORPS          Y7, Y8, Y7
-	VBROADCASTSS   2(DX)(BX*1), X8
-	VBROADCASTSS   2(DX), X9
-	VBLENDPS       $0x0c, X8, X9, X8
-	VPSHUFB        constant3<>+0(SB), X8, X8
-	VCVTPH2PS      X8, Y8
-	VMULPS         Y5, Y8, Y8
-	VPSHUFB        constant31<>+0(SB), Y7, Y9
-	VCVTDQ2PS      Y9, Y9
-	VMULPS         Y8, Y9, Y9
-	VMOVUPS        Y9, (DI)
-	VPSHUFB        constant32<>+0(SB), Y7, Y9
-	VCVTDQ2PS      Y9, Y9
-	VMULPS         Y8, Y9, Y8
-	VMOVUPS        Y8, 32(DI)
-	VBROADCASTF128 16(DX), Y8
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y8, Y8
-	VBROADCASTF128 32(DX), Y9
-	VINSERTF128    $0x01, 32(DX)(BX*1), Y9, Y9
-	VBROADCASTF128 48(DX), Y10
-	VINSERTF128    $0x01, 48(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 64(DX), Y11
-	VINSERTF128    $0x01, 64(DX)(BX*1), Y11, Y11
-	VPSHUFB        constant33<>+0(SB), Y7, Y12
-	VPSRLW         $0x08, Y12, Y13
-	VANDPS         Y0, Y10, Y14
-	VPSLLW         $0x04, Y8, Y15
-	VANDPS         Y1, Y15, Y15
-	VORPS          Y15, Y14, Y14
-	VPMADDUBSW     Y13, Y14, Y15
-	VPMADDUBSW     Y12, Y14, Y14
-	PREFETCHT1     (CX)
-	VMOVUPS        Y15, (SI)
-	VMOVUPS        Y14, 32(SI)
-	VANDPS         Y0, Y11, Y14
-	VPSLLW         $0x04, Y9, Y15
-	VANDPS         Y1, Y15, Y15
-	VORPS          Y15, Y14, Y14
-	VPMADDUBSW     Y13, Y14, Y13
-	VPMADDUBSW     Y12, Y14, Y12
-	VMOVUPS        Y13, 64(SI)
-	VMOVUPS        Y12, 96(SI)
-	VPSHUFB        constant34<>+0(SB), Y7, Y12
-	VPSRLW         $0x08, Y12, Y13
-	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPSLLW         $0x03, Y8, Y14
-	VANDPS         Y1, Y14, Y14
-	VORPS          Y14, Y10, Y10
-	VPMADDUBSW     Y13, Y10, Y14
-	VPMADDUBSW     Y12, Y10, Y10
-	VMOVUPS        Y14, 128(SI)
-	PREFETCHT1     64(CX)
-	VMOVUPS        Y10, 160(SI)
-	VPSRLW         $0x04, Y11, Y10
-	VANDPS         Y0, Y10, Y10
-	VPSLLW         $0x03, Y9, Y11
-	VANDPS         Y1, Y11, Y11
-	VORPS          Y11, Y10, Y10
-	VPMADDUBSW     Y13, Y10, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	VMOVUPS        Y11, 192(SI)
-	VMOVUPS        Y10, 224(SI)
-	VBROADCASTF128 80(DX), Y10
-	VINSERTF128    $0x01, 80(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 96(DX), Y11
-	VINSERTF128    $0x01, 96(DX)(BX*1), Y11, Y11
-	VPSHUFB        constant35<>+0(SB), Y7, Y12
-	VPSRLW         $0x08, Y12, Y13
-	VANDPS         Y0, Y10, Y14
-	VPSLLW         $0x02, Y8, Y15
-	VANDPS         Y1, Y15, Y15
-	VORPS          Y15, Y14, Y14
-	VPMADDUBSW     Y13, Y14, Y15
-	VPMADDUBSW     Y12, Y14, Y14
-	VMOVUPS        Y15, 256(SI)
-	VMOVUPS        Y14, 288(SI)
-	VANDPS         Y0, Y11, Y14
-	VPSLLW         $0x02, Y9, Y15
-	VANDPS         Y1, Y15, Y15
-	VORPS          Y15, Y14, Y14
-	VPMADDUBSW     Y13, Y14, Y13
-	VPMADDUBSW     Y12, Y14, Y12
-	VMOVUPS        Y13, 320(SI)
-	PREFETCHT1     128(CX)
-	VMOVUPS        Y12, 352(SI)
-	VPSHUFB        constant36<>+0(SB), Y7, Y12
-	VPSRLW         $0x08, Y12, Y13
-	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPSLLW         $0x01, Y8, Y14
-	VANDPS         Y1, Y14, Y14
-	VORPS          Y14, Y10, Y10
-	VPMADDUBSW     Y13, Y10, Y14
-	VPMADDUBSW     Y12, Y10, Y10
-	VMOVUPS        Y14, 384(SI)
-	VMOVUPS        Y10, 416(SI)
-	VPSRLW         $0x04, Y11, Y10
-	VANDPS         Y0, Y10, Y10
-	VPSLLW         $0x01, Y9, Y11
-	VANDPS         Y1, Y11, Y11
-	VORPS          Y11, Y10, Y10
-	VPMADDUBSW     Y13, Y10, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	VMOVUPS        Y11, 448(SI)
-	VMOVUPS        Y10, 480(SI)
-	VMOVUPS        Y6, 512(SI)
-	VBROADCASTF128 112(DX), Y10
-	VINSERTF128    $0x01, 112(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 128(DX), Y11
-	VINSERTF128    $0x01, 128(DX)(BX*1), Y11, Y11
-	VPSHUFB        constant37<>+0(SB), Y7, Y12
-	VPSRLW         $0x08, Y12, Y13
-	VANDPS         Y0, Y10, Y14
-	VANDPS         Y1, Y8, Y15
-	VORPS          Y15, Y14, Y14
-	VPMADDUBSW     Y13, Y14, Y15
-	VPMADDUBSW     Y12, Y14, Y14
-	VMOVUPS        Y15, 544(SI)
-	PREFETCHT1     192(CX)
-	VMOVUPS        Y14, 576(SI)
-	VANDPS         Y0, Y11, Y14
-	VANDPS         Y1, Y9, Y15
-	VORPS          Y15, Y14, Y14
-	VPMADDUBSW     Y13, Y14, Y13
-	VPMADDUBSW     Y12, Y14, Y12
-	VMOVUPS        Y13, 608(SI)
-	VMOVUPS        Y12, 640(SI)
-	VPSHUFB        constant38<>+0(SB), Y7, Y12
-	VPSRLW         $0x08, Y12, Y13
-	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPSRLW         $0x01, Y8, Y14
-	VANDPS         Y1, Y14, Y14
-	VORPS          Y14, Y10, Y10
-	VPMADDUBSW     Y13, Y10, Y14
-	VPMADDUBSW     Y12, Y10, Y10
-	VMOVUPS        Y14, 672(SI)
-	VMOVUPS        Y10, 704(SI)
-	VPSRLW         $0x04, Y11, Y10
-	VANDPS         Y0, Y10, Y10
-	VPSRLW         $0x01, Y9, Y11
-	VANDPS         Y1, Y11, Y11
-	VORPS          Y11, Y10, Y10
-	VPMADDUBSW     Y13, Y10, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	VMOVUPS        Y11, 736(SI)
-	PREFETCHT1     256(CX)
-	VMOVUPS        Y10, 768(SI)
-	VBROADCASTF128 144(DX), Y10
-	VINSERTF128    $0x01, 144(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 160(DX), Y11
-	VINSERTF128    $0x01, 160(DX)(BX*1), Y11, Y11
-	VPSHUFB        constant39<>+0(SB), Y7, Y12
-	VPSRLW         $0x08, Y12, Y13
-	VANDPS         Y0, Y10, Y14
-	VPSRLW         $0x02, Y8, Y15
-	VANDPS         Y1, Y15, Y15
-	VORPS          Y15, Y14, Y14
-	VPMADDUBSW     Y13, Y14, Y15
-	VPMADDUBSW     Y12, Y14, Y14
-	VMOVUPS        Y15, 800(SI)
-	VMOVUPS        Y14, 832(SI)
-	VANDPS         Y0, Y11, Y14
-	VPSRLW         $0x02, Y9, Y15
-	VANDPS         Y1, Y15, Y15
-	VORPS          Y15, Y14, Y14
-	VPMADDUBSW     Y13, Y14, Y13
-	VPMADDUBSW     Y12, Y14, Y12
-	VMOVUPS        Y13, 864(SI)
-	VMOVUPS        Y12, 896(SI)
-	VPSHUFB        constant40<>+0(SB), Y7, Y7
-	VPSRLW         $0x08, Y7, Y12
-	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPSRLW         $0x03, Y8, Y8
-	VANDPS         Y1, Y8, Y8
-	VORPS          Y8, Y10, Y8
-	VPMADDUBSW     Y12, Y8, Y10
-	VPMADDUBSW     Y7, Y8, Y8
-	VMOVUPS        Y10, 928(SI)
-	PREFETCHT1     320(CX)
-	VMOVUPS        Y8, 960(SI)
-	VPSRLW         $0x04, Y11, Y8
-	VANDPS         Y0, Y8, Y8
-	VPSRLW         $0x03, Y9, Y9
-	VANDPS         Y1, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VPMADDUBSW     Y12, Y8, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VMOVUPS        Y9, 992(SI)
-	VMOVUPS        Y7, 1024(SI)
-	VMOVUPS        Y6, 1056(SI)
-	ADDQ           $0x00000440, SI
-	ADDQ           $0x00000040, DI
-	ADDQ           $0x000000b0, DX
-	ADDQ           tile_pace+0(AX), CX
-	DECQ           R8
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
-	VZEROUPPER
-	RET
-
-// func avx2BlocksQ6_K(arg *tile)
-TEXT ·avx2BlocksQ6_K(SB), NOSPLIT, $0-8
-	MOVQ    arg+0(FP), AX
-	VMOVUPS constant49<>+0(SB), Y0
-	VMOVUPS constant1<>+0(SB), Y1
-	VMOVUPS constant65<>+0(SB), Y2
-	MOVQ    tile_ahead+0(AX), CX
-
-loop1:
-	MOVQ   tile_weights+0(AX), DX
-	ADDQ   tile_passed+0(AX), DX
-	MOVQ   tile_stride+0(AX), BX
-	LEAQ   (BX)(BX*2), SI
-	MOVQ   tile_x+0(AX), SI
-	VXORPS Y3, Y3, Y3
-	MOVQ   tile_steps+0(AX), DI
-
-loop2:
-	VBROADCASTSS   206(DX)(BX*1), X4
-	VBROADCASTSS   206(DX), X5
-	VBLENDPS       $0x0c, X4, X5, X4
-	VPSHUFB        constant25<>+0(SB), X4, X4
-	VCVTPH2PS      X4, Y4
-	VBROADCASTF128 192(DX), Y5
-	VINSERTF128    $0x01, 192(DX)(BX*1), Y5, Y5
-	VBROADCASTF128 128(DX), Y6
-	VINSERTF128    $0x01, 128(DX)(BX*1), Y6, Y6
-	VBROADCASTF128 144(DX), Y7
-	VINSERTF128    $0x01, 144(DX)(BX*1), Y7, Y7
-	VBROADCASTF128 (DX), Y8
-	VINSERTF128    $0x01, (DX)(BX*1), Y8, Y8
-	VBROADCASTF128 16(DX), Y9
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y9, Y9
-	VBROADCASTF128 32(DX), Y10
-	VINSERTF128    $0x01, 32(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 48(DX), Y11
-	VINSERTF128    $0x01, 48(DX)(BX*1), Y11, Y11
-	VANDPS         Y1, Y8, Y12
-	VPSLLW         $0x04, Y6, Y13
-	VANDPS         Y2, Y13, Y13
-	VORPS          Y13, Y12, Y12
-	VPSHUFB        constant33<>+0(SB), Y5, Y13
-	VPADDB         constant55<>+0(SB), Y12, Y12
-	VPSLLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y13, Y14, Y14
-	VPMULHW        Y13, Y12, Y12
-	PREFETCHT1     (CX)
-	VBROADCASTF128 (SI), Y13
-	VPMADDWD       Y13, Y14, Y13
-	VBROADCASTF128 16(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VANDPS         Y1, Y9, Y12
-	VPSLLW         $0x04, Y7, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant34<>+0(SB), Y5, Y14
-	VPADDB         constant55<>+0(SB), Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	VBROADCASTF128 32(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 48(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VANDPS         Y1, Y10, Y12
-	VPSLLW         $0x02, Y6, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant35<>+0(SB), Y5, Y14
-	VPADDB         constant55<>+0(SB), Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	PREFETCHT1     64(CX)
-	VBROADCASTF128 64(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 80(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VANDPS         Y1, Y11, Y12
-	VPSLLW         $0x02, Y7, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant36<>+0(SB), Y5, Y14
-	VPADDB         constant55<>+0(SB), Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	VBROADCASTF128 96(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 112(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VCVTDQ2PS      Y13, Y12
-	VFMADD231PS    Y4, Y12, Y3
-	VPSRLW         $0x04, Y8, Y8
-	VANDPS         Y1, Y8, Y8
-	VANDPS         Y2, Y6, Y12
-	VORPS          Y12, Y8, Y8
-	VPSHUFB        constant37<>+0(SB), Y5, Y12
-	VPADDB         constant55<>+0(SB), Y8, Y8
-	VPSLLW         $0x08, Y8, Y13
-	VANDPS         Y0, Y8, Y8
-	VPMULHW        Y12, Y13, Y13
-	VPMULHW        Y12, Y8, Y8
-	VBROADCASTF128 128(SI), Y12
-	VPMADDWD       Y12, Y13, Y12
-	PREFETCHT1     128(CX)
-	VBROADCASTF128 144(SI), Y13
-	VPMADDWD       Y13, Y8, Y8
-	VPADDD         Y8, Y12, Y12
-	VPSRLW         $0x04, Y9, Y8
-	VANDPS         Y1, Y8, Y8
-	VANDPS         Y2, Y7, Y9
-	VORPS          Y9, Y8, Y8
-	VPSHUFB        constant38<>+0(SB), Y5, Y9
-	VPADDB         constant55<>+0(SB), Y8, Y8
-	VPSLLW         $0x08, Y8, Y13
-	VANDPS         Y0, Y8, Y8
-	VPMULHW        Y9, Y13, Y13
-	VPMULHW        Y9, Y8, Y8
-	VBROADCASTF128 160(SI), Y9
-	VPMADDWD       Y9, Y13, Y9
-	VPADDD         Y9, Y12, Y12
-	VBROADCASTF128 176(SI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y12, Y12
-	VPSRLW         $0x04, Y10, Y8
-	VANDPS         Y1, Y8, Y8
-	VPSRLW         $0x02, Y6, Y6
-	VANDPS         Y2, Y6, Y6
-	VORPS          Y6, Y8, Y6
-	VPSHUFB        constant39<>+0(SB), Y5, Y8
-	VPADDB         constant55<>+0(SB), Y6, Y6
-	VPSLLW         $0x08, Y6, Y9
-	VANDPS         Y0, Y6, Y6
-	VPMULHW        Y8, Y9, Y9
-	VPMULHW        Y8, Y6, Y6
-	VBROADCASTF128 192(SI), Y8
-	VPMADDWD       Y8, Y9, Y8
-	VPADDD         Y8, Y12, Y12
-	PREFETCHT1     192(CX)
-	VBROADCASTF128 208(SI), Y8
-	VPMADDWD       Y8, Y6, Y6
-	VPADDD         Y6, Y12, Y12
-	VPSRLW         $0x04, Y11, Y6
-	VANDPS         Y1, Y6, Y6
-	VPSRLW         $0x02, Y7, Y7
-	VANDPS         Y2, Y7, Y7
-	VORPS          Y7, Y6, Y6
-	VPSHUFB        constant40<>+0(SB), Y5, Y7
-	VPADDB         constant55<>+0(SB), Y6, Y6
-	VPSLLW         $0x08, Y6, Y8
-	VANDPS         Y0, Y6, Y6
-	VPMULHW        Y7, Y8, Y8
-	VPMULHW        Y7, Y6, Y6
-	VBROADCASTF128 224(SI), Y7
-	VPMADDWD       Y7, Y8, Y7
-	VPADDD         Y7, Y12, Y12
-	VBROADCASTF128 240(SI), Y7
-	VPMADDWD       Y7, Y6, Y6
-	VPADDD         Y6, Y12, Y12
-	VCVTDQ2PS      Y12, Y6
-	VFMADD231PS    Y4, Y6, Y3
-	VBROADCASTF128 160(DX), Y6
-	VINSERTF128    $0x01, 160(DX)(BX*1), Y6, Y6
-	VBROADCASTF128 176(DX), Y7
-	VINSERTF128    $0x01, 176(DX)(BX*1), Y7, Y7
-	VBROADCASTF128 64(DX), Y8
-	VINSERTF128    $0x01, 64(DX)(BX*1), Y8, Y8
-	VBROADCASTF128 80(DX), Y9
-	VINSERTF128    $0x01, 80(DX)(BX*1), Y9, Y9
-	VBROADCASTF128 96(DX), Y10
-	VINSERTF128    $0x01, 96(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 112(DX), Y11
-	VINSERTF128    $0x01, 112(DX)(BX*1), Y11, Y11
-	VANDPS         Y1, Y8, Y12
-	VPSLLW         $0x04, Y6, Y13
-	VANDPS         Y2, Y13, Y13
-	VORPS          Y13, Y12, Y12
-	VPSHUFB        constant41<>+0(SB), Y5, Y13
-	VPADDB         constant55<>+0(SB), Y12, Y12
-	VPSLLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y13, Y14, Y14
-	VPMULHW        Y13, Y12, Y12
-	VBROADCASTF128 256(SI), Y13
-	VPMADDWD       Y13, Y14, Y13
-	VBROADCASTF128 272(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VANDPS         Y1, Y9, Y12
-	VPSLLW         $0x04, Y7, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant42<>+0(SB), Y5, Y14
-	VPADDB         constant55<>+0(SB), Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	PREFETCHT1     256(CX)
-	VBROADCASTF128 288(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 304(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VANDPS         Y1, Y10, Y12
-	VPSLLW         $0x02, Y6, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant43<>+0(SB), Y5, Y14
-	VPADDB         constant55<>+0(SB), Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	VBROADCASTF128 320(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 336(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VANDPS         Y1, Y11, Y12
-	VPSLLW         $0x02, Y7, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y12, Y12
-	VPSHUFB        constant44<>+0(SB), Y5, Y14
-	VPADDB         constant55<>+0(SB), Y12, Y12
-	VPSLLW         $0x08, Y12, Y15
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y12, Y12
-	PREFETCHT1     320(CX)
-	VBROADCASTF128 352(SI), Y14
-	VPMADDWD       Y14, Y15, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 368(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VCVTDQ2PS      Y13, Y12
-	VFMADD231PS    Y4, Y12, Y3
-	VPSRLW         $0x04, Y8, Y8
-	VANDPS         Y1, Y8, Y8
-	VANDPS         Y2, Y6, Y12
-	VORPS          Y12, Y8, Y8
-	VPSHUFB        constant45<>+0(SB), Y5, Y12
-	VPADDB         constant55<>+0(SB), Y8, Y8
-	VPSLLW         $0x08, Y8, Y13
-	VANDPS         Y0, Y8, Y8
-	VPMULHW        Y12, Y13, Y13
-	VPMULHW        Y12, Y8, Y8
-	VBROADCASTF128 384(SI), Y12
-	VPMADDWD       Y12, Y13, Y12
-	VBROADCASTF128 400(SI), Y13
-	VPMADDWD       Y13, Y8, Y8
-	VPADDD         Y8, Y12, Y12
-	VPSRLW         $0x04, Y9, Y8
-	VANDPS         Y1, Y8, Y8
-	VANDPS         Y2, Y7, Y9
-	VORPS          Y9, Y8, Y8
-	VPSHUFB        constant46<>+0(SB), Y5, Y9
-	VPADDB         constant55<>+0(SB), Y8, Y8
-	VPSLLW         $0x08, Y8, Y13
-	VANDPS         Y0, Y8, Y8
-	VPMULHW        Y9, Y13, Y13
-	VPMULHW        Y9, Y8, Y8
-	VBROADCASTF128 416(SI), Y9
-	VPMADDWD       Y9, Y13, Y9
-	VPADDD         Y9, Y12, Y12
-	PREFETCHT1     384(CX)
-	VBROADCASTF128 432(SI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y12, Y12
-	VPSRLW         $0x04, Y10, Y8
-	VANDPS         Y1, Y8, Y8
-	VPSRLW         $0x02, Y6, Y6
-	VANDPS         Y2, Y6, Y6
-	VORPS          Y6, Y8, Y6
-	VPSHUFB        constant47<>+0(SB), Y5, Y8
-	VPADDB         constant55<>+0(SB), Y6, Y6
-	VPSLLW         $0x08, Y6, Y9
-	VANDPS         Y0, Y6, Y6
-	VPMULHW        Y8, Y9, Y9
-	VPMULHW        Y8, Y6, Y6
-	VBROADCASTF128 448(SI), Y8
-	VPMADDWD       Y8, Y9, Y8
-	VPADDD         Y8, Y12, Y12
-	VBROADCASTF128 464(SI), Y8
-	VPMADDWD       Y8, Y6, Y6
-	VPADDD         Y6, Y12, Y12
-	VPSRLW         $0x04, Y11, Y6
-	VANDPS         Y1, Y6, Y6
-	VPSRLW         $0x02, Y7, Y7
-	VANDPS         Y2, Y7, Y7
-	VORPS          Y7, Y6, Y6
-	VPSHUFB        constant48<>+0(SB), Y5, Y5
-	VPADDB         constant55<>+0(SB), Y6, Y6
-	VPSLLW         $0x08, Y6, Y7
-	VANDPS         Y0, Y6, Y6
-	VPMULHW        Y5, Y7, Y7
-	VPMULHW        Y5, Y6, Y5
-	VBROADCASTF128 480(SI), Y6
-	VPMADDWD       Y6, Y7, Y6
-	VPADDD         Y6, Y12, Y12
-	VBROADCASTF128 496(SI), Y6
-	VPMADDWD       Y6, Y5, Y5
-	VPADDD         Y5, Y12, Y12
-	VCVTDQ2PS      Y12, Y5
-	VFMADD231PS    Y4, Y5, Y3
-	ADDQ           $0x00000200, SI
-	ADDQ           $0x000000d2, DX
-	ADDQ           tile_pace+0(AX), CX
-	DECQ           DI
-	JNZ            loop2
+	VADDPS         Y4, Y3, Y3
 	MOVQ           tile_from+0(AX), DX
 	ADDQ           tile_done+0(AX), DX
 	MOVQ           tile_to+0(AX), BX
@@ -4952,7 +5125,7 @@ loop2:
 	VADDPS         Y5, Y3, Y3
 	VPERMILPS      $0x4e, Y3, Y5
 	VADDPS         Y5, Y3, Y3
-	VMOVUPS        constant4<>+0(SB), Y5
+	VMOVUPS        constant3<>+0(SB), Y5
 	VPERMPS        Y3, Y5, Y3
 	VMOVSD         (DX), X5
 	VFMADD231PS    X3, X4, X5
@@ -4968,20 +5141,516 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant65<>+0(SB)/8, $0x3030303030303030
-DATA constant65<>+8(SB)/8, $0x3030303030303030
-DATA constant65<>+16(SB)/8, $0x3030303030303030
-DATA constant65<>+24(SB)/8, $0x3030303030303030
-GLOBL constant65<>(SB), RODATA|NOPTR, $32
+DATA constant73<>+0(SB)/8, $0x1010101010101010
+DATA constant73<>+8(SB)/8, $0x1010101010101010
+DATA constant73<>+16(SB)/8, $0x1010101010101010
+DATA constant73<>+24(SB)/8, $0x1010101010101010
+GLOBL constant73<>(SB), RODATA|NOPTR, $32
+
+// func avx2BlocksQ5_KUnpack(arg *tile)
+TEXT ·avx2BlocksQ5_KUnpack(SB), NOSPLIT, $0-8
+	MOVQ    arg+0(FP), AX
+	VMOVUPS constant0<>+0(SB), Y0
+	VMOVUPS constant73<>+0(SB), Y1
+	VMOVUPS constant59<>+0(SB), Y2
+	VMOVUPS constant60<>+0(SB), Y3
+	VMOVUPS constant61<>+0(SB), Y4
+	VMOVUPS constant30<>+0(SB), Y5
+	VMOVUPS constant65<>+0(SB), Y6
+	MOVQ    tile_ahead+0(AX), CX
+
+loop1:
+	MOVQ tile_weights+0(AX), DX
+	ADDQ tile_passed+0(AX), DX
+	MOVQ tile_stride+0(AX), BX
+	LEAQ (BX)(BX*2), SI
+	MOVQ tile_unpacked+0(AX), SI
+	ADDQ tile_done+0(AX), SI
+	MOVQ tile_unpacked+0(AX), DI
+	ADDQ tile_done+0(AX), DI
+	ADDQ $0x00003c00, DI
+	MOVQ tile_steps+0(AX), R8
+
+loop2:
+	VBROADCASTSS   (DX)(BX*1), X7
+	VBROADCASTSS   (DX), X8
+	VBLENDPS       $0x0c, X7, X8, X7
+	VPSHUFB        constant2<>+0(SB), X7, X7
+	VCVTPH2PS      X7, Y7
+	VBROADCASTF128 (DX), Y8
+	VINSERTF128    $0x01, (DX)(BX*1), Y8, Y8
+	VPSHUFB        constant62<>+0(SB), Y8, Y9
+	VPSHUFB        constant63<>+0(SB), Y8, Y8
+	VANDPS         constant64<>+0(SB), Y9, Y10
+	VPSRLW         $0x02, Y9, Y9
+	VANDPS         Y4, Y9, Y9
+	VORPS          Y9, Y10, Y9
+	VANDPS         Y3, Y8, Y10
+	VPSRLW         $0x04, Y8, Y8
+	VANDPS         Y2, Y8, Y8
+	VORPS          Y8, Y10, Y8
+	VORPS          Y8, Y9, Y8
+	VBROADCASTSS   2(DX)(BX*1), X9
+	VBROADCASTSS   2(DX), X10
+	VBLENDPS       $0x0c, X9, X10, X9
+	VPSHUFB        constant2<>+0(SB), X9, X9
+	VCVTPH2PS      X9, Y9
+	VMULPS         Y5, Y9, Y9
+	VPSHUFB        constant33<>+0(SB), Y8, Y10
+	VCVTDQ2PS      Y10, Y10
+	VMULPS         Y9, Y10, Y10
+	VMOVUPS        Y10, (DI)
+	VPSHUFB        constant34<>+0(SB), Y8, Y10
+	VCVTDQ2PS      Y10, Y10
+	VMULPS         Y9, Y10, Y9
+	VMOVUPS        Y9, 32(DI)
+	VBROADCASTF128 16(DX), Y9
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y9, Y9
+	VBROADCASTF128 32(DX), Y10
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y10, Y10
+	VBROADCASTF128 48(DX), Y11
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y11, Y11
+	VBROADCASTF128 64(DX), Y12
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y12, Y12
+	VANDPS         Y0, Y11, Y13
+	VPSLLW         $0x04, Y9, Y14
+	VANDPS         Y1, Y14, Y14
+	VORPS          Y14, Y13, Y13
+	VANDPS         Y0, Y12, Y14
+	VPSLLW         $0x04, Y10, Y15
+	VANDPS         Y1, Y15, Y15
+	VORPS          Y15, Y14, Y14
+	VPSHUFB        Y6, Y8, Y15
+	VMOVUPS        Y13, (SI)
+	VMOVUPS        Y14, 32(SI)
+	VMOVUPS        Y15, 64(SI)
+	PREFETCHT1     (CX)
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y0, Y11, Y11
+	VPSLLW         $0x03, Y9, Y13
+	VANDPS         Y1, Y13, Y13
+	VORPS          Y13, Y11, Y11
+	VPSRLW         $0x04, Y12, Y12
+	VANDPS         Y0, Y12, Y12
+	VPSLLW         $0x03, Y10, Y13
+	VANDPS         Y1, Y13, Y13
+	VORPS          Y13, Y12, Y12
+	VPSHUFB        constant66<>+0(SB), Y8, Y13
+	VMOVUPS        Y11, 96(SI)
+	VMOVUPS        Y12, 128(SI)
+	VMOVUPS        Y13, 160(SI)
+	PREFETCHT1     64(CX)
+	VBROADCASTF128 80(DX), Y11
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y11, Y11
+	VBROADCASTF128 96(DX), Y12
+	VINSERTF128    $0x01, 96(DX)(BX*1), Y12, Y12
+	VANDPS         Y0, Y11, Y13
+	VPSLLW         $0x02, Y9, Y14
+	VANDPS         Y1, Y14, Y14
+	VORPS          Y14, Y13, Y13
+	VANDPS         Y0, Y12, Y14
+	VPSLLW         $0x02, Y10, Y15
+	VANDPS         Y1, Y15, Y15
+	VORPS          Y15, Y14, Y14
+	VPSHUFB        constant67<>+0(SB), Y8, Y15
+	VMOVUPS        Y13, 192(SI)
+	VMOVUPS        Y14, 224(SI)
+	VMOVUPS        Y15, 256(SI)
+	PREFETCHT1     128(CX)
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y0, Y11, Y11
+	VPSLLW         $0x01, Y9, Y13
+	VANDPS         Y1, Y13, Y13
+	VORPS          Y13, Y11, Y11
+	VPSRLW         $0x04, Y12, Y12
+	VANDPS         Y0, Y12, Y12
+	VPSLLW         $0x01, Y10, Y13
+	VANDPS         Y1, Y13, Y13
+	VORPS          Y13, Y12, Y12
+	VPSHUFB        constant68<>+0(SB), Y8, Y13
+	VMOVUPS        Y11, 288(SI)
+	VMOVUPS        Y12, 320(SI)
+	VMOVUPS        Y13, 352(SI)
+	VMOVUPS        Y7, 384(SI)
+	VBROADCASTF128 112(DX), Y11
+	VINSERTF128    $0x01, 112(DX)(BX*1), Y11, Y11
+	VBROADCASTF128 128(DX), Y12
+	VINSERTF128    $0x01, 128(DX)(BX*1), Y12, Y12
+	VANDPS         Y0, Y11, Y13
+	VANDPS         Y1, Y9, Y14
+	VORPS          Y14, Y13, Y13
+	VANDPS         Y0, Y12, Y14
+	VANDPS         Y1, Y10, Y15
+	VORPS          Y15, Y14, Y14
+	VPSHUFB        constant69<>+0(SB), Y8, Y15
+	VMOVUPS        Y13, 416(SI)
+	VMOVUPS        Y14, 448(SI)
+	VMOVUPS        Y15, 480(SI)
+	PREFETCHT1     192(CX)
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y0, Y11, Y11
+	VPSRLW         $0x01, Y9, Y13
+	VANDPS         Y1, Y13, Y13
+	VORPS          Y13, Y11, Y11
+	VPSRLW         $0x04, Y12, Y12
+	VANDPS         Y0, Y12, Y12
+	VPSRLW         $0x01, Y10, Y13
+	VANDPS         Y1, Y13, Y13
+	VORPS          Y13, Y12, Y12
+	VPSHUFB        constant70<>+0(SB), Y8, Y13
+	VMOVUPS        Y11, 512(SI)
+	VMOVUPS        Y12, 544(SI)
+	VMOVUPS        Y13, 576(SI)
+	PREFETCHT1     256(CX)
+	VBROADCASTF128 144(DX), Y11
+	VINSERTF128    $0x01, 144(DX)(BX*1), Y11, Y11
+	VBROADCASTF128 160(DX), Y12
+	VINSERTF128    $0x01, 160(DX)(BX*1), Y12, Y12
+	VANDPS         Y0, Y11, Y13
+	VPSRLW         $0x02, Y9, Y14
+	VANDPS         Y1, Y14, Y14
+	VORPS          Y14, Y13, Y13
+	VANDPS         Y0, Y12, Y14
+	VPSRLW         $0x02, Y10, Y15
+	VANDPS         Y1, Y15, Y15
+	VORPS          Y15, Y14, Y14
+	VPSHUFB        constant71<>+0(SB), Y8, Y15
+	VMOVUPS        Y13, 608(SI)
+	VMOVUPS        Y14, 640(SI)
+	VMOVUPS        Y15, 672(SI)
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y0, Y11, Y11
+	VPSRLW         $0x03, Y9, Y9
+	VANDPS         Y1, Y9, Y9
+	VORPS          Y9, Y11, Y9
+	VPSRLW         $0x04, Y12, Y11
+	VANDPS         Y0, Y11, Y11
+	VPSRLW         $0x03, Y10, Y10
+	VANDPS         Y1, Y10, Y10
+	VORPS          Y10, Y11, Y10
+	VPSHUFB        constant72<>+0(SB), Y8, Y8
+	VMOVUPS        Y9, 704(SI)
+	VMOVUPS        Y10, 736(SI)
+	VMOVUPS        Y8, 768(SI)
+	PREFETCHT1     320(CX)
+	VMOVUPS        Y7, 800(SI)
+	ADDQ           $0x00000340, SI
+	ADDQ           $0x00000040, DI
+	ADDQ           $0x000000b0, DX
+	ADDQ           tile_pace+0(AX), CX
+	DECQ           R8
+	JNZ            loop2
+	MOVQ           tile_done+0(AX), DX
+	ADDQ           $0x00004640, DX
+	MOVQ           DX, tile_done+0(AX)
+	MOVQ           tile_passed+0(AX), DX
+	ADDQ           tile_jump+0(AX), DX
+	MOVQ           DX, tile_passed+0(AX)
+	DECQ           tile_tiles+0(AX)
+	JNZ            loop1
+	VZEROUPPER
+	RET
+
+// func avx2BlocksQ6_K(arg *tile)
+TEXT ·avx2BlocksQ6_K(SB), NOSPLIT, $0-8
+	MOVQ arg+0(FP), AX
+	MOVQ tile_ahead+0(AX), CX
+
+loop1:
+	MOVQ   tile_weights+0(AX), DX
+	ADDQ   tile_passed+0(AX), DX
+	MOVQ   tile_stride+0(AX), BX
+	LEAQ   (BX)(BX*2), SI
+	MOVQ   tile_x+0(AX), SI
+	VXORPS Y0, Y0, Y0
+	MOVQ   tile_steps+0(AX), DI
+
+loop2:
+	VBROADCASTSS   206(DX)(BX*1), X1
+	VBROADCASTSS   206(DX), X2
+	VBLENDPS       $0x0c, X1, X2, X1
+	VPSHUFB        constant25<>+0(SB), X1, X1
+	VCVTPH2PS      X1, Y1
+	VBROADCASTF128 192(DX), Y2
+	VINSERTF128    $0x01, 192(DX)(BX*1), Y2, Y2
+	VBROADCASTF128 128(DX), Y3
+	VINSERTF128    $0x01, 128(DX)(BX*1), Y3, Y3
+	VBROADCASTF128 144(DX), Y4
+	VINSERTF128    $0x01, 144(DX)(BX*1), Y4, Y4
+	VPUNPCKLQDQ    Y4, Y3, Y5
+	VPUNPCKHQDQ    Y4, Y3, Y3
+	VBROADCASTF128 (DX), Y4
+	VINSERTF128    $0x01, (DX)(BX*1), Y4, Y4
+	VBROADCASTF128 16(DX), Y6
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y6, Y6
+	VPUNPCKLQDQ    Y6, Y4, Y7
+	VPUNPCKHQDQ    Y6, Y4, Y4
+	VBROADCASTF128 32(DX), Y6
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y6, Y6
+	VBROADCASTF128 48(DX), Y8
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y8, Y8
+	VPUNPCKLQDQ    Y8, Y6, Y9
+	VPUNPCKHQDQ    Y8, Y6, Y6
+	VANDPS         constant0<>+0(SB), Y5, Y8
+	VANDPS         constant0<>+0(SB), Y3, Y10
+	VANDPS         constant0<>+0(SB), Y7, Y11
+	VMOVUPS        constant74<>+0(SB), Y12
+	VPSHUFB        Y8, Y12, Y12
+	VORPS          Y12, Y11, Y11
+	VANDPS         constant0<>+0(SB), Y4, Y12
+	VMOVUPS        constant74<>+0(SB), Y13
+	VPSHUFB        Y10, Y13, Y13
+	VORPS          Y13, Y12, Y12
+	VPUNPCKLBW     Y2, Y2, Y13
+	VPSRAW         $0x08, Y13, Y13
+	VPSHUFB        constant52<>+0(SB), Y13, Y14
+	VBROADCASTF128 (SI), Y15
+	VPMADDUBSW     Y15, Y11, Y11
+	VBROADCASTF128 16(SI), Y15
+	VPMADDUBSW     Y15, Y12, Y12
+	VPADDW         Y12, Y11, Y11
+	VBROADCASTF128 48(SI), Y12
+	VPSUBW         Y12, Y11, Y11
+	VBROADCASTF128 32(SI), Y12
+	VPMULLW        Y14, Y12, Y12
+	VPMADDWD       Y12, Y11, Y11
+	PREFETCHT1     (CX)
+	VANDPS         constant0<>+0(SB), Y9, Y12
+	VMOVUPS        constant75<>+0(SB), Y14
+	VPSHUFB        Y8, Y14, Y8
+	VORPS          Y8, Y12, Y8
+	VANDPS         constant0<>+0(SB), Y6, Y12
+	VMOVUPS        constant75<>+0(SB), Y14
+	VPSHUFB        Y10, Y14, Y10
+	VORPS          Y10, Y12, Y10
+	VPSHUFB        constant54<>+0(SB), Y13, Y12
+	VBROADCASTF128 64(SI), Y14
+	VPMADDUBSW     Y14, Y8, Y8
+	VBROADCASTF128 80(SI), Y14
+	VPMADDUBSW     Y14, Y10, Y10
+	VPADDW         Y10, Y8, Y8
+	VBROADCASTF128 112(SI), Y10
+	VPSUBW         Y10, Y8, Y8
+	VBROADCASTF128 96(SI), Y10
+	VPMULLW        Y12, Y10, Y10
+	VPMADDWD       Y10, Y8, Y8
+	VPADDD         Y8, Y11, Y11
+	PREFETCHT1     64(CX)
+	VCVTDQ2PS      Y11, Y8
+	VFMADD231PS    Y1, Y8, Y0
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         constant0<>+0(SB), Y5, Y5
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant0<>+0(SB), Y3, Y3
+	VPSRLW         $0x04, Y7, Y7
+	VANDPS         constant0<>+0(SB), Y7, Y7
+	VMOVUPS        constant74<>+0(SB), Y8
+	VPSHUFB        Y5, Y8, Y8
+	VORPS          Y8, Y7, Y7
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         constant0<>+0(SB), Y4, Y4
+	VMOVUPS        constant74<>+0(SB), Y8
+	VPSHUFB        Y3, Y8, Y8
+	VORPS          Y8, Y4, Y4
+	VPSHUFB        constant56<>+0(SB), Y13, Y8
+	VBROADCASTF128 128(SI), Y10
+	VPMADDUBSW     Y10, Y7, Y7
+	VBROADCASTF128 144(SI), Y10
+	VPMADDUBSW     Y10, Y4, Y4
+	VPADDW         Y4, Y7, Y4
+	VBROADCASTF128 176(SI), Y7
+	VPSUBW         Y7, Y4, Y4
+	VBROADCASTF128 160(SI), Y7
+	VPMULLW        Y8, Y7, Y7
+	VPMADDWD       Y7, Y4, Y4
+	PREFETCHT1     128(CX)
+	VPSRLW         $0x04, Y9, Y7
+	VANDPS         constant0<>+0(SB), Y7, Y7
+	VMOVUPS        constant75<>+0(SB), Y8
+	VPSHUFB        Y5, Y8, Y5
+	VORPS          Y5, Y7, Y5
+	VPSRLW         $0x04, Y6, Y6
+	VANDPS         constant0<>+0(SB), Y6, Y6
+	VMOVUPS        constant75<>+0(SB), Y7
+	VPSHUFB        Y3, Y7, Y3
+	VORPS          Y3, Y6, Y3
+	VPSHUFB        constant58<>+0(SB), Y13, Y6
+	VBROADCASTF128 192(SI), Y7
+	VPMADDUBSW     Y7, Y5, Y5
+	VBROADCASTF128 208(SI), Y7
+	VPMADDUBSW     Y7, Y3, Y3
+	VPADDW         Y3, Y5, Y3
+	VBROADCASTF128 240(SI), Y5
+	VPSUBW         Y5, Y3, Y3
+	VBROADCASTF128 224(SI), Y5
+	VPMULLW        Y6, Y5, Y5
+	VPMADDWD       Y5, Y3, Y3
+	VPADDD         Y3, Y4, Y4
+	PREFETCHT1     192(CX)
+	VCVTDQ2PS      Y4, Y3
+	VFMADD231PS    Y1, Y3, Y0
+	VBROADCASTF128 160(DX), Y3
+	VINSERTF128    $0x01, 160(DX)(BX*1), Y3, Y3
+	VBROADCASTF128 176(DX), Y4
+	VINSERTF128    $0x01, 176(DX)(BX*1), Y4, Y4
+	VPUNPCKLQDQ    Y4, Y3, Y5
+	VPUNPCKHQDQ    Y4, Y3, Y3
+	VBROADCASTF128 64(DX), Y4
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y4, Y4
+	VBROADCASTF128 80(DX), Y6
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y6, Y6
+	VPUNPCKLQDQ    Y6, Y4, Y7
+	VPUNPCKHQDQ    Y6, Y4, Y4
+	VBROADCASTF128 96(DX), Y6
+	VINSERTF128    $0x01, 96(DX)(BX*1), Y6, Y6
+	VBROADCASTF128 112(DX), Y8
+	VINSERTF128    $0x01, 112(DX)(BX*1), Y8, Y8
+	VPUNPCKLQDQ    Y8, Y6, Y9
+	VPUNPCKHQDQ    Y8, Y6, Y6
+	VANDPS         constant0<>+0(SB), Y5, Y8
+	VANDPS         constant0<>+0(SB), Y3, Y10
+	VANDPS         constant0<>+0(SB), Y7, Y11
+	VMOVUPS        constant74<>+0(SB), Y12
+	VPSHUFB        Y8, Y12, Y12
+	VORPS          Y12, Y11, Y11
+	VANDPS         constant0<>+0(SB), Y4, Y12
+	VMOVUPS        constant74<>+0(SB), Y13
+	VPSHUFB        Y10, Y13, Y13
+	VORPS          Y13, Y12, Y12
+	VPUNPCKHBW     Y2, Y2, Y2
+	VPSRAW         $0x08, Y2, Y2
+	VPSHUFB        constant52<>+0(SB), Y2, Y13
+	VBROADCASTF128 256(SI), Y14
+	VPMADDUBSW     Y14, Y11, Y11
+	VBROADCASTF128 272(SI), Y14
+	VPMADDUBSW     Y14, Y12, Y12
+	VPADDW         Y12, Y11, Y11
+	VBROADCASTF128 304(SI), Y12
+	VPSUBW         Y12, Y11, Y11
+	VBROADCASTF128 288(SI), Y12
+	VPMULLW        Y13, Y12, Y12
+	VPMADDWD       Y12, Y11, Y11
+	PREFETCHT1     256(CX)
+	VANDPS         constant0<>+0(SB), Y9, Y12
+	VMOVUPS        constant75<>+0(SB), Y13
+	VPSHUFB        Y8, Y13, Y8
+	VORPS          Y8, Y12, Y8
+	VANDPS         constant0<>+0(SB), Y6, Y12
+	VMOVUPS        constant75<>+0(SB), Y13
+	VPSHUFB        Y10, Y13, Y10
+	VORPS          Y10, Y12, Y10
+	VPSHUFB        constant54<>+0(SB), Y2, Y12
+	VBROADCASTF128 320(SI), Y13
+	VPMADDUBSW     Y13, Y8, Y8
+	VBROADCASTF128 336(SI), Y13
+	VPMADDUBSW     Y13, Y10, Y10
+	VPADDW         Y10, Y8, Y8
+	VBROADCASTF128 368(SI), Y10
+	VPSUBW         Y10, Y8, Y8
+	VBROADCASTF128 352(SI), Y10
+	VPMULLW        Y12, Y10, Y10
+	VPMADDWD       Y10, Y8, Y8
+	VPADDD         Y8, Y11, Y11
+	VCVTDQ2PS      Y11, Y8
+	VFMADD231PS    Y1, Y8, Y0
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         constant0<>+0(SB), Y5, Y5
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         constant0<>+0(SB), Y3, Y3
+	VPSRLW         $0x04, Y7, Y7
+	VANDPS         constant0<>+0(SB), Y7, Y7
+	VMOVUPS        constant74<>+0(SB), Y8
+	VPSHUFB        Y5, Y8, Y8
+	VORPS          Y8, Y7, Y7
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         constant0<>+0(SB), Y4, Y4
+	VMOVUPS        constant74<>+0(SB), Y8
+	VPSHUFB        Y3, Y8, Y8
+	VORPS          Y8, Y4, Y4
+	VPSHUFB        constant56<>+0(SB), Y2, Y8
+	VBROADCASTF128 384(SI), Y10
+	VPMADDUBSW     Y10, Y7, Y7
+	VBROADCASTF128 400(SI), Y10
+	VPMADDUBSW     Y10, Y4, Y4
+	VPADDW         Y4, Y7, Y4
+	VBROADCASTF128 432(SI), Y7
+	VPSUBW         Y7, Y4, Y4
+	VBROADCASTF128 416(SI), Y7
+	VPMULLW        Y8, Y7, Y7
+	VPMADDWD       Y7, Y4, Y4
+	PREFETCHT1     320(CX)
+	VPSRLW         $0x04, Y9, Y7
+	VANDPS         constant0<>+0(SB), Y7, Y7
+	VMOVUPS        constant75<>+0(SB), Y8
+	VPSHUFB        Y5, Y8, Y5
+	VORPS          Y5, Y7, Y5
+	VPSRLW         $0x04, Y6, Y6
+	VANDPS         constant0<>+0(SB), Y6, Y6
+	VMOVUPS        constant75<>+0(SB), Y7
+	VPSHUFB        Y3, Y7, Y3
+	VORPS          Y3, Y6, Y3
+	VPSHUFB        constant58<>+0(SB), Y2, Y2
+	VBROADCASTF128 448(SI), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 464(SI), Y6
+	VPMADDUBSW     Y6, Y3, Y3
+	VPADDW         Y3, Y5, Y3
+	VBROADCASTF128 496(SI), Y5
+	VPSUBW         Y5, Y3, Y3
+	VBROADCASTF128 480(SI), Y5
+	VPMULLW        Y2, Y5, Y2
+	VPMADDWD       Y2, Y3, Y2
+	VPADDD         Y2, Y4, Y4
+	PREFETCHT1     384(CX)
+	VCVTDQ2PS      Y4, Y2
+	VFMADD231PS    Y1, Y2, Y0
+	ADDQ           $0x00000200, SI
+	ADDQ           $0x000000d2, DX
+	ADDQ           tile_pace+0(AX), CX
+	DECQ           DI
+	JNZ            loop2
+	MOVQ           tile_from+0(AX), DX
+	ADDQ           tile_done+0(AX), DX
+	MOVQ           tile_to+0(AX), BX
+	ADDQ           tile_done+0(AX), BX
+	VBROADCASTSS   tile_scale+0(AX), Y1
+	VPERMILPS      $0xb1, Y0, Y2
+	VADDPS         Y2, Y0, Y0
+	VPERMILPS      $0x4e, Y0, Y2
+	VADDPS         Y2, Y0, Y0
+	VMOVUPS        constant3<>+0(SB), Y2
+	VPERMPS        Y0, Y2, Y0
+	VMOVSD         (DX), X2
+	VFMADD231PS    X0, X1, X2
+	VMOVSD         X2, (BX)
+	MOVQ           tile_done+0(AX), DX
+	ADDQ           $0x00000008, DX
+	MOVQ           DX, tile_done+0(AX)
+	MOVQ           tile_passed+0(AX), DX
+	ADDQ           tile_jump+0(AX), DX
+	MOVQ           DX, tile_passed+0(AX)
+	DECQ           tile_tiles+0(AX)
+	JNZ            loop1
+	VZEROUPPER
+	RET
+
+DATA constant74<>+0(SB)/8, $0x5040302050403020
+DATA constant74<>+8(SB)/8, $0x5040302050403020
+DATA constant74<>+16(SB)/8, $0x5040302050403020
+DATA constant74<>+24(SB)/8, $0x5040302050403020
+GLOBL constant74<>(SB), RODATA|NOPTR, $32
+
+DATA constant75<>+0(SB)/8, $0x3030303020202020
+DATA constant75<>+8(SB)/8, $0x5050505040404040
+DATA constant75<>+16(SB)/8, $0x3030303020202020
+DATA constant75<>+24(SB)/8, $0x5050505040404040
+GLOBL constant75<>(SB), RODATA|NOPTR, $32
 
 // func avx2BlocksQ6_KUnpack(arg *tile)
 TEXT ·avx2BlocksQ6_KUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant49<>+0(SB), Y0
-	VMOVUPS constant1<>+0(SB), Y1
-	VMOVUPS constant65<>+0(SB), Y2
-	VMOVUPS constant55<>+0(SB), Y3
-	VMOVUPS constant33<>+0(SB), Y4
+	VMOVUPS constant0<>+0(SB), Y0
+	VMOVUPS constant75<>+0(SB), Y1
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -4994,251 +5663,179 @@ loop1:
 	MOVQ tile_steps+0(AX), DI
 
 loop2:
-	VBROADCASTSS   206(DX)(BX*1), X5
-	VBROADCASTSS   206(DX), X6
-	VBLENDPS       $0x0c, X5, X6, X5
-	VPSHUFB        constant25<>+0(SB), X5, X5
-	VCVTPH2PS      X5, Y5
-	VBROADCASTF128 192(DX), Y6
-	VINSERTF128    $0x01, 192(DX)(BX*1), Y6, Y6
-	VBROADCASTF128 128(DX), Y7
-	VINSERTF128    $0x01, 128(DX)(BX*1), Y7, Y7
-	VBROADCASTF128 144(DX), Y8
-	VINSERTF128    $0x01, 144(DX)(BX*1), Y8, Y8
-	VBROADCASTF128 (DX), Y9
-	VINSERTF128    $0x01, (DX)(BX*1), Y9, Y9
-	VBROADCASTF128 16(DX), Y10
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 32(DX), Y11
-	VINSERTF128    $0x01, 32(DX)(BX*1), Y11, Y11
-	VBROADCASTF128 48(DX), Y12
-	VINSERTF128    $0x01, 48(DX)(BX*1), Y12, Y12
-	VANDPS         Y1, Y9, Y13
-	VPSLLW         $0x04, Y7, Y14
-	VANDPS         Y2, Y14, Y14
+	VBROADCASTSS   206(DX)(BX*1), X2
+	VBROADCASTSS   206(DX), X3
+	VBLENDPS       $0x0c, X2, X3, X2
+	VPSHUFB        constant25<>+0(SB), X2, X2
+	VCVTPH2PS      X2, Y2
+	VBROADCASTF128 192(DX), Y3
+	VINSERTF128    $0x01, 192(DX)(BX*1), Y3, Y3
+	VBROADCASTF128 128(DX), Y4
+	VINSERTF128    $0x01, 128(DX)(BX*1), Y4, Y4
+	VBROADCASTF128 144(DX), Y5
+	VINSERTF128    $0x01, 144(DX)(BX*1), Y5, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VBROADCASTF128 (DX), Y5
+	VINSERTF128    $0x01, (DX)(BX*1), Y5, Y5
+	VBROADCASTF128 16(DX), Y7
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y7, Y7
+	VPUNPCKLQDQ    Y7, Y5, Y8
+	VPUNPCKHQDQ    Y7, Y5, Y5
+	VBROADCASTF128 32(DX), Y7
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y7, Y7
+	VBROADCASTF128 48(DX), Y9
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y9, Y9
+	VPUNPCKLQDQ    Y9, Y7, Y10
+	VPUNPCKHQDQ    Y9, Y7, Y7
+	VANDPS         Y0, Y6, Y9
+	VANDPS         Y0, Y4, Y11
+	VANDPS         Y0, Y8, Y12
+	VMOVUPS        constant74<>+0(SB), Y13
+	VPSHUFB        Y9, Y13, Y13
+	VORPS          Y13, Y12, Y12
+	VANDPS         Y0, Y5, Y13
+	VMOVUPS        constant74<>+0(SB), Y14
+	VPSHUFB        Y11, Y14, Y14
 	VORPS          Y14, Y13, Y13
-	VPSHUFB        Y4, Y6, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
-	PREFETCHT1     (CX)
-	VMOVUPS        Y15, (SI)
+	VPUNPCKLBW     Y3, Y3, Y14
+	VPSRAW         $0x08, Y14, Y14
+	VPSHUFB        constant52<>+0(SB), Y14, Y15
+	VMOVUPS        Y12, (SI)
 	VMOVUPS        Y13, 32(SI)
-	VANDPS         Y1, Y10, Y13
-	VPSLLW         $0x04, Y8, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant34<>+0(SB), Y6, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
 	VMOVUPS        Y15, 64(SI)
-	VMOVUPS        Y13, 96(SI)
-	VANDPS         Y1, Y11, Y13
-	VPSLLW         $0x02, Y7, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant35<>+0(SB), Y6, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
+	PREFETCHT1     (CX)
+	VANDPS         Y0, Y10, Y12
+	VPSHUFB        Y9, Y1, Y9
+	VORPS          Y9, Y12, Y9
+	VANDPS         Y0, Y7, Y12
+	VPSHUFB        Y11, Y1, Y11
+	VORPS          Y11, Y12, Y11
+	VPSHUFB        constant54<>+0(SB), Y14, Y12
+	VMOVUPS        Y9, 96(SI)
+	VMOVUPS        Y11, 128(SI)
+	VMOVUPS        Y12, 160(SI)
 	PREFETCHT1     64(CX)
-	VMOVUPS        Y15, 128(SI)
-	VMOVUPS        Y13, 160(SI)
-	VANDPS         Y1, Y12, Y13
-	VPSLLW         $0x02, Y8, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant36<>+0(SB), Y6, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
-	VMOVUPS        Y15, 192(SI)
-	VMOVUPS        Y13, 224(SI)
+	VMOVUPS        Y2, 192(SI)
+	VPSRLW         $0x04, Y6, Y6
+	VANDPS         Y0, Y6, Y6
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPSRLW         $0x04, Y8, Y8
+	VANDPS         Y0, Y8, Y8
+	VMOVUPS        constant74<>+0(SB), Y9
+	VPSHUFB        Y6, Y9, Y9
+	VORPS          Y9, Y8, Y8
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y0, Y5, Y5
+	VMOVUPS        constant74<>+0(SB), Y9
+	VPSHUFB        Y4, Y9, Y9
+	VORPS          Y9, Y5, Y5
+	VPSHUFB        constant56<>+0(SB), Y14, Y9
+	VMOVUPS        Y8, 224(SI)
 	VMOVUPS        Y5, 256(SI)
-	VPSRLW         $0x04, Y9, Y9
-	VANDPS         Y1, Y9, Y9
-	VANDPS         Y2, Y7, Y13
-	VORPS          Y13, Y9, Y9
-	VPSHUFB        constant37<>+0(SB), Y6, Y13
-	VPADDB         Y3, Y9, Y9
-	VPSLLW         $0x08, Y9, Y14
-	VANDPS         Y0, Y9, Y9
-	VPMULHW        Y13, Y14, Y14
-	VPMULHW        Y13, Y9, Y9
-	VMOVUPS        Y14, 288(SI)
+	VMOVUPS        Y9, 288(SI)
 	PREFETCHT1     128(CX)
-	VMOVUPS        Y9, 320(SI)
-	VPSRLW         $0x04, Y10, Y9
-	VANDPS         Y1, Y9, Y9
-	VANDPS         Y2, Y8, Y10
-	VORPS          Y10, Y9, Y9
-	VPSHUFB        constant38<>+0(SB), Y6, Y10
-	VPADDB         Y3, Y9, Y9
-	VPSLLW         $0x08, Y9, Y13
-	VANDPS         Y0, Y9, Y9
-	VPMULHW        Y10, Y13, Y13
-	VPMULHW        Y10, Y9, Y9
-	VMOVUPS        Y13, 352(SI)
-	VMOVUPS        Y9, 384(SI)
-	VPSRLW         $0x04, Y11, Y9
-	VANDPS         Y1, Y9, Y9
-	VPSRLW         $0x02, Y7, Y7
-	VANDPS         Y2, Y7, Y7
-	VORPS          Y7, Y9, Y7
-	VPSHUFB        constant39<>+0(SB), Y6, Y9
-	VPADDB         Y3, Y7, Y7
-	VPSLLW         $0x08, Y7, Y10
-	VANDPS         Y0, Y7, Y7
-	VPMULHW        Y9, Y10, Y10
-	VPMULHW        Y9, Y7, Y7
-	VMOVUPS        Y10, 416(SI)
+	VPSRLW         $0x04, Y10, Y5
+	VANDPS         Y0, Y5, Y5
+	VPSHUFB        Y6, Y1, Y6
+	VORPS          Y6, Y5, Y5
+	VPSRLW         $0x04, Y7, Y6
+	VANDPS         Y0, Y6, Y6
+	VPSHUFB        Y4, Y1, Y4
+	VORPS          Y4, Y6, Y4
+	VPSHUFB        constant58<>+0(SB), Y14, Y6
+	VMOVUPS        Y5, 320(SI)
+	VMOVUPS        Y4, 352(SI)
+	VMOVUPS        Y6, 384(SI)
 	PREFETCHT1     192(CX)
-	VMOVUPS        Y7, 448(SI)
-	VPSRLW         $0x04, Y12, Y7
-	VANDPS         Y1, Y7, Y7
-	VPSRLW         $0x02, Y8, Y8
-	VANDPS         Y2, Y8, Y8
-	VORPS          Y8, Y7, Y7
-	VPSHUFB        constant40<>+0(SB), Y6, Y8
-	VPADDB         Y3, Y7, Y7
-	VPSLLW         $0x08, Y7, Y9
-	VANDPS         Y0, Y7, Y7
-	VPMULHW        Y8, Y9, Y9
-	VPMULHW        Y8, Y7, Y7
-	VMOVUPS        Y9, 480(SI)
-	VMOVUPS        Y7, 512(SI)
-	VMOVUPS        Y5, 544(SI)
-	VBROADCASTF128 160(DX), Y7
-	VINSERTF128    $0x01, 160(DX)(BX*1), Y7, Y7
-	VBROADCASTF128 176(DX), Y8
-	VINSERTF128    $0x01, 176(DX)(BX*1), Y8, Y8
-	VBROADCASTF128 64(DX), Y9
-	VINSERTF128    $0x01, 64(DX)(BX*1), Y9, Y9
-	VBROADCASTF128 80(DX), Y10
-	VINSERTF128    $0x01, 80(DX)(BX*1), Y10, Y10
-	VBROADCASTF128 96(DX), Y11
-	VINSERTF128    $0x01, 96(DX)(BX*1), Y11, Y11
-	VBROADCASTF128 112(DX), Y12
-	VINSERTF128    $0x01, 112(DX)(BX*1), Y12, Y12
-	VANDPS         Y1, Y9, Y13
-	VPSLLW         $0x04, Y7, Y14
-	VANDPS         Y2, Y14, Y14
+	VMOVUPS        Y2, 416(SI)
+	VBROADCASTF128 160(DX), Y4
+	VINSERTF128    $0x01, 160(DX)(BX*1), Y4, Y4
+	VBROADCASTF128 176(DX), Y5
+	VINSERTF128    $0x01, 176(DX)(BX*1), Y5, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VBROADCASTF128 64(DX), Y5
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y5, Y5
+	VBROADCASTF128 80(DX), Y7
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y7, Y7
+	VPUNPCKLQDQ    Y7, Y5, Y8
+	VPUNPCKHQDQ    Y7, Y5, Y5
+	VBROADCASTF128 96(DX), Y7
+	VINSERTF128    $0x01, 96(DX)(BX*1), Y7, Y7
+	VBROADCASTF128 112(DX), Y9
+	VINSERTF128    $0x01, 112(DX)(BX*1), Y9, Y9
+	VPUNPCKLQDQ    Y9, Y7, Y10
+	VPUNPCKHQDQ    Y9, Y7, Y7
+	VANDPS         Y0, Y6, Y9
+	VANDPS         Y0, Y4, Y11
+	VANDPS         Y0, Y8, Y12
+	VMOVUPS        constant74<>+0(SB), Y13
+	VPSHUFB        Y9, Y13, Y13
+	VORPS          Y13, Y12, Y12
+	VANDPS         Y0, Y5, Y13
+	VMOVUPS        constant74<>+0(SB), Y14
+	VPSHUFB        Y11, Y14, Y14
 	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant41<>+0(SB), Y6, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
-	VMOVUPS        Y15, 576(SI)
-	VMOVUPS        Y13, 608(SI)
-	VANDPS         Y1, Y10, Y13
-	VPSLLW         $0x04, Y8, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant42<>+0(SB), Y6, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
+	VPUNPCKHBW     Y3, Y3, Y3
+	VPSRAW         $0x08, Y3, Y3
+	VPSHUFB        constant52<>+0(SB), Y3, Y14
+	VMOVUPS        Y12, 448(SI)
+	VMOVUPS        Y13, 480(SI)
+	VMOVUPS        Y14, 512(SI)
 	PREFETCHT1     256(CX)
-	VMOVUPS        Y15, 640(SI)
-	VMOVUPS        Y13, 672(SI)
-	VANDPS         Y1, Y11, Y13
-	VPSLLW         $0x02, Y7, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant43<>+0(SB), Y6, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
-	VMOVUPS        Y15, 704(SI)
-	VMOVUPS        Y13, 736(SI)
-	VANDPS         Y1, Y12, Y13
-	VPSLLW         $0x02, Y8, Y14
-	VANDPS         Y2, Y14, Y14
-	VORPS          Y14, Y13, Y13
-	VPSHUFB        constant44<>+0(SB), Y6, Y14
-	VPADDB         Y3, Y13, Y13
-	VPSLLW         $0x08, Y13, Y15
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y14, Y15, Y15
-	VPMULHW        Y14, Y13, Y13
+	VANDPS         Y0, Y10, Y12
+	VPSHUFB        Y9, Y1, Y9
+	VORPS          Y9, Y12, Y9
+	VANDPS         Y0, Y7, Y12
+	VPSHUFB        Y11, Y1, Y11
+	VORPS          Y11, Y12, Y11
+	VPSHUFB        constant54<>+0(SB), Y3, Y12
+	VMOVUPS        Y9, 544(SI)
+	VMOVUPS        Y11, 576(SI)
+	VMOVUPS        Y12, 608(SI)
+	VMOVUPS        Y2, 640(SI)
+	VPSRLW         $0x04, Y6, Y6
+	VANDPS         Y0, Y6, Y6
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPSRLW         $0x04, Y8, Y8
+	VANDPS         Y0, Y8, Y8
+	VMOVUPS        constant74<>+0(SB), Y9
+	VPSHUFB        Y6, Y9, Y9
+	VORPS          Y9, Y8, Y8
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y0, Y5, Y5
+	VMOVUPS        constant74<>+0(SB), Y9
+	VPSHUFB        Y4, Y9, Y9
+	VORPS          Y9, Y5, Y5
+	VPSHUFB        constant56<>+0(SB), Y3, Y9
+	VMOVUPS        Y8, 672(SI)
+	VMOVUPS        Y5, 704(SI)
+	VMOVUPS        Y9, 736(SI)
 	PREFETCHT1     320(CX)
-	VMOVUPS        Y15, 768(SI)
-	VMOVUPS        Y13, 800(SI)
-	VMOVUPS        Y5, 832(SI)
-	VPSRLW         $0x04, Y9, Y9
-	VANDPS         Y1, Y9, Y9
-	VANDPS         Y2, Y7, Y13
-	VORPS          Y13, Y9, Y9
-	VPSHUFB        constant45<>+0(SB), Y6, Y13
-	VPADDB         Y3, Y9, Y9
-	VPSLLW         $0x08, Y9, Y14
-	VANDPS         Y0, Y9, Y9
-	VPMULHW        Y13, Y14, Y14
-	VPMULHW        Y13, Y9, Y9
-	VMOVUPS        Y14, 864(SI)
-	VMOVUPS        Y9, 896(SI)
-	VPSRLW         $0x04, Y10, Y9
-	VANDPS         Y1, Y9, Y9
-	VANDPS         Y2, Y8, Y10
-	VORPS          Y10, Y9, Y9
-	VPSHUFB        constant46<>+0(SB), Y6, Y10
-	VPADDB         Y3, Y9, Y9
-	VPSLLW         $0x08, Y9, Y13
-	VANDPS         Y0, Y9, Y9
-	VPMULHW        Y10, Y13, Y13
-	VPMULHW        Y10, Y9, Y9
-	VMOVUPS        Y13, 928(SI)
+	VPSRLW         $0x04, Y10, Y5
+	VANDPS         Y0, Y5, Y5
+	VPSHUFB        Y6, Y1, Y6
+	VORPS          Y6, Y5, Y5
+	VPSRLW         $0x04, Y7, Y6
+	VANDPS         Y0, Y6, Y6
+	VPSHUFB        Y4, Y1, Y4
+	VORPS          Y4, Y6, Y4
+	VPSHUFB        constant58<>+0(SB), Y3, Y3
+	VMOVUPS        Y5, 768(SI)
+	VMOVUPS        Y4, 800(SI)
+	VMOVUPS        Y3, 832(SI)
 	PREFETCHT1     384(CX)
-	VMOVUPS        Y9, 960(SI)
-	VPSRLW         $0x04, Y11, Y9
-	VANDPS         Y1, Y9, Y9
-	VPSRLW         $0x02, Y7, Y7
-	VANDPS         Y2, Y7, Y7
-	VORPS          Y7, Y9, Y7
-	VPSHUFB        constant47<>+0(SB), Y6, Y9
-	VPADDB         Y3, Y7, Y7
-	VPSLLW         $0x08, Y7, Y10
-	VANDPS         Y0, Y7, Y7
-	VPMULHW        Y9, Y10, Y10
-	VPMULHW        Y9, Y7, Y7
-	VMOVUPS        Y10, 992(SI)
-	VMOVUPS        Y7, 1024(SI)
-	VPSRLW         $0x04, Y12, Y7
-	VANDPS         Y1, Y7, Y7
-	VPSRLW         $0x02, Y8, Y8
-	VANDPS         Y2, Y8, Y8
-	VORPS          Y8, Y7, Y7
-	VPSHUFB        constant48<>+0(SB), Y6, Y6
-	VPADDB         Y3, Y7, Y7
-	VPSLLW         $0x08, Y7, Y8
-	VANDPS         Y0, Y7, Y7
-	VPMULHW        Y6, Y8, Y8
-	VPMULHW        Y6, Y7, Y6
-	VMOVUPS        Y8, 1056(SI)
-	VMOVUPS        Y6, 1088(SI)
-	VMOVUPS        Y5, 1120(SI)
-	ADDQ           $0x00000480, SI
+	VMOVUPS        Y2, 864(SI)
+	ADDQ           $0x00000380, SI
 	ADDQ           $0x000000d2, DX
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           DI
 	JNZ            loop2
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
+	ADDQ           $0x00004640, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX
@@ -5251,11 +5848,13 @@ loop2:
 // func avx2BlocksIQ1_S(arg *tile)
 TEXT ·avx2BlocksIQ1_S(SB), NOSPLIT, $128-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant66<>+0(SB), Y0
-	VMOVUPS constant67<>+0(SB), Y1
-	VMOVUPS constant68<>+0(SB), Y2
+	VMOVUPS constant76<>+0(SB), Y0
+	VMOVUPS constant77<>+0(SB), Y1
+	VMOVUPS constant78<>+0(SB), Y2
 	VMOVUPS constant19<>+0(SB), Y3
-	VMOVUPS constant69<>+0(SB), Y4
+	VMOVUPS constant79<>+0(SB), Y4
+	VMOVUPS constant80<>+0(SB), Y5
+	VMOVUPS constant81<>+0(SB), Y6
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -5265,557 +5864,8 @@ loop1:
 	MOVQ   tile_stride+0(AX), SI
 	LEAQ   (SI)(SI*2), DI
 	MOVQ   tile_x+0(AX), DI
-	VXORPS Y5, Y5, Y5
+	VXORPS Y7, Y7, Y7
 	MOVQ   tile_steps+0(AX), R8
-
-loop2:
-	VBROADCASTF128 34(BX), Y6
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y6, Y6
-	VBROADCASTF128 2(BX), Y7
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y7, Y7
-	VPSHUFB        Y1, Y7, Y7
-	VPSHUFB        constant70<>+0(SB), Y6, Y8
-	VPMULLW        Y0, Y8, Y8
-	VPSRLW         $0x0d, Y8, Y8
-	VPSLLW         $0x08, Y8, Y8
-	VORPS          Y8, Y7, Y7
-	VMOVUPS        Y7, (SP)
-	VBROADCASTF128 2(BX), Y7
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y7, Y7
-	VPSHUFB        Y2, Y7, Y7
-	VPSHUFB        constant71<>+0(SB), Y6, Y8
-	VPMULLW        Y0, Y8, Y8
-	VPSRLW         $0x0d, Y8, Y8
-	VPSLLW         $0x08, Y8, Y8
-	VORPS          Y8, Y7, Y7
-	VMOVUPS        Y7, 32(SP)
-	VBROADCASTF128 18(BX), Y7
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y7, Y7
-	VPSHUFB        Y1, Y7, Y7
-	VPSHUFB        constant72<>+0(SB), Y6, Y8
-	VPMULLW        Y0, Y8, Y8
-	VPSRLW         $0x0d, Y8, Y8
-	VPSLLW         $0x08, Y8, Y8
-	VORPS          Y8, Y7, Y7
-	VMOVUPS        Y7, 64(SP)
-	VBROADCASTF128 18(BX), Y7
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y7, Y7
-	VPSHUFB        Y2, Y7, Y7
-	VPSHUFB        constant73<>+0(SB), Y6, Y8
-	VPMULLW        Y0, Y8, Y8
-	VPSRLW         $0x0d, Y8, Y8
-	VPSLLW         $0x08, Y8, Y8
-	VORPS          Y8, Y7, Y7
-	VMOVUPS        Y7, 96(SP)
-	VBROADCASTSS   (BX)(SI*1), X7
-	VBROADCASTSS   (BX), X8
-	VBLENDPS       $0x0c, X7, X8, X7
-	VPSHUFB        constant3<>+0(SB), X7, X7
-	VCVTPH2PS      X7, Y7
-	VMULPS         Y4, Y7, Y7
-	VPSHUFB        constant74<>+0(SB), Y6, Y8
-	VPMULLW        constant75<>+0(SB), Y8, Y8
-	VPSRLW         $0x0d, Y8, Y8
-	VPADDB         Y8, Y8, Y8
-	VORPS          constant0<>+0(SB), Y8, Y8
-	VPSRLW         $0x0f, Y6, Y6
-	VMOVUPS        constant76<>+0(SB), Y9
-	VPSHUFB        Y6, Y9, Y6
-	VPSHUFB        constant33<>+0(SB), Y8, Y9
-	VPSRLW         $0x08, Y9, Y10
-	VPSHUFB        Y3, Y6, Y11
-	MOVWQZX        (SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        2(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        16(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        18(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPADDB         Y11, Y12, Y12
-	VPMADDUBSW     Y12, Y10, Y13
-	VPMADDUBSW     Y12, Y9, Y12
-	PREFETCHT1     (CX)
-	VBROADCASTF128 (DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VBROADCASTF128 16(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        4(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        6(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        20(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        22(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPADDB         Y11, Y12, Y11
-	VPMADDUBSW     Y11, Y10, Y10
-	VPMADDUBSW     Y11, Y9, Y9
-	VBROADCASTF128 32(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 48(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VPSHUFB        constant35<>+0(SB), Y8, Y9
-	VPSRLW         $0x08, Y9, Y10
-	VPSHUFB        constant77<>+0(SB), Y6, Y11
-	MOVWQZX        8(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        10(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        24(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        26(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPADDB         Y11, Y12, Y12
-	VPMADDUBSW     Y12, Y10, Y14
-	VPMADDUBSW     Y12, Y9, Y12
-	VBROADCASTF128 64(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 80(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        12(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        14(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        28(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        30(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPADDB         Y11, Y12, Y11
-	VPMADDUBSW     Y11, Y10, Y10
-	VPMADDUBSW     Y11, Y9, Y9
-	VBROADCASTF128 96(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 112(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VPSHUFB        constant37<>+0(SB), Y8, Y9
-	VPSRLW         $0x08, Y9, Y10
-	VPSHUFB        constant50<>+0(SB), Y6, Y11
-	MOVWQZX        32(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        34(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        48(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        50(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPADDB         Y11, Y12, Y12
-	VPMADDUBSW     Y12, Y10, Y14
-	VPMADDUBSW     Y12, Y9, Y12
-	VBROADCASTF128 128(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 144(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        36(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        38(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        52(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        54(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPADDB         Y11, Y12, Y11
-	VPMADDUBSW     Y11, Y10, Y10
-	VPMADDUBSW     Y11, Y9, Y9
-	VBROADCASTF128 160(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 176(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VPSHUFB        constant39<>+0(SB), Y8, Y9
-	VPSRLW         $0x08, Y9, Y10
-	VPSHUFB        constant78<>+0(SB), Y6, Y11
-	MOVWQZX        40(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        42(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        56(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        58(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPADDB         Y11, Y12, Y12
-	VPMADDUBSW     Y12, Y10, Y14
-	VPMADDUBSW     Y12, Y9, Y12
-	VBROADCASTF128 192(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 208(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        44(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        46(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        60(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        62(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPADDB         Y11, Y12, Y11
-	VPMADDUBSW     Y11, Y10, Y10
-	VPMADDUBSW     Y11, Y9, Y9
-	VBROADCASTF128 224(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 240(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VPSHUFB        constant41<>+0(SB), Y8, Y9
-	VPSRLW         $0x08, Y9, Y10
-	VPSHUFB        constant11<>+0(SB), Y6, Y11
-	MOVWQZX        64(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        66(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        80(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        82(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPADDB         Y11, Y12, Y12
-	VPMADDUBSW     Y12, Y10, Y14
-	VPMADDUBSW     Y12, Y9, Y12
-	PREFETCHT1     64(CX)
-	VBROADCASTF128 256(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 272(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        68(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        70(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        84(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        86(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPADDB         Y11, Y12, Y11
-	VPMADDUBSW     Y11, Y10, Y10
-	VPMADDUBSW     Y11, Y9, Y9
-	VBROADCASTF128 288(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 304(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VPSHUFB        constant43<>+0(SB), Y8, Y9
-	VPSRLW         $0x08, Y9, Y10
-	VPSHUFB        constant79<>+0(SB), Y6, Y11
-	MOVWQZX        72(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        74(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        88(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        90(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPADDB         Y11, Y12, Y12
-	VPMADDUBSW     Y12, Y10, Y14
-	VPMADDUBSW     Y12, Y9, Y12
-	VBROADCASTF128 320(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 336(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        76(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        78(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        92(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        94(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPADDB         Y11, Y12, Y11
-	VPMADDUBSW     Y11, Y10, Y10
-	VPMADDUBSW     Y11, Y9, Y9
-	VBROADCASTF128 352(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 368(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VPSHUFB        constant45<>+0(SB), Y8, Y9
-	VPSRLW         $0x08, Y9, Y10
-	VPSHUFB        constant80<>+0(SB), Y6, Y11
-	MOVWQZX        96(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        98(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        112(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        114(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPADDB         Y11, Y12, Y12
-	VPMADDUBSW     Y12, Y10, Y14
-	VPMADDUBSW     Y12, Y9, Y12
-	VBROADCASTF128 384(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 400(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        100(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        102(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        116(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        118(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPADDB         Y11, Y12, Y11
-	VPMADDUBSW     Y11, Y10, Y10
-	VPMADDUBSW     Y11, Y9, Y9
-	VBROADCASTF128 416(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 432(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VPSHUFB        constant47<>+0(SB), Y8, Y8
-	VPSRLW         $0x08, Y8, Y9
-	VPSHUFB        constant81<>+0(SB), Y6, Y6
-	MOVWQZX        104(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y10
-	MOVWQZX        106(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	VPBLENDD       $0x0c, Y11, Y10, Y10
-	MOVWQZX        120(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	VPBLENDD       $0x30, Y11, Y10, Y10
-	MOVWQZX        122(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	VPBLENDD       $0xc0, Y11, Y10, Y10
-	VPADDB         Y6, Y10, Y10
-	VPMADDUBSW     Y10, Y9, Y11
-	VPMADDUBSW     Y10, Y8, Y10
-	VBROADCASTF128 448(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 464(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	MOVWQZX        108(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y10
-	MOVWQZX        110(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	VPBLENDD       $0x0c, Y11, Y10, Y10
-	MOVWQZX        124(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	VPBLENDD       $0x30, Y11, Y10, Y10
-	MOVWQZX        126(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	VPBLENDD       $0xc0, Y11, Y10, Y10
-	VPADDB         Y6, Y10, Y6
-	VPMADDUBSW     Y6, Y9, Y9
-	VPMADDUBSW     Y6, Y8, Y6
-	VBROADCASTF128 480(DI), Y8
-	VPMADDWD       Y8, Y9, Y8
-	VPADDD         Y8, Y13, Y13
-	VBROADCASTF128 496(DI), Y8
-	VPMADDWD       Y8, Y6, Y6
-	VPADDD         Y6, Y13, Y13
-	VCVTDQ2PS      Y13, Y6
-	VFMADD231PS    Y7, Y6, Y5
-	ADDQ           $0x00000200, DI
-	ADDQ           $0x00000032, BX
-	ADDQ           tile_pace+0(AX), CX
-	DECQ           R8
-	JNZ            loop2
-	MOVQ           tile_from+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	MOVQ           tile_to+0(AX), SI
-	ADDQ           tile_done+0(AX), SI
-	VBROADCASTSS   tile_scale+0(AX), Y6
-	VPERMILPS      $0xb1, Y5, Y7
-	VADDPS         Y7, Y5, Y5
-	VPERMILPS      $0x4e, Y5, Y7
-	VADDPS         Y7, Y5, Y5
-	VMOVUPS        constant4<>+0(SB), Y7
-	VPERMPS        Y5, Y7, Y5
-	VMOVSD         (BX), X7
-	VFMADD231PS    X5, X6, X7
-	VMOVSD         X7, (SI)
-	MOVQ           tile_done+0(AX), BX
-	ADDQ           $0x00000008, BX
-	MOVQ           BX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), BX
-	ADDQ           tile_jump+0(AX), BX
-	MOVQ           BX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
-	VZEROUPPER
-	RET
-
-DATA constant66<>+0(SB)/8, $0x1000008004002000
-DATA constant66<>+8(SB)/8, $0x1000008004002000
-DATA constant66<>+16(SB)/8, $0x1000008004002000
-DATA constant66<>+24(SB)/8, $0x1000008004002000
-GLOBL constant66<>(SB), RODATA|NOPTR, $32
-
-DATA constant67<>+0(SB)/8, $0x8003800280018000
-DATA constant67<>+8(SB)/8, $0x8007800680058004
-DATA constant67<>+16(SB)/8, $0x8003800280018000
-DATA constant67<>+24(SB)/8, $0x8007800680058004
-GLOBL constant67<>(SB), RODATA|NOPTR, $32
-
-DATA constant68<>+0(SB)/8, $0x800b800a80098008
-DATA constant68<>+8(SB)/8, $0x800f800e800d800c
-DATA constant68<>+16(SB)/8, $0x800b800a80098008
-DATA constant68<>+24(SB)/8, $0x800f800e800d800c
-GLOBL constant68<>(SB), RODATA|NOPTR, $32
-
-DATA constant69<>+0(SB)/8, $0x3e0000003e000000
-DATA constant69<>+8(SB)/8, $0x3e0000003e000000
-DATA constant69<>+16(SB)/8, $0x3e0000003e000000
-DATA constant69<>+24(SB)/8, $0x3e0000003e000000
-GLOBL constant69<>(SB), RODATA|NOPTR, $32
-
-DATA constant70<>+0(SB)/8, $0x8001010080008000
-DATA constant70<>+8(SB)/8, $0x8003030280028002
-DATA constant70<>+16(SB)/8, $0x8001010080008000
-DATA constant70<>+24(SB)/8, $0x8003030280028002
-GLOBL constant70<>(SB), RODATA|NOPTR, $32
-
-DATA constant71<>+0(SB)/8, $0x8005050480048004
-DATA constant71<>+8(SB)/8, $0x8007070680068006
-DATA constant71<>+16(SB)/8, $0x8005050480048004
-DATA constant71<>+24(SB)/8, $0x8007070680068006
-GLOBL constant71<>(SB), RODATA|NOPTR, $32
-
-DATA constant72<>+0(SB)/8, $0x8009090880088008
-DATA constant72<>+8(SB)/8, $0x800b0b0a800a800a
-DATA constant72<>+16(SB)/8, $0x8009090880088008
-DATA constant72<>+24(SB)/8, $0x800b0b0a800a800a
-GLOBL constant72<>(SB), RODATA|NOPTR, $32
-
-DATA constant73<>+0(SB)/8, $0x800d0d0c800c800c
-DATA constant73<>+8(SB)/8, $0x800f0f0e800e800e
-DATA constant73<>+16(SB)/8, $0x800d0d0c800c800c
-DATA constant73<>+24(SB)/8, $0x800f0f0e800e800e
-GLOBL constant73<>(SB), RODATA|NOPTR, $32
-
-DATA constant74<>+0(SB)/8, $0x8007800580038001
-DATA constant74<>+8(SB)/8, $0x800f800d800b8009
-DATA constant74<>+16(SB)/8, $0x8007800580038001
-DATA constant74<>+24(SB)/8, $0x800f800d800b8009
-GLOBL constant74<>(SB), RODATA|NOPTR, $32
-
-DATA constant75<>+0(SB)/8, $0x0200020002000200
-DATA constant75<>+8(SB)/8, $0x0200020002000200
-DATA constant75<>+16(SB)/8, $0x0200020002000200
-DATA constant75<>+24(SB)/8, $0x0200020002000200
-GLOBL constant75<>(SB), RODATA|NOPTR, $32
-
-DATA constant76<>+0(SB)/8, $0x000000000000ff01
-DATA constant76<>+8(SB)/8, $0x0000000000000000
-DATA constant76<>+16(SB)/8, $0x000000000000ff01
-DATA constant76<>+24(SB)/8, $0x0000000000000000
-GLOBL constant76<>(SB), RODATA|NOPTR, $32
-
-DATA constant77<>+0(SB)/8, $0x0202020202020202
-DATA constant77<>+8(SB)/8, $0x0202020202020202
-DATA constant77<>+16(SB)/8, $0x0202020202020202
-DATA constant77<>+24(SB)/8, $0x0202020202020202
-GLOBL constant77<>(SB), RODATA|NOPTR, $32
-
-DATA constant78<>+0(SB)/8, $0x0606060606060606
-DATA constant78<>+8(SB)/8, $0x0606060606060606
-DATA constant78<>+16(SB)/8, $0x0606060606060606
-DATA constant78<>+24(SB)/8, $0x0606060606060606
-GLOBL constant78<>(SB), RODATA|NOPTR, $32
-
-DATA constant79<>+0(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant79<>+8(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant79<>+16(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant79<>+24(SB)/8, $0x0a0a0a0a0a0a0a0a
-GLOBL constant79<>(SB), RODATA|NOPTR, $32
-
-DATA constant80<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant80<>+8(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant80<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant80<>+24(SB)/8, $0x0c0c0c0c0c0c0c0c
-GLOBL constant80<>(SB), RODATA|NOPTR, $32
-
-DATA constant81<>+0(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant81<>+8(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant81<>+16(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant81<>+24(SB)/8, $0x0e0e0e0e0e0e0e0e
-GLOBL constant81<>(SB), RODATA|NOPTR, $32
-
-// func avx2BlocksIQ1_SUnpack(arg *tile)
-TEXT ·avx2BlocksIQ1_SUnpack(SB), NOSPLIT, $128-8
-	MOVQ    arg+0(FP), AX
-	VMOVUPS constant66<>+0(SB), Y0
-	VMOVUPS constant67<>+0(SB), Y1
-	VMOVUPS constant68<>+0(SB), Y2
-	VMOVUPS constant19<>+0(SB), Y3
-	VMOVUPS constant69<>+0(SB), Y4
-	VMOVUPS constant75<>+0(SB), Y5
-	VMOVUPS constant70<>+0(SB), Y6
-	VMOVUPS constant0<>+0(SB), Y7
-	MOVQ    tile_ahead+0(AX), CX
-	MOVQ    tile_book+0(AX), DX
-
-loop1:
-	MOVQ tile_weights+0(AX), BX
-	ADDQ tile_passed+0(AX), BX
-	MOVQ tile_stride+0(AX), SI
-	LEAQ (SI)(SI*2), DI
-	MOVQ tile_unpacked+0(AX), DI
-	ADDQ tile_done+0(AX), DI
-	MOVQ tile_steps+0(AX), R8
 
 loop2:
 	VBROADCASTF128 34(BX), Y8
@@ -5832,7 +5882,7 @@ loop2:
 	VBROADCASTF128 2(BX), Y9
 	VINSERTF128    $0x01, 2(BX)(SI*1), Y9, Y9
 	VPSHUFB        Y2, Y9, Y9
-	VPSHUFB        constant71<>+0(SB), Y8, Y10
+	VPSHUFB        constant82<>+0(SB), Y8, Y10
 	VPMULLW        Y0, Y10, Y10
 	VPSRLW         $0x0d, Y10, Y10
 	VPSLLW         $0x08, Y10, Y10
@@ -5841,7 +5891,7 @@ loop2:
 	VBROADCASTF128 18(BX), Y9
 	VINSERTF128    $0x01, 18(BX)(SI*1), Y9, Y9
 	VPSHUFB        Y1, Y9, Y9
-	VPSHUFB        constant72<>+0(SB), Y8, Y10
+	VPSHUFB        constant83<>+0(SB), Y8, Y10
 	VPMULLW        Y0, Y10, Y10
 	VPSRLW         $0x0d, Y10, Y10
 	VPSLLW         $0x08, Y10, Y10
@@ -5850,7 +5900,7 @@ loop2:
 	VBROADCASTF128 18(BX), Y9
 	VINSERTF128    $0x01, 18(BX)(SI*1), Y9, Y9
 	VPSHUFB        Y2, Y9, Y9
-	VPSHUFB        constant73<>+0(SB), Y8, Y10
+	VPSHUFB        constant84<>+0(SB), Y8, Y10
 	VPMULLW        Y0, Y10, Y10
 	VPSRLW         $0x0d, Y10, Y10
 	VPSLLW         $0x08, Y10, Y10
@@ -5859,2787 +5909,318 @@ loop2:
 	VBROADCASTSS   (BX)(SI*1), X9
 	VBROADCASTSS   (BX), X10
 	VBLENDPS       $0x0c, X9, X10, X9
-	VPSHUFB        constant3<>+0(SB), X9, X9
+	VPSHUFB        constant2<>+0(SB), X9, X9
 	VCVTPH2PS      X9, Y9
 	VMULPS         Y4, Y9, Y9
-	VPSHUFB        constant74<>+0(SB), Y8, Y10
+	VPSHUFB        constant85<>+0(SB), Y8, Y10
 	VPMULLW        Y5, Y10, Y10
 	VPSRLW         $0x0d, Y10, Y10
 	VPADDB         Y10, Y10, Y10
-	VORPS          Y7, Y10, Y10
+	VORPS          constant11<>+0(SB), Y10, Y10
 	VPSRLW         $0x0f, Y8, Y8
-	VMOVUPS        constant76<>+0(SB), Y11
+	VMOVUPS        constant86<>+0(SB), Y11
 	VPSHUFB        Y8, Y11, Y8
-	VPSHUFB        constant33<>+0(SB), Y10, Y11
-	VPSRLW         $0x08, Y11, Y12
-	VPSHUFB        Y3, Y8, Y13
-	MOVWQZX        (SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        2(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        16(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        18(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y13, Y14, Y14
-	VPMADDUBSW     Y14, Y12, Y15
-	VPMADDUBSW     Y14, Y11, Y14
-	PREFETCHT1     (CX)
-	VMOVUPS        Y15, (DI)
-	VMOVUPS        Y14, 32(DI)
-	MOVWQZX        4(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        6(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        20(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        22(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y13, Y14, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 64(DI)
-	VMOVUPS        Y11, 96(DI)
-	VPSHUFB        constant35<>+0(SB), Y10, Y11
-	VPSRLW         $0x08, Y11, Y12
-	VPSHUFB        constant77<>+0(SB), Y8, Y13
-	MOVWQZX        8(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        10(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        24(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        26(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y13, Y14, Y14
-	VPMADDUBSW     Y14, Y12, Y15
-	VPMADDUBSW     Y14, Y11, Y14
-	VMOVUPS        Y15, 128(DI)
-	VMOVUPS        Y14, 160(DI)
-	MOVWQZX        12(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        14(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        28(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        30(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y13, Y14, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 192(DI)
-	VMOVUPS        Y11, 224(DI)
-	VPSHUFB        constant37<>+0(SB), Y10, Y11
-	VPSRLW         $0x08, Y11, Y12
-	VPSHUFB        constant50<>+0(SB), Y8, Y13
-	MOVWQZX        32(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        34(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        48(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        50(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y13, Y14, Y14
-	VPMADDUBSW     Y14, Y12, Y15
-	VPMADDUBSW     Y14, Y11, Y14
-	VMOVUPS        Y15, 256(DI)
-	VMOVUPS        Y14, 288(DI)
-	MOVWQZX        36(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        38(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        52(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        54(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y13, Y14, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 320(DI)
-	VMOVUPS        Y11, 352(DI)
-	VPSHUFB        constant39<>+0(SB), Y10, Y11
-	VPSRLW         $0x08, Y11, Y12
-	VPSHUFB        constant78<>+0(SB), Y8, Y13
-	MOVWQZX        40(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        42(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        56(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        58(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y13, Y14, Y14
-	VPMADDUBSW     Y14, Y12, Y15
-	VPMADDUBSW     Y14, Y11, Y14
-	VMOVUPS        Y15, 384(DI)
-	VMOVUPS        Y14, 416(DI)
-	MOVWQZX        44(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        46(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        60(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        62(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y13, Y14, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 448(DI)
-	VMOVUPS        Y11, 480(DI)
-	VPSHUFB        constant41<>+0(SB), Y10, Y11
-	VPSRLW         $0x08, Y11, Y12
-	VPSHUFB        constant11<>+0(SB), Y8, Y13
-	MOVWQZX        64(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        66(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        80(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        82(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y13, Y14, Y14
-	VPMADDUBSW     Y14, Y12, Y15
-	VPMADDUBSW     Y14, Y11, Y14
-	PREFETCHT1     64(CX)
-	VMOVUPS        Y15, 512(DI)
-	VMOVUPS        Y14, 544(DI)
-	MOVWQZX        68(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        70(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        84(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        86(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y13, Y14, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 576(DI)
-	VMOVUPS        Y11, 608(DI)
-	VPSHUFB        constant43<>+0(SB), Y10, Y11
-	VPSRLW         $0x08, Y11, Y12
-	VPSHUFB        constant79<>+0(SB), Y8, Y13
-	MOVWQZX        72(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        74(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        88(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        90(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y13, Y14, Y14
-	VPMADDUBSW     Y14, Y12, Y15
-	VPMADDUBSW     Y14, Y11, Y14
-	VMOVUPS        Y15, 640(DI)
-	VMOVUPS        Y14, 672(DI)
-	MOVWQZX        76(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        78(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        92(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        94(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y13, Y14, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 704(DI)
-	VMOVUPS        Y11, 736(DI)
-	VPSHUFB        constant45<>+0(SB), Y10, Y11
-	VPSRLW         $0x08, Y11, Y12
-	VPSHUFB        constant80<>+0(SB), Y8, Y13
-	MOVWQZX        96(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        98(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        112(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        114(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y13, Y14, Y14
-	VPMADDUBSW     Y14, Y12, Y15
-	VPMADDUBSW     Y14, Y11, Y14
-	VMOVUPS        Y15, 768(DI)
-	VMOVUPS        Y14, 800(DI)
-	MOVWQZX        100(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        102(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        116(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        118(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y13, Y14, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 832(DI)
-	VMOVUPS        Y11, 864(DI)
-	VPSHUFB        constant47<>+0(SB), Y10, Y10
-	VPSRLW         $0x08, Y10, Y11
-	VPSHUFB        constant81<>+0(SB), Y8, Y8
-	MOVWQZX        104(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        106(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        120(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        122(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPADDB         Y8, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y13
-	VPMADDUBSW     Y12, Y10, Y12
-	VMOVUPS        Y13, 896(DI)
-	VMOVUPS        Y12, 928(DI)
-	MOVWQZX        108(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        110(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        124(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        126(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPADDB         Y8, Y12, Y8
-	VPMADDUBSW     Y8, Y11, Y11
-	VPMADDUBSW     Y8, Y10, Y8
-	VMOVUPS        Y11, 960(DI)
-	VMOVUPS        Y8, 992(DI)
-	VMOVUPS        Y9, 1024(DI)
-	ADDQ           $0x00000420, DI
-	ADDQ           $0x00000032, BX
-	ADDQ           tile_pace+0(AX), CX
-	DECQ           R8
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), BX
-	ADDQ           $0x00001c40, BX
-	MOVQ           BX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), BX
-	ADDQ           tile_jump+0(AX), BX
-	MOVQ           BX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
-	VZEROUPPER
-	RET
-
-// func avx2BlocksIQ1_M(arg *tile)
-TEXT ·avx2BlocksIQ1_M(SB), NOSPLIT, $128-8
-	MOVQ    arg+0(FP), AX
-	VMOVUPS constant82<>+0(SB), Y0
-	VMOVUPS constant83<>+0(SB), Y1
-	VMOVUPS constant84<>+0(SB), Y2
-	VMOVUPS constant76<>+0(SB), Y3
-	MOVQ    tile_ahead+0(AX), CX
-	MOVQ    tile_book+0(AX), DX
-
-loop1:
-	MOVQ   tile_weights+0(AX), BX
-	ADDQ   tile_passed+0(AX), BX
-	MOVQ   tile_stride+0(AX), SI
-	LEAQ   (SI)(SI*2), DI
-	MOVQ   tile_x+0(AX), DI
-	VXORPS Y4, Y4, Y4
-	MOVQ   tile_steps+0(AX), R8
-
-loop2:
-	VBROADCASTF128 32(BX), Y5
-	VINSERTF128    $0x01, 32(BX)(SI*1), Y5, Y5
-	VBROADCASTF128 40(BX), Y6
-	VINSERTF128    $0x01, 40(BX)(SI*1), Y6, Y6
-	VBROADCASTF128 (BX), Y7
-	VINSERTF128    $0x01, (BX)(SI*1), Y7, Y7
-	VPSHUFB        constant67<>+0(SB), Y7, Y7
-	VPSHUFB        constant85<>+0(SB), Y5, Y8
-	VPMULLW        Y2, Y8, Y8
-	VPSRLW         $0x0d, Y8, Y8
-	VPSLLW         $0x08, Y8, Y8
-	VORPS          Y8, Y7, Y7
-	VMOVUPS        Y7, (SP)
-	VBROADCASTF128 (BX), Y7
-	VINSERTF128    $0x01, (BX)(SI*1), Y7, Y7
-	VPSHUFB        constant68<>+0(SB), Y7, Y7
-	VPSHUFB        constant86<>+0(SB), Y5, Y8
-	VPMULLW        Y2, Y8, Y8
-	VPSRLW         $0x0d, Y8, Y8
-	VPSLLW         $0x08, Y8, Y8
-	VORPS          Y8, Y7, Y7
-	VMOVUPS        Y7, 32(SP)
-	VBROADCASTF128 16(BX), Y7
-	VINSERTF128    $0x01, 16(BX)(SI*1), Y7, Y7
-	VPSHUFB        constant67<>+0(SB), Y7, Y7
-	VPSHUFB        constant87<>+0(SB), Y5, Y8
-	VPMULLW        Y2, Y8, Y8
-	VPSRLW         $0x0d, Y8, Y8
-	VPSLLW         $0x08, Y8, Y8
-	VORPS          Y8, Y7, Y7
-	VMOVUPS        Y7, 64(SP)
-	VBROADCASTF128 16(BX), Y7
-	VINSERTF128    $0x01, 16(BX)(SI*1), Y7, Y7
-	VPSHUFB        constant68<>+0(SB), Y7, Y7
-	VPSHUFB        constant88<>+0(SB), Y5, Y8
-	VPMULLW        Y2, Y8, Y8
-	VPSRLW         $0x0d, Y8, Y8
-	VPSLLW         $0x08, Y8, Y8
-	VORPS          Y8, Y7, Y7
-	VMOVUPS        Y7, 96(SP)
-	VPSHUFB        constant89<>+0(SB), Y6, Y7
-	VPSHUFB        constant90<>+0(SB), Y6, Y8
-	VPSRLW         $0x04, Y7, Y7
-	VANDPS         constant1<>+0(SB), Y7, Y7
-	VANDPS         constant91<>+0(SB), Y8, Y8
-	VORPS          Y8, Y7, Y7
-	VPERMQ         $0xd8, Y7, Y7
-	VCVTPH2PS      X7, Y7
-	VMULPS         constant69<>+0(SB), Y7, Y7
-	VPSHUFB        constant72<>+0(SB), Y6, Y8
-	VPMULLW        constant66<>+0(SB), Y8, Y8
-	VPSRLW         $0x0d, Y8, Y8
-	VPADDB         Y8, Y8, Y8
-	VORPS          constant0<>+0(SB), Y8, Y8
-	VPSHUFB        constant85<>+0(SB), Y5, Y9
-	VPMULLW        Y1, Y9, Y9
-	VPSRLW         $0x0f, Y9, Y9
-	VPSHUFB        Y9, Y3, Y9
-	VPSHUFB        Y0, Y9, Y10
-	VPSHUFB        constant33<>+0(SB), Y8, Y11
-	VPSRLW         $0x08, Y11, Y12
-	MOVWQZX        (SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        2(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        16(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        18(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPADDB         Y10, Y13, Y10
-	VPMADDUBSW     Y10, Y12, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	PREFETCHT1     (CX)
-	VBROADCASTF128 (DI), Y11
-	VPMADDWD       Y11, Y12, Y11
-	VBROADCASTF128 16(DI), Y12
-	VPMADDWD       Y12, Y10, Y10
-	VPADDD         Y10, Y11, Y11
-	VPSHUFB        constant92<>+0(SB), Y9, Y10
-	VPSHUFB        constant35<>+0(SB), Y8, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        4(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        6(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        20(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        22(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y10, Y14, Y10
-	VPMADDUBSW     Y10, Y13, Y13
-	VPMADDUBSW     Y10, Y12, Y10
-	VBROADCASTF128 32(DI), Y12
-	VPMADDWD       Y12, Y13, Y12
-	VPADDD         Y12, Y11, Y11
-	VBROADCASTF128 48(DI), Y12
-	VPMADDWD       Y12, Y10, Y10
-	VPADDD         Y10, Y11, Y11
-	VPSHUFB        constant93<>+0(SB), Y9, Y10
-	VPSHUFB        constant37<>+0(SB), Y8, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        8(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        10(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        24(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        26(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y10, Y14, Y10
-	VPMADDUBSW     Y10, Y13, Y13
-	VPMADDUBSW     Y10, Y12, Y10
-	VBROADCASTF128 64(DI), Y12
-	VPMADDWD       Y12, Y13, Y12
-	VPADDD         Y12, Y11, Y11
-	VBROADCASTF128 80(DI), Y12
-	VPMADDWD       Y12, Y10, Y10
-	VPADDD         Y10, Y11, Y11
-	VPSHUFB        constant94<>+0(SB), Y9, Y9
-	VPSHUFB        constant39<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        12(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        14(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        28(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        30(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPADDB         Y9, Y13, Y9
-	VPMADDUBSW     Y9, Y12, Y12
-	VPMADDUBSW     Y9, Y10, Y9
-	VBROADCASTF128 96(DI), Y10
-	VPMADDWD       Y10, Y12, Y10
-	VPADDD         Y10, Y11, Y11
-	VBROADCASTF128 112(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y11, Y11
-	VPSHUFB        constant86<>+0(SB), Y5, Y9
-	VPMULLW        Y1, Y9, Y9
-	VPSRLW         $0x0f, Y9, Y9
-	VPSHUFB        Y9, Y3, Y9
-	VPSHUFB        Y0, Y9, Y10
-	VPSHUFB        constant41<>+0(SB), Y8, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        32(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        34(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        48(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        50(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y10, Y14, Y10
-	VPMADDUBSW     Y10, Y13, Y13
-	VPMADDUBSW     Y10, Y12, Y10
-	VBROADCASTF128 128(DI), Y12
-	VPMADDWD       Y12, Y13, Y12
-	VPADDD         Y12, Y11, Y11
-	VBROADCASTF128 144(DI), Y12
-	VPMADDWD       Y12, Y10, Y10
-	VPADDD         Y10, Y11, Y11
-	VPSHUFB        constant92<>+0(SB), Y9, Y10
-	VPSHUFB        constant43<>+0(SB), Y8, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        36(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        38(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        52(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        54(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y10, Y14, Y10
-	VPMADDUBSW     Y10, Y13, Y13
-	VPMADDUBSW     Y10, Y12, Y10
-	VBROADCASTF128 160(DI), Y12
-	VPMADDWD       Y12, Y13, Y12
-	VPADDD         Y12, Y11, Y11
-	VBROADCASTF128 176(DI), Y12
-	VPMADDWD       Y12, Y10, Y10
-	VPADDD         Y10, Y11, Y11
-	VPSHUFB        constant93<>+0(SB), Y9, Y10
-	VPSHUFB        constant45<>+0(SB), Y8, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        40(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        42(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        56(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        58(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y10, Y14, Y10
-	VPMADDUBSW     Y10, Y13, Y13
-	VPMADDUBSW     Y10, Y12, Y10
-	VBROADCASTF128 192(DI), Y12
-	VPMADDWD       Y12, Y13, Y12
-	VPADDD         Y12, Y11, Y11
-	VBROADCASTF128 208(DI), Y12
-	VPMADDWD       Y12, Y10, Y10
-	VPADDD         Y10, Y11, Y11
-	VPSHUFB        constant94<>+0(SB), Y9, Y9
-	VPSHUFB        constant47<>+0(SB), Y8, Y8
-	VPSRLW         $0x08, Y8, Y10
-	MOVWQZX        44(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        46(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        60(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        62(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPADDB         Y9, Y12, Y9
-	VPMADDUBSW     Y9, Y10, Y10
-	VPMADDUBSW     Y9, Y8, Y8
-	VBROADCASTF128 224(DI), Y9
-	VPMADDWD       Y9, Y10, Y9
-	VPADDD         Y9, Y11, Y11
-	VBROADCASTF128 240(DI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y11, Y11
-	VPSHUFB        constant73<>+0(SB), Y6, Y6
-	VPMULLW        constant66<>+0(SB), Y6, Y6
-	VPSRLW         $0x0d, Y6, Y6
-	VPADDB         Y6, Y6, Y6
-	VORPS          constant0<>+0(SB), Y6, Y6
-	VPSHUFB        constant87<>+0(SB), Y5, Y8
-	VPMULLW        Y1, Y8, Y8
-	VPSRLW         $0x0f, Y8, Y8
-	VPSHUFB        Y8, Y3, Y8
-	VPSHUFB        Y0, Y8, Y9
-	VPSHUFB        constant33<>+0(SB), Y6, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        64(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        66(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        80(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        82(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPADDB         Y9, Y13, Y9
-	VPMADDUBSW     Y9, Y12, Y12
-	VPMADDUBSW     Y9, Y10, Y9
-	PREFETCHT1     64(CX)
-	VBROADCASTF128 256(DI), Y10
-	VPMADDWD       Y10, Y12, Y10
-	VPADDD         Y10, Y11, Y11
-	VBROADCASTF128 272(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y11, Y11
-	VPSHUFB        constant92<>+0(SB), Y8, Y9
-	VPSHUFB        constant35<>+0(SB), Y6, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        68(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        70(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        84(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        86(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPADDB         Y9, Y13, Y9
-	VPMADDUBSW     Y9, Y12, Y12
-	VPMADDUBSW     Y9, Y10, Y9
-	VBROADCASTF128 288(DI), Y10
-	VPMADDWD       Y10, Y12, Y10
-	VPADDD         Y10, Y11, Y11
-	VBROADCASTF128 304(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y11, Y11
-	VPSHUFB        constant93<>+0(SB), Y8, Y9
-	VPSHUFB        constant37<>+0(SB), Y6, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        72(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        74(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        88(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        90(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPADDB         Y9, Y13, Y9
-	VPMADDUBSW     Y9, Y12, Y12
-	VPMADDUBSW     Y9, Y10, Y9
-	VBROADCASTF128 320(DI), Y10
-	VPMADDWD       Y10, Y12, Y10
-	VPADDD         Y10, Y11, Y11
-	VBROADCASTF128 336(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y11, Y11
-	VPSHUFB        constant94<>+0(SB), Y8, Y8
-	VPSHUFB        constant39<>+0(SB), Y6, Y9
-	VPSRLW         $0x08, Y9, Y10
-	MOVWQZX        76(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        78(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        92(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        94(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPADDB         Y8, Y12, Y8
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VBROADCASTF128 352(DI), Y9
-	VPMADDWD       Y9, Y10, Y9
-	VPADDD         Y9, Y11, Y11
-	VBROADCASTF128 368(DI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y11, Y11
-	VPSHUFB        constant88<>+0(SB), Y5, Y5
-	VPMULLW        Y1, Y5, Y5
-	VPSRLW         $0x0f, Y5, Y5
-	VPSHUFB        Y5, Y3, Y5
-	VPSHUFB        Y0, Y5, Y8
-	VPSHUFB        constant41<>+0(SB), Y6, Y9
-	VPSRLW         $0x08, Y9, Y10
-	MOVWQZX        96(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        98(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        112(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        114(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPADDB         Y8, Y12, Y8
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VBROADCASTF128 384(DI), Y9
-	VPMADDWD       Y9, Y10, Y9
-	VPADDD         Y9, Y11, Y11
-	VBROADCASTF128 400(DI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y11, Y11
-	VPSHUFB        constant92<>+0(SB), Y5, Y8
-	VPSHUFB        constant43<>+0(SB), Y6, Y9
-	VPSRLW         $0x08, Y9, Y10
-	MOVWQZX        100(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        102(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        116(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        118(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPADDB         Y8, Y12, Y8
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VBROADCASTF128 416(DI), Y9
-	VPMADDWD       Y9, Y10, Y9
-	VPADDD         Y9, Y11, Y11
-	VBROADCASTF128 432(DI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y11, Y11
-	VPSHUFB        constant93<>+0(SB), Y5, Y8
-	VPSHUFB        constant45<>+0(SB), Y6, Y9
-	VPSRLW         $0x08, Y9, Y10
-	MOVWQZX        104(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        106(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        120(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        122(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPADDB         Y8, Y12, Y8
-	VPMADDUBSW     Y8, Y10, Y10
-	VPMADDUBSW     Y8, Y9, Y8
-	VBROADCASTF128 448(DI), Y9
-	VPMADDWD       Y9, Y10, Y9
-	VPADDD         Y9, Y11, Y11
-	VBROADCASTF128 464(DI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y11, Y11
-	VPSHUFB        constant94<>+0(SB), Y5, Y5
-	VPSHUFB        constant47<>+0(SB), Y6, Y6
-	VPSRLW         $0x08, Y6, Y8
-	MOVWQZX        108(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y9
-	MOVWQZX        110(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y10
-	VPBLENDD       $0x0c, Y10, Y9, Y9
-	MOVWQZX        124(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y10
-	VPBLENDD       $0x30, Y10, Y9, Y9
-	MOVWQZX        126(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y10
-	VPBLENDD       $0xc0, Y10, Y9, Y9
-	VPADDB         Y5, Y9, Y5
-	VPMADDUBSW     Y5, Y8, Y8
-	VPMADDUBSW     Y5, Y6, Y5
-	VBROADCASTF128 480(DI), Y6
-	VPMADDWD       Y6, Y8, Y6
-	VPADDD         Y6, Y11, Y11
-	VBROADCASTF128 496(DI), Y6
-	VPMADDWD       Y6, Y5, Y5
-	VPADDD         Y5, Y11, Y11
-	VCVTDQ2PS      Y11, Y5
-	VFMADD231PS    Y7, Y5, Y4
-	ADDQ           $0x00000200, DI
-	ADDQ           $0x00000038, BX
-	ADDQ           tile_pace+0(AX), CX
-	DECQ           R8
-	JNZ            loop2
-	MOVQ           tile_from+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	MOVQ           tile_to+0(AX), SI
-	ADDQ           tile_done+0(AX), SI
-	VBROADCASTSS   tile_scale+0(AX), Y5
-	VPERMILPS      $0xb1, Y4, Y6
-	VADDPS         Y6, Y4, Y4
-	VPERMILPS      $0x4e, Y4, Y6
-	VADDPS         Y6, Y4, Y4
-	VMOVUPS        constant4<>+0(SB), Y6
-	VPERMPS        Y4, Y6, Y4
-	VMOVSD         (BX), X6
-	VFMADD231PS    X4, X5, X6
-	VMOVSD         X6, (SI)
-	MOVQ           tile_done+0(AX), BX
-	ADDQ           $0x00000008, BX
-	MOVQ           BX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), BX
-	ADDQ           tile_jump+0(AX), BX
-	MOVQ           BX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
-	VZEROUPPER
-	RET
-
-DATA constant82<>+0(SB)/8, $0x0000000000000000
-DATA constant82<>+8(SB)/8, $0x0202020202020202
-DATA constant82<>+16(SB)/8, $0x0000000000000000
-DATA constant82<>+24(SB)/8, $0x0202020202020202
-GLOBL constant82<>(SB), RODATA|NOPTR, $32
-
-DATA constant83<>+0(SB)/8, $0x0100100001001000
-DATA constant83<>+8(SB)/8, $0x0100100001001000
-DATA constant83<>+16(SB)/8, $0x0100100001001000
-DATA constant83<>+24(SB)/8, $0x0100100001001000
-GLOBL constant83<>(SB), RODATA|NOPTR, $32
-
-DATA constant84<>+0(SB)/8, $0x0200200002002000
-DATA constant84<>+8(SB)/8, $0x0200200002002000
-DATA constant84<>+16(SB)/8, $0x0200200002002000
-DATA constant84<>+24(SB)/8, $0x0200200002002000
-GLOBL constant84<>(SB), RODATA|NOPTR, $32
-
-DATA constant85<>+0(SB)/8, $0x8001800180008000
-DATA constant85<>+8(SB)/8, $0x8003800380028002
-DATA constant85<>+16(SB)/8, $0x8001800180008000
-DATA constant85<>+24(SB)/8, $0x8003800380028002
-GLOBL constant85<>(SB), RODATA|NOPTR, $32
-
-DATA constant86<>+0(SB)/8, $0x8005800580048004
-DATA constant86<>+8(SB)/8, $0x8007800780068006
-DATA constant86<>+16(SB)/8, $0x8005800580048004
-DATA constant86<>+24(SB)/8, $0x8007800780068006
-GLOBL constant86<>(SB), RODATA|NOPTR, $32
-
-DATA constant87<>+0(SB)/8, $0x8009800980088008
-DATA constant87<>+8(SB)/8, $0x800b800b800a800a
-DATA constant87<>+16(SB)/8, $0x8009800980088008
-DATA constant87<>+24(SB)/8, $0x800b800b800a800a
-GLOBL constant87<>(SB), RODATA|NOPTR, $32
-
-DATA constant88<>+0(SB)/8, $0x800d800d800c800c
-DATA constant88<>+8(SB)/8, $0x800f800f800e800e
-DATA constant88<>+16(SB)/8, $0x800d800d800c800c
-DATA constant88<>+24(SB)/8, $0x800f800f800e800e
-GLOBL constant88<>(SB), RODATA|NOPTR, $32
-
-DATA constant89<>+0(SB)/8, $0x0d090d090d090d09
-DATA constant89<>+8(SB)/8, $0x0d090d090d090d09
-DATA constant89<>+16(SB)/8, $0x0d090d090d090d09
-DATA constant89<>+24(SB)/8, $0x0d090d090d090d09
-GLOBL constant89<>(SB), RODATA|NOPTR, $32
-
-DATA constant90<>+0(SB)/8, $0x0f0b0f0b0f0b0f0b
-DATA constant90<>+8(SB)/8, $0x0f0b0f0b0f0b0f0b
-DATA constant90<>+16(SB)/8, $0x0f0b0f0b0f0b0f0b
-DATA constant90<>+24(SB)/8, $0x0f0b0f0b0f0b0f0b
-GLOBL constant90<>(SB), RODATA|NOPTR, $32
-
-DATA constant91<>+0(SB)/8, $0xf0f0f0f0f0f0f0f0
-DATA constant91<>+8(SB)/8, $0xf0f0f0f0f0f0f0f0
-DATA constant91<>+16(SB)/8, $0xf0f0f0f0f0f0f0f0
-DATA constant91<>+24(SB)/8, $0xf0f0f0f0f0f0f0f0
-GLOBL constant91<>(SB), RODATA|NOPTR, $32
-
-DATA constant92<>+0(SB)/8, $0x0404040404040404
-DATA constant92<>+8(SB)/8, $0x0606060606060606
-DATA constant92<>+16(SB)/8, $0x0404040404040404
-DATA constant92<>+24(SB)/8, $0x0606060606060606
-GLOBL constant92<>(SB), RODATA|NOPTR, $32
-
-DATA constant93<>+0(SB)/8, $0x0808080808080808
-DATA constant93<>+8(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant93<>+16(SB)/8, $0x0808080808080808
-DATA constant93<>+24(SB)/8, $0x0a0a0a0a0a0a0a0a
-GLOBL constant93<>(SB), RODATA|NOPTR, $32
-
-DATA constant94<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant94<>+8(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant94<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant94<>+24(SB)/8, $0x0e0e0e0e0e0e0e0e
-GLOBL constant94<>(SB), RODATA|NOPTR, $32
-
-// func avx2BlocksIQ1_MUnpack(arg *tile)
-TEXT ·avx2BlocksIQ1_MUnpack(SB), NOSPLIT, $128-8
-	MOVQ    arg+0(FP), AX
-	VMOVUPS constant82<>+0(SB), Y0
-	VMOVUPS constant83<>+0(SB), Y1
-	VMOVUPS constant84<>+0(SB), Y2
-	VMOVUPS constant76<>+0(SB), Y3
-	VMOVUPS constant92<>+0(SB), Y4
-	VMOVUPS constant93<>+0(SB), Y5
-	MOVQ    tile_ahead+0(AX), CX
-	MOVQ    tile_book+0(AX), DX
-
-loop1:
-	MOVQ tile_weights+0(AX), BX
-	ADDQ tile_passed+0(AX), BX
-	MOVQ tile_stride+0(AX), SI
-	LEAQ (SI)(SI*2), DI
-	MOVQ tile_unpacked+0(AX), DI
-	ADDQ tile_done+0(AX), DI
-	MOVQ tile_steps+0(AX), R8
-
-loop2:
-	VBROADCASTF128 32(BX), Y6
-	VINSERTF128    $0x01, 32(BX)(SI*1), Y6, Y6
-	VBROADCASTF128 40(BX), Y7
-	VINSERTF128    $0x01, 40(BX)(SI*1), Y7, Y7
-	VBROADCASTF128 (BX), Y8
-	VINSERTF128    $0x01, (BX)(SI*1), Y8, Y8
-	VPSHUFB        constant67<>+0(SB), Y8, Y8
-	VPSHUFB        constant85<>+0(SB), Y6, Y9
-	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0d, Y9, Y9
-	VPSLLW         $0x08, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VMOVUPS        Y8, (SP)
-	VBROADCASTF128 (BX), Y8
-	VINSERTF128    $0x01, (BX)(SI*1), Y8, Y8
-	VPSHUFB        constant68<>+0(SB), Y8, Y8
-	VPSHUFB        constant86<>+0(SB), Y6, Y9
-	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0d, Y9, Y9
-	VPSLLW         $0x08, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VMOVUPS        Y8, 32(SP)
-	VBROADCASTF128 16(BX), Y8
-	VINSERTF128    $0x01, 16(BX)(SI*1), Y8, Y8
-	VPSHUFB        constant67<>+0(SB), Y8, Y8
-	VPSHUFB        constant87<>+0(SB), Y6, Y9
-	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0d, Y9, Y9
-	VPSLLW         $0x08, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VMOVUPS        Y8, 64(SP)
-	VBROADCASTF128 16(BX), Y8
-	VINSERTF128    $0x01, 16(BX)(SI*1), Y8, Y8
-	VPSHUFB        constant68<>+0(SB), Y8, Y8
-	VPSHUFB        constant88<>+0(SB), Y6, Y9
-	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0d, Y9, Y9
-	VPSLLW         $0x08, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VMOVUPS        Y8, 96(SP)
-	VPSHUFB        constant89<>+0(SB), Y7, Y8
-	VPSHUFB        constant90<>+0(SB), Y7, Y9
-	VPSRLW         $0x04, Y8, Y8
-	VANDPS         constant1<>+0(SB), Y8, Y8
-	VANDPS         constant91<>+0(SB), Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VPERMQ         $0xd8, Y8, Y8
-	VCVTPH2PS      X8, Y8
-	VMULPS         constant69<>+0(SB), Y8, Y8
-	VPSHUFB        constant72<>+0(SB), Y7, Y9
-	VPMULLW        constant66<>+0(SB), Y9, Y9
-	VPSRLW         $0x0d, Y9, Y9
-	VPADDB         Y9, Y9, Y9
-	VORPS          constant0<>+0(SB), Y9, Y9
-	VPSHUFB        constant85<>+0(SB), Y6, Y10
-	VPMULLW        Y1, Y10, Y10
-	VPSRLW         $0x0f, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPSHUFB        Y0, Y10, Y11
-	VPSHUFB        constant33<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        (SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        2(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        16(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        18(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y11, Y14, Y11
-	VPMADDUBSW     Y11, Y13, Y13
-	VPMADDUBSW     Y11, Y12, Y11
-	PREFETCHT1     (CX)
-	VMOVUPS        Y13, (DI)
-	VMOVUPS        Y11, 32(DI)
-	VPSHUFB        Y4, Y10, Y11
-	VPSHUFB        constant35<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        4(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        6(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        20(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        22(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y11, Y14, Y11
-	VPMADDUBSW     Y11, Y13, Y13
-	VPMADDUBSW     Y11, Y12, Y11
-	VMOVUPS        Y13, 64(DI)
-	VMOVUPS        Y11, 96(DI)
-	VPSHUFB        Y5, Y10, Y11
-	VPSHUFB        constant37<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        8(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        10(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        24(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        26(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y11, Y14, Y11
-	VPMADDUBSW     Y11, Y13, Y13
-	VPMADDUBSW     Y11, Y12, Y11
-	VMOVUPS        Y13, 128(DI)
-	VMOVUPS        Y11, 160(DI)
-	VPSHUFB        constant94<>+0(SB), Y10, Y10
-	VPSHUFB        constant39<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y12
-	MOVWQZX        12(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        14(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        28(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        30(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPADDB         Y10, Y13, Y10
-	VPMADDUBSW     Y10, Y12, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	VMOVUPS        Y12, 192(DI)
-	VMOVUPS        Y10, 224(DI)
-	VPSHUFB        constant86<>+0(SB), Y6, Y10
-	VPMULLW        Y1, Y10, Y10
-	VPSRLW         $0x0f, Y10, Y10
-	VPSHUFB        Y10, Y3, Y10
-	VPSHUFB        Y0, Y10, Y11
-	VPSHUFB        constant41<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        32(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        34(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        48(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        50(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y11, Y14, Y11
-	VPMADDUBSW     Y11, Y13, Y13
-	VPMADDUBSW     Y11, Y12, Y11
-	VMOVUPS        Y13, 256(DI)
-	VMOVUPS        Y11, 288(DI)
-	VPSHUFB        Y4, Y10, Y11
-	VPSHUFB        constant43<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        36(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        38(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        52(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        54(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y11, Y14, Y11
-	VPMADDUBSW     Y11, Y13, Y13
-	VPMADDUBSW     Y11, Y12, Y11
-	VMOVUPS        Y13, 320(DI)
-	VMOVUPS        Y11, 352(DI)
-	VPSHUFB        Y5, Y10, Y11
-	VPSHUFB        constant45<>+0(SB), Y9, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        40(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        42(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        56(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        58(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPADDB         Y11, Y14, Y11
-	VPMADDUBSW     Y11, Y13, Y13
-	VPMADDUBSW     Y11, Y12, Y11
-	VMOVUPS        Y13, 384(DI)
-	VMOVUPS        Y11, 416(DI)
-	VPSHUFB        constant94<>+0(SB), Y10, Y10
-	VPSHUFB        constant47<>+0(SB), Y9, Y9
-	VPSRLW         $0x08, Y9, Y11
-	MOVWQZX        44(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        46(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        60(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        62(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPADDB         Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y11
-	VPMADDUBSW     Y10, Y9, Y9
-	VMOVUPS        Y11, 448(DI)
-	VMOVUPS        Y9, 480(DI)
-	VPSHUFB        constant73<>+0(SB), Y7, Y7
-	VPMULLW        constant66<>+0(SB), Y7, Y7
-	VPSRLW         $0x0d, Y7, Y7
-	VPADDB         Y7, Y7, Y7
-	VORPS          constant0<>+0(SB), Y7, Y7
-	VPSHUFB        constant87<>+0(SB), Y6, Y9
-	VPMULLW        Y1, Y9, Y9
-	VPSRLW         $0x0f, Y9, Y9
-	VPSHUFB        Y9, Y3, Y9
-	VPSHUFB        Y0, Y9, Y10
-	VPSHUFB        constant33<>+0(SB), Y7, Y11
-	VPSRLW         $0x08, Y11, Y12
-	MOVWQZX        64(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        66(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        80(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        82(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPADDB         Y10, Y13, Y10
-	VPMADDUBSW     Y10, Y12, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	PREFETCHT1     64(CX)
-	VMOVUPS        Y12, 512(DI)
-	VMOVUPS        Y10, 544(DI)
-	VPSHUFB        Y4, Y9, Y10
-	VPSHUFB        constant35<>+0(SB), Y7, Y11
-	VPSRLW         $0x08, Y11, Y12
-	MOVWQZX        68(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        70(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        84(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        86(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPADDB         Y10, Y13, Y10
-	VPMADDUBSW     Y10, Y12, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	VMOVUPS        Y12, 576(DI)
-	VMOVUPS        Y10, 608(DI)
-	VPSHUFB        Y5, Y9, Y10
-	VPSHUFB        constant37<>+0(SB), Y7, Y11
-	VPSRLW         $0x08, Y11, Y12
-	MOVWQZX        72(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        74(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        88(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        90(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPADDB         Y10, Y13, Y10
-	VPMADDUBSW     Y10, Y12, Y12
-	VPMADDUBSW     Y10, Y11, Y10
-	VMOVUPS        Y12, 640(DI)
-	VMOVUPS        Y10, 672(DI)
-	VPSHUFB        constant94<>+0(SB), Y9, Y9
-	VPSHUFB        constant39<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        76(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        78(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        92(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        94(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPADDB         Y9, Y12, Y9
-	VPMADDUBSW     Y9, Y11, Y11
-	VPMADDUBSW     Y9, Y10, Y9
-	VMOVUPS        Y11, 704(DI)
-	VMOVUPS        Y9, 736(DI)
-	VPSHUFB        constant88<>+0(SB), Y6, Y6
-	VPMULLW        Y1, Y6, Y6
-	VPSRLW         $0x0f, Y6, Y6
-	VPSHUFB        Y6, Y3, Y6
-	VPSHUFB        Y0, Y6, Y9
-	VPSHUFB        constant41<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        96(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        98(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        112(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        114(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPADDB         Y9, Y12, Y9
-	VPMADDUBSW     Y9, Y11, Y11
-	VPMADDUBSW     Y9, Y10, Y9
-	VMOVUPS        Y11, 768(DI)
-	VMOVUPS        Y9, 800(DI)
-	VPSHUFB        Y4, Y6, Y9
-	VPSHUFB        constant43<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        100(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        102(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        116(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        118(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPADDB         Y9, Y12, Y9
-	VPMADDUBSW     Y9, Y11, Y11
-	VPMADDUBSW     Y9, Y10, Y9
-	VMOVUPS        Y11, 832(DI)
-	VMOVUPS        Y9, 864(DI)
-	VPSHUFB        Y5, Y6, Y9
-	VPSHUFB        constant45<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        104(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        106(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        120(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        122(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPADDB         Y9, Y12, Y9
-	VPMADDUBSW     Y9, Y11, Y11
-	VPMADDUBSW     Y9, Y10, Y9
-	VMOVUPS        Y11, 896(DI)
-	VMOVUPS        Y9, 928(DI)
-	VPSHUFB        constant94<>+0(SB), Y6, Y6
-	VPSHUFB        constant47<>+0(SB), Y7, Y7
-	VPSRLW         $0x08, Y7, Y9
-	MOVWQZX        108(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y10
-	MOVWQZX        110(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	VPBLENDD       $0x0c, Y11, Y10, Y10
-	MOVWQZX        124(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	VPBLENDD       $0x30, Y11, Y10, Y10
-	MOVWQZX        126(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	VPBLENDD       $0xc0, Y11, Y10, Y10
-	VPADDB         Y6, Y10, Y6
-	VPMADDUBSW     Y6, Y9, Y9
-	VPMADDUBSW     Y6, Y7, Y6
-	VMOVUPS        Y9, 960(DI)
-	VMOVUPS        Y6, 992(DI)
-	VMOVUPS        Y8, 1024(DI)
-	ADDQ           $0x00000420, DI
-	ADDQ           $0x00000038, BX
-	ADDQ           tile_pace+0(AX), CX
-	DECQ           R8
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), BX
-	ADDQ           $0x00001c40, BX
-	MOVQ           BX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), BX
-	ADDQ           tile_jump+0(AX), BX
-	MOVQ           BX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
-	VZEROUPPER
-	RET
-
-// func avx2BlocksIQ2_XXS(arg *tile)
-TEXT ·avx2BlocksIQ2_XXS(SB), NOSPLIT, $128-8
-	MOVQ    arg+0(FP), AX
-	VMOVUPS constant7<>+0(SB), Y0
-	VMOVUPS constant8<>+0(SB), Y1
-	VMOVUPS constant82<>+0(SB), Y2
-	VMOVUPS constant95<>+0(SB), Y3
-	VMOVUPS constant96<>+0(SB), Y4
-	VMOVUPS constant97<>+0(SB), Y5
-	MOVQ    tile_ahead+0(AX), CX
-	MOVQ    tile_book+0(AX), DX
-
-loop1:
-	MOVQ   tile_weights+0(AX), BX
-	ADDQ   tile_passed+0(AX), BX
-	MOVQ   tile_stride+0(AX), SI
-	LEAQ   (SI)(SI*2), DI
-	MOVQ   tile_x+0(AX), DI
-	VXORPS Y6, Y6, Y6
-	MOVQ   tile_steps+0(AX), R8
-
-loop2:
-	VBROADCASTF128 2(BX), Y7
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y7, Y7
-	VPSHUFB        Y4, Y7, Y7
-	VMOVUPS        Y7, (SP)
-	VBROADCASTF128 18(BX), Y7
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y7, Y7
-	VPSHUFB        Y4, Y7, Y7
-	VMOVUPS        Y7, 32(SP)
-	VBROADCASTF128 34(BX), Y7
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y7, Y7
-	VPSHUFB        Y4, Y7, Y7
-	VMOVUPS        Y7, 64(SP)
-	VBROADCASTF128 50(BX), Y7
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y7, Y7
-	VPSHUFB        Y4, Y7, Y7
-	VMOVUPS        Y7, 96(SP)
-	VBROADCASTSS   (BX)(SI*1), X7
-	VBROADCASTSS   (BX), X8
-	VBLENDPS       $0x0c, X7, X8, X7
-	VPSHUFB        constant3<>+0(SB), X7, X7
-	VCVTPH2PS      X7, Y7
-	VMULPS         constant69<>+0(SB), Y7, Y7
-	VBROADCASTF128 2(BX), Y8
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y8, Y8
-	VPSHUFB        constant98<>+0(SB), Y8, Y9
-	VPMULLW        Y3, Y9, Y9
-	VPSRLW         $0x09, Y9, Y9
-	VPSRLW         $0x04, Y9, Y10
-	VXORPS         Y10, Y9, Y10
-	VANDPS         constant1<>+0(SB), Y10, Y10
-	VPSHUFB        Y10, Y5, Y10
-	VORPS          Y10, Y9, Y9
-	VPSRLW         $0x0c, Y8, Y8
-	VPADDB         Y8, Y8, Y8
-	VORPS          constant0<>+0(SB), Y8, Y8
-	VPSHUFB        constant39<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        (SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        2(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        16(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        18(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPSHUFB        Y2, Y9, Y13
-	VANDPS         Y0, Y13, Y13
-	VPADDB         Y1, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y13
-	VPMADDUBSW     Y12, Y10, Y12
-	PREFETCHT1     (CX)
+	VPSHUFB        Y3, Y8, Y11
+	MOVL           (SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVL           16(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPADDB         Y11, Y12, Y12
+	MOVL           4(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           20(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y11, Y13, Y11
+	VPSHUFB        constant65<>+0(SB), Y10, Y13
 	VBROADCASTF128 (DI), Y14
-	VPMADDWD       Y14, Y13, Y13
+	VPMADDUBSW     Y14, Y12, Y12
 	VBROADCASTF128 16(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        4(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        6(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        20(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        22(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPSHUFB        constant92<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	VPMADDUBSW     Y12, Y10, Y10
+	VPMADDUBSW     Y14, Y11, Y11
+	VPADDW         Y11, Y12, Y11
+	VBROADCASTF128 48(DI), Y12
+	VPSUBW         Y12, Y11, Y11
 	VBROADCASTF128 32(DI), Y12
+	VPMULLW        Y13, Y12, Y12
 	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 48(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant47<>+0(SB), Y8, Y8
-	VPSRLW         $0x08, Y8, Y10
-	MOVWQZX        8(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	MOVWQZX        10(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x0c, Y12, Y11, Y11
-	MOVWQZX        24(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x30, Y12, Y11, Y11
-	MOVWQZX        26(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0xc0, Y12, Y11, Y11
-	VPSHUFB        constant93<>+0(SB), Y9, Y12
-	VANDPS         Y0, Y12, Y12
-	VPADDB         Y1, Y12, Y12
-	VPSIGNB        Y12, Y11, Y11
-	VPMADDUBSW     Y11, Y10, Y12
-	VPMADDUBSW     Y11, Y8, Y11
-	VBROADCASTF128 64(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VBROADCASTF128 80(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	MOVWQZX        12(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	MOVWQZX        14(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x0c, Y12, Y11, Y11
-	MOVWQZX        28(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x30, Y12, Y11, Y11
-	MOVWQZX        30(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0xc0, Y12, Y11, Y11
-	VPSHUFB        constant94<>+0(SB), Y9, Y9
-	VANDPS         Y0, Y9, Y9
-	VPADDB         Y1, Y9, Y9
-	VPSIGNB        Y9, Y11, Y9
-	VPMADDUBSW     Y9, Y10, Y10
-	VPMADDUBSW     Y9, Y8, Y8
-	VBROADCASTF128 96(DI), Y9
-	VPMADDWD       Y9, Y10, Y9
-	VPADDD         Y9, Y13, Y13
-	VBROADCASTF128 112(DI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VBROADCASTF128 18(BX), Y8
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y8, Y8
-	VPSHUFB        constant98<>+0(SB), Y8, Y9
-	VPMULLW        Y3, Y9, Y9
-	VPSRLW         $0x09, Y9, Y9
-	VPSRLW         $0x04, Y9, Y10
-	VXORPS         Y10, Y9, Y10
-	VANDPS         constant1<>+0(SB), Y10, Y10
-	VPSHUFB        Y10, Y5, Y10
-	VORPS          Y10, Y9, Y9
-	VPSRLW         $0x0c, Y8, Y8
-	VPADDB         Y8, Y8, Y8
-	VORPS          constant0<>+0(SB), Y8, Y8
-	VPSHUFB        constant39<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        32(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        34(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        48(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        50(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPSHUFB        Y2, Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y14
-	VPMADDUBSW     Y12, Y10, Y12
+	PREFETCHT1     (CX)
+	VPSHUFB        constant87<>+0(SB), Y8, Y12
+	MOVL           8(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           24(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y13
+	MOVL           12(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVL           28(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X15
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y12, Y14, Y12
+	VPSHUFB        constant67<>+0(SB), Y10, Y14
+	VBROADCASTF128 64(DI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VBROADCASTF128 80(DI), Y15
+	VPMADDUBSW     Y15, Y12, Y12
+	VPADDW         Y12, Y13, Y12
+	VBROADCASTF128 112(DI), Y13
+	VPSUBW         Y13, Y12, Y12
+	VBROADCASTF128 96(DI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y11, Y11
+	VPSHUFB        constant88<>+0(SB), Y8, Y12
+	MOVL           32(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           48(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y13
+	MOVL           36(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVL           52(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X15
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y12, Y14, Y12
+	VPSHUFB        constant69<>+0(SB), Y10, Y14
 	VBROADCASTF128 128(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 144(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        36(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        38(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        52(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        54(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPSHUFB        constant92<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	VBROADCASTF128 160(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 176(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant47<>+0(SB), Y8, Y8
-	VPSRLW         $0x08, Y8, Y10
-	MOVWQZX        40(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	MOVWQZX        42(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x0c, Y12, Y11, Y11
-	MOVWQZX        56(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x30, Y12, Y11, Y11
-	MOVWQZX        58(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0xc0, Y12, Y11, Y11
-	VPSHUFB        constant93<>+0(SB), Y9, Y12
-	VANDPS         Y0, Y12, Y12
-	VPADDB         Y1, Y12, Y12
-	VPSIGNB        Y12, Y11, Y11
-	VPMADDUBSW     Y11, Y10, Y12
-	VPMADDUBSW     Y11, Y8, Y11
-	PREFETCHT1     64(CX)
-	VBROADCASTF128 192(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VBROADCASTF128 208(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	MOVWQZX        44(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	MOVWQZX        46(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x0c, Y12, Y11, Y11
-	MOVWQZX        60(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x30, Y12, Y11, Y11
-	MOVWQZX        62(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0xc0, Y12, Y11, Y11
-	VPSHUFB        constant94<>+0(SB), Y9, Y9
-	VANDPS         Y0, Y9, Y9
-	VPADDB         Y1, Y9, Y9
-	VPSIGNB        Y9, Y11, Y9
-	VPMADDUBSW     Y9, Y10, Y10
-	VPMADDUBSW     Y9, Y8, Y8
-	VBROADCASTF128 224(DI), Y9
-	VPMADDWD       Y9, Y10, Y9
-	VPADDD         Y9, Y13, Y13
-	VBROADCASTF128 240(DI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VCVTDQ2PS      Y13, Y8
-	VFMADD231PS    Y7, Y8, Y6
-	VBROADCASTF128 34(BX), Y8
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y8, Y8
-	VPSHUFB        constant98<>+0(SB), Y8, Y9
-	VPMULLW        Y3, Y9, Y9
-	VPSRLW         $0x09, Y9, Y9
-	VPSRLW         $0x04, Y9, Y10
-	VXORPS         Y10, Y9, Y10
-	VANDPS         constant1<>+0(SB), Y10, Y10
-	VPSHUFB        Y10, Y5, Y10
-	VORPS          Y10, Y9, Y9
-	VPSRLW         $0x0c, Y8, Y8
-	VPADDB         Y8, Y8, Y8
-	VORPS          constant0<>+0(SB), Y8, Y8
-	VPSHUFB        constant39<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        64(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        66(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        80(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        82(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPSHUFB        Y2, Y9, Y13
-	VANDPS         Y0, Y13, Y13
-	VPADDB         Y1, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y13
-	VPMADDUBSW     Y12, Y10, Y12
-	VBROADCASTF128 256(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VBROADCASTF128 272(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        68(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        70(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        84(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        86(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPSHUFB        constant92<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	VBROADCASTF128 288(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 304(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant47<>+0(SB), Y8, Y8
-	VPSRLW         $0x08, Y8, Y10
-	MOVWQZX        72(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	MOVWQZX        74(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x0c, Y12, Y11, Y11
-	MOVWQZX        88(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x30, Y12, Y11, Y11
-	MOVWQZX        90(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0xc0, Y12, Y11, Y11
-	VPSHUFB        constant93<>+0(SB), Y9, Y12
-	VANDPS         Y0, Y12, Y12
-	VPADDB         Y1, Y12, Y12
-	VPSIGNB        Y12, Y11, Y11
-	VPMADDUBSW     Y11, Y10, Y12
-	VPMADDUBSW     Y11, Y8, Y11
-	VBROADCASTF128 320(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VBROADCASTF128 336(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	MOVWQZX        76(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	MOVWQZX        78(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x0c, Y12, Y11, Y11
-	MOVWQZX        92(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x30, Y12, Y11, Y11
-	MOVWQZX        94(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0xc0, Y12, Y11, Y11
-	VPSHUFB        constant94<>+0(SB), Y9, Y9
-	VANDPS         Y0, Y9, Y9
-	VPADDB         Y1, Y9, Y9
-	VPSIGNB        Y9, Y11, Y9
-	VPMADDUBSW     Y9, Y10, Y10
-	VPMADDUBSW     Y9, Y8, Y8
-	VBROADCASTF128 352(DI), Y9
-	VPMADDWD       Y9, Y10, Y9
-	VPADDD         Y9, Y13, Y13
-	VBROADCASTF128 368(DI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VBROADCASTF128 50(BX), Y8
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y8, Y8
-	VPSHUFB        constant98<>+0(SB), Y8, Y9
-	VPMULLW        Y3, Y9, Y9
-	VPSRLW         $0x09, Y9, Y9
-	VPSRLW         $0x04, Y9, Y10
-	VXORPS         Y10, Y9, Y10
-	VANDPS         constant1<>+0(SB), Y10, Y10
-	VPSHUFB        Y10, Y5, Y10
-	VORPS          Y10, Y9, Y9
-	VPSRLW         $0x0c, Y8, Y8
-	VPADDB         Y8, Y8, Y8
-	VORPS          constant0<>+0(SB), Y8, Y8
-	VPSHUFB        constant39<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        96(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        98(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        112(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        114(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPSHUFB        Y2, Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y14
-	VPMADDUBSW     Y12, Y10, Y12
-	VBROADCASTF128 384(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	PREFETCHT1     128(CX)
-	VBROADCASTF128 400(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        100(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        102(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y12, Y12
-	MOVWQZX        116(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y12, Y12
-	MOVWQZX        118(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y12, Y12
-	VPSHUFB        constant92<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	VBROADCASTF128 416(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 432(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant47<>+0(SB), Y8, Y8
-	VPSRLW         $0x08, Y8, Y10
-	MOVWQZX        104(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	MOVWQZX        106(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x0c, Y12, Y11, Y11
-	MOVWQZX        120(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x30, Y12, Y11, Y11
-	MOVWQZX        122(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0xc0, Y12, Y11, Y11
-	VPSHUFB        constant93<>+0(SB), Y9, Y12
-	VANDPS         Y0, Y12, Y12
-	VPADDB         Y1, Y12, Y12
-	VPSIGNB        Y12, Y11, Y11
-	VPMADDUBSW     Y11, Y10, Y12
-	VPMADDUBSW     Y11, Y8, Y11
-	VBROADCASTF128 448(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VBROADCASTF128 464(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	MOVWQZX        108(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y11
-	MOVWQZX        110(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x0c, Y12, Y11, Y11
-	MOVWQZX        124(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0x30, Y12, Y11, Y11
-	MOVWQZX        126(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	VPBLENDD       $0xc0, Y12, Y11, Y11
-	VPSHUFB        constant94<>+0(SB), Y9, Y9
-	VANDPS         Y0, Y9, Y9
-	VPADDB         Y1, Y9, Y9
-	VPSIGNB        Y9, Y11, Y9
-	VPMADDUBSW     Y9, Y10, Y10
-	VPMADDUBSW     Y9, Y8, Y8
-	VBROADCASTF128 480(DI), Y9
-	VPMADDWD       Y9, Y10, Y9
-	VPADDD         Y9, Y13, Y13
-	VBROADCASTF128 496(DI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VCVTDQ2PS      Y13, Y8
-	VFMADD231PS    Y7, Y8, Y6
-	ADDQ           $0x00000200, DI
-	ADDQ           $0x00000042, BX
-	ADDQ           tile_pace+0(AX), CX
-	DECQ           R8
-	JNZ            loop2
-	MOVQ           tile_from+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	MOVQ           tile_to+0(AX), SI
-	ADDQ           tile_done+0(AX), SI
-	VBROADCASTSS   tile_scale+0(AX), Y7
-	VPERMILPS      $0xb1, Y6, Y8
-	VADDPS         Y8, Y6, Y6
-	VPERMILPS      $0x4e, Y6, Y8
-	VADDPS         Y8, Y6, Y6
-	VMOVUPS        constant4<>+0(SB), Y8
-	VPERMPS        Y6, Y8, Y6
-	VMOVSD         (BX), X8
-	VFMADD231PS    X6, X7, X8
-	VMOVSD         X8, (SI)
-	MOVQ           tile_done+0(AX), BX
-	ADDQ           $0x00000008, BX
-	MOVQ           BX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), BX
-	ADDQ           tile_jump+0(AX), BX
-	MOVQ           BX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
-	VZEROUPPER
-	RET
-
-DATA constant95<>+0(SB)/8, $0x0010000800040200
-DATA constant95<>+8(SB)/8, $0x0010000800040200
-DATA constant95<>+16(SB)/8, $0x0010000800040200
-DATA constant95<>+24(SB)/8, $0x0010000800040200
-GLOBL constant95<>(SB), RODATA|NOPTR, $32
-
-DATA constant96<>+0(SB)/8, $0x8003800280018000
-DATA constant96<>+8(SB)/8, $0x800b800a80098008
-DATA constant96<>+16(SB)/8, $0x8003800280018000
-DATA constant96<>+24(SB)/8, $0x800b800a80098008
-GLOBL constant96<>(SB), RODATA|NOPTR, $32
-
-DATA constant97<>+0(SB)/8, $0x8000008000808000
-DATA constant97<>+8(SB)/8, $0x0080800080000080
-DATA constant97<>+16(SB)/8, $0x8000008000808000
-DATA constant97<>+24(SB)/8, $0x0080800080000080
-GLOBL constant97<>(SB), RODATA|NOPTR, $32
-
-DATA constant98<>+0(SB)/8, $0x0706060505048004
-DATA constant98<>+8(SB)/8, $0x0f0e0e0d0d0c800c
-DATA constant98<>+16(SB)/8, $0x0706060505048004
-DATA constant98<>+24(SB)/8, $0x0f0e0e0d0d0c800c
-GLOBL constant98<>(SB), RODATA|NOPTR, $32
-
-// func avx2BlocksIQ2_XXSUnpack(arg *tile)
-TEXT ·avx2BlocksIQ2_XXSUnpack(SB), NOSPLIT, $128-8
-	MOVQ    arg+0(FP), AX
-	VMOVUPS constant7<>+0(SB), Y0
-	VMOVUPS constant8<>+0(SB), Y1
-	VMOVUPS constant82<>+0(SB), Y2
-	VMOVUPS constant95<>+0(SB), Y3
-	VMOVUPS constant96<>+0(SB), Y4
-	VMOVUPS constant97<>+0(SB), Y5
-	VMOVUPS constant0<>+0(SB), Y6
-	VMOVUPS constant92<>+0(SB), Y7
-	VMOVUPS constant98<>+0(SB), Y8
-	MOVQ    tile_ahead+0(AX), CX
-	MOVQ    tile_book+0(AX), DX
-
-loop1:
-	MOVQ tile_weights+0(AX), BX
-	ADDQ tile_passed+0(AX), BX
-	MOVQ tile_stride+0(AX), SI
-	LEAQ (SI)(SI*2), DI
-	MOVQ tile_unpacked+0(AX), DI
-	ADDQ tile_done+0(AX), DI
-	MOVQ tile_steps+0(AX), R8
-
-loop2:
-	VBROADCASTF128 2(BX), Y9
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y9, Y9
-	VPSHUFB        Y4, Y9, Y9
-	VMOVUPS        Y9, (SP)
-	VBROADCASTF128 18(BX), Y9
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y9, Y9
-	VPSHUFB        Y4, Y9, Y9
-	VMOVUPS        Y9, 32(SP)
-	VBROADCASTF128 34(BX), Y9
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y9, Y9
-	VPSHUFB        Y4, Y9, Y9
-	VMOVUPS        Y9, 64(SP)
-	VBROADCASTF128 50(BX), Y9
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y9, Y9
-	VPSHUFB        Y4, Y9, Y9
-	VMOVUPS        Y9, 96(SP)
-	VBROADCASTSS   (BX)(SI*1), X9
-	VBROADCASTSS   (BX), X10
-	VBLENDPS       $0x0c, X9, X10, X9
-	VPSHUFB        constant3<>+0(SB), X9, X9
-	VCVTPH2PS      X9, Y9
-	VMULPS         constant69<>+0(SB), Y9, Y9
-	VBROADCASTF128 2(BX), Y10
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y10, Y10
-	VPSHUFB        Y8, Y10, Y11
-	VPMULLW        Y3, Y11, Y11
-	VPSRLW         $0x09, Y11, Y11
-	VPSRLW         $0x04, Y11, Y12
-	VXORPS         Y12, Y11, Y12
-	VANDPS         constant1<>+0(SB), Y12, Y12
-	VPSHUFB        Y12, Y5, Y12
-	VORPS          Y12, Y11, Y11
-	VPSRLW         $0x0c, Y10, Y10
-	VPADDB         Y10, Y10, Y10
-	VORPS          Y6, Y10, Y10
-	VPSHUFB        constant39<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        (SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        2(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        16(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        18(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y2, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y15
-	VPMADDUBSW     Y14, Y12, Y14
-	PREFETCHT1     (CX)
-	VMOVUPS        Y15, (DI)
-	VMOVUPS        Y14, 32(DI)
-	MOVWQZX        4(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        6(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        20(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        22(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y7, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 64(DI)
-	VMOVUPS        Y12, 96(DI)
-	VPSHUFB        constant47<>+0(SB), Y10, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        8(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        10(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        24(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        26(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant93<>+0(SB), Y11, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y14
-	VPMADDUBSW     Y13, Y10, Y13
-	VMOVUPS        Y14, 128(DI)
-	VMOVUPS        Y13, 160(DI)
-	MOVWQZX        12(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        14(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        28(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        30(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant94<>+0(SB), Y11, Y11
-	VANDPS         Y0, Y11, Y11
-	VPADDB         Y1, Y11, Y11
-	VPSIGNB        Y11, Y13, Y11
-	VPMADDUBSW     Y11, Y12, Y12
-	VPMADDUBSW     Y11, Y10, Y10
-	VMOVUPS        Y12, 192(DI)
-	VMOVUPS        Y10, 224(DI)
-	VBROADCASTF128 18(BX), Y10
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y10, Y10
-	VPSHUFB        Y8, Y10, Y11
-	VPMULLW        Y3, Y11, Y11
-	VPSRLW         $0x09, Y11, Y11
-	VPSRLW         $0x04, Y11, Y12
-	VXORPS         Y12, Y11, Y12
-	VANDPS         constant1<>+0(SB), Y12, Y12
-	VPSHUFB        Y12, Y5, Y12
-	VORPS          Y12, Y11, Y11
-	VPSRLW         $0x0c, Y10, Y10
-	VPADDB         Y10, Y10, Y10
-	VORPS          Y6, Y10, Y10
-	VPSHUFB        constant39<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        32(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        34(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        48(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        50(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y2, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y15
-	VPMADDUBSW     Y14, Y12, Y14
-	VMOVUPS        Y15, 256(DI)
-	VMOVUPS        Y14, 288(DI)
-	MOVWQZX        36(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        38(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        52(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        54(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y7, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 320(DI)
-	VMOVUPS        Y12, 352(DI)
-	VPSHUFB        constant47<>+0(SB), Y10, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        40(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        42(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        56(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        58(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant93<>+0(SB), Y11, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y14
-	VPMADDUBSW     Y13, Y10, Y13
-	PREFETCHT1     64(CX)
-	VMOVUPS        Y14, 384(DI)
-	VMOVUPS        Y13, 416(DI)
-	MOVWQZX        44(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        46(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        60(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        62(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant94<>+0(SB), Y11, Y11
-	VANDPS         Y0, Y11, Y11
-	VPADDB         Y1, Y11, Y11
-	VPSIGNB        Y11, Y13, Y11
-	VPMADDUBSW     Y11, Y12, Y12
-	VPMADDUBSW     Y11, Y10, Y10
-	VMOVUPS        Y12, 448(DI)
-	VMOVUPS        Y10, 480(DI)
-	VMOVUPS        Y9, 512(DI)
-	VBROADCASTF128 34(BX), Y10
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y10, Y10
-	VPSHUFB        Y8, Y10, Y11
-	VPMULLW        Y3, Y11, Y11
-	VPSRLW         $0x09, Y11, Y11
-	VPSRLW         $0x04, Y11, Y12
-	VXORPS         Y12, Y11, Y12
-	VANDPS         constant1<>+0(SB), Y12, Y12
-	VPSHUFB        Y12, Y5, Y12
-	VORPS          Y12, Y11, Y11
-	VPSRLW         $0x0c, Y10, Y10
-	VPADDB         Y10, Y10, Y10
-	VORPS          Y6, Y10, Y10
-	VPSHUFB        constant39<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        64(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        66(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        80(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        82(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y2, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y15
-	VPMADDUBSW     Y14, Y12, Y14
-	VMOVUPS        Y15, 544(DI)
-	VMOVUPS        Y14, 576(DI)
-	MOVWQZX        68(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        70(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        84(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        86(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y7, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 608(DI)
-	VMOVUPS        Y12, 640(DI)
-	VPSHUFB        constant47<>+0(SB), Y10, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        72(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        74(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        88(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        90(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant93<>+0(SB), Y11, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y14
-	VPMADDUBSW     Y13, Y10, Y13
-	VMOVUPS        Y14, 672(DI)
-	VMOVUPS        Y13, 704(DI)
-	MOVWQZX        76(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        78(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        92(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        94(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant94<>+0(SB), Y11, Y11
-	VANDPS         Y0, Y11, Y11
-	VPADDB         Y1, Y11, Y11
-	VPSIGNB        Y11, Y13, Y11
-	VPMADDUBSW     Y11, Y12, Y12
-	VPMADDUBSW     Y11, Y10, Y10
-	VMOVUPS        Y12, 736(DI)
-	VMOVUPS        Y10, 768(DI)
-	VBROADCASTF128 50(BX), Y10
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y10, Y10
-	VPSHUFB        Y8, Y10, Y11
-	VPMULLW        Y3, Y11, Y11
-	VPSRLW         $0x09, Y11, Y11
-	VPSRLW         $0x04, Y11, Y12
-	VXORPS         Y12, Y11, Y12
-	VANDPS         constant1<>+0(SB), Y12, Y12
-	VPSHUFB        Y12, Y5, Y12
-	VORPS          Y12, Y11, Y11
-	VPSRLW         $0x0c, Y10, Y10
-	VPADDB         Y10, Y10, Y10
-	VORPS          Y6, Y10, Y10
-	VPSHUFB        constant39<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        96(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        98(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        112(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        114(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y2, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y15
-	VPMADDUBSW     Y14, Y12, Y14
-	VMOVUPS        Y15, 800(DI)
-	PREFETCHT1     128(CX)
-	VMOVUPS        Y14, 832(DI)
-	MOVWQZX        100(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        102(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        116(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        118(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y7, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 864(DI)
-	VMOVUPS        Y12, 896(DI)
-	VPSHUFB        constant47<>+0(SB), Y10, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        104(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        106(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        120(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        122(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant93<>+0(SB), Y11, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y14
-	VPMADDUBSW     Y13, Y10, Y13
-	VMOVUPS        Y14, 928(DI)
-	VMOVUPS        Y13, 960(DI)
-	MOVWQZX        108(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        110(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        124(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        126(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant94<>+0(SB), Y11, Y11
-	VANDPS         Y0, Y11, Y11
-	VPADDB         Y1, Y11, Y11
-	VPSIGNB        Y11, Y13, Y11
-	VPMADDUBSW     Y11, Y12, Y12
-	VPMADDUBSW     Y11, Y10, Y10
-	VMOVUPS        Y12, 992(DI)
-	VMOVUPS        Y10, 1024(DI)
-	VMOVUPS        Y9, 1056(DI)
-	ADDQ           $0x00000440, DI
-	ADDQ           $0x00000042, BX
-	ADDQ           tile_pace+0(AX), CX
-	DECQ           R8
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), BX
-	ADDQ           $0x00001c40, BX
-	MOVQ           BX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), BX
-	ADDQ           tile_jump+0(AX), BX
-	MOVQ           BX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
-	VZEROUPPER
-	RET
-
-// func avx2BlocksIQ2_XS(arg *tile)
-TEXT ·avx2BlocksIQ2_XS(SB), NOSPLIT, $128-8
-	MOVQ    arg+0(FP), AX
-	VMOVUPS constant7<>+0(SB), Y0
-	VMOVUPS constant8<>+0(SB), Y1
-	VMOVUPS constant82<>+0(SB), Y2
-	VMOVUPS constant97<>+0(SB), Y3
-	VMOVUPS constant92<>+0(SB), Y4
-	VMOVUPS constant93<>+0(SB), Y5
-	VMOVUPS constant94<>+0(SB), Y6
-	MOVQ    tile_ahead+0(AX), CX
-	MOVQ    tile_book+0(AX), DX
-
-loop1:
-	MOVQ   tile_weights+0(AX), BX
-	ADDQ   tile_passed+0(AX), BX
-	MOVQ   tile_stride+0(AX), SI
-	LEAQ   (SI)(SI*2), DI
-	MOVQ   tile_x+0(AX), DI
-	VXORPS Y7, Y7, Y7
-	MOVQ   tile_steps+0(AX), R8
-
-loop2:
-	VBROADCASTF128 2(BX), Y8
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y8, Y8
-	VANDPS         constant99<>+0(SB), Y8, Y8
-	VMOVUPS        Y8, (SP)
-	VBROADCASTF128 18(BX), Y8
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y8, Y8
-	VANDPS         constant99<>+0(SB), Y8, Y8
-	VMOVUPS        Y8, 32(SP)
-	VBROADCASTF128 34(BX), Y8
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y8, Y8
-	VANDPS         constant99<>+0(SB), Y8, Y8
-	VMOVUPS        Y8, 64(SP)
-	VBROADCASTF128 50(BX), Y8
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y8, Y8
-	VANDPS         constant99<>+0(SB), Y8, Y8
-	VMOVUPS        Y8, 96(SP)
-	VBROADCASTSS   (BX)(SI*1), X8
-	VBROADCASTSS   (BX), X9
-	VBLENDPS       $0x0c, X8, X9, X8
-	VPSHUFB        constant3<>+0(SB), X8, X8
-	VCVTPH2PS      X8, Y8
-	VMULPS         constant69<>+0(SB), Y8, Y8
-	VBROADCASTF128 58(BX), Y9
-	VINSERTF128    $0x01, 58(BX)(SI*1), Y9, Y9
-	VPSHUFB        constant87<>+0(SB), Y9, Y9
-	VPMULLW        constant83<>+0(SB), Y9, Y9
-	VPSRLW         $0x0c, Y9, Y9
-	VPADDB         Y9, Y9, Y9
-	VORPS          constant0<>+0(SB), Y9, Y9
-	VBROADCASTF128 2(BX), Y10
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y10, Y10
-	VPSRLW         $0x09, Y10, Y10
-	VPSRLW         $0x04, Y10, Y11
-	VXORPS         Y11, Y10, Y11
-	VANDPS         constant1<>+0(SB), Y11, Y11
-	VPSHUFB        Y11, Y3, Y11
-	VORPS          Y11, Y10, Y10
-	VPSHUFB        constant33<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y12
-	MOVWQZX        (SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        2(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        16(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        18(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        Y2, Y10, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	PREFETCHT1     (CX)
-	VBROADCASTF128 (DI), Y13
-	VPMADDWD       Y13, Y12, Y12
-	VBROADCASTF128 16(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant35<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        4(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        6(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        20(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        22(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y4, Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y11, Y11
-	VBROADCASTF128 32(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
-	VBROADCASTF128 48(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant37<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        8(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        10(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        24(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        26(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y5, Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y11, Y11
-	VBROADCASTF128 64(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
-	VBROADCASTF128 80(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant39<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        12(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        14(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        28(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        30(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y6, Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPADDB         Y1, Y10, Y10
-	VPSIGNB        Y10, Y14, Y10
-	VPMADDUBSW     Y10, Y13, Y13
-	VPMADDUBSW     Y10, Y11, Y10
-	VBROADCASTF128 96(DI), Y11
-	VPMADDWD       Y11, Y13, Y11
-	VPADDD         Y11, Y12, Y12
-	VBROADCASTF128 112(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y12, Y12
-	VBROADCASTF128 18(BX), Y10
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y10, Y10
-	VPSRLW         $0x09, Y10, Y10
-	VPSRLW         $0x04, Y10, Y11
-	VXORPS         Y11, Y10, Y11
-	VANDPS         constant1<>+0(SB), Y11, Y11
-	VPSHUFB        Y11, Y3, Y11
-	VORPS          Y11, Y10, Y10
-	VPSHUFB        constant41<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        32(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        34(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        48(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        50(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y2, Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y11, Y11
-	VBROADCASTF128 128(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
-	VBROADCASTF128 144(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant43<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        36(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        38(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        52(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        54(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y4, Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y11, Y11
-	VBROADCASTF128 160(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
+	VPMADDUBSW     Y15, Y13, Y13
+	VBROADCASTF128 144(DI), Y15
+	VPMADDUBSW     Y15, Y12, Y12
+	VPADDW         Y12, Y13, Y12
 	VBROADCASTF128 176(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant45<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        40(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        42(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        56(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        58(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y5, Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y11, Y11
-	PREFETCHT1     64(CX)
-	VBROADCASTF128 192(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
-	VBROADCASTF128 208(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant47<>+0(SB), Y9, Y9
-	VPSRLW         $0x08, Y9, Y11
-	MOVWQZX        44(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        46(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        60(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        62(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        Y6, Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPADDB         Y1, Y10, Y10
-	VPSIGNB        Y10, Y13, Y10
-	VPMADDUBSW     Y10, Y11, Y11
-	VPMADDUBSW     Y10, Y9, Y9
-	VBROADCASTF128 224(DI), Y10
-	VPMADDWD       Y10, Y11, Y10
-	VPADDD         Y10, Y12, Y12
-	VBROADCASTF128 240(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y12, Y12
-	VCVTDQ2PS      Y12, Y9
-	VFMADD231PS    Y8, Y9, Y7
-	VBROADCASTF128 58(BX), Y9
-	VINSERTF128    $0x01, 58(BX)(SI*1), Y9, Y9
-	VPSHUFB        constant88<>+0(SB), Y9, Y9
-	VPMULLW        constant83<>+0(SB), Y9, Y9
-	VPSRLW         $0x0c, Y9, Y9
-	VPADDB         Y9, Y9, Y9
-	VORPS          constant0<>+0(SB), Y9, Y9
-	VBROADCASTF128 34(BX), Y10
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y10, Y10
-	VPSRLW         $0x09, Y10, Y10
-	VPSRLW         $0x04, Y10, Y11
-	VXORPS         Y11, Y10, Y11
-	VANDPS         constant1<>+0(SB), Y11, Y11
-	VPSHUFB        Y11, Y3, Y11
-	VORPS          Y11, Y10, Y10
-	VPSHUFB        constant33<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y12
-	MOVWQZX        64(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        66(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        80(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        82(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        Y2, Y10, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VBROADCASTF128 256(DI), Y13
+	VPSUBW         Y13, Y12, Y12
+	VBROADCASTF128 160(DI), Y13
+	VPMULLW        Y14, Y13, Y13
 	VPMADDWD       Y13, Y12, Y12
-	VBROADCASTF128 272(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant35<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        68(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        70(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        84(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        86(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y4, Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y11, Y11
-	VBROADCASTF128 288(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
+	VPADDD         Y12, Y11, Y11
+	VPSHUFB        constant89<>+0(SB), Y8, Y12
+	MOVL           40(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           56(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y13
+	MOVL           44(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVL           60(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X15
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y12, Y14, Y12
+	VPSHUFB        constant71<>+0(SB), Y10, Y14
+	VBROADCASTF128 192(DI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VBROADCASTF128 208(DI), Y15
+	VPMADDUBSW     Y15, Y12, Y12
+	VPADDW         Y12, Y13, Y12
+	VBROADCASTF128 240(DI), Y13
+	VPSUBW         Y13, Y12, Y12
+	VBROADCASTF128 224(DI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y11, Y11
+	VPSHUFB        constant10<>+0(SB), Y8, Y12
+	MOVL           64(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           80(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y13
+	MOVL           68(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVL           84(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X15
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y12, Y14, Y12
+	VPSHUFB        constant90<>+0(SB), Y10, Y14
+	VBROADCASTF128 256(DI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VBROADCASTF128 272(DI), Y15
+	VPMADDUBSW     Y15, Y12, Y12
+	VPADDW         Y12, Y13, Y12
 	VBROADCASTF128 304(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant37<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        72(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        74(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        88(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        90(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y5, Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y11, Y11
-	VBROADCASTF128 320(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
-	VBROADCASTF128 336(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant39<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        76(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        78(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        92(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        94(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y6, Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPADDB         Y1, Y10, Y10
-	VPSIGNB        Y10, Y14, Y10
-	VPMADDUBSW     Y10, Y13, Y13
-	VPMADDUBSW     Y10, Y11, Y10
-	VBROADCASTF128 352(DI), Y11
-	VPMADDWD       Y11, Y13, Y11
-	VPADDD         Y11, Y12, Y12
-	VBROADCASTF128 368(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y12, Y12
-	VBROADCASTF128 50(BX), Y10
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y10, Y10
-	VPSRLW         $0x09, Y10, Y10
-	VPSRLW         $0x04, Y10, Y11
-	VXORPS         Y11, Y10, Y11
-	VANDPS         constant1<>+0(SB), Y11, Y11
-	VPSHUFB        Y11, Y3, Y11
-	VORPS          Y11, Y10, Y10
-	VPSHUFB        constant41<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        96(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        98(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        112(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        114(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y2, Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y11, Y11
-	VBROADCASTF128 384(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
-	PREFETCHT1     128(CX)
-	VBROADCASTF128 400(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant43<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        100(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        102(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        116(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        118(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y4, Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y11, Y11
-	VBROADCASTF128 416(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
+	VPSUBW         Y13, Y12, Y12
+	VBROADCASTF128 288(DI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y11, Y11
+	PREFETCHT1     64(CX)
+	VPSHUFB        constant91<>+0(SB), Y8, Y12
+	MOVL           72(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           88(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y13
+	MOVL           76(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVL           92(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X15
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y12, Y14, Y12
+	VPSHUFB        constant92<>+0(SB), Y10, Y14
+	VBROADCASTF128 320(DI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VBROADCASTF128 336(DI), Y15
+	VPMADDUBSW     Y15, Y12, Y12
+	VPADDW         Y12, Y13, Y12
+	VBROADCASTF128 368(DI), Y13
+	VPSUBW         Y13, Y12, Y12
+	VBROADCASTF128 352(DI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y11, Y11
+	VPSHUFB        constant28<>+0(SB), Y8, Y12
+	MOVL           96(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           112(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y13
+	MOVL           100(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVL           116(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X15
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y12, Y14, Y12
+	VPSHUFB        constant93<>+0(SB), Y10, Y14
+	VBROADCASTF128 384(DI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VBROADCASTF128 400(DI), Y15
+	VPMADDUBSW     Y15, Y12, Y12
+	VPADDW         Y12, Y13, Y12
 	VBROADCASTF128 432(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant45<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        104(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        106(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        120(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        122(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y5, Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y11, Y11
-	VBROADCASTF128 448(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
+	VPSUBW         Y13, Y12, Y12
+	VBROADCASTF128 416(DI), Y13
+	VPMULLW        Y14, Y13, Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y11, Y11
+	VPSHUFB        constant94<>+0(SB), Y8, Y8
+	MOVL           104(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVL           120(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPADDB         Y8, Y12, Y12
+	MOVL           108(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           124(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y8, Y13, Y8
+	VPSHUFB        constant95<>+0(SB), Y10, Y10
+	VBROADCASTF128 448(DI), Y13
+	VPMADDUBSW     Y13, Y12, Y12
 	VBROADCASTF128 464(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant47<>+0(SB), Y9, Y9
-	VPSRLW         $0x08, Y9, Y11
-	MOVWQZX        108(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        110(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        124(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        126(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        Y6, Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPADDB         Y1, Y10, Y10
-	VPSIGNB        Y10, Y13, Y10
-	VPMADDUBSW     Y10, Y11, Y11
-	VPMADDUBSW     Y10, Y9, Y9
-	VBROADCASTF128 480(DI), Y10
-	VPMADDWD       Y10, Y11, Y10
-	VPADDD         Y10, Y12, Y12
-	VBROADCASTF128 496(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y12, Y12
-	VCVTDQ2PS      Y12, Y9
-	VFMADD231PS    Y8, Y9, Y7
+	VPMADDUBSW     Y13, Y8, Y8
+	VPADDW         Y8, Y12, Y8
+	VBROADCASTF128 496(DI), Y12
+	VPSUBW         Y12, Y8, Y8
+	VBROADCASTF128 480(DI), Y12
+	VPMULLW        Y10, Y12, Y10
+	VPMADDWD       Y10, Y8, Y8
+	VPADDD         Y8, Y11, Y11
+	VCVTDQ2PS      Y11, Y8
+	VFMADD231PS    Y9, Y8, Y7
 	ADDQ           $0x00000200, DI
-	ADDQ           $0x0000004a, BX
+	ADDQ           $0x00000032, BX
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           R8
 	JNZ            loop2
@@ -8652,7 +6233,7 @@ loop2:
 	VADDPS         Y9, Y7, Y7
 	VPERMILPS      $0x4e, Y7, Y9
 	VADDPS         Y9, Y7, Y7
-	VMOVUPS        constant4<>+0(SB), Y9
+	VMOVUPS        constant3<>+0(SB), Y9
 	VPERMPS        Y7, Y9, Y7
 	VMOVSD         (BX), X9
 	VFMADD231PS    X7, X8, X9
@@ -8668,24 +6249,138 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant99<>+0(SB)/8, $0x01ff01ff01ff01ff
-DATA constant99<>+8(SB)/8, $0x01ff01ff01ff01ff
-DATA constant99<>+16(SB)/8, $0x01ff01ff01ff01ff
-DATA constant99<>+24(SB)/8, $0x01ff01ff01ff01ff
-GLOBL constant99<>(SB), RODATA|NOPTR, $32
+DATA constant76<>+0(SB)/8, $0x1000008004002000
+DATA constant76<>+8(SB)/8, $0x1000008004002000
+DATA constant76<>+16(SB)/8, $0x1000008004002000
+DATA constant76<>+24(SB)/8, $0x1000008004002000
+GLOBL constant76<>(SB), RODATA|NOPTR, $32
 
-// func avx2BlocksIQ2_XSUnpack(arg *tile)
-TEXT ·avx2BlocksIQ2_XSUnpack(SB), NOSPLIT, $128-8
+DATA constant77<>+0(SB)/8, $0x8003800280018000
+DATA constant77<>+8(SB)/8, $0x8007800680058004
+DATA constant77<>+16(SB)/8, $0x8003800280018000
+DATA constant77<>+24(SB)/8, $0x8007800680058004
+GLOBL constant77<>(SB), RODATA|NOPTR, $32
+
+DATA constant78<>+0(SB)/8, $0x800b800a80098008
+DATA constant78<>+8(SB)/8, $0x800f800e800d800c
+DATA constant78<>+16(SB)/8, $0x800b800a80098008
+DATA constant78<>+24(SB)/8, $0x800f800e800d800c
+GLOBL constant78<>(SB), RODATA|NOPTR, $32
+
+DATA constant79<>+0(SB)/8, $0x3e0000003e000000
+DATA constant79<>+8(SB)/8, $0x3e0000003e000000
+DATA constant79<>+16(SB)/8, $0x3e0000003e000000
+DATA constant79<>+24(SB)/8, $0x3e0000003e000000
+GLOBL constant79<>(SB), RODATA|NOPTR, $32
+
+DATA constant80<>+0(SB)/8, $0x0200020002000200
+DATA constant80<>+8(SB)/8, $0x0200020002000200
+DATA constant80<>+16(SB)/8, $0x0200020002000200
+DATA constant80<>+24(SB)/8, $0x0200020002000200
+GLOBL constant80<>(SB), RODATA|NOPTR, $32
+
+DATA constant81<>+0(SB)/8, $0x8001010080008000
+DATA constant81<>+8(SB)/8, $0x8003030280028002
+DATA constant81<>+16(SB)/8, $0x8001010080008000
+DATA constant81<>+24(SB)/8, $0x8003030280028002
+GLOBL constant81<>(SB), RODATA|NOPTR, $32
+
+DATA constant82<>+0(SB)/8, $0x8005050480048004
+DATA constant82<>+8(SB)/8, $0x8007070680068006
+DATA constant82<>+16(SB)/8, $0x8005050480048004
+DATA constant82<>+24(SB)/8, $0x8007070680068006
+GLOBL constant82<>(SB), RODATA|NOPTR, $32
+
+DATA constant83<>+0(SB)/8, $0x8009090880088008
+DATA constant83<>+8(SB)/8, $0x800b0b0a800a800a
+DATA constant83<>+16(SB)/8, $0x8009090880088008
+DATA constant83<>+24(SB)/8, $0x800b0b0a800a800a
+GLOBL constant83<>(SB), RODATA|NOPTR, $32
+
+DATA constant84<>+0(SB)/8, $0x800d0d0c800c800c
+DATA constant84<>+8(SB)/8, $0x800f0f0e800e800e
+DATA constant84<>+16(SB)/8, $0x800d0d0c800c800c
+DATA constant84<>+24(SB)/8, $0x800f0f0e800e800e
+GLOBL constant84<>(SB), RODATA|NOPTR, $32
+
+DATA constant85<>+0(SB)/8, $0x8007800580038001
+DATA constant85<>+8(SB)/8, $0x800f800d800b8009
+DATA constant85<>+16(SB)/8, $0x8007800580038001
+DATA constant85<>+24(SB)/8, $0x800f800d800b8009
+GLOBL constant85<>(SB), RODATA|NOPTR, $32
+
+DATA constant86<>+0(SB)/8, $0x0000000000003f41
+DATA constant86<>+8(SB)/8, $0x0000000000000000
+DATA constant86<>+16(SB)/8, $0x0000000000003f41
+DATA constant86<>+24(SB)/8, $0x0000000000000000
+GLOBL constant86<>(SB), RODATA|NOPTR, $32
+
+DATA constant87<>+0(SB)/8, $0x0202020202020202
+DATA constant87<>+8(SB)/8, $0x0202020202020202
+DATA constant87<>+16(SB)/8, $0x0202020202020202
+DATA constant87<>+24(SB)/8, $0x0202020202020202
+GLOBL constant87<>(SB), RODATA|NOPTR, $32
+
+DATA constant88<>+0(SB)/8, $0x0404040404040404
+DATA constant88<>+8(SB)/8, $0x0404040404040404
+DATA constant88<>+16(SB)/8, $0x0404040404040404
+DATA constant88<>+24(SB)/8, $0x0404040404040404
+GLOBL constant88<>(SB), RODATA|NOPTR, $32
+
+DATA constant89<>+0(SB)/8, $0x0606060606060606
+DATA constant89<>+8(SB)/8, $0x0606060606060606
+DATA constant89<>+16(SB)/8, $0x0606060606060606
+DATA constant89<>+24(SB)/8, $0x0606060606060606
+GLOBL constant89<>(SB), RODATA|NOPTR, $32
+
+DATA constant90<>+0(SB)/8, $0x8008800880088008
+DATA constant90<>+8(SB)/8, $0x8008800880088008
+DATA constant90<>+16(SB)/8, $0x8008800880088008
+DATA constant90<>+24(SB)/8, $0x8008800880088008
+GLOBL constant90<>(SB), RODATA|NOPTR, $32
+
+DATA constant91<>+0(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant91<>+8(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant91<>+16(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant91<>+24(SB)/8, $0x0a0a0a0a0a0a0a0a
+GLOBL constant91<>(SB), RODATA|NOPTR, $32
+
+DATA constant92<>+0(SB)/8, $0x800a800a800a800a
+DATA constant92<>+8(SB)/8, $0x800a800a800a800a
+DATA constant92<>+16(SB)/8, $0x800a800a800a800a
+DATA constant92<>+24(SB)/8, $0x800a800a800a800a
+GLOBL constant92<>(SB), RODATA|NOPTR, $32
+
+DATA constant93<>+0(SB)/8, $0x800c800c800c800c
+DATA constant93<>+8(SB)/8, $0x800c800c800c800c
+DATA constant93<>+16(SB)/8, $0x800c800c800c800c
+DATA constant93<>+24(SB)/8, $0x800c800c800c800c
+GLOBL constant93<>(SB), RODATA|NOPTR, $32
+
+DATA constant94<>+0(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant94<>+8(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant94<>+16(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant94<>+24(SB)/8, $0x0e0e0e0e0e0e0e0e
+GLOBL constant94<>(SB), RODATA|NOPTR, $32
+
+DATA constant95<>+0(SB)/8, $0x800e800e800e800e
+DATA constant95<>+8(SB)/8, $0x800e800e800e800e
+DATA constant95<>+16(SB)/8, $0x800e800e800e800e
+DATA constant95<>+24(SB)/8, $0x800e800e800e800e
+GLOBL constant95<>(SB), RODATA|NOPTR, $32
+
+// func avx2BlocksIQ1_SUnpack(arg *tile)
+TEXT ·avx2BlocksIQ1_SUnpack(SB), NOSPLIT, $128-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant7<>+0(SB), Y0
-	VMOVUPS constant8<>+0(SB), Y1
-	VMOVUPS constant82<>+0(SB), Y2
-	VMOVUPS constant97<>+0(SB), Y3
-	VMOVUPS constant92<>+0(SB), Y4
-	VMOVUPS constant93<>+0(SB), Y5
-	VMOVUPS constant94<>+0(SB), Y6
-	VMOVUPS constant1<>+0(SB), Y7
-	VMOVUPS constant99<>+0(SB), Y8
+	VMOVUPS constant76<>+0(SB), Y0
+	VMOVUPS constant77<>+0(SB), Y1
+	VMOVUPS constant78<>+0(SB), Y2
+	VMOVUPS constant19<>+0(SB), Y3
+	VMOVUPS constant79<>+0(SB), Y4
+	VMOVUPS constant80<>+0(SB), Y5
+	VMOVUPS constant81<>+0(SB), Y6
+	VMOVUPS constant65<>+0(SB), Y7
+	VMOVUPS constant11<>+0(SB), Y8
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -8699,422 +6394,300 @@ loop1:
 	MOVQ tile_steps+0(AX), R8
 
 loop2:
-	VBROADCASTF128 2(BX), Y9
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y9, Y9
-	VANDPS         Y8, Y9, Y9
-	VMOVUPS        Y9, (SP)
-	VBROADCASTF128 18(BX), Y9
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y9, Y9
-	VANDPS         Y8, Y9, Y9
-	VMOVUPS        Y9, 32(SP)
 	VBROADCASTF128 34(BX), Y9
 	VINSERTF128    $0x01, 34(BX)(SI*1), Y9, Y9
-	VANDPS         Y8, Y9, Y9
-	VMOVUPS        Y9, 64(SP)
-	VBROADCASTF128 50(BX), Y9
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y9, Y9
-	VANDPS         Y8, Y9, Y9
-	VMOVUPS        Y9, 96(SP)
-	VBROADCASTSS   (BX)(SI*1), X9
-	VBROADCASTSS   (BX), X10
-	VBLENDPS       $0x0c, X9, X10, X9
-	VPSHUFB        constant3<>+0(SB), X9, X9
-	VCVTPH2PS      X9, Y9
-	VMULPS         constant69<>+0(SB), Y9, Y9
-	VBROADCASTF128 58(BX), Y10
-	VINSERTF128    $0x01, 58(BX)(SI*1), Y10, Y10
-	VPSHUFB        constant87<>+0(SB), Y10, Y10
-	VPMULLW        constant83<>+0(SB), Y10, Y10
-	VPSRLW         $0x0c, Y10, Y10
-	VPADDB         Y10, Y10, Y10
-	VORPS          constant0<>+0(SB), Y10, Y10
-	VBROADCASTF128 2(BX), Y11
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y11, Y11
-	VPSRLW         $0x09, Y11, Y11
-	VPSRLW         $0x04, Y11, Y12
-	VXORPS         Y12, Y11, Y12
-	VANDPS         Y7, Y12, Y12
-	VPSHUFB        Y12, Y3, Y12
-	VORPS          Y12, Y11, Y11
-	VPSHUFB        constant33<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        (SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        2(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        16(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        18(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y2, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	PREFETCHT1     (CX)
+	VBROADCASTF128 2(BX), Y10
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y10, Y10
+	VPSHUFB        Y1, Y10, Y10
+	VPSHUFB        Y6, Y9, Y11
+	VPMULLW        Y0, Y11, Y11
+	VPSRLW         $0x0d, Y11, Y11
+	VPSLLW         $0x08, Y11, Y11
+	VORPS          Y11, Y10, Y10
+	VMOVUPS        Y10, (SP)
+	VBROADCASTF128 2(BX), Y10
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y10, Y10
+	VPSHUFB        Y2, Y10, Y10
+	VPSHUFB        constant82<>+0(SB), Y9, Y11
+	VPMULLW        Y0, Y11, Y11
+	VPSRLW         $0x0d, Y11, Y11
+	VPSLLW         $0x08, Y11, Y11
+	VORPS          Y11, Y10, Y10
+	VMOVUPS        Y10, 32(SP)
+	VBROADCASTF128 18(BX), Y10
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y10, Y10
+	VPSHUFB        Y1, Y10, Y10
+	VPSHUFB        constant83<>+0(SB), Y9, Y11
+	VPMULLW        Y0, Y11, Y11
+	VPSRLW         $0x0d, Y11, Y11
+	VPSLLW         $0x08, Y11, Y11
+	VORPS          Y11, Y10, Y10
+	VMOVUPS        Y10, 64(SP)
+	VBROADCASTF128 18(BX), Y10
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y10, Y10
+	VPSHUFB        Y2, Y10, Y10
+	VPSHUFB        constant84<>+0(SB), Y9, Y11
+	VPMULLW        Y0, Y11, Y11
+	VPSRLW         $0x0d, Y11, Y11
+	VPSLLW         $0x08, Y11, Y11
+	VORPS          Y11, Y10, Y10
+	VMOVUPS        Y10, 96(SP)
+	VBROADCASTSS   (BX)(SI*1), X10
+	VBROADCASTSS   (BX), X11
+	VBLENDPS       $0x0c, X10, X11, X10
+	VPSHUFB        constant2<>+0(SB), X10, X10
+	VCVTPH2PS      X10, Y10
+	VMULPS         Y4, Y10, Y10
+	VPSHUFB        constant85<>+0(SB), Y9, Y11
+	VPMULLW        Y5, Y11, Y11
+	VPSRLW         $0x0d, Y11, Y11
+	VPADDB         Y11, Y11, Y11
+	VORPS          Y8, Y11, Y11
+	VPSRLW         $0x0f, Y9, Y9
+	VMOVUPS        constant86<>+0(SB), Y12
+	VPSHUFB        Y9, Y12, Y9
+	VPSHUFB        Y3, Y9, Y12
+	MOVL           (SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           16(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y13
+	MOVL           4(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVL           20(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X15
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y12, Y14, Y12
+	VPSHUFB        Y7, Y11, Y14
 	VMOVUPS        Y13, (DI)
 	VMOVUPS        Y12, 32(DI)
-	VPSHUFB        constant35<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        4(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        6(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        20(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        22(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y4, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 64(DI)
-	VMOVUPS        Y12, 96(DI)
-	VPSHUFB        constant37<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        8(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        10(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        24(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        26(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y5, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 128(DI)
-	VMOVUPS        Y12, 160(DI)
-	VPSHUFB        constant39<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        12(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        14(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        28(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        30(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y6, Y11, Y11
-	VANDPS         Y0, Y11, Y11
-	VPADDB         Y1, Y11, Y11
-	VPSIGNB        Y11, Y14, Y11
-	VPMADDUBSW     Y11, Y13, Y13
-	VPMADDUBSW     Y11, Y12, Y11
+	VMOVUPS        Y14, 64(DI)
+	PREFETCHT1     (CX)
+	VPSHUFB        constant87<>+0(SB), Y9, Y12
+	MOVL           8(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           24(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y13
+	MOVL           12(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVL           28(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X15
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y12, Y14, Y12
+	VPSHUFB        constant67<>+0(SB), Y11, Y14
+	VMOVUPS        Y13, 96(DI)
+	VMOVUPS        Y12, 128(DI)
+	VMOVUPS        Y14, 160(DI)
+	VPSHUFB        constant88<>+0(SB), Y9, Y12
+	MOVL           32(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           48(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y13
+	MOVL           36(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVL           52(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X15
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y12, Y14, Y12
+	VPSHUFB        constant69<>+0(SB), Y11, Y14
 	VMOVUPS        Y13, 192(DI)
-	VMOVUPS        Y11, 224(DI)
-	VBROADCASTF128 18(BX), Y11
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y11, Y11
-	VPSRLW         $0x09, Y11, Y11
-	VPSRLW         $0x04, Y11, Y12
-	VXORPS         Y12, Y11, Y12
-	VANDPS         Y7, Y12, Y12
-	VPSHUFB        Y12, Y3, Y12
-	VORPS          Y12, Y11, Y11
-	VPSHUFB        constant41<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        32(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        34(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        48(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        50(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y2, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 256(DI)
-	VMOVUPS        Y12, 288(DI)
-	VPSHUFB        constant43<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        36(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        38(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        52(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        54(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y4, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 320(DI)
-	VMOVUPS        Y12, 352(DI)
-	VPSHUFB        constant45<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        40(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        42(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        56(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        58(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y5, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	PREFETCHT1     64(CX)
+	VMOVUPS        Y12, 224(DI)
+	VMOVUPS        Y14, 256(DI)
+	VPSHUFB        constant89<>+0(SB), Y9, Y12
+	MOVL           40(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           56(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y13
+	MOVL           44(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVL           60(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X15
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y12, Y14, Y12
+	VPSHUFB        constant71<>+0(SB), Y11, Y14
+	VMOVUPS        Y13, 288(DI)
+	VMOVUPS        Y12, 320(DI)
+	VMOVUPS        Y14, 352(DI)
+	VPSHUFB        constant10<>+0(SB), Y9, Y12
+	MOVL           64(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           80(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y13
+	MOVL           68(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVL           84(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X15
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y12, Y14, Y12
+	VPSHUFB        constant90<>+0(SB), Y11, Y14
 	VMOVUPS        Y13, 384(DI)
 	VMOVUPS        Y12, 416(DI)
-	VPSHUFB        constant47<>+0(SB), Y10, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        44(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        46(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        60(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        62(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        Y6, Y11, Y11
-	VANDPS         Y0, Y11, Y11
-	VPADDB         Y1, Y11, Y11
-	VPSIGNB        Y11, Y13, Y11
-	VPMADDUBSW     Y11, Y12, Y12
-	VPMADDUBSW     Y11, Y10, Y10
-	VMOVUPS        Y12, 448(DI)
-	VMOVUPS        Y10, 480(DI)
-	VMOVUPS        Y9, 512(DI)
-	VBROADCASTF128 58(BX), Y10
-	VINSERTF128    $0x01, 58(BX)(SI*1), Y10, Y10
-	VPSHUFB        constant88<>+0(SB), Y10, Y10
-	VPMULLW        constant83<>+0(SB), Y10, Y10
-	VPSRLW         $0x0c, Y10, Y10
-	VPADDB         Y10, Y10, Y10
-	VORPS          constant0<>+0(SB), Y10, Y10
-	VBROADCASTF128 34(BX), Y11
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y11, Y11
-	VPSRLW         $0x09, Y11, Y11
-	VPSRLW         $0x04, Y11, Y12
-	VXORPS         Y12, Y11, Y12
-	VANDPS         Y7, Y12, Y12
-	VPSHUFB        Y12, Y3, Y12
-	VORPS          Y12, Y11, Y11
-	VPSHUFB        constant33<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        64(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        66(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        80(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        82(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y2, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 544(DI)
-	VMOVUPS        Y12, 576(DI)
-	VPSHUFB        constant35<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        68(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        70(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        84(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        86(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y4, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 608(DI)
-	VMOVUPS        Y12, 640(DI)
-	VPSHUFB        constant37<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        72(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        74(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        88(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        90(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y5, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 672(DI)
-	VMOVUPS        Y12, 704(DI)
-	VPSHUFB        constant39<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        76(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        78(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        92(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        94(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y6, Y11, Y11
-	VANDPS         Y0, Y11, Y11
-	VPADDB         Y1, Y11, Y11
-	VPSIGNB        Y11, Y14, Y11
-	VPMADDUBSW     Y11, Y13, Y13
-	VPMADDUBSW     Y11, Y12, Y11
-	VMOVUPS        Y13, 736(DI)
-	VMOVUPS        Y11, 768(DI)
-	VBROADCASTF128 50(BX), Y11
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y11, Y11
-	VPSRLW         $0x09, Y11, Y11
-	VPSRLW         $0x04, Y11, Y12
-	VXORPS         Y12, Y11, Y12
-	VANDPS         Y7, Y12, Y12
-	VPSHUFB        Y12, Y3, Y12
-	VORPS          Y12, Y11, Y11
-	VPSHUFB        constant41<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        96(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        98(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        112(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        114(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y2, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 800(DI)
-	PREFETCHT1     128(CX)
-	VMOVUPS        Y12, 832(DI)
-	VPSHUFB        constant43<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        100(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        102(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        116(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        118(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y4, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 864(DI)
-	VMOVUPS        Y12, 896(DI)
-	VPSHUFB        constant45<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        104(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        106(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        120(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        122(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y5, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 928(DI)
-	VMOVUPS        Y12, 960(DI)
-	VPSHUFB        constant47<>+0(SB), Y10, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        108(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        110(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        124(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        126(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        Y6, Y11, Y11
-	VANDPS         Y0, Y11, Y11
-	VPADDB         Y1, Y11, Y11
-	VPSIGNB        Y11, Y13, Y11
-	VPMADDUBSW     Y11, Y12, Y12
-	VPMADDUBSW     Y11, Y10, Y10
-	VMOVUPS        Y12, 992(DI)
-	VMOVUPS        Y10, 1024(DI)
-	VMOVUPS        Y9, 1056(DI)
-	ADDQ           $0x00000440, DI
-	ADDQ           $0x0000004a, BX
+	VMOVUPS        Y14, 448(DI)
+	PREFETCHT1     64(CX)
+	VPSHUFB        constant91<>+0(SB), Y9, Y12
+	MOVL           72(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           88(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y13
+	MOVL           76(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVL           92(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X15
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y12, Y14, Y12
+	VPSHUFB        constant92<>+0(SB), Y11, Y14
+	VMOVUPS        Y13, 480(DI)
+	VMOVUPS        Y12, 512(DI)
+	VMOVUPS        Y14, 544(DI)
+	VPSHUFB        constant28<>+0(SB), Y9, Y12
+	MOVL           96(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           112(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y13
+	MOVL           100(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVL           116(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X15
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y12, Y14, Y12
+	VPSHUFB        constant93<>+0(SB), Y11, Y14
+	VMOVUPS        Y13, 576(DI)
+	VMOVUPS        Y12, 608(DI)
+	VMOVUPS        Y14, 640(DI)
+	VPSHUFB        constant94<>+0(SB), Y9, Y9
+	MOVL           104(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVL           120(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPADDB         Y9, Y12, Y12
+	MOVL           108(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           124(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y9, Y13, Y9
+	VPSHUFB        constant95<>+0(SB), Y11, Y11
+	VMOVUPS        Y12, 672(DI)
+	VMOVUPS        Y9, 704(DI)
+	VMOVUPS        Y11, 736(DI)
+	VMOVUPS        Y10, 768(DI)
+	ADDQ           $0x00000320, DI
+	ADDQ           $0x00000032, BX
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           R8
 	JNZ            loop2
 	MOVQ           tile_done+0(AX), BX
-	ADDQ           $0x00001c40, BX
+	ADDQ           $0x00004640, BX
 	MOVQ           BX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), BX
 	ADDQ           tile_jump+0(AX), BX
@@ -9124,15 +6697,14 @@ loop2:
 	VZEROUPPER
 	RET
 
-// func avx2BlocksIQ2_S(arg *tile)
-TEXT ·avx2BlocksIQ2_S(SB), NOSPLIT, $128-8
+// func avx2BlocksIQ1_M(arg *tile)
+TEXT ·avx2BlocksIQ1_M(SB), NOSPLIT, $128-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant7<>+0(SB), Y0
-	VMOVUPS constant8<>+0(SB), Y1
-	VMOVUPS constant100<>+0(SB), Y2
-	VMOVUPS constant9<>+0(SB), Y3
-	VMOVUPS constant83<>+0(SB), Y4
-	VMOVUPS constant67<>+0(SB), Y5
+	VMOVUPS constant96<>+0(SB), Y0
+	VMOVUPS constant97<>+0(SB), Y1
+	VMOVUPS constant98<>+0(SB), Y2
+	VMOVUPS constant99<>+0(SB), Y3
+	VMOVUPS constant100<>+0(SB), Y4
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -9142,475 +6714,366 @@ loop1:
 	MOVQ   tile_stride+0(AX), SI
 	LEAQ   (SI)(SI*2), DI
 	MOVQ   tile_x+0(AX), DI
-	VXORPS Y6, Y6, Y6
+	VXORPS Y5, Y5, Y5
 	MOVQ   tile_steps+0(AX), R8
 
 loop2:
-	VBROADCASTF128 66(BX), Y7
-	VINSERTF128    $0x01, 66(BX)(SI*1), Y7, Y7
-	VBROADCASTF128 2(BX), Y8
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y8, Y8
-	VPSHUFB        Y5, Y8, Y8
-	VPSHUFB        constant101<>+0(SB), Y7, Y9
+	VBROADCASTF128 32(BX), Y6
+	VINSERTF128    $0x01, 32(BX)(SI*1), Y6, Y6
+	VBROADCASTF128 40(BX), Y7
+	VINSERTF128    $0x01, 40(BX)(SI*1), Y7, Y7
+	VBROADCASTF128 (BX), Y8
+	VINSERTF128    $0x01, (BX)(SI*1), Y8, Y8
+	VPSHUFB        constant77<>+0(SB), Y8, Y8
+	VPSHUFB        constant101<>+0(SB), Y6, Y9
 	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0e, Y9, Y9
+	VPSRLW         $0x0d, Y9, Y9
 	VPSLLW         $0x08, Y9, Y9
 	VORPS          Y9, Y8, Y8
 	VMOVUPS        Y8, (SP)
-	VBROADCASTF128 2(BX), Y8
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y8, Y8
-	VPSHUFB        constant68<>+0(SB), Y8, Y8
-	VPSHUFB        constant102<>+0(SB), Y7, Y9
+	VBROADCASTF128 (BX), Y8
+	VINSERTF128    $0x01, (BX)(SI*1), Y8, Y8
+	VPSHUFB        constant78<>+0(SB), Y8, Y8
+	VPSHUFB        constant102<>+0(SB), Y6, Y9
 	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0e, Y9, Y9
+	VPSRLW         $0x0d, Y9, Y9
 	VPSLLW         $0x08, Y9, Y9
 	VORPS          Y9, Y8, Y8
 	VMOVUPS        Y8, 32(SP)
-	VBROADCASTF128 18(BX), Y8
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y8, Y8
-	VPSHUFB        Y5, Y8, Y8
-	VPSHUFB        constant103<>+0(SB), Y7, Y9
+	VBROADCASTF128 16(BX), Y8
+	VINSERTF128    $0x01, 16(BX)(SI*1), Y8, Y8
+	VPSHUFB        constant77<>+0(SB), Y8, Y8
+	VPSHUFB        constant103<>+0(SB), Y6, Y9
 	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0e, Y9, Y9
+	VPSRLW         $0x0d, Y9, Y9
 	VPSLLW         $0x08, Y9, Y9
 	VORPS          Y9, Y8, Y8
 	VMOVUPS        Y8, 64(SP)
-	VBROADCASTF128 18(BX), Y8
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y8, Y8
-	VPSHUFB        constant68<>+0(SB), Y8, Y8
-	VPSHUFB        constant104<>+0(SB), Y7, Y9
+	VBROADCASTF128 16(BX), Y8
+	VINSERTF128    $0x01, 16(BX)(SI*1), Y8, Y8
+	VPSHUFB        constant78<>+0(SB), Y8, Y8
+	VPSHUFB        constant104<>+0(SB), Y6, Y9
 	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0e, Y9, Y9
+	VPSRLW         $0x0d, Y9, Y9
 	VPSLLW         $0x08, Y9, Y9
 	VORPS          Y9, Y8, Y8
 	VMOVUPS        Y8, 96(SP)
-	VBROADCASTSS   (BX)(SI*1), X8
-	VBROADCASTSS   (BX), X9
-	VBLENDPS       $0x0c, X8, X9, X8
-	VPSHUFB        constant3<>+0(SB), X8, X8
+	VPSHUFB        constant105<>+0(SB), Y7, Y8
+	VPSHUFB        constant106<>+0(SB), Y7, Y9
+	VPSRLW         $0x04, Y8, Y8
+	VANDPS         constant0<>+0(SB), Y8, Y8
+	VANDPS         constant107<>+0(SB), Y9, Y9
+	VORPS          Y9, Y8, Y8
+	VPERMQ         $0xd8, Y8, Y8
 	VCVTPH2PS      X8, Y8
-	VMULPS         constant69<>+0(SB), Y8, Y8
-	VPSHUFB        constant87<>+0(SB), Y7, Y9
-	VPMULLW        Y4, Y9, Y9
-	VPSRLW         $0x0c, Y9, Y9
+	VMULPS         constant79<>+0(SB), Y8, Y8
+	VPSHUFB        constant83<>+0(SB), Y7, Y9
+	VPMULLW        constant76<>+0(SB), Y9, Y9
+	VPSRLW         $0x0d, Y9, Y9
 	VPADDB         Y9, Y9, Y9
-	VORPS          constant0<>+0(SB), Y9, Y9
-	VBROADCASTF128 34(BX), Y10
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y10, Y10
-	VPSHUFB        constant33<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y12
+	VORPS          constant11<>+0(SB), Y9, Y9
+	VPSHUFB        constant101<>+0(SB), Y6, Y10
+	VPMULLW        Y1, Y10, Y10
+	VPSRLW         $0x0f, Y10, Y10
+	VMOVUPS        constant86<>+0(SB), Y11
+	VPSHUFB        Y10, Y11, Y10
+	VPSHUFB        Y0, Y10, Y11
 	MOVWQZX        (SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        2(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        16(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        18(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        Y3, Y10, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	PREFETCHT1     (CX)
-	VBROADCASTF128 (DI), Y13
-	VPMADDWD       Y13, Y12, Y12
-	VBROADCASTF128 16(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant35<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
+	VMOVQ          (DX)(R9*8), X12
 	MOVWQZX        4(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        6(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        16(SP), R9
+	VMOVQ          (DX)(R9*8), X13
 	MOVWQZX        20(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VPSHUFB        Y3, Y10, Y12
+	MOVWQZX        2(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        6(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        18(SP), R9
+	VMOVQ          (DX)(R9*8), X14
 	MOVWQZX        22(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        constant10<>+0(SB), Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y12
+	VPSHUFB        constant108<>+0(SB), Y9, Y13
+	VBROADCASTF128 (DI), Y14
 	VPMADDUBSW     Y14, Y11, Y11
-	VBROADCASTF128 32(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
-	VBROADCASTF128 48(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant37<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        8(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        10(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        24(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        26(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        constant13<>+0(SB), Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y11, Y11
-	VBROADCASTF128 64(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
-	VBROADCASTF128 80(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant39<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        12(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        14(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        28(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        30(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        constant14<>+0(SB), Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y11, Y11
-	VBROADCASTF128 96(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
-	VBROADCASTF128 112(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant41<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        32(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        34(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        48(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        50(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        constant15<>+0(SB), Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y11, Y11
-	VBROADCASTF128 128(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
-	VBROADCASTF128 144(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant43<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        36(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        38(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        52(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        54(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        constant16<>+0(SB), Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y11, Y11
-	PREFETCHT1     64(CX)
-	VBROADCASTF128 160(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
-	VBROADCASTF128 176(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant45<>+0(SB), Y9, Y11
-	VPSRLW         $0x08, Y11, Y13
-	MOVWQZX        40(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        42(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        56(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        58(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        constant17<>+0(SB), Y10, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y11, Y11
-	VBROADCASTF128 192(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VPADDD         Y13, Y12, Y12
-	VBROADCASTF128 208(DI), Y13
-	VPMADDWD       Y13, Y11, Y11
-	VPADDD         Y11, Y12, Y12
-	VPSHUFB        constant47<>+0(SB), Y9, Y9
-	VPSRLW         $0x08, Y9, Y11
-	MOVWQZX        44(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        46(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        60(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        62(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant18<>+0(SB), Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPADDB         Y1, Y10, Y10
-	VPSIGNB        Y10, Y13, Y10
-	VPMADDUBSW     Y10, Y11, Y11
-	VPMADDUBSW     Y10, Y9, Y9
-	VBROADCASTF128 224(DI), Y10
-	VPMADDWD       Y10, Y11, Y10
-	VPADDD         Y10, Y12, Y12
-	VBROADCASTF128 240(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y12, Y12
-	VCVTDQ2PS      Y12, Y9
-	VFMADD231PS    Y8, Y9, Y6
-	VPSHUFB        constant88<>+0(SB), Y7, Y7
-	VPMULLW        Y4, Y7, Y7
-	VPSRLW         $0x0c, Y7, Y7
-	VPADDB         Y7, Y7, Y7
-	VORPS          constant0<>+0(SB), Y7, Y7
-	VBROADCASTF128 50(BX), Y9
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y9, Y9
-	VPSHUFB        constant33<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        64(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        66(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        80(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        82(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPSHUFB        Y3, Y9, Y13
-	VANDPS         Y0, Y13, Y13
-	VPADDB         Y1, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	VBROADCASTF128 256(DI), Y12
+	VBROADCASTF128 16(DI), Y14
+	VPMADDUBSW     Y14, Y12, Y12
+	VPADDW         Y12, Y11, Y11
+	VBROADCASTF128 48(DI), Y12
+	VPSUBW         Y12, Y11, Y11
+	VBROADCASTF128 32(DI), Y12
+	VPMULLW        Y13, Y12, Y12
 	VPMADDWD       Y12, Y11, Y11
-	VBROADCASTF128 272(DI), Y12
+	PREFETCHT1     (CX)
+	VPSHUFB        Y4, Y10, Y12
+	MOVWQZX        8(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        12(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        24(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        28(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y12
+	VPSHUFB        constant109<>+0(SB), Y10, Y10
+	MOVWQZX        10(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        14(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        26(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        30(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y10, Y13, Y10
+	VPSHUFB        constant110<>+0(SB), Y9, Y13
+	VBROADCASTF128 64(DI), Y14
+	VPMADDUBSW     Y14, Y12, Y12
+	VBROADCASTF128 80(DI), Y14
+	VPMADDUBSW     Y14, Y10, Y10
+	VPADDW         Y10, Y12, Y10
+	VBROADCASTF128 112(DI), Y12
+	VPSUBW         Y12, Y10, Y10
+	VBROADCASTF128 96(DI), Y12
+	VPMULLW        Y13, Y12, Y12
 	VPMADDWD       Y12, Y10, Y10
 	VPADDD         Y10, Y11, Y11
-	VPSHUFB        constant35<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        68(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        70(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        84(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        86(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant10<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y10, Y10
-	VBROADCASTF128 288(DI), Y13
+	VPSHUFB        constant102<>+0(SB), Y6, Y10
+	VPMULLW        Y1, Y10, Y10
+	VPSRLW         $0x0f, Y10, Y10
+	VMOVUPS        constant86<>+0(SB), Y12
+	VPSHUFB        Y10, Y12, Y10
+	VPSHUFB        Y0, Y10, Y12
+	MOVWQZX        32(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        36(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        48(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        52(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y12
+	VPSHUFB        Y3, Y10, Y13
+	MOVWQZX        34(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        38(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVWQZX        50(SP), R9
+	VMOVQ          (DX)(R9*8), X15
+	MOVWQZX        54(SP), R9
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y13, Y14, Y13
+	VPSHUFB        constant111<>+0(SB), Y9, Y14
+	VBROADCASTF128 128(DI), Y15
+	VPMADDUBSW     Y15, Y12, Y12
+	VBROADCASTF128 144(DI), Y15
+	VPMADDUBSW     Y15, Y13, Y13
+	VPADDW         Y13, Y12, Y12
+	VBROADCASTF128 176(DI), Y13
+	VPSUBW         Y13, Y12, Y12
+	VBROADCASTF128 160(DI), Y13
+	VPMULLW        Y14, Y13, Y13
 	VPMADDWD       Y13, Y12, Y12
 	VPADDD         Y12, Y11, Y11
-	VBROADCASTF128 304(DI), Y12
-	VPMADDWD       Y12, Y10, Y10
-	VPADDD         Y10, Y11, Y11
-	VPSHUFB        constant37<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        72(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        74(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        88(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        90(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant13<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
+	VPSHUFB        Y4, Y10, Y12
+	MOVWQZX        40(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        44(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        56(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        60(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y12
+	VPSHUFB        constant109<>+0(SB), Y10, Y10
+	MOVWQZX        42(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        46(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        58(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        62(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y10, Y13, Y10
+	VPSHUFB        constant112<>+0(SB), Y9, Y9
+	VBROADCASTF128 192(DI), Y13
 	VPMADDUBSW     Y13, Y12, Y12
+	VBROADCASTF128 208(DI), Y13
 	VPMADDUBSW     Y13, Y10, Y10
-	VBROADCASTF128 320(DI), Y13
-	VPMADDWD       Y13, Y12, Y12
-	VPADDD         Y12, Y11, Y11
-	PREFETCHT1     128(CX)
-	VBROADCASTF128 336(DI), Y12
-	VPMADDWD       Y12, Y10, Y10
-	VPADDD         Y10, Y11, Y11
-	VPSHUFB        constant39<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        76(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        78(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        92(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        94(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant14<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y10, Y10
-	VBROADCASTF128 352(DI), Y13
-	VPMADDWD       Y13, Y12, Y12
-	VPADDD         Y12, Y11, Y11
-	VBROADCASTF128 368(DI), Y12
-	VPMADDWD       Y12, Y10, Y10
-	VPADDD         Y10, Y11, Y11
-	VPSHUFB        constant41<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        96(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        98(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        112(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        114(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant15<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y10, Y10
-	VBROADCASTF128 384(DI), Y13
-	VPMADDWD       Y13, Y12, Y12
-	VPADDD         Y12, Y11, Y11
-	VBROADCASTF128 400(DI), Y12
-	VPMADDWD       Y12, Y10, Y10
-	VPADDD         Y10, Y11, Y11
-	VPSHUFB        constant43<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        100(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        102(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        116(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        118(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant16<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y10, Y10
-	VBROADCASTF128 416(DI), Y13
-	VPMADDWD       Y13, Y12, Y12
-	VPADDD         Y12, Y11, Y11
-	VBROADCASTF128 432(DI), Y12
-	VPMADDWD       Y12, Y10, Y10
-	VPADDD         Y10, Y11, Y11
-	VPSHUFB        constant45<>+0(SB), Y7, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        104(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        106(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        120(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        122(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant17<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y10, Y10
-	VBROADCASTF128 448(DI), Y13
-	VPMADDWD       Y13, Y12, Y12
-	VPADDD         Y12, Y11, Y11
-	VBROADCASTF128 464(DI), Y12
-	VPMADDWD       Y12, Y10, Y10
-	VPADDD         Y10, Y11, Y11
-	VPSHUFB        constant47<>+0(SB), Y7, Y7
-	VPSRLW         $0x08, Y7, Y10
-	MOVWQZX        108(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        110(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
-	MOVWQZX        124(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
-	MOVWQZX        126(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPSHUFB        constant18<>+0(SB), Y9, Y9
-	VANDPS         Y0, Y9, Y9
-	VPADDB         Y1, Y9, Y9
-	VPSIGNB        Y9, Y12, Y9
-	VPMADDUBSW     Y9, Y10, Y10
-	VPMADDUBSW     Y9, Y7, Y7
-	VBROADCASTF128 480(DI), Y9
+	VPADDW         Y10, Y12, Y10
+	VBROADCASTF128 240(DI), Y12
+	VPSUBW         Y12, Y10, Y10
+	VBROADCASTF128 224(DI), Y12
+	VPMULLW        Y9, Y12, Y9
 	VPMADDWD       Y9, Y10, Y9
 	VPADDD         Y9, Y11, Y11
+	VPSHUFB        constant84<>+0(SB), Y7, Y7
+	VPMULLW        constant76<>+0(SB), Y7, Y7
+	VPSRLW         $0x0d, Y7, Y7
+	VPADDB         Y7, Y7, Y7
+	VORPS          constant11<>+0(SB), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y6, Y9
+	VPMULLW        Y1, Y9, Y9
+	VPSRLW         $0x0f, Y9, Y9
+	VMOVUPS        constant86<>+0(SB), Y10
+	VPSHUFB        Y9, Y10, Y9
+	VPSHUFB        Y0, Y9, Y10
+	MOVWQZX        64(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        68(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        80(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        84(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPADDB         Y10, Y12, Y10
+	VPSHUFB        Y3, Y9, Y12
+	MOVWQZX        66(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        70(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        82(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        86(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y12
+	VPSHUFB        constant108<>+0(SB), Y7, Y13
+	VBROADCASTF128 256(DI), Y14
+	VPMADDUBSW     Y14, Y10, Y10
+	VBROADCASTF128 272(DI), Y14
+	VPMADDUBSW     Y14, Y12, Y12
+	VPADDW         Y12, Y10, Y10
+	VBROADCASTF128 304(DI), Y12
+	VPSUBW         Y12, Y10, Y10
+	VBROADCASTF128 288(DI), Y12
+	VPMULLW        Y13, Y12, Y12
+	VPMADDWD       Y12, Y10, Y10
+	VPADDD         Y10, Y11, Y11
+	PREFETCHT1     64(CX)
+	VPSHUFB        Y4, Y9, Y10
+	MOVWQZX        72(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        76(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        88(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        92(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPADDB         Y10, Y12, Y10
+	VPSHUFB        constant109<>+0(SB), Y9, Y9
+	MOVWQZX        74(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        78(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        90(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        94(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPADDB         Y9, Y12, Y9
+	VPSHUFB        constant110<>+0(SB), Y7, Y12
+	VBROADCASTF128 320(DI), Y13
+	VPMADDUBSW     Y13, Y10, Y10
+	VBROADCASTF128 336(DI), Y13
+	VPMADDUBSW     Y13, Y9, Y9
+	VPADDW         Y9, Y10, Y9
+	VBROADCASTF128 368(DI), Y10
+	VPSUBW         Y10, Y9, Y9
+	VBROADCASTF128 352(DI), Y10
+	VPMULLW        Y12, Y10, Y10
+	VPMADDWD       Y10, Y9, Y9
+	VPADDD         Y9, Y11, Y11
+	VPSHUFB        constant104<>+0(SB), Y6, Y6
+	VPMULLW        Y1, Y6, Y6
+	VPSRLW         $0x0f, Y6, Y6
+	VMOVUPS        constant86<>+0(SB), Y9
+	VPSHUFB        Y6, Y9, Y6
+	VPSHUFB        Y0, Y6, Y9
+	MOVWQZX        96(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        100(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        112(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        116(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y10, Y10
+	VPADDB         Y9, Y10, Y9
+	VPSHUFB        Y3, Y6, Y10
+	MOVWQZX        98(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        102(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        114(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        118(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPADDB         Y10, Y12, Y10
+	VPSHUFB        constant111<>+0(SB), Y7, Y12
+	VBROADCASTF128 384(DI), Y13
+	VPMADDUBSW     Y13, Y9, Y9
+	VBROADCASTF128 400(DI), Y13
+	VPMADDUBSW     Y13, Y10, Y10
+	VPADDW         Y10, Y9, Y9
+	VBROADCASTF128 432(DI), Y10
+	VPSUBW         Y10, Y9, Y9
+	VBROADCASTF128 416(DI), Y10
+	VPMULLW        Y12, Y10, Y10
+	VPMADDWD       Y10, Y9, Y9
+	VPADDD         Y9, Y11, Y11
+	VPSHUFB        Y4, Y6, Y9
+	MOVWQZX        104(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        108(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        120(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        124(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y10, Y10
+	VPADDB         Y9, Y10, Y9
+	VPSHUFB        constant109<>+0(SB), Y6, Y6
+	MOVWQZX        106(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        110(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        122(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        126(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y10, Y10
+	VPADDB         Y6, Y10, Y6
+	VPSHUFB        constant112<>+0(SB), Y7, Y7
+	VBROADCASTF128 448(DI), Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VBROADCASTF128 464(DI), Y10
+	VPMADDUBSW     Y10, Y6, Y6
+	VPADDW         Y6, Y9, Y6
 	VBROADCASTF128 496(DI), Y9
-	VPMADDWD       Y9, Y7, Y7
-	VPADDD         Y7, Y11, Y11
-	VCVTDQ2PS      Y11, Y7
-	VFMADD231PS    Y8, Y7, Y6
+	VPSUBW         Y9, Y6, Y6
+	VBROADCASTF128 480(DI), Y9
+	VPMULLW        Y7, Y9, Y7
+	VPMADDWD       Y7, Y6, Y6
+	VPADDD         Y6, Y11, Y11
+	VCVTDQ2PS      Y11, Y6
+	VFMADD231PS    Y8, Y6, Y5
 	ADDQ           $0x00000200, DI
-	ADDQ           $0x00000052, BX
+	ADDQ           $0x00000038, BX
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           R8
 	JNZ            loop2
@@ -9618,16 +7081,16 @@ loop2:
 	ADDQ           tile_done+0(AX), BX
 	MOVQ           tile_to+0(AX), SI
 	ADDQ           tile_done+0(AX), SI
-	VBROADCASTSS   tile_scale+0(AX), Y7
-	VPERMILPS      $0xb1, Y6, Y8
-	VADDPS         Y8, Y6, Y6
-	VPERMILPS      $0x4e, Y6, Y8
-	VADDPS         Y8, Y6, Y6
-	VMOVUPS        constant4<>+0(SB), Y8
-	VPERMPS        Y6, Y8, Y6
-	VMOVSD         (BX), X8
-	VFMADD231PS    X6, X7, X8
-	VMOVSD         X8, (SI)
+	VBROADCASTSS   tile_scale+0(AX), Y6
+	VPERMILPS      $0xb1, Y5, Y7
+	VADDPS         Y7, Y5, Y5
+	VPERMILPS      $0x4e, Y5, Y7
+	VADDPS         Y7, Y5, Y5
+	VMOVUPS        constant3<>+0(SB), Y7
+	VPERMPS        Y5, Y7, Y5
+	VMOVSD         (BX), X7
+	VFMADD231PS    X5, X6, X7
+	VMOVSD         X7, (SI)
 	MOVQ           tile_done+0(AX), BX
 	ADDQ           $0x00000008, BX
 	MOVQ           BX, tile_done+0(AX)
@@ -9639,47 +7102,118 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant100<>+0(SB)/8, $0x0100040010004000
-DATA constant100<>+8(SB)/8, $0x0100040010004000
-DATA constant100<>+16(SB)/8, $0x0100040010004000
-DATA constant100<>+24(SB)/8, $0x0100040010004000
+DATA constant96<>+0(SB)/8, $0x0000000000000000
+DATA constant96<>+8(SB)/8, $0x0404040404040404
+DATA constant96<>+16(SB)/8, $0x0000000000000000
+DATA constant96<>+24(SB)/8, $0x0404040404040404
+GLOBL constant96<>(SB), RODATA|NOPTR, $32
+
+DATA constant97<>+0(SB)/8, $0x0100100001001000
+DATA constant97<>+8(SB)/8, $0x0100100001001000
+DATA constant97<>+16(SB)/8, $0x0100100001001000
+DATA constant97<>+24(SB)/8, $0x0100100001001000
+GLOBL constant97<>(SB), RODATA|NOPTR, $32
+
+DATA constant98<>+0(SB)/8, $0x0200200002002000
+DATA constant98<>+8(SB)/8, $0x0200200002002000
+DATA constant98<>+16(SB)/8, $0x0200200002002000
+DATA constant98<>+24(SB)/8, $0x0200200002002000
+GLOBL constant98<>(SB), RODATA|NOPTR, $32
+
+DATA constant99<>+0(SB)/8, $0x0202020202020202
+DATA constant99<>+8(SB)/8, $0x0606060606060606
+DATA constant99<>+16(SB)/8, $0x0202020202020202
+DATA constant99<>+24(SB)/8, $0x0606060606060606
+GLOBL constant99<>(SB), RODATA|NOPTR, $32
+
+DATA constant100<>+0(SB)/8, $0x0808080808080808
+DATA constant100<>+8(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant100<>+16(SB)/8, $0x0808080808080808
+DATA constant100<>+24(SB)/8, $0x0c0c0c0c0c0c0c0c
 GLOBL constant100<>(SB), RODATA|NOPTR, $32
 
-DATA constant101<>+0(SB)/8, $0x8000800080008000
-DATA constant101<>+8(SB)/8, $0x8001800180018001
-DATA constant101<>+16(SB)/8, $0x8000800080008000
-DATA constant101<>+24(SB)/8, $0x8001800180018001
+DATA constant101<>+0(SB)/8, $0x8001800180008000
+DATA constant101<>+8(SB)/8, $0x8003800380028002
+DATA constant101<>+16(SB)/8, $0x8001800180008000
+DATA constant101<>+24(SB)/8, $0x8003800380028002
 GLOBL constant101<>(SB), RODATA|NOPTR, $32
 
-DATA constant102<>+0(SB)/8, $0x8002800280028002
-DATA constant102<>+8(SB)/8, $0x8003800380038003
-DATA constant102<>+16(SB)/8, $0x8002800280028002
-DATA constant102<>+24(SB)/8, $0x8003800380038003
+DATA constant102<>+0(SB)/8, $0x8005800580048004
+DATA constant102<>+8(SB)/8, $0x8007800780068006
+DATA constant102<>+16(SB)/8, $0x8005800580048004
+DATA constant102<>+24(SB)/8, $0x8007800780068006
 GLOBL constant102<>(SB), RODATA|NOPTR, $32
 
-DATA constant103<>+0(SB)/8, $0x8004800480048004
-DATA constant103<>+8(SB)/8, $0x8005800580058005
-DATA constant103<>+16(SB)/8, $0x8004800480048004
-DATA constant103<>+24(SB)/8, $0x8005800580058005
+DATA constant103<>+0(SB)/8, $0x8009800980088008
+DATA constant103<>+8(SB)/8, $0x800b800b800a800a
+DATA constant103<>+16(SB)/8, $0x8009800980088008
+DATA constant103<>+24(SB)/8, $0x800b800b800a800a
 GLOBL constant103<>(SB), RODATA|NOPTR, $32
 
-DATA constant104<>+0(SB)/8, $0x8006800680068006
-DATA constant104<>+8(SB)/8, $0x8007800780078007
-DATA constant104<>+16(SB)/8, $0x8006800680068006
-DATA constant104<>+24(SB)/8, $0x8007800780078007
+DATA constant104<>+0(SB)/8, $0x800d800d800c800c
+DATA constant104<>+8(SB)/8, $0x800f800f800e800e
+DATA constant104<>+16(SB)/8, $0x800d800d800c800c
+DATA constant104<>+24(SB)/8, $0x800f800f800e800e
 GLOBL constant104<>(SB), RODATA|NOPTR, $32
 
-// func avx2BlocksIQ2_SUnpack(arg *tile)
-TEXT ·avx2BlocksIQ2_SUnpack(SB), NOSPLIT, $128-8
+DATA constant105<>+0(SB)/8, $0x0d090d090d090d09
+DATA constant105<>+8(SB)/8, $0x0d090d090d090d09
+DATA constant105<>+16(SB)/8, $0x0d090d090d090d09
+DATA constant105<>+24(SB)/8, $0x0d090d090d090d09
+GLOBL constant105<>(SB), RODATA|NOPTR, $32
+
+DATA constant106<>+0(SB)/8, $0x0f0b0f0b0f0b0f0b
+DATA constant106<>+8(SB)/8, $0x0f0b0f0b0f0b0f0b
+DATA constant106<>+16(SB)/8, $0x0f0b0f0b0f0b0f0b
+DATA constant106<>+24(SB)/8, $0x0f0b0f0b0f0b0f0b
+GLOBL constant106<>(SB), RODATA|NOPTR, $32
+
+DATA constant107<>+0(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant107<>+8(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant107<>+16(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant107<>+24(SB)/8, $0xf0f0f0f0f0f0f0f0
+GLOBL constant107<>(SB), RODATA|NOPTR, $32
+
+DATA constant108<>+0(SB)/8, $0x8000800080008000
+DATA constant108<>+8(SB)/8, $0x8002800280028002
+DATA constant108<>+16(SB)/8, $0x8000800080008000
+DATA constant108<>+24(SB)/8, $0x8002800280028002
+GLOBL constant108<>(SB), RODATA|NOPTR, $32
+
+DATA constant109<>+0(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant109<>+8(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant109<>+16(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant109<>+24(SB)/8, $0x0e0e0e0e0e0e0e0e
+GLOBL constant109<>(SB), RODATA|NOPTR, $32
+
+DATA constant110<>+0(SB)/8, $0x8004800480048004
+DATA constant110<>+8(SB)/8, $0x8006800680068006
+DATA constant110<>+16(SB)/8, $0x8004800480048004
+DATA constant110<>+24(SB)/8, $0x8006800680068006
+GLOBL constant110<>(SB), RODATA|NOPTR, $32
+
+DATA constant111<>+0(SB)/8, $0x8008800880088008
+DATA constant111<>+8(SB)/8, $0x800a800a800a800a
+DATA constant111<>+16(SB)/8, $0x8008800880088008
+DATA constant111<>+24(SB)/8, $0x800a800a800a800a
+GLOBL constant111<>(SB), RODATA|NOPTR, $32
+
+DATA constant112<>+0(SB)/8, $0x800c800c800c800c
+DATA constant112<>+8(SB)/8, $0x800e800e800e800e
+DATA constant112<>+16(SB)/8, $0x800c800c800c800c
+DATA constant112<>+24(SB)/8, $0x800e800e800e800e
+GLOBL constant112<>(SB), RODATA|NOPTR, $32
+
+// func avx2BlocksIQ1_MUnpack(arg *tile)
+TEXT ·avx2BlocksIQ1_MUnpack(SB), NOSPLIT, $128-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant7<>+0(SB), Y0
-	VMOVUPS constant8<>+0(SB), Y1
-	VMOVUPS constant100<>+0(SB), Y2
-	VMOVUPS constant9<>+0(SB), Y3
-	VMOVUPS constant83<>+0(SB), Y4
-	VMOVUPS constant67<>+0(SB), Y5
-	VMOVUPS constant0<>+0(SB), Y6
-	VMOVUPS constant10<>+0(SB), Y7
+	VMOVUPS constant96<>+0(SB), Y0
+	VMOVUPS constant97<>+0(SB), Y1
+	VMOVUPS constant98<>+0(SB), Y2
+	VMOVUPS constant99<>+0(SB), Y3
+	VMOVUPS constant100<>+0(SB), Y4
+	VMOVUPS constant109<>+0(SB), Y5
+	VMOVUPS constant86<>+0(SB), Y6
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -9693,412 +7227,299 @@ loop1:
 	MOVQ tile_steps+0(AX), R8
 
 loop2:
-	VBROADCASTF128 66(BX), Y8
-	VINSERTF128    $0x01, 66(BX)(SI*1), Y8, Y8
-	VBROADCASTF128 2(BX), Y9
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y9, Y9
-	VPSHUFB        Y5, Y9, Y9
-	VPSHUFB        constant101<>+0(SB), Y8, Y10
+	VBROADCASTF128 32(BX), Y7
+	VINSERTF128    $0x01, 32(BX)(SI*1), Y7, Y7
+	VBROADCASTF128 40(BX), Y8
+	VINSERTF128    $0x01, 40(BX)(SI*1), Y8, Y8
+	VBROADCASTF128 (BX), Y9
+	VINSERTF128    $0x01, (BX)(SI*1), Y9, Y9
+	VPSHUFB        constant77<>+0(SB), Y9, Y9
+	VPSHUFB        constant101<>+0(SB), Y7, Y10
 	VPMULLW        Y2, Y10, Y10
-	VPSRLW         $0x0e, Y10, Y10
+	VPSRLW         $0x0d, Y10, Y10
 	VPSLLW         $0x08, Y10, Y10
 	VORPS          Y10, Y9, Y9
 	VMOVUPS        Y9, (SP)
-	VBROADCASTF128 2(BX), Y9
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y9, Y9
-	VPSHUFB        constant68<>+0(SB), Y9, Y9
-	VPSHUFB        constant102<>+0(SB), Y8, Y10
+	VBROADCASTF128 (BX), Y9
+	VINSERTF128    $0x01, (BX)(SI*1), Y9, Y9
+	VPSHUFB        constant78<>+0(SB), Y9, Y9
+	VPSHUFB        constant102<>+0(SB), Y7, Y10
 	VPMULLW        Y2, Y10, Y10
-	VPSRLW         $0x0e, Y10, Y10
+	VPSRLW         $0x0d, Y10, Y10
 	VPSLLW         $0x08, Y10, Y10
 	VORPS          Y10, Y9, Y9
 	VMOVUPS        Y9, 32(SP)
-	VBROADCASTF128 18(BX), Y9
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y9, Y9
-	VPSHUFB        Y5, Y9, Y9
-	VPSHUFB        constant103<>+0(SB), Y8, Y10
+	VBROADCASTF128 16(BX), Y9
+	VINSERTF128    $0x01, 16(BX)(SI*1), Y9, Y9
+	VPSHUFB        constant77<>+0(SB), Y9, Y9
+	VPSHUFB        constant103<>+0(SB), Y7, Y10
 	VPMULLW        Y2, Y10, Y10
-	VPSRLW         $0x0e, Y10, Y10
+	VPSRLW         $0x0d, Y10, Y10
 	VPSLLW         $0x08, Y10, Y10
 	VORPS          Y10, Y9, Y9
 	VMOVUPS        Y9, 64(SP)
-	VBROADCASTF128 18(BX), Y9
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y9, Y9
-	VPSHUFB        constant68<>+0(SB), Y9, Y9
-	VPSHUFB        constant104<>+0(SB), Y8, Y10
+	VBROADCASTF128 16(BX), Y9
+	VINSERTF128    $0x01, 16(BX)(SI*1), Y9, Y9
+	VPSHUFB        constant78<>+0(SB), Y9, Y9
+	VPSHUFB        constant104<>+0(SB), Y7, Y10
 	VPMULLW        Y2, Y10, Y10
-	VPSRLW         $0x0e, Y10, Y10
+	VPSRLW         $0x0d, Y10, Y10
 	VPSLLW         $0x08, Y10, Y10
 	VORPS          Y10, Y9, Y9
 	VMOVUPS        Y9, 96(SP)
-	VBROADCASTSS   (BX)(SI*1), X9
-	VBROADCASTSS   (BX), X10
-	VBLENDPS       $0x0c, X9, X10, X9
-	VPSHUFB        constant3<>+0(SB), X9, X9
+	VPSHUFB        constant105<>+0(SB), Y8, Y9
+	VPSHUFB        constant106<>+0(SB), Y8, Y10
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         constant0<>+0(SB), Y9, Y9
+	VANDPS         constant107<>+0(SB), Y10, Y10
+	VORPS          Y10, Y9, Y9
+	VPERMQ         $0xd8, Y9, Y9
 	VCVTPH2PS      X9, Y9
-	VMULPS         constant69<>+0(SB), Y9, Y9
-	VPSHUFB        constant87<>+0(SB), Y8, Y10
-	VPMULLW        Y4, Y10, Y10
-	VPSRLW         $0x0c, Y10, Y10
+	VMULPS         constant79<>+0(SB), Y9, Y9
+	VPSHUFB        constant83<>+0(SB), Y8, Y10
+	VPMULLW        constant76<>+0(SB), Y10, Y10
+	VPSRLW         $0x0d, Y10, Y10
 	VPADDB         Y10, Y10, Y10
-	VORPS          Y6, Y10, Y10
-	VBROADCASTF128 34(BX), Y11
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y11, Y11
-	VPSHUFB        constant33<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
+	VORPS          constant11<>+0(SB), Y10, Y10
+	VPSHUFB        constant101<>+0(SB), Y7, Y11
+	VPMULLW        Y1, Y11, Y11
+	VPSRLW         $0x0f, Y11, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VPSHUFB        Y0, Y11, Y12
 	MOVWQZX        (SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        2(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        16(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        18(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y3, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	PREFETCHT1     (CX)
-	VMOVUPS        Y13, (DI)
-	VMOVUPS        Y12, 32(DI)
-	VPSHUFB        constant35<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
+	VMOVQ          (DX)(R9*8), X13
 	MOVWQZX        4(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        6(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        16(SP), R9
+	VMOVQ          (DX)(R9*8), X14
 	MOVWQZX        20(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y12
+	VPSHUFB        Y3, Y11, Y13
+	MOVWQZX        2(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        6(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVWQZX        18(SP), R9
+	VMOVQ          (DX)(R9*8), X15
 	MOVWQZX        22(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        Y7, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 64(DI)
-	VMOVUPS        Y12, 96(DI)
-	VPSHUFB        constant37<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y13, Y14, Y13
+	VPSHUFB        constant108<>+0(SB), Y10, Y14
+	VMOVUPS        Y12, (DI)
+	VMOVUPS        Y13, 32(DI)
+	VMOVUPS        Y14, 64(DI)
+	PREFETCHT1     (CX)
+	VPSHUFB        Y4, Y11, Y12
 	MOVWQZX        8(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        10(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        24(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        26(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        constant13<>+0(SB), Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 128(DI)
-	VMOVUPS        Y12, 160(DI)
-	VPSHUFB        constant39<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
+	VMOVQ          (DX)(R9*8), X13
 	MOVWQZX        12(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        14(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        24(SP), R9
+	VMOVQ          (DX)(R9*8), X14
 	MOVWQZX        28(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y12
+	VPSHUFB        Y5, Y11, Y11
+	MOVWQZX        10(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        14(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        26(SP), R9
+	VMOVQ          (DX)(R9*8), X14
 	MOVWQZX        30(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        constant14<>+0(SB), Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 192(DI)
-	VMOVUPS        Y12, 224(DI)
-	VPSHUFB        constant41<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y11, Y13, Y11
+	VPSHUFB        constant110<>+0(SB), Y10, Y13
+	VMOVUPS        Y12, 96(DI)
+	VMOVUPS        Y11, 128(DI)
+	VMOVUPS        Y13, 160(DI)
+	VPSHUFB        constant102<>+0(SB), Y7, Y11
+	VPMULLW        Y1, Y11, Y11
+	VPSRLW         $0x0f, Y11, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VPSHUFB        Y0, Y11, Y12
 	MOVWQZX        32(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        34(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        48(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        50(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        constant15<>+0(SB), Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 256(DI)
-	VMOVUPS        Y12, 288(DI)
-	VPSHUFB        constant43<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
+	VMOVQ          (DX)(R9*8), X13
 	MOVWQZX        36(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        38(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        48(SP), R9
+	VMOVQ          (DX)(R9*8), X14
 	MOVWQZX        52(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y12
+	VPSHUFB        Y3, Y11, Y13
+	MOVWQZX        34(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        38(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	MOVWQZX        50(SP), R9
+	VMOVQ          (DX)(R9*8), X15
 	MOVWQZX        54(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        constant16<>+0(SB), Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	PREFETCHT1     64(CX)
-	VMOVUPS        Y13, 320(DI)
-	VMOVUPS        Y12, 352(DI)
-	VPSHUFB        constant45<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
+	VMOVHPS        (DX)(R9*8), X15, X15
+	VINSERTI128    $0x01, X15, Y14, Y14
+	VPADDB         Y13, Y14, Y13
+	VPSHUFB        constant111<>+0(SB), Y10, Y14
+	VMOVUPS        Y12, 192(DI)
+	VMOVUPS        Y13, 224(DI)
+	VMOVUPS        Y14, 256(DI)
+	VPSHUFB        Y4, Y11, Y12
 	MOVWQZX        40(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	MOVWQZX        42(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x0c, Y15, Y14, Y14
-	MOVWQZX        56(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0x30, Y15, Y14, Y14
-	MOVWQZX        58(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y15
-	VPBLENDD       $0xc0, Y15, Y14, Y14
-	VPSHUFB        constant17<>+0(SB), Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 384(DI)
-	VMOVUPS        Y12, 416(DI)
-	VPSHUFB        constant47<>+0(SB), Y10, Y10
-	VPSRLW         $0x08, Y10, Y12
+	VMOVQ          (DX)(R9*8), X13
 	MOVWQZX        44(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        46(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        56(SP), R9
+	VMOVQ          (DX)(R9*8), X14
 	MOVWQZX        60(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y12
+	VPSHUFB        Y5, Y11, Y11
+	MOVWQZX        42(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        46(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        58(SP), R9
+	VMOVQ          (DX)(R9*8), X14
 	MOVWQZX        62(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant18<>+0(SB), Y11, Y11
-	VANDPS         Y0, Y11, Y11
-	VPADDB         Y1, Y11, Y11
-	VPSIGNB        Y11, Y13, Y11
-	VPMADDUBSW     Y11, Y12, Y12
-	VPMADDUBSW     Y11, Y10, Y10
-	VMOVUPS        Y12, 448(DI)
-	VMOVUPS        Y10, 480(DI)
-	VMOVUPS        Y9, 512(DI)
-	VPSHUFB        constant88<>+0(SB), Y8, Y8
-	VPMULLW        Y4, Y8, Y8
-	VPSRLW         $0x0c, Y8, Y8
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y11, Y13, Y11
+	VPSHUFB        constant112<>+0(SB), Y10, Y10
+	VMOVUPS        Y12, 288(DI)
+	VMOVUPS        Y11, 320(DI)
+	VMOVUPS        Y10, 352(DI)
+	VPSHUFB        constant84<>+0(SB), Y8, Y8
+	VPMULLW        constant76<>+0(SB), Y8, Y8
+	VPSRLW         $0x0d, Y8, Y8
 	VPADDB         Y8, Y8, Y8
-	VORPS          Y6, Y8, Y8
-	VBROADCASTF128 50(BX), Y10
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y10, Y10
-	VPSHUFB        constant33<>+0(SB), Y8, Y11
-	VPSRLW         $0x08, Y11, Y12
+	VORPS          constant11<>+0(SB), Y8, Y8
+	VPSHUFB        constant103<>+0(SB), Y7, Y10
+	VPMULLW        Y1, Y10, Y10
+	VPSRLW         $0x0f, Y10, Y10
+	VPSHUFB        Y10, Y6, Y10
+	VPSHUFB        Y0, Y10, Y11
 	MOVWQZX        64(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        66(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        80(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        82(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        Y3, Y10, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 544(DI)
-	VMOVUPS        Y11, 576(DI)
-	VPSHUFB        constant35<>+0(SB), Y8, Y11
-	VPSRLW         $0x08, Y11, Y12
+	VMOVQ          (DX)(R9*8), X12
 	MOVWQZX        68(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        70(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        80(SP), R9
+	VMOVQ          (DX)(R9*8), X13
 	MOVWQZX        84(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VPSHUFB        Y3, Y10, Y12
+	MOVWQZX        66(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        70(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        82(SP), R9
+	VMOVQ          (DX)(R9*8), X14
 	MOVWQZX        86(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        Y7, Y10, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 608(DI)
-	VMOVUPS        Y11, 640(DI)
-	VPSHUFB        constant37<>+0(SB), Y8, Y11
-	VPSRLW         $0x08, Y11, Y12
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPADDB         Y12, Y13, Y12
+	VPSHUFB        constant108<>+0(SB), Y8, Y13
+	VMOVUPS        Y11, 384(DI)
+	VMOVUPS        Y12, 416(DI)
+	VMOVUPS        Y13, 448(DI)
+	PREFETCHT1     64(CX)
+	VPSHUFB        Y4, Y10, Y11
 	MOVWQZX        72(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        74(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        88(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        90(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant13<>+0(SB), Y10, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 672(DI)
-	PREFETCHT1     128(CX)
-	VMOVUPS        Y11, 704(DI)
-	VPSHUFB        constant39<>+0(SB), Y8, Y11
-	VPSRLW         $0x08, Y11, Y12
+	VMOVQ          (DX)(R9*8), X12
 	MOVWQZX        76(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        78(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        88(SP), R9
+	VMOVQ          (DX)(R9*8), X13
 	MOVWQZX        92(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VPSHUFB        Y5, Y10, Y10
+	MOVWQZX        74(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        78(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        90(SP), R9
+	VMOVQ          (DX)(R9*8), X13
 	MOVWQZX        94(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant14<>+0(SB), Y10, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 736(DI)
-	VMOVUPS        Y11, 768(DI)
-	VPSHUFB        constant41<>+0(SB), Y8, Y11
-	VPSRLW         $0x08, Y11, Y12
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPADDB         Y10, Y12, Y10
+	VPSHUFB        constant110<>+0(SB), Y8, Y12
+	VMOVUPS        Y11, 480(DI)
+	VMOVUPS        Y10, 512(DI)
+	VMOVUPS        Y12, 544(DI)
+	VPSHUFB        constant104<>+0(SB), Y7, Y7
+	VPMULLW        Y1, Y7, Y7
+	VPSRLW         $0x0f, Y7, Y7
+	VPSHUFB        Y7, Y6, Y7
+	VPSHUFB        Y0, Y7, Y10
 	MOVWQZX        96(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        98(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        112(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        114(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant15<>+0(SB), Y10, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 800(DI)
-	VMOVUPS        Y11, 832(DI)
-	VPSHUFB        constant43<>+0(SB), Y8, Y11
-	VPSRLW         $0x08, Y11, Y12
+	VMOVQ          (DX)(R9*8), X11
 	MOVWQZX        100(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        102(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        112(SP), R9
+	VMOVQ          (DX)(R9*8), X12
 	MOVWQZX        116(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPADDB         Y10, Y11, Y10
+	VPSHUFB        Y3, Y7, Y11
+	MOVWQZX        98(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        102(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        114(SP), R9
+	VMOVQ          (DX)(R9*8), X13
 	MOVWQZX        118(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant16<>+0(SB), Y10, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 864(DI)
-	VMOVUPS        Y11, 896(DI)
-	VPSHUFB        constant45<>+0(SB), Y8, Y11
-	VPSRLW         $0x08, Y11, Y12
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPADDB         Y11, Y12, Y11
+	VPSHUFB        constant111<>+0(SB), Y8, Y12
+	VMOVUPS        Y10, 576(DI)
+	VMOVUPS        Y11, 608(DI)
+	VMOVUPS        Y12, 640(DI)
+	VPSHUFB        Y4, Y7, Y10
 	MOVWQZX        104(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	MOVWQZX        106(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x0c, Y14, Y13, Y13
-	MOVWQZX        120(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0x30, Y14, Y13, Y13
-	MOVWQZX        122(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y14
-	VPBLENDD       $0xc0, Y14, Y13, Y13
-	VPSHUFB        constant17<>+0(SB), Y10, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 928(DI)
-	VMOVUPS        Y11, 960(DI)
-	VPSHUFB        constant47<>+0(SB), Y8, Y8
-	VPSRLW         $0x08, Y8, Y11
+	VMOVQ          (DX)(R9*8), X11
 	MOVWQZX        108(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y12
-	MOVWQZX        110(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x0c, Y13, Y12, Y12
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        120(SP), R9
+	VMOVQ          (DX)(R9*8), X12
 	MOVWQZX        124(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0x30, Y13, Y12, Y12
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPADDB         Y10, Y11, Y10
+	VPSHUFB        Y5, Y7, Y7
+	MOVWQZX        106(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        110(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        122(SP), R9
+	VMOVQ          (DX)(R9*8), X12
 	MOVWQZX        126(SP), R9
-	VPBROADCASTQ   (DX)(R9*8), Y13
-	VPBLENDD       $0xc0, Y13, Y12, Y12
-	VPSHUFB        constant18<>+0(SB), Y10, Y10
-	VANDPS         Y0, Y10, Y10
-	VPADDB         Y1, Y10, Y10
-	VPSIGNB        Y10, Y12, Y10
-	VPMADDUBSW     Y10, Y11, Y11
-	VPMADDUBSW     Y10, Y8, Y8
-	VMOVUPS        Y11, 992(DI)
-	VMOVUPS        Y8, 1024(DI)
-	VMOVUPS        Y9, 1056(DI)
-	ADDQ           $0x00000440, DI
-	ADDQ           $0x00000052, BX
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPADDB         Y7, Y11, Y7
+	VPSHUFB        constant112<>+0(SB), Y8, Y8
+	VMOVUPS        Y10, 672(DI)
+	VMOVUPS        Y7, 704(DI)
+	VMOVUPS        Y8, 736(DI)
+	VMOVUPS        Y9, 768(DI)
+	ADDQ           $0x00000320, DI
+	ADDQ           $0x00000038, BX
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           R8
 	JNZ            loop2
 	MOVQ           tile_done+0(AX), BX
-	ADDQ           $0x00001c40, BX
+	ADDQ           $0x00004640, BX
 	MOVQ           BX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), BX
 	ADDQ           tile_jump+0(AX), BX
@@ -10108,14 +7529,14 @@ loop2:
 	VZEROUPPER
 	RET
 
-// func avx2BlocksIQ3_XXS(arg *tile)
-TEXT ·avx2BlocksIQ3_XXS(SB), NOSPLIT, $256-8
+// func avx2BlocksIQ2_XXS(arg *tile)
+TEXT ·avx2BlocksIQ2_XXS(SB), NOSPLIT, $128-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant7<>+0(SB), Y0
-	VMOVUPS constant8<>+0(SB), Y1
-	VMOVUPS constant82<>+0(SB), Y2
-	VMOVUPS constant95<>+0(SB), Y3
-	VMOVUPS constant67<>+0(SB), Y4
+	VMOVUPS constant5<>+0(SB), Y0
+	VMOVUPS constant6<>+0(SB), Y1
+	VMOVUPS constant113<>+0(SB), Y2
+	VMOVUPS constant114<>+0(SB), Y3
+	VMOVUPS constant115<>+0(SB), Y4
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -10133,670 +7554,407 @@ loop2:
 	VINSERTF128    $0x01, 2(BX)(SI*1), Y6, Y6
 	VPSHUFB        Y4, Y6, Y6
 	VMOVUPS        Y6, (SP)
-	VBROADCASTF128 2(BX), Y6
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y6, Y6
-	VPSHUFB        constant68<>+0(SB), Y6, Y6
-	VMOVUPS        Y6, 32(SP)
 	VBROADCASTF128 18(BX), Y6
 	VINSERTF128    $0x01, 18(BX)(SI*1), Y6, Y6
+	VPSHUFB        Y4, Y6, Y6
+	VMOVUPS        Y6, 32(SP)
+	VBROADCASTF128 34(BX), Y6
+	VINSERTF128    $0x01, 34(BX)(SI*1), Y6, Y6
 	VPSHUFB        Y4, Y6, Y6
 	VMOVUPS        Y6, 64(SP)
-	VBROADCASTF128 18(BX), Y6
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y6, Y6
-	VPSHUFB        constant68<>+0(SB), Y6, Y6
+	VBROADCASTF128 50(BX), Y6
+	VINSERTF128    $0x01, 50(BX)(SI*1), Y6, Y6
+	VPSHUFB        Y4, Y6, Y6
 	VMOVUPS        Y6, 96(SP)
-	VBROADCASTF128 34(BX), Y6
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y6, Y6
-	VPSHUFB        Y4, Y6, Y6
-	VMOVUPS        Y6, 128(SP)
-	VBROADCASTF128 34(BX), Y6
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y6, Y6
-	VPSHUFB        constant68<>+0(SB), Y6, Y6
-	VMOVUPS        Y6, 160(SP)
-	VBROADCASTF128 50(BX), Y6
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y6, Y6
-	VPSHUFB        Y4, Y6, Y6
-	VMOVUPS        Y6, 192(SP)
-	VBROADCASTF128 50(BX), Y6
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y6, Y6
-	VPSHUFB        constant68<>+0(SB), Y6, Y6
-	VMOVUPS        Y6, 224(SP)
 	VBROADCASTSS   (BX)(SI*1), X6
 	VBROADCASTSS   (BX), X7
 	VBLENDPS       $0x0c, X6, X7, X6
-	VPSHUFB        constant3<>+0(SB), X6, X6
+	VPSHUFB        constant2<>+0(SB), X6, X6
 	VCVTPH2PS      X6, Y6
-	VMULPS         constant105<>+0(SB), Y6, Y6
-	VBROADCASTF128 66(BX), Y7
-	VINSERTF128    $0x01, 66(BX)(SI*1), Y7, Y7
-	VPSRLW         $0x0c, Y7, Y8
-	VPADDB         Y8, Y8, Y8
-	VORPS          constant0<>+0(SB), Y8, Y8
-	VPSHUFB        constant106<>+0(SB), Y7, Y9
-	VPMULLW        Y3, Y9, Y9
-	VPSRLW         $0x09, Y9, Y9
-	VPSRLW         $0x04, Y9, Y10
-	VXORPS         Y10, Y9, Y10
-	VANDPS         constant1<>+0(SB), Y10, Y10
-	VMOVUPS        constant97<>+0(SB), Y11
-	VPSHUFB        Y10, Y11, Y10
-	VORPS          Y10, Y9, Y9
-	VPSHUFB        constant35<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        (SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        2(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x02, Y13, Y12, Y12
-	MOVWQZX        4(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x04, Y13, Y12, Y12
-	MOVWQZX        6(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x08, Y13, Y12, Y12
-	MOVWQZX        16(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x10, Y13, Y12, Y12
-	MOVWQZX        18(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x20, Y13, Y12, Y12
-	MOVWQZX        20(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x40, Y13, Y12, Y12
-	MOVWQZX        22(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x80, Y13, Y12, Y12
-	VPSHUFB        Y2, Y9, Y13
-	VANDPS         Y0, Y13, Y13
-	VPADDB         Y1, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y13
-	VPMADDUBSW     Y12, Y10, Y12
-	PREFETCHT1     (CX)
+	VMULPS         constant79<>+0(SB), Y6, Y6
+	VBROADCASTF128 2(BX), Y7
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y7, Y7
+	VPSHUFB        constant116<>+0(SB), Y7, Y8
+	VPMULLW        Y3, Y8, Y8
+	VPSRLW         $0x09, Y8, Y8
+	VPSRLW         $0x04, Y8, Y9
+	VXORPS         Y9, Y8, Y9
+	VANDPS         constant0<>+0(SB), Y9, Y9
+	VMOVUPS        constant117<>+0(SB), Y10
+	VPSHUFB        Y9, Y10, Y9
+	VORPS          Y9, Y8, Y8
+	VPSRLW         $0x0c, Y7, Y7
+	VPADDB         Y7, Y7, Y7
+	VORPS          constant11<>+0(SB), Y7, Y7
+	MOVL           (SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X9
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X9, X9
+	MOVL           16(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X10
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	VINSERTI128    $0x01, X10, Y9, Y9
+	VPSHUFB        Y2, Y8, Y10
+	MOVL           4(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVL           20(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant118<>+0(SB), Y8, Y12
+	VPSHUFB        constant71<>+0(SB), Y7, Y13
 	VBROADCASTF128 (DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VBROADCASTF128 16(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        8(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        10(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        12(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        14(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        24(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        26(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        28(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        30(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant92<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	VBROADCASTF128 32(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 48(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant39<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        32(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        34(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        36(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        38(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        48(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        50(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        52(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        54(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant93<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y14
-	VPMADDUBSW     Y12, Y10, Y12
-	VBROADCASTF128 64(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 80(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        40(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        42(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        44(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        46(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        56(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        58(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        60(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        62(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant94<>+0(SB), Y9, Y9
-	VANDPS         Y0, Y9, Y9
-	VPADDB         Y1, Y9, Y9
-	VPSIGNB        Y9, Y12, Y9
-	VPMADDUBSW     Y9, Y11, Y11
-	VPMADDUBSW     Y9, Y10, Y9
-	VBROADCASTF128 96(DI), Y10
-	VPMADDWD       Y10, Y11, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 112(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VPSHUFB        constant107<>+0(SB), Y7, Y7
-	VPMULLW        Y3, Y7, Y7
-	VPSRLW         $0x09, Y7, Y7
-	VPSRLW         $0x04, Y7, Y9
-	VXORPS         Y9, Y7, Y9
-	VANDPS         constant1<>+0(SB), Y9, Y9
-	VMOVUPS        constant97<>+0(SB), Y10
-	VPSHUFB        Y9, Y10, Y9
-	VORPS          Y9, Y7, Y7
-	VPSHUFB        constant43<>+0(SB), Y8, Y9
-	VPSRLW         $0x08, Y9, Y10
-	MOVWQZX        64(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	MOVWQZX        66(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x02, Y12, Y11, Y11
-	MOVWQZX        68(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x04, Y12, Y11, Y11
-	MOVWQZX        70(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x08, Y12, Y11, Y11
-	MOVWQZX        80(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x10, Y12, Y11, Y11
-	MOVWQZX        82(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x20, Y12, Y11, Y11
-	MOVWQZX        84(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x40, Y12, Y11, Y11
-	MOVWQZX        86(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x80, Y12, Y11, Y11
-	VPSHUFB        Y2, Y7, Y12
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VPSIGNB        Y10, Y14, Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VBROADCASTF128 16(DI), Y10
 	VANDPS         Y0, Y12, Y12
 	VPADDB         Y1, Y12, Y12
-	VPSIGNB        Y12, Y11, Y11
-	VPMADDUBSW     Y11, Y10, Y12
-	VPMADDUBSW     Y11, Y9, Y11
-	VBROADCASTF128 128(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	PREFETCHT1     64(CX)
-	VBROADCASTF128 144(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	MOVWQZX        72(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	MOVWQZX        74(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x02, Y12, Y11, Y11
-	MOVWQZX        76(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x04, Y12, Y11, Y11
-	MOVWQZX        78(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x08, Y12, Y11, Y11
-	MOVWQZX        88(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x10, Y12, Y11, Y11
-	MOVWQZX        90(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x20, Y12, Y11, Y11
-	MOVWQZX        92(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x40, Y12, Y11, Y11
-	MOVWQZX        94(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x80, Y12, Y11, Y11
-	VPSHUFB        constant92<>+0(SB), Y7, Y12
-	VANDPS         Y0, Y12, Y12
-	VPADDB         Y1, Y12, Y12
-	VPSIGNB        Y12, Y11, Y11
-	VPMADDUBSW     Y11, Y10, Y10
-	VPMADDUBSW     Y11, Y9, Y9
-	VBROADCASTF128 160(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 176(DI), Y10
+	VPSIGNB        Y12, Y10, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPADDW         Y10, Y9, Y9
+	VBROADCASTF128 32(DI), Y10
+	VPMULLW        Y13, Y10, Y10
 	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VPSHUFB        constant47<>+0(SB), Y8, Y8
-	VPSRLW         $0x08, Y8, Y9
-	MOVWQZX        96(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y10
-	MOVWQZX        98(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x02, Y11, Y10, Y10
-	MOVWQZX        100(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x04, Y11, Y10, Y10
-	MOVWQZX        102(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x08, Y11, Y10, Y10
-	MOVWQZX        112(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x10, Y11, Y10, Y10
-	MOVWQZX        114(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x20, Y11, Y10, Y10
-	MOVWQZX        116(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x40, Y11, Y10, Y10
-	MOVWQZX        118(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x80, Y11, Y10, Y10
-	VPSHUFB        constant93<>+0(SB), Y7, Y11
+	PREFETCHT1     (CX)
+	MOVL           8(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X10
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVL           24(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant119<>+0(SB), Y8, Y11
+	MOVL           12(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVL           28(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant120<>+0(SB), Y8, Y8
+	VPSHUFB        constant95<>+0(SB), Y7, Y7
+	VBROADCASTF128 64(DI), Y13
 	VANDPS         Y0, Y11, Y11
 	VPADDB         Y1, Y11, Y11
-	VPSIGNB        Y11, Y10, Y10
-	VPMADDUBSW     Y10, Y9, Y11
-	VPMADDUBSW     Y10, Y8, Y10
-	VBROADCASTF128 192(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 208(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	MOVWQZX        104(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y10
-	MOVWQZX        106(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x02, Y11, Y10, Y10
-	MOVWQZX        108(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x04, Y11, Y10, Y10
-	MOVWQZX        110(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x08, Y11, Y10, Y10
-	MOVWQZX        120(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x10, Y11, Y10, Y10
-	MOVWQZX        122(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x20, Y11, Y10, Y10
-	MOVWQZX        124(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x40, Y11, Y10, Y10
-	MOVWQZX        126(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x80, Y11, Y10, Y10
-	VPSHUFB        constant94<>+0(SB), Y7, Y7
-	VANDPS         Y0, Y7, Y7
-	VPADDB         Y1, Y7, Y7
-	VPSIGNB        Y7, Y10, Y7
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VBROADCASTF128 224(DI), Y8
-	VPMADDWD       Y8, Y9, Y8
-	VPADDD         Y8, Y13, Y13
-	VBROADCASTF128 240(DI), Y8
-	VPMADDWD       Y8, Y7, Y7
-	VPADDD         Y7, Y13, Y13
-	VCVTDQ2PS      Y13, Y7
-	VFMADD231PS    Y6, Y7, Y5
-	VBROADCASTF128 82(BX), Y7
-	VINSERTF128    $0x01, 82(BX)(SI*1), Y7, Y7
-	VPSRLW         $0x0c, Y7, Y8
-	VPADDB         Y8, Y8, Y8
-	VORPS          constant0<>+0(SB), Y8, Y8
-	VPSHUFB        constant106<>+0(SB), Y7, Y9
-	VPMULLW        Y3, Y9, Y9
-	VPSRLW         $0x09, Y9, Y9
-	VPSRLW         $0x04, Y9, Y10
-	VXORPS         Y10, Y9, Y10
-	VANDPS         constant1<>+0(SB), Y10, Y10
-	VMOVUPS        constant97<>+0(SB), Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 80(DI), Y11
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y1, Y8, Y8
+	VPSIGNB        Y8, Y11, Y8
+	VPMADDUBSW     Y8, Y12, Y8
+	VPADDW         Y8, Y10, Y8
+	VBROADCASTF128 96(DI), Y10
+	VPMULLW        Y7, Y10, Y7
+	VPMADDWD       Y7, Y8, Y7
+	VPADDD         Y7, Y9, Y9
+	VBROADCASTF128 18(BX), Y7
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y7, Y7
+	VPSHUFB        constant116<>+0(SB), Y7, Y8
+	VPMULLW        Y3, Y8, Y8
+	VPSRLW         $0x09, Y8, Y8
+	VPSRLW         $0x04, Y8, Y10
+	VXORPS         Y10, Y8, Y10
+	VANDPS         constant0<>+0(SB), Y10, Y10
+	VMOVUPS        constant117<>+0(SB), Y11
 	VPSHUFB        Y10, Y11, Y10
-	VORPS          Y10, Y9, Y9
-	VPSHUFB        constant35<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        128(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        130(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x02, Y13, Y12, Y12
-	MOVWQZX        132(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x04, Y13, Y12, Y12
-	MOVWQZX        134(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x08, Y13, Y12, Y12
-	MOVWQZX        144(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x10, Y13, Y12, Y12
-	MOVWQZX        146(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x20, Y13, Y12, Y12
-	MOVWQZX        148(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x40, Y13, Y12, Y12
-	MOVWQZX        150(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x80, Y13, Y12, Y12
-	VPSHUFB        Y2, Y9, Y13
+	VORPS          Y10, Y8, Y8
+	VPSRLW         $0x0c, Y7, Y7
+	VPADDB         Y7, Y7, Y7
+	VORPS          constant11<>+0(SB), Y7, Y7
+	MOVL           32(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X10
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVL           48(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        Y2, Y8, Y11
+	MOVL           36(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVL           52(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant118<>+0(SB), Y8, Y13
+	VPSHUFB        constant71<>+0(SB), Y7, Y14
+	VBROADCASTF128 128(DI), Y15
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y15, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 144(DI), Y11
 	VANDPS         Y0, Y13, Y13
 	VPADDB         Y1, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y13
-	VPMADDUBSW     Y12, Y10, Y12
-	VBROADCASTF128 256(DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VBROADCASTF128 272(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        136(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        138(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        140(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        142(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        152(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        154(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        156(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        158(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant92<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	PREFETCHT1     128(CX)
-	VBROADCASTF128 288(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 304(DI), Y11
+	VPSIGNB        Y13, Y11, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPADDW         Y11, Y10, Y10
+	VBROADCASTF128 160(DI), Y11
+	VPMULLW        Y14, Y11, Y11
 	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant39<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        160(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        162(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        164(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        166(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        176(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        178(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        180(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        182(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant93<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y14
-	VPMADDUBSW     Y12, Y10, Y12
-	VBROADCASTF128 320(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 336(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        168(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        170(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        172(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        174(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        184(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        186(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        188(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        190(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant94<>+0(SB), Y9, Y9
-	VANDPS         Y0, Y9, Y9
-	VPADDB         Y1, Y9, Y9
-	VPSIGNB        Y9, Y12, Y9
-	VPMADDUBSW     Y9, Y11, Y11
-	VPMADDUBSW     Y9, Y10, Y9
-	VBROADCASTF128 352(DI), Y10
-	VPMADDWD       Y10, Y11, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 368(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VPSHUFB        constant107<>+0(SB), Y7, Y7
-	VPMULLW        Y3, Y7, Y7
-	VPSRLW         $0x09, Y7, Y7
-	VPSRLW         $0x04, Y7, Y9
-	VXORPS         Y9, Y7, Y9
-	VANDPS         constant1<>+0(SB), Y9, Y9
-	VMOVUPS        constant97<>+0(SB), Y10
-	VPSHUFB        Y9, Y10, Y9
-	VORPS          Y9, Y7, Y7
-	VPSHUFB        constant43<>+0(SB), Y8, Y9
-	VPSRLW         $0x08, Y9, Y10
-	MOVWQZX        192(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	MOVWQZX        194(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x02, Y12, Y11, Y11
-	MOVWQZX        196(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x04, Y12, Y11, Y11
-	MOVWQZX        198(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x08, Y12, Y11, Y11
-	MOVWQZX        208(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x10, Y12, Y11, Y11
-	MOVWQZX        210(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x20, Y12, Y11, Y11
-	MOVWQZX        212(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x40, Y12, Y11, Y11
-	MOVWQZX        214(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x80, Y12, Y11, Y11
-	VPSHUFB        Y2, Y7, Y12
-	VANDPS         Y0, Y12, Y12
-	VPADDB         Y1, Y12, Y12
-	VPSIGNB        Y12, Y11, Y11
-	VPMADDUBSW     Y11, Y10, Y12
-	VPMADDUBSW     Y11, Y9, Y11
-	VBROADCASTF128 384(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VBROADCASTF128 400(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	MOVWQZX        200(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	MOVWQZX        202(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x02, Y12, Y11, Y11
-	MOVWQZX        204(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x04, Y12, Y11, Y11
-	MOVWQZX        206(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x08, Y12, Y11, Y11
-	MOVWQZX        216(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x10, Y12, Y11, Y11
-	MOVWQZX        218(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x20, Y12, Y11, Y11
-	MOVWQZX        220(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x40, Y12, Y11, Y11
-	MOVWQZX        222(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x80, Y12, Y11, Y11
-	VPSHUFB        constant92<>+0(SB), Y7, Y12
-	VANDPS         Y0, Y12, Y12
-	VPADDB         Y1, Y12, Y12
-	VPSIGNB        Y12, Y11, Y11
-	VPMADDUBSW     Y11, Y10, Y10
-	VPMADDUBSW     Y11, Y9, Y9
-	VBROADCASTF128 416(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	PREFETCHT1     192(CX)
-	VBROADCASTF128 432(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VPSHUFB        constant47<>+0(SB), Y8, Y8
-	VPSRLW         $0x08, Y8, Y9
-	MOVWQZX        224(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y10
-	MOVWQZX        226(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x02, Y11, Y10, Y10
-	MOVWQZX        228(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x04, Y11, Y10, Y10
-	MOVWQZX        230(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x08, Y11, Y10, Y10
-	MOVWQZX        240(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x10, Y11, Y10, Y10
-	MOVWQZX        242(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x20, Y11, Y10, Y10
-	MOVWQZX        244(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x40, Y11, Y10, Y10
-	MOVWQZX        246(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x80, Y11, Y10, Y10
-	VPSHUFB        constant93<>+0(SB), Y7, Y11
+	VPADDD         Y10, Y9, Y9
+	MOVL           40(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X10
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVL           56(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant119<>+0(SB), Y8, Y11
+	MOVL           44(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVL           60(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant120<>+0(SB), Y8, Y8
+	VPSHUFB        constant95<>+0(SB), Y7, Y7
+	VBROADCASTF128 192(DI), Y13
 	VANDPS         Y0, Y11, Y11
 	VPADDB         Y1, Y11, Y11
-	VPSIGNB        Y11, Y10, Y10
-	VPMADDUBSW     Y10, Y9, Y11
-	VPMADDUBSW     Y10, Y8, Y10
-	VBROADCASTF128 448(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 464(DI), Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 208(DI), Y11
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y1, Y8, Y8
+	VPSIGNB        Y8, Y11, Y8
+	VPMADDUBSW     Y8, Y12, Y8
+	VPADDW         Y8, Y10, Y8
+	VBROADCASTF128 224(DI), Y10
+	VPMULLW        Y7, Y10, Y7
+	VPMADDWD       Y7, Y8, Y7
+	VPADDD         Y7, Y9, Y9
+	PREFETCHT1     64(CX)
+	VCVTDQ2PS      Y9, Y7
+	VFMADD231PS    Y6, Y7, Y5
+	VBROADCASTF128 34(BX), Y7
+	VINSERTF128    $0x01, 34(BX)(SI*1), Y7, Y7
+	VPSHUFB        constant116<>+0(SB), Y7, Y8
+	VPMULLW        Y3, Y8, Y8
+	VPSRLW         $0x09, Y8, Y8
+	VPSRLW         $0x04, Y8, Y9
+	VXORPS         Y9, Y8, Y9
+	VANDPS         constant0<>+0(SB), Y9, Y9
+	VMOVUPS        constant117<>+0(SB), Y10
+	VPSHUFB        Y9, Y10, Y9
+	VORPS          Y9, Y8, Y8
+	VPSRLW         $0x0c, Y7, Y7
+	VPADDB         Y7, Y7, Y7
+	VORPS          constant11<>+0(SB), Y7, Y7
+	MOVL           64(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X9
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X9, X9
+	MOVL           80(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X10
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	VINSERTI128    $0x01, X10, Y9, Y9
+	VPSHUFB        Y2, Y8, Y10
+	MOVL           68(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVL           84(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant118<>+0(SB), Y8, Y12
+	VPSHUFB        constant71<>+0(SB), Y7, Y13
+	VBROADCASTF128 256(DI), Y14
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VPSIGNB        Y10, Y14, Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VBROADCASTF128 272(DI), Y10
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y1, Y12, Y12
+	VPSIGNB        Y12, Y10, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPADDW         Y10, Y9, Y9
+	VBROADCASTF128 288(DI), Y10
+	VPMULLW        Y13, Y10, Y10
+	VPMADDWD       Y10, Y9, Y9
+	MOVL           72(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X10
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVL           88(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant119<>+0(SB), Y8, Y11
+	MOVL           76(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVL           92(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant120<>+0(SB), Y8, Y8
+	VPSHUFB        constant95<>+0(SB), Y7, Y7
+	VBROADCASTF128 320(DI), Y13
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 336(DI), Y11
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y1, Y8, Y8
+	VPSIGNB        Y8, Y11, Y8
+	VPMADDUBSW     Y8, Y12, Y8
+	VPADDW         Y8, Y10, Y8
+	VBROADCASTF128 352(DI), Y10
+	VPMULLW        Y7, Y10, Y7
+	VPMADDWD       Y7, Y8, Y7
+	VPADDD         Y7, Y9, Y9
+	VBROADCASTF128 50(BX), Y7
+	VINSERTF128    $0x01, 50(BX)(SI*1), Y7, Y7
+	VPSHUFB        constant116<>+0(SB), Y7, Y8
+	VPMULLW        Y3, Y8, Y8
+	VPSRLW         $0x09, Y8, Y8
+	VPSRLW         $0x04, Y8, Y10
+	VXORPS         Y10, Y8, Y10
+	VANDPS         constant0<>+0(SB), Y10, Y10
+	VMOVUPS        constant117<>+0(SB), Y11
+	VPSHUFB        Y10, Y11, Y10
+	VORPS          Y10, Y8, Y8
+	VPSRLW         $0x0c, Y7, Y7
+	VPADDB         Y7, Y7, Y7
+	VORPS          constant11<>+0(SB), Y7, Y7
+	MOVL           96(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X10
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVL           112(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        Y2, Y8, Y11
+	MOVL           100(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVL           116(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant118<>+0(SB), Y8, Y13
+	VPSHUFB        constant71<>+0(SB), Y7, Y14
+	VBROADCASTF128 384(DI), Y15
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y15, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 400(DI), Y11
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y1, Y13, Y13
+	VPSIGNB        Y13, Y11, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPADDW         Y11, Y10, Y10
+	VBROADCASTF128 416(DI), Y11
+	VPMULLW        Y14, Y11, Y11
 	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	MOVWQZX        232(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y10
-	MOVWQZX        234(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x02, Y11, Y10, Y10
-	MOVWQZX        236(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x04, Y11, Y10, Y10
-	MOVWQZX        238(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x08, Y11, Y10, Y10
-	MOVWQZX        248(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x10, Y11, Y10, Y10
-	MOVWQZX        250(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x20, Y11, Y10, Y10
-	MOVWQZX        252(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x40, Y11, Y10, Y10
-	MOVWQZX        254(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	VPBLENDD       $0x80, Y11, Y10, Y10
-	VPSHUFB        constant94<>+0(SB), Y7, Y7
-	VANDPS         Y0, Y7, Y7
-	VPADDB         Y1, Y7, Y7
-	VPSIGNB        Y7, Y10, Y7
-	VPMADDUBSW     Y7, Y9, Y9
-	VPMADDUBSW     Y7, Y8, Y7
-	VBROADCASTF128 480(DI), Y8
-	VPMADDWD       Y8, Y9, Y8
-	VPADDD         Y8, Y13, Y13
-	VBROADCASTF128 496(DI), Y8
-	VPMADDWD       Y8, Y7, Y7
-	VPADDD         Y7, Y13, Y13
-	VCVTDQ2PS      Y13, Y7
+	VPADDD         Y10, Y9, Y9
+	MOVL           104(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X10
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVL           120(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant119<>+0(SB), Y8, Y11
+	MOVL           108(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVL           124(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant120<>+0(SB), Y8, Y8
+	VPSHUFB        constant95<>+0(SB), Y7, Y7
+	VBROADCASTF128 448(DI), Y13
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 464(DI), Y11
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y1, Y8, Y8
+	VPSIGNB        Y8, Y11, Y8
+	VPMADDUBSW     Y8, Y12, Y8
+	VPADDW         Y8, Y10, Y8
+	VBROADCASTF128 480(DI), Y10
+	VPMULLW        Y7, Y10, Y7
+	VPMADDWD       Y7, Y8, Y7
+	VPADDD         Y7, Y9, Y9
+	PREFETCHT1     128(CX)
+	VCVTDQ2PS      Y9, Y7
 	VFMADD231PS    Y6, Y7, Y5
 	ADDQ           $0x00000200, DI
-	ADDQ           $0x00000062, BX
+	ADDQ           $0x00000042, BX
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           R8
 	JNZ            loop2
@@ -10809,7 +7967,7 @@ loop2:
 	VADDPS         Y7, Y5, Y5
 	VPERMILPS      $0x4e, Y5, Y7
 	VADDPS         Y7, Y5, Y5
-	VMOVUPS        constant4<>+0(SB), Y7
+	VMOVUPS        constant3<>+0(SB), Y7
 	VPERMPS        Y5, Y7, Y5
 	VMOVSD         (BX), X7
 	VFMADD231PS    X5, X6, X7
@@ -10825,35 +7983,65 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant105<>+0(SB)/8, $0x3e8000003e800000
-DATA constant105<>+8(SB)/8, $0x3e8000003e800000
-DATA constant105<>+16(SB)/8, $0x3e8000003e800000
-DATA constant105<>+24(SB)/8, $0x3e8000003e800000
-GLOBL constant105<>(SB), RODATA|NOPTR, $32
+DATA constant113<>+0(SB)/8, $0x0000000000000000
+DATA constant113<>+8(SB)/8, $0x0202020202020202
+DATA constant113<>+16(SB)/8, $0x0000000000000000
+DATA constant113<>+24(SB)/8, $0x0202020202020202
+GLOBL constant113<>(SB), RODATA|NOPTR, $32
 
-DATA constant106<>+0(SB)/8, $0x0302020101008000
-DATA constant106<>+8(SB)/8, $0x0706060505048004
-DATA constant106<>+16(SB)/8, $0x0302020101008000
-DATA constant106<>+24(SB)/8, $0x0706060505048004
-GLOBL constant106<>(SB), RODATA|NOPTR, $32
+DATA constant114<>+0(SB)/8, $0x0010000800040200
+DATA constant114<>+8(SB)/8, $0x0010000800040200
+DATA constant114<>+16(SB)/8, $0x0010000800040200
+DATA constant114<>+24(SB)/8, $0x0010000800040200
+GLOBL constant114<>(SB), RODATA|NOPTR, $32
 
-DATA constant107<>+0(SB)/8, $0x0b0a0a0909088008
-DATA constant107<>+8(SB)/8, $0x0f0e0e0d0d0c800c
-DATA constant107<>+16(SB)/8, $0x0b0a0a0909088008
-DATA constant107<>+24(SB)/8, $0x0f0e0e0d0d0c800c
-GLOBL constant107<>(SB), RODATA|NOPTR, $32
+DATA constant115<>+0(SB)/8, $0x8003800280018000
+DATA constant115<>+8(SB)/8, $0x800b800a80098008
+DATA constant115<>+16(SB)/8, $0x8003800280018000
+DATA constant115<>+24(SB)/8, $0x800b800a80098008
+GLOBL constant115<>(SB), RODATA|NOPTR, $32
 
-// func avx2BlocksIQ3_XXSUnpack(arg *tile)
-TEXT ·avx2BlocksIQ3_XXSUnpack(SB), NOSPLIT, $256-8
+DATA constant116<>+0(SB)/8, $0x0706060505048004
+DATA constant116<>+8(SB)/8, $0x0f0e0e0d0d0c800c
+DATA constant116<>+16(SB)/8, $0x0706060505048004
+DATA constant116<>+24(SB)/8, $0x0f0e0e0d0d0c800c
+GLOBL constant116<>(SB), RODATA|NOPTR, $32
+
+DATA constant117<>+0(SB)/8, $0x8000008000808000
+DATA constant117<>+8(SB)/8, $0x0080800080000080
+DATA constant117<>+16(SB)/8, $0x8000008000808000
+DATA constant117<>+24(SB)/8, $0x0080800080000080
+GLOBL constant117<>(SB), RODATA|NOPTR, $32
+
+DATA constant118<>+0(SB)/8, $0x0404040404040404
+DATA constant118<>+8(SB)/8, $0x0606060606060606
+DATA constant118<>+16(SB)/8, $0x0404040404040404
+DATA constant118<>+24(SB)/8, $0x0606060606060606
+GLOBL constant118<>(SB), RODATA|NOPTR, $32
+
+DATA constant119<>+0(SB)/8, $0x0808080808080808
+DATA constant119<>+8(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant119<>+16(SB)/8, $0x0808080808080808
+DATA constant119<>+24(SB)/8, $0x0a0a0a0a0a0a0a0a
+GLOBL constant119<>(SB), RODATA|NOPTR, $32
+
+DATA constant120<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant120<>+8(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant120<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant120<>+24(SB)/8, $0x0e0e0e0e0e0e0e0e
+GLOBL constant120<>(SB), RODATA|NOPTR, $32
+
+// func avx2BlocksIQ2_XXSUnpack(arg *tile)
+TEXT ·avx2BlocksIQ2_XXSUnpack(SB), NOSPLIT, $128-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant7<>+0(SB), Y0
-	VMOVUPS constant8<>+0(SB), Y1
-	VMOVUPS constant82<>+0(SB), Y2
-	VMOVUPS constant95<>+0(SB), Y3
-	VMOVUPS constant67<>+0(SB), Y4
-	VMOVUPS constant97<>+0(SB), Y5
-	VMOVUPS constant92<>+0(SB), Y6
-	VMOVUPS constant93<>+0(SB), Y7
+	VMOVUPS constant5<>+0(SB), Y0
+	VMOVUPS constant121<>+0(SB), Y1
+	VMOVUPS constant6<>+0(SB), Y2
+	VMOVUPS constant113<>+0(SB), Y3
+	VMOVUPS constant114<>+0(SB), Y4
+	VMOVUPS constant115<>+0(SB), Y5
+	VMOVUPS constant117<>+0(SB), Y6
+	VMOVUPS constant11<>+0(SB), Y7
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -10869,609 +8057,2970 @@ loop1:
 loop2:
 	VBROADCASTF128 2(BX), Y8
 	VINSERTF128    $0x01, 2(BX)(SI*1), Y8, Y8
-	VPSHUFB        Y4, Y8, Y8
+	VPSHUFB        Y5, Y8, Y8
 	VMOVUPS        Y8, (SP)
-	VBROADCASTF128 2(BX), Y8
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y8, Y8
-	VPSHUFB        constant68<>+0(SB), Y8, Y8
+	VBROADCASTF128 18(BX), Y8
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y8, Y8
+	VPSHUFB        Y5, Y8, Y8
 	VMOVUPS        Y8, 32(SP)
-	VBROADCASTF128 18(BX), Y8
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y8, Y8
-	VPSHUFB        Y4, Y8, Y8
+	VBROADCASTF128 34(BX), Y8
+	VINSERTF128    $0x01, 34(BX)(SI*1), Y8, Y8
+	VPSHUFB        Y5, Y8, Y8
 	VMOVUPS        Y8, 64(SP)
-	VBROADCASTF128 18(BX), Y8
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y8, Y8
-	VPSHUFB        constant68<>+0(SB), Y8, Y8
+	VBROADCASTF128 50(BX), Y8
+	VINSERTF128    $0x01, 50(BX)(SI*1), Y8, Y8
+	VPSHUFB        Y5, Y8, Y8
 	VMOVUPS        Y8, 96(SP)
-	VBROADCASTF128 34(BX), Y8
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y8, Y8
-	VPSHUFB        Y4, Y8, Y8
-	VMOVUPS        Y8, 128(SP)
-	VBROADCASTF128 34(BX), Y8
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y8, Y8
-	VPSHUFB        constant68<>+0(SB), Y8, Y8
-	VMOVUPS        Y8, 160(SP)
-	VBROADCASTF128 50(BX), Y8
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y8, Y8
-	VPSHUFB        Y4, Y8, Y8
-	VMOVUPS        Y8, 192(SP)
-	VBROADCASTF128 50(BX), Y8
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y8, Y8
-	VPSHUFB        constant68<>+0(SB), Y8, Y8
-	VMOVUPS        Y8, 224(SP)
 	VBROADCASTSS   (BX)(SI*1), X8
 	VBROADCASTSS   (BX), X9
 	VBLENDPS       $0x0c, X8, X9, X8
-	VPSHUFB        constant3<>+0(SB), X8, X8
+	VPSHUFB        constant2<>+0(SB), X8, X8
 	VCVTPH2PS      X8, Y8
-	VMULPS         constant105<>+0(SB), Y8, Y8
-	VBROADCASTF128 66(BX), Y9
-	VINSERTF128    $0x01, 66(BX)(SI*1), Y9, Y9
-	VPSRLW         $0x0c, Y9, Y10
-	VPADDB         Y10, Y10, Y10
-	VORPS          constant0<>+0(SB), Y10, Y10
-	VPSHUFB        constant106<>+0(SB), Y9, Y11
-	VPMULLW        Y3, Y11, Y11
-	VPSRLW         $0x09, Y11, Y11
-	VPSRLW         $0x04, Y11, Y12
-	VXORPS         Y12, Y11, Y12
-	VANDPS         constant1<>+0(SB), Y12, Y12
-	VPSHUFB        Y12, Y5, Y12
-	VORPS          Y12, Y11, Y11
-	VPSHUFB        constant35<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        (SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        2(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        4(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        6(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        16(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        18(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        20(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        22(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        Y2, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y15
-	VPMADDUBSW     Y14, Y12, Y14
+	VMULPS         constant79<>+0(SB), Y8, Y8
+	VBROADCASTF128 2(BX), Y9
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y9, Y9
+	VPSHUFB        constant116<>+0(SB), Y9, Y10
+	VPMULLW        Y4, Y10, Y10
+	VPSRLW         $0x09, Y10, Y10
+	VPSRLW         $0x04, Y10, Y11
+	VXORPS         Y11, Y10, Y11
+	VANDPS         constant0<>+0(SB), Y11, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VORPS          Y11, Y10, Y10
+	VPSRLW         $0x0c, Y9, Y9
+	VPADDB         Y9, Y9, Y9
+	VORPS          Y7, Y9, Y9
+	MOVL           (SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVL           16(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y3, Y10, Y12
+	MOVL           4(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           20(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant118<>+0(SB), Y10, Y14
+	VPSHUFB        constant71<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, (DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 32(DI)
+	VMOVUPS        Y15, 64(DI)
 	PREFETCHT1     (CX)
-	VMOVUPS        Y15, (DI)
-	VMOVUPS        Y14, 32(DI)
+	MOVL           8(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVL           24(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant119<>+0(SB), Y10, Y12
+	MOVL           12(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           28(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant120<>+0(SB), Y10, Y10
+	VPSHUFB        constant95<>+0(SB), Y9, Y9
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 96(DI)
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y13, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 128(DI)
+	VMOVUPS        Y9, 160(DI)
+	VBROADCASTF128 18(BX), Y9
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y9, Y9
+	VPSHUFB        constant116<>+0(SB), Y9, Y10
+	VPMULLW        Y4, Y10, Y10
+	VPSRLW         $0x09, Y10, Y10
+	VPSRLW         $0x04, Y10, Y11
+	VXORPS         Y11, Y10, Y11
+	VANDPS         constant0<>+0(SB), Y11, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VORPS          Y11, Y10, Y10
+	VPSRLW         $0x0c, Y9, Y9
+	VPADDB         Y9, Y9, Y9
+	VORPS          Y7, Y9, Y9
+	MOVL           32(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVL           48(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y3, Y10, Y12
+	MOVL           36(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           52(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant118<>+0(SB), Y10, Y14
+	VPSHUFB        constant71<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 192(DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 224(DI)
+	VMOVUPS        Y15, 256(DI)
+	MOVL           40(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVL           56(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant119<>+0(SB), Y10, Y12
+	MOVL           44(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           60(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant120<>+0(SB), Y10, Y10
+	VPSHUFB        constant95<>+0(SB), Y9, Y9
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 288(DI)
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y13, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 320(DI)
+	VMOVUPS        Y9, 352(DI)
+	PREFETCHT1     64(CX)
+	VMOVUPS        Y8, 384(DI)
+	VBROADCASTF128 34(BX), Y9
+	VINSERTF128    $0x01, 34(BX)(SI*1), Y9, Y9
+	VPSHUFB        constant116<>+0(SB), Y9, Y10
+	VPMULLW        Y4, Y10, Y10
+	VPSRLW         $0x09, Y10, Y10
+	VPSRLW         $0x04, Y10, Y11
+	VXORPS         Y11, Y10, Y11
+	VANDPS         constant0<>+0(SB), Y11, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VORPS          Y11, Y10, Y10
+	VPSRLW         $0x0c, Y9, Y9
+	VPADDB         Y9, Y9, Y9
+	VORPS          Y7, Y9, Y9
+	MOVL           64(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVL           80(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y3, Y10, Y12
+	MOVL           68(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           84(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant118<>+0(SB), Y10, Y14
+	VPSHUFB        constant71<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 416(DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 448(DI)
+	VMOVUPS        Y15, 480(DI)
+	MOVL           72(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVL           88(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant119<>+0(SB), Y10, Y12
+	MOVL           76(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           92(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant120<>+0(SB), Y10, Y10
+	VPSHUFB        constant95<>+0(SB), Y9, Y9
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 512(DI)
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y13, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 544(DI)
+	VMOVUPS        Y9, 576(DI)
+	VBROADCASTF128 50(BX), Y9
+	VINSERTF128    $0x01, 50(BX)(SI*1), Y9, Y9
+	VPSHUFB        constant116<>+0(SB), Y9, Y10
+	VPMULLW        Y4, Y10, Y10
+	VPSRLW         $0x09, Y10, Y10
+	VPSRLW         $0x04, Y10, Y11
+	VXORPS         Y11, Y10, Y11
+	VANDPS         constant0<>+0(SB), Y11, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VORPS          Y11, Y10, Y10
+	VPSRLW         $0x0c, Y9, Y9
+	VPADDB         Y9, Y9, Y9
+	VORPS          Y7, Y9, Y9
+	MOVL           96(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVL           112(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y3, Y10, Y12
+	MOVL           100(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           116(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant118<>+0(SB), Y10, Y14
+	VPSHUFB        constant71<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 608(DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 640(DI)
+	VMOVUPS        Y15, 672(DI)
+	MOVL           104(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X11
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVL           120(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X12
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant119<>+0(SB), Y10, Y12
+	MOVL           108(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X13
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVL           124(SP), R9
+	MOVWQZX        R9, R10
+	VMOVQ          (DX)(R10*8), X14
+	SHRL           $0x10, R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant120<>+0(SB), Y10, Y10
+	VPSHUFB        constant95<>+0(SB), Y9, Y9
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 704(DI)
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y13, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 736(DI)
+	VMOVUPS        Y9, 768(DI)
+	PREFETCHT1     128(CX)
+	VMOVUPS        Y8, 800(DI)
+	ADDQ           $0x00000340, DI
+	ADDQ           $0x00000042, BX
+	ADDQ           tile_pace+0(AX), CX
+	DECQ           R8
+	JNZ            loop2
+	MOVQ           tile_done+0(AX), BX
+	ADDQ           $0x00004640, BX
+	MOVQ           BX, tile_done+0(AX)
+	MOVQ           tile_passed+0(AX), BX
+	ADDQ           tile_jump+0(AX), BX
+	MOVQ           BX, tile_passed+0(AX)
+	DECQ           tile_tiles+0(AX)
+	JNZ            loop1
+	VZEROUPPER
+	RET
+
+DATA constant121<>+0(SB)/8, $0x4040404040404040
+DATA constant121<>+8(SB)/8, $0x4040404040404040
+DATA constant121<>+16(SB)/8, $0x4040404040404040
+DATA constant121<>+24(SB)/8, $0x4040404040404040
+GLOBL constant121<>(SB), RODATA|NOPTR, $32
+
+// func avx2BlocksIQ2_XS(arg *tile)
+TEXT ·avx2BlocksIQ2_XS(SB), NOSPLIT, $128-8
+	MOVQ    arg+0(FP), AX
+	VMOVUPS constant5<>+0(SB), Y0
+	VMOVUPS constant6<>+0(SB), Y1
+	VMOVUPS constant96<>+0(SB), Y2
+	VMOVUPS constant117<>+0(SB), Y3
+	VMOVUPS constant99<>+0(SB), Y4
+	MOVQ    tile_ahead+0(AX), CX
+	MOVQ    tile_book+0(AX), DX
+
+loop1:
+	MOVQ   tile_weights+0(AX), BX
+	ADDQ   tile_passed+0(AX), BX
+	MOVQ   tile_stride+0(AX), SI
+	LEAQ   (SI)(SI*2), DI
+	MOVQ   tile_x+0(AX), DI
+	VXORPS Y5, Y5, Y5
+	MOVQ   tile_steps+0(AX), R8
+
+loop2:
+	VBROADCASTF128 2(BX), Y6
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y6, Y6
+	VANDPS         constant122<>+0(SB), Y6, Y6
+	VMOVUPS        Y6, (SP)
+	VBROADCASTF128 18(BX), Y6
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y6, Y6
+	VANDPS         constant122<>+0(SB), Y6, Y6
+	VMOVUPS        Y6, 32(SP)
+	VBROADCASTF128 34(BX), Y6
+	VINSERTF128    $0x01, 34(BX)(SI*1), Y6, Y6
+	VANDPS         constant122<>+0(SB), Y6, Y6
+	VMOVUPS        Y6, 64(SP)
+	VBROADCASTF128 50(BX), Y6
+	VINSERTF128    $0x01, 50(BX)(SI*1), Y6, Y6
+	VANDPS         constant122<>+0(SB), Y6, Y6
+	VMOVUPS        Y6, 96(SP)
+	VBROADCASTSS   (BX)(SI*1), X6
+	VBROADCASTSS   (BX), X7
+	VBLENDPS       $0x0c, X6, X7, X6
+	VPSHUFB        constant2<>+0(SB), X6, X6
+	VCVTPH2PS      X6, Y6
+	VMULPS         constant79<>+0(SB), Y6, Y6
+	VBROADCASTF128 58(BX), Y7
+	VINSERTF128    $0x01, 58(BX)(SI*1), Y7, Y7
+	VPSHUFB        constant103<>+0(SB), Y7, Y7
+	VPMULLW        constant97<>+0(SB), Y7, Y7
+	VPSRLW         $0x0c, Y7, Y7
+	VPADDB         Y7, Y7, Y7
+	VORPS          constant11<>+0(SB), Y7, Y7
+	VBROADCASTF128 2(BX), Y8
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y8, Y8
+	VPSRLW         $0x09, Y8, Y8
+	VPSRLW         $0x04, Y8, Y9
+	VXORPS         Y9, Y8, Y9
+	VANDPS         constant0<>+0(SB), Y9, Y9
+	VPSHUFB        Y9, Y3, Y9
+	VORPS          Y9, Y8, Y8
+	MOVWQZX        (SP), R9
+	VMOVQ          (DX)(R9*8), X9
+	MOVWQZX        4(SP), R9
+	VMOVHPS        (DX)(R9*8), X9, X9
+	MOVWQZX        16(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        20(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	VINSERTI128    $0x01, X10, Y9, Y9
+	VPSHUFB        Y2, Y8, Y10
+	MOVWQZX        2(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        6(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        18(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        22(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y4, Y8, Y12
+	VPSHUFB        constant108<>+0(SB), Y7, Y13
+	VBROADCASTF128 (DI), Y14
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VPSIGNB        Y10, Y14, Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VBROADCASTF128 16(DI), Y10
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y1, Y12, Y12
+	VPSIGNB        Y12, Y10, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPADDW         Y10, Y9, Y9
+	VBROADCASTF128 32(DI), Y10
+	VPMULLW        Y13, Y10, Y10
+	VPMADDWD       Y10, Y9, Y9
+	PREFETCHT1     (CX)
 	MOVWQZX        8(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        10(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
+	VMOVQ          (DX)(R9*8), X10
 	MOVWQZX        12(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        14(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
+	VMOVHPS        (DX)(R9*8), X10, X10
 	MOVWQZX        24(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        26(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
+	VMOVQ          (DX)(R9*8), X11
 	MOVWQZX        28(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant100<>+0(SB), Y8, Y11
+	MOVWQZX        10(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        14(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        26(SP), R9
+	VMOVQ          (DX)(R9*8), X13
 	MOVWQZX        30(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        Y6, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 64(DI)
-	VMOVUPS        Y12, 96(DI)
-	VPSHUFB        constant39<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        32(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        34(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        36(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        38(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        48(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        50(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        52(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        54(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        Y7, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y15
-	VPMADDUBSW     Y14, Y12, Y14
-	VMOVUPS        Y15, 128(DI)
-	VMOVUPS        Y14, 160(DI)
-	MOVWQZX        40(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        42(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        44(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        46(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        56(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        58(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        60(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        62(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        constant94<>+0(SB), Y11, Y11
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant109<>+0(SB), Y8, Y8
+	VPSHUFB        constant110<>+0(SB), Y7, Y13
+	VBROADCASTF128 64(DI), Y14
 	VANDPS         Y0, Y11, Y11
 	VPADDB         Y1, Y11, Y11
 	VPSIGNB        Y11, Y14, Y11
-	VPMADDUBSW     Y11, Y13, Y13
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 80(DI), Y11
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y1, Y8, Y8
+	VPSIGNB        Y8, Y11, Y8
+	VPMADDUBSW     Y8, Y12, Y8
+	VPADDW         Y8, Y10, Y8
+	VBROADCASTF128 96(DI), Y10
+	VPMULLW        Y13, Y10, Y10
+	VPMADDWD       Y10, Y8, Y8
+	VPADDD         Y8, Y9, Y9
+	VBROADCASTF128 18(BX), Y8
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y8, Y8
+	VPSRLW         $0x09, Y8, Y8
+	VPSRLW         $0x04, Y8, Y10
+	VXORPS         Y10, Y8, Y10
+	VANDPS         constant0<>+0(SB), Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VORPS          Y10, Y8, Y8
+	MOVWQZX        32(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        36(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        48(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        52(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        Y2, Y8, Y11
+	MOVWQZX        34(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        38(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        50(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        54(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        Y4, Y8, Y13
+	VPSHUFB        constant111<>+0(SB), Y7, Y14
+	VBROADCASTF128 128(DI), Y15
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y15, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 144(DI), Y11
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y1, Y13, Y13
+	VPSIGNB        Y13, Y11, Y11
 	VPMADDUBSW     Y11, Y12, Y11
-	VMOVUPS        Y13, 192(DI)
+	VPADDW         Y11, Y10, Y10
+	VBROADCASTF128 160(DI), Y11
+	VPMULLW        Y14, Y11, Y11
+	VPMADDWD       Y11, Y10, Y10
+	VPADDD         Y10, Y9, Y9
+	MOVWQZX        40(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        44(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        56(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        60(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant100<>+0(SB), Y8, Y11
+	MOVWQZX        42(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        46(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        58(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        62(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant109<>+0(SB), Y8, Y8
+	VPSHUFB        constant112<>+0(SB), Y7, Y7
+	VBROADCASTF128 192(DI), Y13
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 208(DI), Y11
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y1, Y8, Y8
+	VPSIGNB        Y8, Y11, Y8
+	VPMADDUBSW     Y8, Y12, Y8
+	VPADDW         Y8, Y10, Y8
+	VBROADCASTF128 224(DI), Y10
+	VPMULLW        Y7, Y10, Y7
+	VPMADDWD       Y7, Y8, Y7
+	VPADDD         Y7, Y9, Y9
+	PREFETCHT1     64(CX)
+	VCVTDQ2PS      Y9, Y7
+	VFMADD231PS    Y6, Y7, Y5
+	VBROADCASTF128 58(BX), Y7
+	VINSERTF128    $0x01, 58(BX)(SI*1), Y7, Y7
+	VPSHUFB        constant104<>+0(SB), Y7, Y7
+	VPMULLW        constant97<>+0(SB), Y7, Y7
+	VPSRLW         $0x0c, Y7, Y7
+	VPADDB         Y7, Y7, Y7
+	VORPS          constant11<>+0(SB), Y7, Y7
+	VBROADCASTF128 34(BX), Y8
+	VINSERTF128    $0x01, 34(BX)(SI*1), Y8, Y8
+	VPSRLW         $0x09, Y8, Y8
+	VPSRLW         $0x04, Y8, Y9
+	VXORPS         Y9, Y8, Y9
+	VANDPS         constant0<>+0(SB), Y9, Y9
+	VPSHUFB        Y9, Y3, Y9
+	VORPS          Y9, Y8, Y8
+	MOVWQZX        64(SP), R9
+	VMOVQ          (DX)(R9*8), X9
+	MOVWQZX        68(SP), R9
+	VMOVHPS        (DX)(R9*8), X9, X9
+	MOVWQZX        80(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        84(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	VINSERTI128    $0x01, X10, Y9, Y9
+	VPSHUFB        Y2, Y8, Y10
+	MOVWQZX        66(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        70(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        82(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        86(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y4, Y8, Y12
+	VPSHUFB        constant108<>+0(SB), Y7, Y13
+	VBROADCASTF128 256(DI), Y14
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VPSIGNB        Y10, Y14, Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VBROADCASTF128 272(DI), Y10
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y1, Y12, Y12
+	VPSIGNB        Y12, Y10, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPADDW         Y10, Y9, Y9
+	VBROADCASTF128 288(DI), Y10
+	VPMULLW        Y13, Y10, Y10
+	VPMADDWD       Y10, Y9, Y9
+	MOVWQZX        72(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        76(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        88(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        92(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant100<>+0(SB), Y8, Y11
+	MOVWQZX        74(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        78(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        90(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        94(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant109<>+0(SB), Y8, Y8
+	VPSHUFB        constant110<>+0(SB), Y7, Y13
+	VBROADCASTF128 320(DI), Y14
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y14, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 336(DI), Y11
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y1, Y8, Y8
+	VPSIGNB        Y8, Y11, Y8
+	VPMADDUBSW     Y8, Y12, Y8
+	VPADDW         Y8, Y10, Y8
+	VBROADCASTF128 352(DI), Y10
+	VPMULLW        Y13, Y10, Y10
+	VPMADDWD       Y10, Y8, Y8
+	VPADDD         Y8, Y9, Y9
+	VBROADCASTF128 50(BX), Y8
+	VINSERTF128    $0x01, 50(BX)(SI*1), Y8, Y8
+	VPSRLW         $0x09, Y8, Y8
+	VPSRLW         $0x04, Y8, Y10
+	VXORPS         Y10, Y8, Y10
+	VANDPS         constant0<>+0(SB), Y10, Y10
+	VPSHUFB        Y10, Y3, Y10
+	VORPS          Y10, Y8, Y8
+	MOVWQZX        96(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        100(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        112(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        116(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        Y2, Y8, Y11
+	MOVWQZX        98(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        102(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        114(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        118(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        Y4, Y8, Y13
+	VPSHUFB        constant111<>+0(SB), Y7, Y14
+	VBROADCASTF128 384(DI), Y15
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y15, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 400(DI), Y11
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y1, Y13, Y13
+	VPSIGNB        Y13, Y11, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPADDW         Y11, Y10, Y10
+	VBROADCASTF128 416(DI), Y11
+	VPMULLW        Y14, Y11, Y11
+	VPMADDWD       Y11, Y10, Y10
+	VPADDD         Y10, Y9, Y9
+	PREFETCHT1     128(CX)
+	MOVWQZX        104(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        108(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        120(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        124(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant100<>+0(SB), Y8, Y11
+	MOVWQZX        106(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        110(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        122(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        126(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant109<>+0(SB), Y8, Y8
+	VPSHUFB        constant112<>+0(SB), Y7, Y7
+	VBROADCASTF128 448(DI), Y13
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 464(DI), Y11
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y1, Y8, Y8
+	VPSIGNB        Y8, Y11, Y8
+	VPMADDUBSW     Y8, Y12, Y8
+	VPADDW         Y8, Y10, Y8
+	VBROADCASTF128 480(DI), Y10
+	VPMULLW        Y7, Y10, Y7
+	VPMADDWD       Y7, Y8, Y7
+	VPADDD         Y7, Y9, Y9
+	VCVTDQ2PS      Y9, Y7
+	VFMADD231PS    Y6, Y7, Y5
+	ADDQ           $0x00000200, DI
+	ADDQ           $0x0000004a, BX
+	ADDQ           tile_pace+0(AX), CX
+	DECQ           R8
+	JNZ            loop2
+	MOVQ           tile_from+0(AX), BX
+	ADDQ           tile_done+0(AX), BX
+	MOVQ           tile_to+0(AX), SI
+	ADDQ           tile_done+0(AX), SI
+	VBROADCASTSS   tile_scale+0(AX), Y6
+	VPERMILPS      $0xb1, Y5, Y7
+	VADDPS         Y7, Y5, Y5
+	VPERMILPS      $0x4e, Y5, Y7
+	VADDPS         Y7, Y5, Y5
+	VMOVUPS        constant3<>+0(SB), Y7
+	VPERMPS        Y5, Y7, Y5
+	VMOVSD         (BX), X7
+	VFMADD231PS    X5, X6, X7
+	VMOVSD         X7, (SI)
+	MOVQ           tile_done+0(AX), BX
+	ADDQ           $0x00000008, BX
+	MOVQ           BX, tile_done+0(AX)
+	MOVQ           tile_passed+0(AX), BX
+	ADDQ           tile_jump+0(AX), BX
+	MOVQ           BX, tile_passed+0(AX)
+	DECQ           tile_tiles+0(AX)
+	JNZ            loop1
+	VZEROUPPER
+	RET
+
+DATA constant122<>+0(SB)/8, $0x01ff01ff01ff01ff
+DATA constant122<>+8(SB)/8, $0x01ff01ff01ff01ff
+DATA constant122<>+16(SB)/8, $0x01ff01ff01ff01ff
+DATA constant122<>+24(SB)/8, $0x01ff01ff01ff01ff
+GLOBL constant122<>(SB), RODATA|NOPTR, $32
+
+// func avx2BlocksIQ2_XSUnpack(arg *tile)
+TEXT ·avx2BlocksIQ2_XSUnpack(SB), NOSPLIT, $128-8
+	MOVQ    arg+0(FP), AX
+	VMOVUPS constant5<>+0(SB), Y0
+	VMOVUPS constant121<>+0(SB), Y1
+	VMOVUPS constant6<>+0(SB), Y2
+	VMOVUPS constant96<>+0(SB), Y3
+	VMOVUPS constant117<>+0(SB), Y4
+	VMOVUPS constant99<>+0(SB), Y5
+	VMOVUPS constant100<>+0(SB), Y6
+	VMOVUPS constant109<>+0(SB), Y7
+	MOVQ    tile_ahead+0(AX), CX
+	MOVQ    tile_book+0(AX), DX
+
+loop1:
+	MOVQ tile_weights+0(AX), BX
+	ADDQ tile_passed+0(AX), BX
+	MOVQ tile_stride+0(AX), SI
+	LEAQ (SI)(SI*2), DI
+	MOVQ tile_unpacked+0(AX), DI
+	ADDQ tile_done+0(AX), DI
+	MOVQ tile_steps+0(AX), R8
+
+loop2:
+	VBROADCASTF128 2(BX), Y8
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y8, Y8
+	VANDPS         constant122<>+0(SB), Y8, Y8
+	VMOVUPS        Y8, (SP)
+	VBROADCASTF128 18(BX), Y8
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y8, Y8
+	VANDPS         constant122<>+0(SB), Y8, Y8
+	VMOVUPS        Y8, 32(SP)
+	VBROADCASTF128 34(BX), Y8
+	VINSERTF128    $0x01, 34(BX)(SI*1), Y8, Y8
+	VANDPS         constant122<>+0(SB), Y8, Y8
+	VMOVUPS        Y8, 64(SP)
+	VBROADCASTF128 50(BX), Y8
+	VINSERTF128    $0x01, 50(BX)(SI*1), Y8, Y8
+	VANDPS         constant122<>+0(SB), Y8, Y8
+	VMOVUPS        Y8, 96(SP)
+	VBROADCASTSS   (BX)(SI*1), X8
+	VBROADCASTSS   (BX), X9
+	VBLENDPS       $0x0c, X8, X9, X8
+	VPSHUFB        constant2<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VMULPS         constant79<>+0(SB), Y8, Y8
+	VBROADCASTF128 58(BX), Y9
+	VINSERTF128    $0x01, 58(BX)(SI*1), Y9, Y9
+	VPSHUFB        constant103<>+0(SB), Y9, Y9
+	VPMULLW        constant97<>+0(SB), Y9, Y9
+	VPSRLW         $0x0c, Y9, Y9
+	VPADDB         Y9, Y9, Y9
+	VORPS          constant11<>+0(SB), Y9, Y9
+	VBROADCASTF128 2(BX), Y10
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y10, Y10
+	VPSRLW         $0x09, Y10, Y10
+	VPSRLW         $0x04, Y10, Y11
+	VXORPS         Y11, Y10, Y11
+	VANDPS         constant0<>+0(SB), Y11, Y11
+	VPSHUFB        Y11, Y4, Y11
+	VORPS          Y11, Y10, Y10
+	MOVWQZX        (SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        4(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        16(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        20(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y3, Y10, Y12
+	MOVWQZX        2(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        6(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        18(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        22(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        Y5, Y10, Y14
+	VPSHUFB        constant108<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, (DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 32(DI)
+	VMOVUPS        Y15, 64(DI)
+	PREFETCHT1     (CX)
+	MOVWQZX        8(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        12(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        24(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        28(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y6, Y10, Y12
+	MOVWQZX        10(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        14(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        26(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        30(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        Y7, Y10, Y10
+	VPSHUFB        constant110<>+0(SB), Y9, Y14
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 96(DI)
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y13, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 128(DI)
+	VMOVUPS        Y14, 160(DI)
+	VBROADCASTF128 18(BX), Y10
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y10, Y10
+	VPSRLW         $0x09, Y10, Y10
+	VPSRLW         $0x04, Y10, Y11
+	VXORPS         Y11, Y10, Y11
+	VANDPS         constant0<>+0(SB), Y11, Y11
+	VPSHUFB        Y11, Y4, Y11
+	VORPS          Y11, Y10, Y10
+	MOVWQZX        32(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        36(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        48(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        52(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y3, Y10, Y12
+	MOVWQZX        34(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        38(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        50(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        54(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        Y5, Y10, Y14
+	VPSHUFB        constant111<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 192(DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
 	VMOVUPS        Y11, 224(DI)
-	VPSHUFB        constant107<>+0(SB), Y9, Y9
+	VMOVUPS        Y15, 256(DI)
+	MOVWQZX        40(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        44(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        56(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        60(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y6, Y10, Y12
+	MOVWQZX        42(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        46(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        58(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        62(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        Y7, Y10, Y10
+	VPSHUFB        constant112<>+0(SB), Y9, Y9
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 288(DI)
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y13, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 320(DI)
+	VMOVUPS        Y9, 352(DI)
+	PREFETCHT1     64(CX)
+	VMOVUPS        Y8, 384(DI)
+	VBROADCASTF128 58(BX), Y9
+	VINSERTF128    $0x01, 58(BX)(SI*1), Y9, Y9
+	VPSHUFB        constant104<>+0(SB), Y9, Y9
+	VPMULLW        constant97<>+0(SB), Y9, Y9
+	VPSRLW         $0x0c, Y9, Y9
+	VPADDB         Y9, Y9, Y9
+	VORPS          constant11<>+0(SB), Y9, Y9
+	VBROADCASTF128 34(BX), Y10
+	VINSERTF128    $0x01, 34(BX)(SI*1), Y10, Y10
+	VPSRLW         $0x09, Y10, Y10
+	VPSRLW         $0x04, Y10, Y11
+	VXORPS         Y11, Y10, Y11
+	VANDPS         constant0<>+0(SB), Y11, Y11
+	VPSHUFB        Y11, Y4, Y11
+	VORPS          Y11, Y10, Y10
+	MOVWQZX        64(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        68(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        80(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        84(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y3, Y10, Y12
+	MOVWQZX        66(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        70(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        82(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        86(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        Y5, Y10, Y14
+	VPSHUFB        constant108<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 416(DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 448(DI)
+	VMOVUPS        Y15, 480(DI)
+	MOVWQZX        72(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        76(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        88(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        92(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y6, Y10, Y12
+	MOVWQZX        74(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        78(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        90(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        94(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        Y7, Y10, Y10
+	VPSHUFB        constant110<>+0(SB), Y9, Y14
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 512(DI)
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y13, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 544(DI)
+	VMOVUPS        Y14, 576(DI)
+	VBROADCASTF128 50(BX), Y10
+	VINSERTF128    $0x01, 50(BX)(SI*1), Y10, Y10
+	VPSRLW         $0x09, Y10, Y10
+	VPSRLW         $0x04, Y10, Y11
+	VXORPS         Y11, Y10, Y11
+	VANDPS         constant0<>+0(SB), Y11, Y11
+	VPSHUFB        Y11, Y4, Y11
+	VORPS          Y11, Y10, Y10
+	MOVWQZX        96(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        100(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        112(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        116(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y3, Y10, Y12
+	MOVWQZX        98(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        102(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        114(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        118(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        Y5, Y10, Y14
+	VPSHUFB        constant111<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 608(DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 640(DI)
+	VMOVUPS        Y15, 672(DI)
+	PREFETCHT1     128(CX)
+	MOVWQZX        104(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        108(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        120(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        124(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y6, Y10, Y12
+	MOVWQZX        106(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        110(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        122(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        126(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        Y7, Y10, Y10
+	VPSHUFB        constant112<>+0(SB), Y9, Y9
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 704(DI)
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y13, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 736(DI)
+	VMOVUPS        Y9, 768(DI)
+	VMOVUPS        Y8, 800(DI)
+	ADDQ           $0x00000340, DI
+	ADDQ           $0x0000004a, BX
+	ADDQ           tile_pace+0(AX), CX
+	DECQ           R8
+	JNZ            loop2
+	MOVQ           tile_done+0(AX), BX
+	ADDQ           $0x00004640, BX
+	MOVQ           BX, tile_done+0(AX)
+	MOVQ           tile_passed+0(AX), BX
+	ADDQ           tile_jump+0(AX), BX
+	MOVQ           BX, tile_passed+0(AX)
+	DECQ           tile_tiles+0(AX)
+	JNZ            loop1
+	VZEROUPPER
+	RET
+
+// func avx2BlocksIQ2_S(arg *tile)
+TEXT ·avx2BlocksIQ2_S(SB), NOSPLIT, $128-8
+	MOVQ    arg+0(FP), AX
+	VMOVUPS constant5<>+0(SB), Y0
+	VMOVUPS constant6<>+0(SB), Y1
+	VMOVUPS constant123<>+0(SB), Y2
+	VMOVUPS constant113<>+0(SB), Y3
+	MOVQ    tile_ahead+0(AX), CX
+	MOVQ    tile_book+0(AX), DX
+
+loop1:
+	MOVQ   tile_weights+0(AX), BX
+	ADDQ   tile_passed+0(AX), BX
+	MOVQ   tile_stride+0(AX), SI
+	LEAQ   (SI)(SI*2), DI
+	MOVQ   tile_x+0(AX), DI
+	VXORPS Y4, Y4, Y4
+	MOVQ   tile_steps+0(AX), R8
+
+loop2:
+	VBROADCASTF128 66(BX), Y5
+	VINSERTF128    $0x01, 66(BX)(SI*1), Y5, Y5
+	VBROADCASTF128 2(BX), Y6
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y6, Y6
+	VPSHUFB        constant77<>+0(SB), Y6, Y6
+	VPSHUFB        constant36<>+0(SB), Y5, Y7
+	VPMULLW        Y2, Y7, Y7
+	VPSRLW         $0x0e, Y7, Y7
+	VPSLLW         $0x08, Y7, Y7
+	VORPS          Y7, Y6, Y6
+	VMOVUPS        Y6, (SP)
+	VBROADCASTF128 2(BX), Y6
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y6, Y6
+	VPSHUFB        constant78<>+0(SB), Y6, Y6
+	VPSHUFB        constant37<>+0(SB), Y5, Y7
+	VPMULLW        Y2, Y7, Y7
+	VPSRLW         $0x0e, Y7, Y7
+	VPSLLW         $0x08, Y7, Y7
+	VORPS          Y7, Y6, Y6
+	VMOVUPS        Y6, 32(SP)
+	VBROADCASTF128 18(BX), Y6
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y6, Y6
+	VPSHUFB        constant77<>+0(SB), Y6, Y6
+	VPSHUFB        constant38<>+0(SB), Y5, Y7
+	VPMULLW        Y2, Y7, Y7
+	VPSRLW         $0x0e, Y7, Y7
+	VPSLLW         $0x08, Y7, Y7
+	VORPS          Y7, Y6, Y6
+	VMOVUPS        Y6, 64(SP)
+	VBROADCASTF128 18(BX), Y6
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y6, Y6
+	VPSHUFB        constant78<>+0(SB), Y6, Y6
+	VPSHUFB        constant39<>+0(SB), Y5, Y7
+	VPMULLW        Y2, Y7, Y7
+	VPSRLW         $0x0e, Y7, Y7
+	VPSLLW         $0x08, Y7, Y7
+	VORPS          Y7, Y6, Y6
+	VMOVUPS        Y6, 96(SP)
+	VBROADCASTSS   (BX)(SI*1), X6
+	VBROADCASTSS   (BX), X7
+	VBLENDPS       $0x0c, X6, X7, X6
+	VPSHUFB        constant2<>+0(SB), X6, X6
+	VCVTPH2PS      X6, Y6
+	VMULPS         constant79<>+0(SB), Y6, Y6
+	VPSHUFB        constant103<>+0(SB), Y5, Y7
+	VPMULLW        constant97<>+0(SB), Y7, Y7
+	VPSRLW         $0x0c, Y7, Y7
+	VPADDB         Y7, Y7, Y7
+	VORPS          constant11<>+0(SB), Y7, Y7
+	VBROADCASTF128 34(BX), Y8
+	VINSERTF128    $0x01, 34(BX)(SI*1), Y8, Y8
+	MOVWQZX        (SP), R9
+	VMOVQ          (DX)(R9*8), X9
+	MOVWQZX        4(SP), R9
+	VMOVHPS        (DX)(R9*8), X9, X9
+	MOVWQZX        16(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        20(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	VINSERTI128    $0x01, X10, Y9, Y9
+	VPSHUFB        Y3, Y8, Y10
+	MOVWQZX        2(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        6(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        18(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        22(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant124<>+0(SB), Y8, Y12
+	VPSHUFB        constant108<>+0(SB), Y7, Y13
+	VBROADCASTF128 (DI), Y14
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VPSIGNB        Y10, Y14, Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VBROADCASTF128 16(DI), Y10
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y1, Y12, Y12
+	VPSIGNB        Y12, Y10, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPADDW         Y10, Y9, Y9
+	VBROADCASTF128 32(DI), Y10
+	VPMULLW        Y13, Y10, Y10
+	VPMADDWD       Y10, Y9, Y9
+	PREFETCHT1     (CX)
+	MOVWQZX        8(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        12(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        24(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        28(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant118<>+0(SB), Y8, Y11
+	MOVWQZX        10(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        14(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        26(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        30(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant125<>+0(SB), Y8, Y13
+	VPSHUFB        constant110<>+0(SB), Y7, Y14
+	VBROADCASTF128 64(DI), Y15
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y15, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 80(DI), Y11
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y1, Y13, Y13
+	VPSIGNB        Y13, Y11, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPADDW         Y11, Y10, Y10
+	VBROADCASTF128 96(DI), Y11
+	VPMULLW        Y14, Y11, Y11
+	VPMADDWD       Y11, Y10, Y10
+	VPADDD         Y10, Y9, Y9
+	MOVWQZX        32(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        36(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        48(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        52(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant119<>+0(SB), Y8, Y11
+	MOVWQZX        34(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        38(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        50(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        54(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant126<>+0(SB), Y8, Y13
+	VPSHUFB        constant111<>+0(SB), Y7, Y14
+	VBROADCASTF128 128(DI), Y15
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y15, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 144(DI), Y11
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y1, Y13, Y13
+	VPSIGNB        Y13, Y11, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPADDW         Y11, Y10, Y10
+	VBROADCASTF128 160(DI), Y11
+	VPMULLW        Y14, Y11, Y11
+	VPMADDWD       Y11, Y10, Y10
+	VPADDD         Y10, Y9, Y9
+	MOVWQZX        40(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        44(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        56(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        60(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant120<>+0(SB), Y8, Y11
+	MOVWQZX        42(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        46(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        58(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        62(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant127<>+0(SB), Y8, Y8
+	VPSHUFB        constant112<>+0(SB), Y7, Y7
+	VBROADCASTF128 192(DI), Y13
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 208(DI), Y11
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y1, Y8, Y8
+	VPSIGNB        Y8, Y11, Y8
+	VPMADDUBSW     Y8, Y12, Y8
+	VPADDW         Y8, Y10, Y8
+	VBROADCASTF128 224(DI), Y10
+	VPMULLW        Y7, Y10, Y7
+	VPMADDWD       Y7, Y8, Y7
+	VPADDD         Y7, Y9, Y9
+	PREFETCHT1     64(CX)
+	VCVTDQ2PS      Y9, Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VPSHUFB        constant104<>+0(SB), Y5, Y5
+	VPMULLW        constant97<>+0(SB), Y5, Y5
+	VPSRLW         $0x0c, Y5, Y5
+	VPADDB         Y5, Y5, Y5
+	VORPS          constant11<>+0(SB), Y5, Y5
+	VBROADCASTF128 50(BX), Y7
+	VINSERTF128    $0x01, 50(BX)(SI*1), Y7, Y7
+	MOVWQZX        64(SP), R9
+	VMOVQ          (DX)(R9*8), X8
+	MOVWQZX        68(SP), R9
+	VMOVHPS        (DX)(R9*8), X8, X8
+	MOVWQZX        80(SP), R9
+	VMOVQ          (DX)(R9*8), X9
+	MOVWQZX        84(SP), R9
+	VMOVHPS        (DX)(R9*8), X9, X9
+	VINSERTI128    $0x01, X9, Y8, Y8
+	VPSHUFB        Y3, Y7, Y9
+	MOVWQZX        66(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        70(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        82(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        86(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant124<>+0(SB), Y7, Y11
+	VPSHUFB        constant108<>+0(SB), Y5, Y12
+	VBROADCASTF128 256(DI), Y13
+	VANDPS         Y0, Y9, Y9
+	VPADDB         Y1, Y9, Y9
+	VPSIGNB        Y9, Y13, Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VBROADCASTF128 272(DI), Y9
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y9, Y9
+	VPMADDUBSW     Y9, Y10, Y9
+	VPADDW         Y9, Y8, Y8
+	VBROADCASTF128 288(DI), Y9
+	VPMULLW        Y12, Y9, Y9
+	VPMADDWD       Y9, Y8, Y8
+	MOVWQZX        72(SP), R9
+	VMOVQ          (DX)(R9*8), X9
+	MOVWQZX        76(SP), R9
+	VMOVHPS        (DX)(R9*8), X9, X9
+	MOVWQZX        88(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        92(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	VINSERTI128    $0x01, X10, Y9, Y9
+	VPSHUFB        constant118<>+0(SB), Y7, Y10
+	MOVWQZX        74(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        78(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        90(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        94(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant125<>+0(SB), Y7, Y12
+	VPSHUFB        constant110<>+0(SB), Y5, Y13
+	VBROADCASTF128 320(DI), Y14
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VPSIGNB        Y10, Y14, Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VBROADCASTF128 336(DI), Y10
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y1, Y12, Y12
+	VPSIGNB        Y12, Y10, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPADDW         Y10, Y9, Y9
+	VBROADCASTF128 352(DI), Y10
+	VPMULLW        Y13, Y10, Y10
+	VPMADDWD       Y10, Y9, Y9
+	VPADDD         Y9, Y8, Y8
+	MOVWQZX        96(SP), R9
+	VMOVQ          (DX)(R9*8), X9
+	MOVWQZX        100(SP), R9
+	VMOVHPS        (DX)(R9*8), X9, X9
+	MOVWQZX        112(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        116(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	VINSERTI128    $0x01, X10, Y9, Y9
+	VPSHUFB        constant119<>+0(SB), Y7, Y10
+	MOVWQZX        98(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        102(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        114(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        118(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant126<>+0(SB), Y7, Y12
+	VPSHUFB        constant111<>+0(SB), Y5, Y13
+	VBROADCASTF128 384(DI), Y14
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VPSIGNB        Y10, Y14, Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VBROADCASTF128 400(DI), Y10
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y1, Y12, Y12
+	VPSIGNB        Y12, Y10, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPADDW         Y10, Y9, Y9
+	VBROADCASTF128 416(DI), Y10
+	VPMULLW        Y13, Y10, Y10
+	VPMADDWD       Y10, Y9, Y9
+	VPADDD         Y9, Y8, Y8
+	PREFETCHT1     128(CX)
+	MOVWQZX        104(SP), R9
+	VMOVQ          (DX)(R9*8), X9
+	MOVWQZX        108(SP), R9
+	VMOVHPS        (DX)(R9*8), X9, X9
+	MOVWQZX        120(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        124(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	VINSERTI128    $0x01, X10, Y9, Y9
+	VPSHUFB        constant120<>+0(SB), Y7, Y10
+	MOVWQZX        106(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        110(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        122(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        126(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant127<>+0(SB), Y7, Y7
+	VPSHUFB        constant112<>+0(SB), Y5, Y5
+	VBROADCASTF128 448(DI), Y12
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VPSIGNB        Y10, Y12, Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VBROADCASTF128 464(DI), Y10
+	VANDPS         Y0, Y7, Y7
+	VPADDB         Y1, Y7, Y7
+	VPSIGNB        Y7, Y10, Y7
+	VPMADDUBSW     Y7, Y11, Y7
+	VPADDW         Y7, Y9, Y7
+	VBROADCASTF128 480(DI), Y9
+	VPMULLW        Y5, Y9, Y5
+	VPMADDWD       Y5, Y7, Y5
+	VPADDD         Y5, Y8, Y8
+	VCVTDQ2PS      Y8, Y5
+	VFMADD231PS    Y6, Y5, Y4
+	ADDQ           $0x00000200, DI
+	ADDQ           $0x00000052, BX
+	ADDQ           tile_pace+0(AX), CX
+	DECQ           R8
+	JNZ            loop2
+	MOVQ           tile_from+0(AX), BX
+	ADDQ           tile_done+0(AX), BX
+	MOVQ           tile_to+0(AX), SI
+	ADDQ           tile_done+0(AX), SI
+	VBROADCASTSS   tile_scale+0(AX), Y5
+	VPERMILPS      $0xb1, Y4, Y6
+	VADDPS         Y6, Y4, Y4
+	VPERMILPS      $0x4e, Y4, Y6
+	VADDPS         Y6, Y4, Y4
+	VMOVUPS        constant3<>+0(SB), Y6
+	VPERMPS        Y4, Y6, Y4
+	VMOVSD         (BX), X6
+	VFMADD231PS    X4, X5, X6
+	VMOVSD         X6, (SI)
+	MOVQ           tile_done+0(AX), BX
+	ADDQ           $0x00000008, BX
+	MOVQ           BX, tile_done+0(AX)
+	MOVQ           tile_passed+0(AX), BX
+	ADDQ           tile_jump+0(AX), BX
+	MOVQ           BX, tile_passed+0(AX)
+	DECQ           tile_tiles+0(AX)
+	JNZ            loop1
+	VZEROUPPER
+	RET
+
+DATA constant123<>+0(SB)/8, $0x0100040010004000
+DATA constant123<>+8(SB)/8, $0x0100040010004000
+DATA constant123<>+16(SB)/8, $0x0100040010004000
+DATA constant123<>+24(SB)/8, $0x0100040010004000
+GLOBL constant123<>(SB), RODATA|NOPTR, $32
+
+DATA constant124<>+0(SB)/8, $0x0101010101010101
+DATA constant124<>+8(SB)/8, $0x0303030303030303
+DATA constant124<>+16(SB)/8, $0x0101010101010101
+DATA constant124<>+24(SB)/8, $0x0303030303030303
+GLOBL constant124<>(SB), RODATA|NOPTR, $32
+
+DATA constant125<>+0(SB)/8, $0x0505050505050505
+DATA constant125<>+8(SB)/8, $0x0707070707070707
+DATA constant125<>+16(SB)/8, $0x0505050505050505
+DATA constant125<>+24(SB)/8, $0x0707070707070707
+GLOBL constant125<>(SB), RODATA|NOPTR, $32
+
+DATA constant126<>+0(SB)/8, $0x0909090909090909
+DATA constant126<>+8(SB)/8, $0x0b0b0b0b0b0b0b0b
+DATA constant126<>+16(SB)/8, $0x0909090909090909
+DATA constant126<>+24(SB)/8, $0x0b0b0b0b0b0b0b0b
+GLOBL constant126<>(SB), RODATA|NOPTR, $32
+
+DATA constant127<>+0(SB)/8, $0x0d0d0d0d0d0d0d0d
+DATA constant127<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant127<>+16(SB)/8, $0x0d0d0d0d0d0d0d0d
+DATA constant127<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant127<>(SB), RODATA|NOPTR, $32
+
+// func avx2BlocksIQ2_SUnpack(arg *tile)
+TEXT ·avx2BlocksIQ2_SUnpack(SB), NOSPLIT, $128-8
+	MOVQ    arg+0(FP), AX
+	VMOVUPS constant5<>+0(SB), Y0
+	VMOVUPS constant121<>+0(SB), Y1
+	VMOVUPS constant6<>+0(SB), Y2
+	VMOVUPS constant123<>+0(SB), Y3
+	VMOVUPS constant113<>+0(SB), Y4
+	VMOVUPS constant97<>+0(SB), Y5
+	VMOVUPS constant108<>+0(SB), Y6
+	MOVQ    tile_ahead+0(AX), CX
+	MOVQ    tile_book+0(AX), DX
+
+loop1:
+	MOVQ tile_weights+0(AX), BX
+	ADDQ tile_passed+0(AX), BX
+	MOVQ tile_stride+0(AX), SI
+	LEAQ (SI)(SI*2), DI
+	MOVQ tile_unpacked+0(AX), DI
+	ADDQ tile_done+0(AX), DI
+	MOVQ tile_steps+0(AX), R8
+
+loop2:
+	VBROADCASTF128 66(BX), Y7
+	VINSERTF128    $0x01, 66(BX)(SI*1), Y7, Y7
+	VBROADCASTF128 2(BX), Y8
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y8, Y8
+	VPSHUFB        constant77<>+0(SB), Y8, Y8
+	VPSHUFB        constant36<>+0(SB), Y7, Y9
+	VPMULLW        Y3, Y9, Y9
+	VPSRLW         $0x0e, Y9, Y9
+	VPSLLW         $0x08, Y9, Y9
+	VORPS          Y9, Y8, Y8
+	VMOVUPS        Y8, (SP)
+	VBROADCASTF128 2(BX), Y8
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y8, Y8
+	VPSHUFB        constant78<>+0(SB), Y8, Y8
+	VPSHUFB        constant37<>+0(SB), Y7, Y9
+	VPMULLW        Y3, Y9, Y9
+	VPSRLW         $0x0e, Y9, Y9
+	VPSLLW         $0x08, Y9, Y9
+	VORPS          Y9, Y8, Y8
+	VMOVUPS        Y8, 32(SP)
+	VBROADCASTF128 18(BX), Y8
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y8, Y8
+	VPSHUFB        constant77<>+0(SB), Y8, Y8
+	VPSHUFB        constant38<>+0(SB), Y7, Y9
+	VPMULLW        Y3, Y9, Y9
+	VPSRLW         $0x0e, Y9, Y9
+	VPSLLW         $0x08, Y9, Y9
+	VORPS          Y9, Y8, Y8
+	VMOVUPS        Y8, 64(SP)
+	VBROADCASTF128 18(BX), Y8
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y8, Y8
+	VPSHUFB        constant78<>+0(SB), Y8, Y8
+	VPSHUFB        constant39<>+0(SB), Y7, Y9
+	VPMULLW        Y3, Y9, Y9
+	VPSRLW         $0x0e, Y9, Y9
+	VPSLLW         $0x08, Y9, Y9
+	VORPS          Y9, Y8, Y8
+	VMOVUPS        Y8, 96(SP)
+	VBROADCASTSS   (BX)(SI*1), X8
+	VBROADCASTSS   (BX), X9
+	VBLENDPS       $0x0c, X8, X9, X8
+	VPSHUFB        constant2<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VMULPS         constant79<>+0(SB), Y8, Y8
+	VPSHUFB        constant103<>+0(SB), Y7, Y9
+	VPMULLW        Y5, Y9, Y9
+	VPSRLW         $0x0c, Y9, Y9
+	VPADDB         Y9, Y9, Y9
+	VORPS          constant11<>+0(SB), Y9, Y9
+	VBROADCASTF128 34(BX), Y10
+	VINSERTF128    $0x01, 34(BX)(SI*1), Y10, Y10
+	MOVWQZX        (SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        4(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        16(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        20(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y4, Y10, Y12
+	MOVWQZX        2(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        6(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        18(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        22(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant124<>+0(SB), Y10, Y14
+	VPSHUFB        Y6, Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, (DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 32(DI)
+	VMOVUPS        Y15, 64(DI)
+	PREFETCHT1     (CX)
+	MOVWQZX        8(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        12(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        24(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        28(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant118<>+0(SB), Y10, Y12
+	MOVWQZX        10(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        14(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        26(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        30(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant125<>+0(SB), Y10, Y14
+	VPSHUFB        constant110<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 96(DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 128(DI)
+	VMOVUPS        Y15, 160(DI)
+	MOVWQZX        32(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        36(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        48(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        52(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant119<>+0(SB), Y10, Y12
+	MOVWQZX        34(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        38(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        50(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        54(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant126<>+0(SB), Y10, Y14
+	VPSHUFB        constant111<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 192(DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 224(DI)
+	VMOVUPS        Y15, 256(DI)
+	MOVWQZX        40(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        44(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	MOVWQZX        56(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        60(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant120<>+0(SB), Y10, Y12
+	MOVWQZX        42(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        46(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	MOVWQZX        58(SP), R9
+	VMOVQ          (DX)(R9*8), X14
+	MOVWQZX        62(SP), R9
+	VMOVHPS        (DX)(R9*8), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant127<>+0(SB), Y10, Y10
+	VPSHUFB        constant112<>+0(SB), Y9, Y9
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 288(DI)
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y13, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 320(DI)
+	VMOVUPS        Y9, 352(DI)
+	PREFETCHT1     64(CX)
+	VMOVUPS        Y8, 384(DI)
+	VPSHUFB        constant104<>+0(SB), Y7, Y7
+	VPMULLW        Y5, Y7, Y7
+	VPSRLW         $0x0c, Y7, Y7
+	VPADDB         Y7, Y7, Y7
+	VORPS          constant11<>+0(SB), Y7, Y7
+	VBROADCASTF128 50(BX), Y9
+	VINSERTF128    $0x01, 50(BX)(SI*1), Y9, Y9
+	MOVWQZX        64(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        68(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        80(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        84(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        Y4, Y9, Y11
+	MOVWQZX        66(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        70(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        82(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        86(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant124<>+0(SB), Y9, Y13
+	VPSHUFB        Y6, Y7, Y14
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 416(DI)
+	VANDPS         Y0, Y13, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y12, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 448(DI)
+	VMOVUPS        Y14, 480(DI)
+	MOVWQZX        72(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        76(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        88(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        92(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant118<>+0(SB), Y9, Y11
+	MOVWQZX        74(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        78(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        90(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        94(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant125<>+0(SB), Y9, Y13
+	VPSHUFB        constant110<>+0(SB), Y7, Y14
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 512(DI)
+	VANDPS         Y0, Y13, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y12, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 544(DI)
+	VMOVUPS        Y14, 576(DI)
+	MOVWQZX        96(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        100(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        112(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        116(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant119<>+0(SB), Y9, Y11
+	MOVWQZX        98(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        102(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        114(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        118(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant126<>+0(SB), Y9, Y13
+	VPSHUFB        constant111<>+0(SB), Y7, Y14
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 608(DI)
+	VANDPS         Y0, Y13, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y12, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 640(DI)
+	VMOVUPS        Y14, 672(DI)
+	PREFETCHT1     128(CX)
+	MOVWQZX        104(SP), R9
+	VMOVQ          (DX)(R9*8), X10
+	MOVWQZX        108(SP), R9
+	VMOVHPS        (DX)(R9*8), X10, X10
+	MOVWQZX        120(SP), R9
+	VMOVQ          (DX)(R9*8), X11
+	MOVWQZX        124(SP), R9
+	VMOVHPS        (DX)(R9*8), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant120<>+0(SB), Y9, Y11
+	MOVWQZX        106(SP), R9
+	VMOVQ          (DX)(R9*8), X12
+	MOVWQZX        110(SP), R9
+	VMOVHPS        (DX)(R9*8), X12, X12
+	MOVWQZX        122(SP), R9
+	VMOVQ          (DX)(R9*8), X13
+	MOVWQZX        126(SP), R9
+	VMOVHPS        (DX)(R9*8), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant127<>+0(SB), Y9, Y9
+	VPSHUFB        constant112<>+0(SB), Y7, Y7
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 704(DI)
+	VANDPS         Y0, Y9, Y9
+	VPADDB         Y2, Y9, Y9
+	VPSIGNB        Y9, Y12, Y9
+	VPADDB         Y1, Y9, Y9
+	VMOVUPS        Y9, 736(DI)
+	VMOVUPS        Y7, 768(DI)
+	VMOVUPS        Y8, 800(DI)
+	ADDQ           $0x00000340, DI
+	ADDQ           $0x00000052, BX
+	ADDQ           tile_pace+0(AX), CX
+	DECQ           R8
+	JNZ            loop2
+	MOVQ           tile_done+0(AX), BX
+	ADDQ           $0x00004640, BX
+	MOVQ           BX, tile_done+0(AX)
+	MOVQ           tile_passed+0(AX), BX
+	ADDQ           tile_jump+0(AX), BX
+	MOVQ           BX, tile_passed+0(AX)
+	DECQ           tile_tiles+0(AX)
+	JNZ            loop1
+	VZEROUPPER
+	RET
+
+// func avx2BlocksIQ3_XXS(arg *tile)
+TEXT ·avx2BlocksIQ3_XXS(SB), NOSPLIT, $0-8
+	MOVQ    arg+0(FP), AX
+	VMOVUPS constant5<>+0(SB), Y0
+	VMOVUPS constant6<>+0(SB), Y1
+	VMOVUPS constant113<>+0(SB), Y2
+	VMOVUPS constant114<>+0(SB), Y3
+	VMOVUPS constant117<>+0(SB), Y4
+	MOVQ    tile_ahead+0(AX), CX
+	MOVQ    tile_book+0(AX), DX
+
+loop1:
+	MOVQ   tile_weights+0(AX), BX
+	ADDQ   tile_passed+0(AX), BX
+	MOVQ   tile_stride+0(AX), SI
+	LEAQ   (SI)(SI*2), DI
+	MOVQ   tile_x+0(AX), DI
+	VXORPS Y5, Y5, Y5
+	MOVQ   tile_steps+0(AX), R8
+
+loop2:
+	VBROADCASTSS   (BX)(SI*1), X6
+	VBROADCASTSS   (BX), X7
+	VBLENDPS       $0x0c, X6, X7, X6
+	VPSHUFB        constant2<>+0(SB), X6, X6
+	VCVTPH2PS      X6, Y6
+	VMULPS         constant29<>+0(SB), Y6, Y6
+	VBROADCASTF128 66(BX), Y7
+	VINSERTF128    $0x01, 66(BX)(SI*1), Y7, Y7
+	VPSRLW         $0x0c, Y7, Y8
+	VPADDB         Y8, Y8, Y8
+	VORPS          constant11<>+0(SB), Y8, Y8
+	VPSHUFB        constant128<>+0(SB), Y7, Y9
 	VPMULLW        Y3, Y9, Y9
 	VPSRLW         $0x09, Y9, Y9
-	VPSRLW         $0x04, Y9, Y11
-	VXORPS         Y11, Y9, Y11
-	VANDPS         constant1<>+0(SB), Y11, Y11
+	VPSRLW         $0x04, Y9, Y10
+	VXORPS         Y10, Y9, Y10
+	VANDPS         constant0<>+0(SB), Y10, Y10
+	VPSHUFB        Y10, Y4, Y10
+	VORPS          Y10, Y9, Y9
+	MOVBQZX        2(BX), R9
+	VMOVD          (DX)(R9*4), X10
+	MOVBQZX        2(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        3(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X10, X10
+	MOVBQZX        3(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        4(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X10, X10
+	MOVBQZX        4(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        5(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X10, X10
+	MOVBQZX        5(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        Y2, Y9, Y11
+	MOVBQZX        6(BX), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        6(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        7(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        7(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        8(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        8(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        9(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVBQZX        9(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant118<>+0(SB), Y9, Y13
+	VPSHUFB        constant67<>+0(SB), Y8, Y14
+	VBROADCASTF128 (DI), Y15
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y15, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 16(DI), Y11
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y1, Y13, Y13
+	VPSIGNB        Y13, Y11, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPADDW         Y11, Y10, Y10
+	VBROADCASTF128 32(DI), Y11
+	VPMULLW        Y14, Y11, Y11
+	VPMADDWD       Y11, Y10, Y10
+	PREFETCHT1     (CX)
+	MOVBQZX        10(BX), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        10(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        11(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        11(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        12(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        12(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        13(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	MOVBQZX        13(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant119<>+0(SB), Y9, Y12
+	MOVBQZX        14(BX), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        14(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X14
+	MOVBQZX        15(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        15(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X14, X14
+	MOVBQZX        16(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        16(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X14, X14
+	MOVBQZX        17(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	MOVBQZX        17(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant120<>+0(SB), Y9, Y9
+	VPSHUFB        constant71<>+0(SB), Y8, Y14
+	VBROADCASTF128 64(DI), Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y1, Y12, Y12
+	VPSIGNB        Y12, Y15, Y12
+	VPMADDUBSW     Y12, Y11, Y11
+	VBROADCASTF128 80(DI), Y12
+	VANDPS         Y0, Y9, Y9
+	VPADDB         Y1, Y9, Y9
+	VPSIGNB        Y9, Y12, Y9
+	VPMADDUBSW     Y9, Y13, Y9
+	VPADDW         Y9, Y11, Y9
+	VBROADCASTF128 96(DI), Y11
+	VPMULLW        Y14, Y11, Y11
+	VPMADDWD       Y11, Y9, Y9
+	VPADDD         Y9, Y10, Y10
+	VPSHUFB        constant129<>+0(SB), Y7, Y7
+	VPMULLW        Y3, Y7, Y7
+	VPSRLW         $0x09, Y7, Y7
+	VPSRLW         $0x04, Y7, Y9
+	VXORPS         Y9, Y7, Y9
+	VANDPS         constant0<>+0(SB), Y9, Y9
+	VPSHUFB        Y9, Y4, Y9
+	VORPS          Y9, Y7, Y7
+	MOVBQZX        18(BX), R9
+	VMOVD          (DX)(R9*4), X9
+	MOVBQZX        18(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        19(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X9, X9
+	MOVBQZX        19(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        20(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X9, X9
+	MOVBQZX        20(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        21(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X9, X9
+	MOVBQZX        21(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y9, Y9
+	VPSHUFB        Y2, Y7, Y11
+	MOVBQZX        22(BX), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        22(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        23(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        23(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        24(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        24(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        25(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVBQZX        25(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant118<>+0(SB), Y7, Y13
+	VPSHUFB        constant92<>+0(SB), Y8, Y14
+	VBROADCASTF128 128(DI), Y15
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y15, Y11
+	VPMADDUBSW     Y11, Y9, Y9
+	VBROADCASTF128 144(DI), Y11
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y1, Y13, Y13
+	VPSIGNB        Y13, Y11, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPADDW         Y11, Y9, Y9
+	VBROADCASTF128 160(DI), Y11
+	VPMULLW        Y14, Y11, Y11
+	VPMADDWD       Y11, Y9, Y9
+	VPADDD         Y9, Y10, Y10
+	PREFETCHT1     64(CX)
+	MOVBQZX        26(BX), R9
+	VMOVD          (DX)(R9*4), X9
+	MOVBQZX        26(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        27(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X9, X9
+	MOVBQZX        27(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        28(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X9, X9
+	MOVBQZX        28(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        29(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X9, X9
+	MOVBQZX        29(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y9, Y9
+	VPSHUFB        constant119<>+0(SB), Y7, Y11
+	MOVBQZX        30(BX), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        30(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        31(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        31(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        32(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        32(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        33(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVBQZX        33(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant120<>+0(SB), Y7, Y7
+	VPSHUFB        constant95<>+0(SB), Y8, Y8
+	VBROADCASTF128 192(DI), Y13
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPMADDUBSW     Y11, Y9, Y9
+	VBROADCASTF128 208(DI), Y11
+	VANDPS         Y0, Y7, Y7
+	VPADDB         Y1, Y7, Y7
+	VPSIGNB        Y7, Y11, Y7
+	VPMADDUBSW     Y7, Y12, Y7
+	VPADDW         Y7, Y9, Y7
+	VBROADCASTF128 224(DI), Y9
+	VPMULLW        Y8, Y9, Y8
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y7, Y10, Y10
+	VCVTDQ2PS      Y10, Y7
+	VFMADD231PS    Y6, Y7, Y5
+	VBROADCASTF128 82(BX), Y7
+	VINSERTF128    $0x01, 82(BX)(SI*1), Y7, Y7
+	VPSRLW         $0x0c, Y7, Y8
+	VPADDB         Y8, Y8, Y8
+	VORPS          constant11<>+0(SB), Y8, Y8
+	VPSHUFB        constant128<>+0(SB), Y7, Y9
+	VPMULLW        Y3, Y9, Y9
+	VPSRLW         $0x09, Y9, Y9
+	VPSRLW         $0x04, Y9, Y10
+	VXORPS         Y10, Y9, Y10
+	VANDPS         constant0<>+0(SB), Y10, Y10
+	VPSHUFB        Y10, Y4, Y10
+	VORPS          Y10, Y9, Y9
+	MOVBQZX        34(BX), R9
+	VMOVD          (DX)(R9*4), X10
+	MOVBQZX        34(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        35(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X10, X10
+	MOVBQZX        35(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        36(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X10, X10
+	MOVBQZX        36(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        37(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X10, X10
+	MOVBQZX        37(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        Y2, Y9, Y11
+	MOVBQZX        38(BX), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        38(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        39(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        39(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        40(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        40(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        41(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVBQZX        41(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant118<>+0(SB), Y9, Y13
+	VPSHUFB        constant67<>+0(SB), Y8, Y14
+	VBROADCASTF128 256(DI), Y15
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y15, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 272(DI), Y11
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y1, Y13, Y13
+	VPSIGNB        Y13, Y11, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPADDW         Y11, Y10, Y10
+	VBROADCASTF128 288(DI), Y11
+	VPMULLW        Y14, Y11, Y11
+	VPMADDWD       Y11, Y10, Y10
+	MOVBQZX        42(BX), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        42(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        43(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        43(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        44(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        44(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        45(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	MOVBQZX        45(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant119<>+0(SB), Y9, Y12
+	MOVBQZX        46(BX), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        46(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X14
+	MOVBQZX        47(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        47(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X14, X14
+	MOVBQZX        48(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        48(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X14, X14
+	MOVBQZX        49(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	MOVBQZX        49(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant120<>+0(SB), Y9, Y9
+	VPSHUFB        constant71<>+0(SB), Y8, Y14
+	VBROADCASTF128 320(DI), Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y1, Y12, Y12
+	VPSIGNB        Y12, Y15, Y12
+	VPMADDUBSW     Y12, Y11, Y11
+	VBROADCASTF128 336(DI), Y12
+	VANDPS         Y0, Y9, Y9
+	VPADDB         Y1, Y9, Y9
+	VPSIGNB        Y9, Y12, Y9
+	VPMADDUBSW     Y9, Y13, Y9
+	VPADDW         Y9, Y11, Y9
+	VBROADCASTF128 352(DI), Y11
+	VPMULLW        Y14, Y11, Y11
+	VPMADDWD       Y11, Y9, Y9
+	VPADDD         Y9, Y10, Y10
+	PREFETCHT1     128(CX)
+	VPSHUFB        constant129<>+0(SB), Y7, Y7
+	VPMULLW        Y3, Y7, Y7
+	VPSRLW         $0x09, Y7, Y7
+	VPSRLW         $0x04, Y7, Y9
+	VXORPS         Y9, Y7, Y9
+	VANDPS         constant0<>+0(SB), Y9, Y9
+	VPSHUFB        Y9, Y4, Y9
+	VORPS          Y9, Y7, Y7
+	MOVBQZX        50(BX), R9
+	VMOVD          (DX)(R9*4), X9
+	MOVBQZX        50(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        51(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X9, X9
+	MOVBQZX        51(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        52(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X9, X9
+	MOVBQZX        52(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        53(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X9, X9
+	MOVBQZX        53(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y9, Y9
+	VPSHUFB        Y2, Y7, Y11
+	MOVBQZX        54(BX), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        54(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        55(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        55(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        56(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        56(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        57(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVBQZX        57(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant118<>+0(SB), Y7, Y13
+	VPSHUFB        constant92<>+0(SB), Y8, Y14
+	VBROADCASTF128 384(DI), Y15
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y15, Y11
+	VPMADDUBSW     Y11, Y9, Y9
+	VBROADCASTF128 400(DI), Y11
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y1, Y13, Y13
+	VPSIGNB        Y13, Y11, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPADDW         Y11, Y9, Y9
+	VBROADCASTF128 416(DI), Y11
+	VPMULLW        Y14, Y11, Y11
+	VPMADDWD       Y11, Y9, Y9
+	VPADDD         Y9, Y10, Y10
+	MOVBQZX        58(BX), R9
+	VMOVD          (DX)(R9*4), X9
+	MOVBQZX        58(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        59(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X9, X9
+	MOVBQZX        59(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        60(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X9, X9
+	MOVBQZX        60(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        61(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X9, X9
+	MOVBQZX        61(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y9, Y9
+	VPSHUFB        constant119<>+0(SB), Y7, Y11
+	MOVBQZX        62(BX), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        62(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        63(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        63(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        64(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        64(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        65(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVBQZX        65(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant120<>+0(SB), Y7, Y7
+	VPSHUFB        constant95<>+0(SB), Y8, Y8
+	VBROADCASTF128 448(DI), Y13
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPMADDUBSW     Y11, Y9, Y9
+	VBROADCASTF128 464(DI), Y11
+	VANDPS         Y0, Y7, Y7
+	VPADDB         Y1, Y7, Y7
+	VPSIGNB        Y7, Y11, Y7
+	VPMADDUBSW     Y7, Y12, Y7
+	VPADDW         Y7, Y9, Y7
+	VBROADCASTF128 480(DI), Y9
+	VPMULLW        Y8, Y9, Y8
+	VPMADDWD       Y8, Y7, Y7
+	VPADDD         Y7, Y10, Y10
+	PREFETCHT1     192(CX)
+	VCVTDQ2PS      Y10, Y7
+	VFMADD231PS    Y6, Y7, Y5
+	ADDQ           $0x00000200, DI
+	ADDQ           $0x00000062, BX
+	ADDQ           tile_pace+0(AX), CX
+	DECQ           R8
+	JNZ            loop2
+	MOVQ           tile_from+0(AX), BX
+	ADDQ           tile_done+0(AX), BX
+	MOVQ           tile_to+0(AX), SI
+	ADDQ           tile_done+0(AX), SI
+	VBROADCASTSS   tile_scale+0(AX), Y6
+	VPERMILPS      $0xb1, Y5, Y7
+	VADDPS         Y7, Y5, Y5
+	VPERMILPS      $0x4e, Y5, Y7
+	VADDPS         Y7, Y5, Y5
+	VMOVUPS        constant3<>+0(SB), Y7
+	VPERMPS        Y5, Y7, Y5
+	VMOVSD         (BX), X7
+	VFMADD231PS    X5, X6, X7
+	VMOVSD         X7, (SI)
+	MOVQ           tile_done+0(AX), BX
+	ADDQ           $0x00000008, BX
+	MOVQ           BX, tile_done+0(AX)
+	MOVQ           tile_passed+0(AX), BX
+	ADDQ           tile_jump+0(AX), BX
+	MOVQ           BX, tile_passed+0(AX)
+	DECQ           tile_tiles+0(AX)
+	JNZ            loop1
+	VZEROUPPER
+	RET
+
+DATA constant128<>+0(SB)/8, $0x0302020101008000
+DATA constant128<>+8(SB)/8, $0x0706060505048004
+DATA constant128<>+16(SB)/8, $0x0302020101008000
+DATA constant128<>+24(SB)/8, $0x0706060505048004
+GLOBL constant128<>(SB), RODATA|NOPTR, $32
+
+DATA constant129<>+0(SB)/8, $0x0b0a0a0909088008
+DATA constant129<>+8(SB)/8, $0x0f0e0e0d0d0c800c
+DATA constant129<>+16(SB)/8, $0x0b0a0a0909088008
+DATA constant129<>+24(SB)/8, $0x0f0e0e0d0d0c800c
+GLOBL constant129<>(SB), RODATA|NOPTR, $32
+
+// func avx2BlocksIQ3_XXSUnpack(arg *tile)
+TEXT ·avx2BlocksIQ3_XXSUnpack(SB), NOSPLIT, $0-8
+	MOVQ    arg+0(FP), AX
+	VMOVUPS constant5<>+0(SB), Y0
+	VMOVUPS constant121<>+0(SB), Y1
+	VMOVUPS constant6<>+0(SB), Y2
+	VMOVUPS constant113<>+0(SB), Y3
+	VMOVUPS constant114<>+0(SB), Y4
+	VMOVUPS constant117<>+0(SB), Y5
+	VMOVUPS constant118<>+0(SB), Y6
+	MOVQ    tile_ahead+0(AX), CX
+	MOVQ    tile_book+0(AX), DX
+
+loop1:
+	MOVQ tile_weights+0(AX), BX
+	ADDQ tile_passed+0(AX), BX
+	MOVQ tile_stride+0(AX), SI
+	LEAQ (SI)(SI*2), DI
+	MOVQ tile_unpacked+0(AX), DI
+	ADDQ tile_done+0(AX), DI
+	MOVQ tile_steps+0(AX), R8
+
+loop2:
+	VBROADCASTSS   (BX)(SI*1), X7
+	VBROADCASTSS   (BX), X8
+	VBLENDPS       $0x0c, X7, X8, X7
+	VPSHUFB        constant2<>+0(SB), X7, X7
+	VCVTPH2PS      X7, Y7
+	VMULPS         constant29<>+0(SB), Y7, Y7
+	VBROADCASTF128 66(BX), Y8
+	VINSERTF128    $0x01, 66(BX)(SI*1), Y8, Y8
+	VPSRLW         $0x0c, Y8, Y9
+	VPADDB         Y9, Y9, Y9
+	VORPS          constant11<>+0(SB), Y9, Y9
+	VPSHUFB        constant128<>+0(SB), Y8, Y10
+	VPMULLW        Y4, Y10, Y10
+	VPSRLW         $0x09, Y10, Y10
+	VPSRLW         $0x04, Y10, Y11
+	VXORPS         Y11, Y10, Y11
+	VANDPS         constant0<>+0(SB), Y11, Y11
 	VPSHUFB        Y11, Y5, Y11
-	VORPS          Y11, Y9, Y9
-	VPSHUFB        constant43<>+0(SB), Y10, Y11
-	VPSRLW         $0x08, Y11, Y12
-	MOVWQZX        64(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	MOVWQZX        66(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y13, Y13
-	MOVWQZX        68(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y13, Y13
-	MOVWQZX        70(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y13, Y13
-	MOVWQZX        80(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y13, Y13
-	MOVWQZX        82(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y13, Y13
-	MOVWQZX        84(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y13, Y13
-	MOVWQZX        86(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y13, Y13
-	VPSHUFB        Y2, Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y14
-	VPMADDUBSW     Y13, Y11, Y13
+	VORPS          Y11, Y10, Y10
+	MOVBQZX        2(BX), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        2(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        3(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        3(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        4(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        4(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        5(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	MOVBQZX        5(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y3, Y10, Y12
+	MOVBQZX        6(BX), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        6(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X14
+	MOVBQZX        7(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        7(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X14, X14
+	MOVBQZX        8(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        8(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X14, X14
+	MOVBQZX        9(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	MOVBQZX        9(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        Y6, Y10, Y14
+	VPSHUFB        constant67<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, (DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 32(DI)
+	VMOVUPS        Y15, 64(DI)
+	PREFETCHT1     (CX)
+	MOVBQZX        10(BX), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        10(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        11(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        11(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        12(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        12(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        13(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	MOVBQZX        13(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant119<>+0(SB), Y10, Y12
+	MOVBQZX        14(BX), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        14(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X14
+	MOVBQZX        15(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        15(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X14, X14
+	MOVBQZX        16(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        16(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X14, X14
+	MOVBQZX        17(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	MOVBQZX        17(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant120<>+0(SB), Y10, Y10
+	VPSHUFB        constant71<>+0(SB), Y9, Y14
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 96(DI)
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y13, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 128(DI)
+	VMOVUPS        Y14, 160(DI)
+	VPSHUFB        constant129<>+0(SB), Y8, Y8
+	VPMULLW        Y4, Y8, Y8
+	VPSRLW         $0x09, Y8, Y8
+	VPSRLW         $0x04, Y8, Y10
+	VXORPS         Y10, Y8, Y10
+	VANDPS         constant0<>+0(SB), Y10, Y10
+	VPSHUFB        Y10, Y5, Y10
+	VORPS          Y10, Y8, Y8
+	MOVBQZX        18(BX), R9
+	VMOVD          (DX)(R9*4), X10
+	MOVBQZX        18(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        19(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X10, X10
+	MOVBQZX        19(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        20(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X10, X10
+	MOVBQZX        20(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        21(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X10, X10
+	MOVBQZX        21(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        Y3, Y8, Y11
+	MOVBQZX        22(BX), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        22(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        23(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        23(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        24(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        24(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        25(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVBQZX        25(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        Y6, Y8, Y13
+	VPSHUFB        constant92<>+0(SB), Y9, Y14
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 192(DI)
+	VANDPS         Y0, Y13, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y12, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 224(DI)
 	VMOVUPS        Y14, 256(DI)
 	PREFETCHT1     64(CX)
-	VMOVUPS        Y13, 288(DI)
-	MOVWQZX        72(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	MOVWQZX        74(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y13, Y13
-	MOVWQZX        76(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y13, Y13
-	MOVWQZX        78(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y13, Y13
-	MOVWQZX        88(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y13, Y13
-	MOVWQZX        90(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y13, Y13
-	MOVWQZX        92(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y13, Y13
-	MOVWQZX        94(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y13, Y13
-	VPSHUFB        Y6, Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 320(DI)
-	VMOVUPS        Y11, 352(DI)
-	VPSHUFB        constant47<>+0(SB), Y10, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        96(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        98(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x02, Y13, Y12, Y12
-	MOVWQZX        100(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x04, Y13, Y12, Y12
-	MOVWQZX        102(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x08, Y13, Y12, Y12
-	MOVWQZX        112(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x10, Y13, Y12, Y12
-	MOVWQZX        114(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x20, Y13, Y12, Y12
-	MOVWQZX        116(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x40, Y13, Y12, Y12
-	MOVWQZX        118(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x80, Y13, Y12, Y12
-	VPSHUFB        Y7, Y9, Y13
-	VANDPS         Y0, Y13, Y13
-	VPADDB         Y1, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y13
-	VPMADDUBSW     Y12, Y10, Y12
-	VMOVUPS        Y13, 384(DI)
-	VMOVUPS        Y12, 416(DI)
-	MOVWQZX        104(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        106(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x02, Y13, Y12, Y12
-	MOVWQZX        108(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x04, Y13, Y12, Y12
-	MOVWQZX        110(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x08, Y13, Y12, Y12
-	MOVWQZX        120(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x10, Y13, Y12, Y12
-	MOVWQZX        122(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x20, Y13, Y12, Y12
-	MOVWQZX        124(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x40, Y13, Y12, Y12
-	MOVWQZX        126(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x80, Y13, Y12, Y12
-	VPSHUFB        constant94<>+0(SB), Y9, Y9
-	VANDPS         Y0, Y9, Y9
-	VPADDB         Y1, Y9, Y9
-	VPSIGNB        Y9, Y12, Y9
-	VPMADDUBSW     Y9, Y11, Y11
-	VPMADDUBSW     Y9, Y10, Y9
-	VMOVUPS        Y11, 448(DI)
-	VMOVUPS        Y9, 480(DI)
-	VMOVUPS        Y8, 512(DI)
-	VBROADCASTF128 82(BX), Y9
-	VINSERTF128    $0x01, 82(BX)(SI*1), Y9, Y9
-	VPSRLW         $0x0c, Y9, Y10
-	VPADDB         Y10, Y10, Y10
-	VORPS          constant0<>+0(SB), Y10, Y10
-	VPSHUFB        constant106<>+0(SB), Y9, Y11
-	VPMULLW        Y3, Y11, Y11
-	VPSRLW         $0x09, Y11, Y11
-	VPSRLW         $0x04, Y11, Y12
-	VXORPS         Y12, Y11, Y12
-	VANDPS         constant1<>+0(SB), Y12, Y12
-	VPSHUFB        Y12, Y5, Y12
-	VORPS          Y12, Y11, Y11
-	VPSHUFB        constant35<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        128(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        130(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        132(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        134(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        144(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        146(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        148(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        150(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        Y2, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y15
-	VPMADDUBSW     Y14, Y12, Y14
-	VMOVUPS        Y15, 544(DI)
-	VMOVUPS        Y14, 576(DI)
-	MOVWQZX        136(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        138(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        140(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        142(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        152(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        154(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        156(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        158(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        Y6, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	PREFETCHT1     128(CX)
-	VMOVUPS        Y13, 608(DI)
-	VMOVUPS        Y12, 640(DI)
-	VPSHUFB        constant39<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        160(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        162(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        164(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        166(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        176(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        178(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        180(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        182(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        Y7, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y15
-	VPMADDUBSW     Y14, Y12, Y14
-	VMOVUPS        Y15, 672(DI)
-	VMOVUPS        Y14, 704(DI)
-	MOVWQZX        168(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        170(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        172(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        174(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        184(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        186(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        188(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        190(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        constant94<>+0(SB), Y11, Y11
+	MOVBQZX        26(BX), R9
+	VMOVD          (DX)(R9*4), X10
+	MOVBQZX        26(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        27(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X10, X10
+	MOVBQZX        27(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        28(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X10, X10
+	MOVBQZX        28(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        29(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X10, X10
+	MOVBQZX        29(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant119<>+0(SB), Y8, Y11
+	MOVBQZX        30(BX), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        30(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        31(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        31(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        32(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        32(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        33(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVBQZX        33(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant120<>+0(SB), Y8, Y8
+	VPSHUFB        constant95<>+0(SB), Y9, Y9
 	VANDPS         Y0, Y11, Y11
-	VPADDB         Y1, Y11, Y11
-	VPSIGNB        Y11, Y14, Y11
-	VPMADDUBSW     Y11, Y13, Y13
-	VPMADDUBSW     Y11, Y12, Y11
-	VMOVUPS        Y13, 736(DI)
-	VMOVUPS        Y11, 768(DI)
-	VPSHUFB        constant107<>+0(SB), Y9, Y9
-	VPMULLW        Y3, Y9, Y9
-	VPSRLW         $0x09, Y9, Y9
-	VPSRLW         $0x04, Y9, Y11
-	VXORPS         Y11, Y9, Y11
-	VANDPS         constant1<>+0(SB), Y11, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 288(DI)
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y2, Y8, Y8
+	VPSIGNB        Y8, Y12, Y8
+	VPADDB         Y1, Y8, Y8
+	VMOVUPS        Y8, 320(DI)
+	VMOVUPS        Y9, 352(DI)
+	VMOVUPS        Y7, 384(DI)
+	VBROADCASTF128 82(BX), Y8
+	VINSERTF128    $0x01, 82(BX)(SI*1), Y8, Y8
+	VPSRLW         $0x0c, Y8, Y9
+	VPADDB         Y9, Y9, Y9
+	VORPS          constant11<>+0(SB), Y9, Y9
+	VPSHUFB        constant128<>+0(SB), Y8, Y10
+	VPMULLW        Y4, Y10, Y10
+	VPSRLW         $0x09, Y10, Y10
+	VPSRLW         $0x04, Y10, Y11
+	VXORPS         Y11, Y10, Y11
+	VANDPS         constant0<>+0(SB), Y11, Y11
 	VPSHUFB        Y11, Y5, Y11
-	VORPS          Y11, Y9, Y9
-	VPSHUFB        constant43<>+0(SB), Y10, Y11
-	VPSRLW         $0x08, Y11, Y12
-	MOVWQZX        192(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	MOVWQZX        194(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y13, Y13
-	MOVWQZX        196(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y13, Y13
-	MOVWQZX        198(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y13, Y13
-	MOVWQZX        208(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y13, Y13
-	MOVWQZX        210(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y13, Y13
-	MOVWQZX        212(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y13, Y13
-	MOVWQZX        214(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y13, Y13
-	VPSHUFB        Y2, Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y14
-	VPMADDUBSW     Y13, Y11, Y13
-	VMOVUPS        Y14, 800(DI)
-	VMOVUPS        Y13, 832(DI)
-	MOVWQZX        200(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	MOVWQZX        202(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y13, Y13
-	MOVWQZX        204(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y13, Y13
-	MOVWQZX        206(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y13, Y13
-	MOVWQZX        216(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y13, Y13
-	MOVWQZX        218(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y13, Y13
-	MOVWQZX        220(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y13, Y13
-	MOVWQZX        222(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y13, Y13
-	VPSHUFB        Y6, Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y12
-	VPMADDUBSW     Y13, Y11, Y11
-	VMOVUPS        Y12, 864(DI)
+	VORPS          Y11, Y10, Y10
+	MOVBQZX        34(BX), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        34(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        35(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        35(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        36(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        36(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        37(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	MOVBQZX        37(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y3, Y10, Y12
+	MOVBQZX        38(BX), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        38(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X14
+	MOVBQZX        39(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        39(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X14, X14
+	MOVBQZX        40(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        40(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X14, X14
+	MOVBQZX        41(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	MOVBQZX        41(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        Y6, Y10, Y14
+	VPSHUFB        constant67<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 416(DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 448(DI)
+	VMOVUPS        Y15, 480(DI)
+	MOVBQZX        42(BX), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        42(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        43(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        43(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        44(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        44(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        45(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	MOVBQZX        45(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant119<>+0(SB), Y10, Y12
+	MOVBQZX        46(BX), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        46(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X14
+	MOVBQZX        47(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        47(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X14, X14
+	MOVBQZX        48(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        48(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X14, X14
+	MOVBQZX        49(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	MOVBQZX        49(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant120<>+0(SB), Y10, Y10
+	VPSHUFB        constant71<>+0(SB), Y9, Y14
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 512(DI)
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y13, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 544(DI)
+	VMOVUPS        Y14, 576(DI)
+	PREFETCHT1     128(CX)
+	VPSHUFB        constant129<>+0(SB), Y8, Y8
+	VPMULLW        Y4, Y8, Y8
+	VPSRLW         $0x09, Y8, Y8
+	VPSRLW         $0x04, Y8, Y10
+	VXORPS         Y10, Y8, Y10
+	VANDPS         constant0<>+0(SB), Y10, Y10
+	VPSHUFB        Y10, Y5, Y10
+	VORPS          Y10, Y8, Y8
+	MOVBQZX        50(BX), R9
+	VMOVD          (DX)(R9*4), X10
+	MOVBQZX        50(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        51(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X10, X10
+	MOVBQZX        51(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        52(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X10, X10
+	MOVBQZX        52(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        53(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X10, X10
+	MOVBQZX        53(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        Y3, Y8, Y11
+	MOVBQZX        54(BX), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        54(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        55(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        55(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        56(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        56(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        57(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVBQZX        57(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        Y6, Y8, Y13
+	VPSHUFB        constant92<>+0(SB), Y9, Y14
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 608(DI)
+	VANDPS         Y0, Y13, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y12, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 640(DI)
+	VMOVUPS        Y14, 672(DI)
+	MOVBQZX        58(BX), R9
+	VMOVD          (DX)(R9*4), X10
+	MOVBQZX        58(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X11
+	MOVBQZX        59(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X10, X10
+	MOVBQZX        59(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVBQZX        60(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X10, X10
+	MOVBQZX        60(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X11, X11
+	MOVBQZX        61(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X10, X10
+	MOVBQZX        61(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant119<>+0(SB), Y8, Y11
+	MOVBQZX        62(BX), R9
+	VMOVD          (DX)(R9*4), X12
+	MOVBQZX        62(BX)(SI*1), R9
+	VMOVD          (DX)(R9*4), X13
+	MOVBQZX        63(BX), R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVBQZX        63(BX)(SI*1), R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVBQZX        64(BX), R9
+	VPINSRD        $0x02, (DX)(R9*4), X12, X12
+	MOVBQZX        64(BX)(SI*1), R9
+	VPINSRD        $0x02, (DX)(R9*4), X13, X13
+	MOVBQZX        65(BX), R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVBQZX        65(BX)(SI*1), R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant120<>+0(SB), Y8, Y8
+	VPSHUFB        constant95<>+0(SB), Y9, Y9
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 704(DI)
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y2, Y8, Y8
+	VPSIGNB        Y8, Y12, Y8
+	VPADDB         Y1, Y8, Y8
+	VMOVUPS        Y8, 736(DI)
+	VMOVUPS        Y9, 768(DI)
 	PREFETCHT1     192(CX)
-	VMOVUPS        Y11, 896(DI)
-	VPSHUFB        constant47<>+0(SB), Y10, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        224(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        226(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x02, Y13, Y12, Y12
-	MOVWQZX        228(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x04, Y13, Y12, Y12
-	MOVWQZX        230(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x08, Y13, Y12, Y12
-	MOVWQZX        240(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x10, Y13, Y12, Y12
-	MOVWQZX        242(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x20, Y13, Y12, Y12
-	MOVWQZX        244(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x40, Y13, Y12, Y12
-	MOVWQZX        246(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x80, Y13, Y12, Y12
-	VPSHUFB        Y7, Y9, Y13
-	VANDPS         Y0, Y13, Y13
-	VPADDB         Y1, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y13
-	VPMADDUBSW     Y12, Y10, Y12
-	VMOVUPS        Y13, 928(DI)
-	VMOVUPS        Y12, 960(DI)
-	MOVWQZX        232(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        234(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x02, Y13, Y12, Y12
-	MOVWQZX        236(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x04, Y13, Y12, Y12
-	MOVWQZX        238(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x08, Y13, Y12, Y12
-	MOVWQZX        248(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x10, Y13, Y12, Y12
-	MOVWQZX        250(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x20, Y13, Y12, Y12
-	MOVWQZX        252(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x40, Y13, Y12, Y12
-	MOVWQZX        254(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x80, Y13, Y12, Y12
-	VPSHUFB        constant94<>+0(SB), Y9, Y9
-	VANDPS         Y0, Y9, Y9
-	VPADDB         Y1, Y9, Y9
-	VPSIGNB        Y9, Y12, Y9
-	VPMADDUBSW     Y9, Y11, Y11
-	VPMADDUBSW     Y9, Y10, Y9
-	VMOVUPS        Y11, 992(DI)
-	VMOVUPS        Y9, 1024(DI)
-	VMOVUPS        Y8, 1056(DI)
-	ADDQ           $0x00000440, DI
+	VMOVUPS        Y7, 800(DI)
+	ADDQ           $0x00000340, DI
 	ADDQ           $0x00000062, BX
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           R8
 	JNZ            loop2
 	MOVQ           tile_done+0(AX), BX
-	ADDQ           $0x00001c40, BX
+	ADDQ           $0x00004640, BX
 	MOVQ           BX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), BX
 	ADDQ           tile_jump+0(AX), BX
@@ -11484,12 +11033,11 @@ loop2:
 // func avx2BlocksIQ3_S(arg *tile)
 TEXT ·avx2BlocksIQ3_S(SB), NOSPLIT, $256-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant7<>+0(SB), Y0
-	VMOVUPS constant8<>+0(SB), Y1
-	VMOVUPS constant108<>+0(SB), Y2
-	VMOVUPS constant67<>+0(SB), Y3
-	VMOVUPS constant68<>+0(SB), Y4
-	VMOVUPS constant9<>+0(SB), Y5
+	VMOVUPS constant5<>+0(SB), Y0
+	VMOVUPS constant6<>+0(SB), Y1
+	VMOVUPS constant130<>+0(SB), Y2
+	VMOVUPS constant77<>+0(SB), Y3
+	VMOVUPS constant78<>+0(SB), Y4
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -11499,681 +11047,585 @@ loop1:
 	MOVQ   tile_stride+0(AX), SI
 	LEAQ   (SI)(SI*2), DI
 	MOVQ   tile_x+0(AX), DI
-	VXORPS Y6, Y6, Y6
+	VXORPS Y5, Y5, Y5
 	MOVQ   tile_steps+0(AX), R8
 
 loop2:
-	VBROADCASTF128 66(BX), Y7
-	VINSERTF128    $0x01, 66(BX)(SI*1), Y7, Y7
-	VBROADCASTF128 2(BX), Y8
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y8, Y8
-	VPSHUFB        Y3, Y8, Y8
-	VPSHUFB        constant109<>+0(SB), Y7, Y9
-	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0f, Y9, Y9
-	VPSLLW         $0x08, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VMOVUPS        Y8, (SP)
-	VBROADCASTF128 2(BX), Y8
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y8, Y8
-	VPSHUFB        Y4, Y8, Y8
-	VPSHUFB        constant110<>+0(SB), Y7, Y9
-	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0f, Y9, Y9
-	VPSLLW         $0x08, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VMOVUPS        Y8, 32(SP)
-	VBROADCASTF128 18(BX), Y8
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y8, Y8
-	VPSHUFB        Y3, Y8, Y8
-	VPSHUFB        constant111<>+0(SB), Y7, Y9
-	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0f, Y9, Y9
-	VPSLLW         $0x08, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VMOVUPS        Y8, 64(SP)
-	VBROADCASTF128 18(BX), Y8
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y8, Y8
-	VPSHUFB        Y4, Y8, Y8
-	VPSHUFB        constant112<>+0(SB), Y7, Y9
-	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0f, Y9, Y9
-	VPSLLW         $0x08, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VMOVUPS        Y8, 96(SP)
-	VBROADCASTF128 34(BX), Y8
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y8, Y8
-	VPSHUFB        Y3, Y8, Y8
-	VPSHUFB        constant113<>+0(SB), Y7, Y9
-	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0f, Y9, Y9
-	VPSLLW         $0x08, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VMOVUPS        Y8, 128(SP)
-	VBROADCASTF128 34(BX), Y8
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y8, Y8
-	VPSHUFB        Y4, Y8, Y8
-	VPSHUFB        constant114<>+0(SB), Y7, Y9
-	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0f, Y9, Y9
-	VPSLLW         $0x08, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VMOVUPS        Y8, 160(SP)
-	VBROADCASTF128 50(BX), Y8
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y8, Y8
-	VPSHUFB        Y3, Y8, Y8
-	VPSHUFB        constant115<>+0(SB), Y7, Y9
-	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0f, Y9, Y9
-	VPSLLW         $0x08, Y9, Y9
-	VORPS          Y9, Y8, Y8
-	VMOVUPS        Y8, 192(SP)
-	VBROADCASTF128 50(BX), Y8
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y8, Y8
-	VPSHUFB        Y4, Y8, Y8
-	VPSHUFB        constant116<>+0(SB), Y7, Y7
-	VPMULLW        Y2, Y7, Y7
-	VPSRLW         $0x0f, Y7, Y7
-	VPSLLW         $0x08, Y7, Y7
-	VORPS          Y7, Y8, Y7
-	VMOVUPS        Y7, 224(SP)
-	VBROADCASTSS   (BX)(SI*1), X7
-	VBROADCASTSS   (BX), X8
-	VBLENDPS       $0x0c, X7, X8, X7
-	VPSHUFB        constant3<>+0(SB), X7, X7
-	VCVTPH2PS      X7, Y7
-	VBROADCASTF128 94(BX), Y8
-	VINSERTF128    $0x01, 94(BX)(SI*1), Y8, Y8
-	VPSHUFB        constant88<>+0(SB), Y8, Y8
-	VPMULLW        constant83<>+0(SB), Y8, Y8
-	VPSRLW         $0x0c, Y8, Y8
-	VPADDB         Y8, Y8, Y8
-	VORPS          constant0<>+0(SB), Y8, Y8
-	VBROADCASTF128 74(BX), Y9
-	VINSERTF128    $0x01, 74(BX)(SI*1), Y9, Y9
-	VPSHUFB        constant33<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        (SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        2(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x02, Y13, Y12, Y12
-	MOVWQZX        4(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x04, Y13, Y12, Y12
-	MOVWQZX        6(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x08, Y13, Y12, Y12
-	MOVWQZX        16(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x10, Y13, Y12, Y12
-	MOVWQZX        18(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x20, Y13, Y12, Y12
-	MOVWQZX        20(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x40, Y13, Y12, Y12
-	MOVWQZX        22(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	VPBLENDD       $0x80, Y13, Y12, Y12
-	VPSHUFB        Y5, Y9, Y13
-	VANDPS         Y0, Y13, Y13
-	VPADDB         Y1, Y13, Y13
-	VPSIGNB        Y13, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y13
-	VPMADDUBSW     Y12, Y10, Y12
-	PREFETCHT1     (CX)
+	VBROADCASTF128 66(BX), Y6
+	VINSERTF128    $0x01, 66(BX)(SI*1), Y6, Y6
+	VBROADCASTF128 2(BX), Y7
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y7, Y7
+	VPSHUFB        Y3, Y7, Y7
+	VPSHUFB        constant65<>+0(SB), Y6, Y8
+	VPMULLW        Y2, Y8, Y8
+	VPSRLW         $0x0f, Y8, Y8
+	VPSLLW         $0x08, Y8, Y8
+	VORPS          Y8, Y7, Y7
+	VMOVUPS        Y7, (SP)
+	VBROADCASTF128 2(BX), Y7
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y7, Y7
+	VPSHUFB        Y4, Y7, Y7
+	VPSHUFB        constant66<>+0(SB), Y6, Y8
+	VPMULLW        Y2, Y8, Y8
+	VPSRLW         $0x0f, Y8, Y8
+	VPSLLW         $0x08, Y8, Y8
+	VORPS          Y8, Y7, Y7
+	VMOVUPS        Y7, 32(SP)
+	VBROADCASTF128 18(BX), Y7
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y7, Y7
+	VPSHUFB        Y3, Y7, Y7
+	VPSHUFB        constant67<>+0(SB), Y6, Y8
+	VPMULLW        Y2, Y8, Y8
+	VPSRLW         $0x0f, Y8, Y8
+	VPSLLW         $0x08, Y8, Y8
+	VORPS          Y8, Y7, Y7
+	VMOVUPS        Y7, 64(SP)
+	VBROADCASTF128 18(BX), Y7
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y7, Y7
+	VPSHUFB        Y4, Y7, Y7
+	VPSHUFB        constant68<>+0(SB), Y6, Y8
+	VPMULLW        Y2, Y8, Y8
+	VPSRLW         $0x0f, Y8, Y8
+	VPSLLW         $0x08, Y8, Y8
+	VORPS          Y8, Y7, Y7
+	VMOVUPS        Y7, 96(SP)
+	VBROADCASTF128 34(BX), Y7
+	VINSERTF128    $0x01, 34(BX)(SI*1), Y7, Y7
+	VPSHUFB        Y3, Y7, Y7
+	VPSHUFB        constant69<>+0(SB), Y6, Y8
+	VPMULLW        Y2, Y8, Y8
+	VPSRLW         $0x0f, Y8, Y8
+	VPSLLW         $0x08, Y8, Y8
+	VORPS          Y8, Y7, Y7
+	VMOVUPS        Y7, 128(SP)
+	VBROADCASTF128 34(BX), Y7
+	VINSERTF128    $0x01, 34(BX)(SI*1), Y7, Y7
+	VPSHUFB        Y4, Y7, Y7
+	VPSHUFB        constant70<>+0(SB), Y6, Y8
+	VPMULLW        Y2, Y8, Y8
+	VPSRLW         $0x0f, Y8, Y8
+	VPSLLW         $0x08, Y8, Y8
+	VORPS          Y8, Y7, Y7
+	VMOVUPS        Y7, 160(SP)
+	VBROADCASTF128 50(BX), Y7
+	VINSERTF128    $0x01, 50(BX)(SI*1), Y7, Y7
+	VPSHUFB        Y3, Y7, Y7
+	VPSHUFB        constant71<>+0(SB), Y6, Y8
+	VPMULLW        Y2, Y8, Y8
+	VPSRLW         $0x0f, Y8, Y8
+	VPSLLW         $0x08, Y8, Y8
+	VORPS          Y8, Y7, Y7
+	VMOVUPS        Y7, 192(SP)
+	VBROADCASTF128 50(BX), Y7
+	VINSERTF128    $0x01, 50(BX)(SI*1), Y7, Y7
+	VPSHUFB        Y4, Y7, Y7
+	VPSHUFB        constant72<>+0(SB), Y6, Y6
+	VPMULLW        Y2, Y6, Y6
+	VPSRLW         $0x0f, Y6, Y6
+	VPSLLW         $0x08, Y6, Y6
+	VORPS          Y6, Y7, Y6
+	VMOVUPS        Y6, 224(SP)
+	VBROADCASTSS   (BX)(SI*1), X6
+	VBROADCASTSS   (BX), X7
+	VBLENDPS       $0x0c, X6, X7, X6
+	VPSHUFB        constant2<>+0(SB), X6, X6
+	VCVTPH2PS      X6, Y6
+	VBROADCASTF128 94(BX), Y7
+	VINSERTF128    $0x01, 94(BX)(SI*1), Y7, Y7
+	VPSHUFB        constant104<>+0(SB), Y7, Y7
+	VPMULLW        constant97<>+0(SB), Y7, Y7
+	VPSRLW         $0x0c, Y7, Y7
+	VPADDB         Y7, Y7, Y7
+	VORPS          constant11<>+0(SB), Y7, Y7
+	VBROADCASTF128 74(BX), Y8
+	VINSERTF128    $0x01, 74(BX)(SI*1), Y8, Y8
+	MOVL           (SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X9
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X9, X9
+	MOVL           4(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X9, X9
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X9, X9
+	MOVL           16(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X10, X10
+	MOVL           20(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X10, X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X10, X10
+	VINSERTI128    $0x01, X10, Y9, Y9
+	VPSHUFB        constant8<>+0(SB), Y8, Y10
+	MOVL           8(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           12(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	MOVL           24(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           28(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant9<>+0(SB), Y8, Y12
+	VPSHUFB        constant65<>+0(SB), Y7, Y13
 	VBROADCASTF128 (DI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VBROADCASTF128 16(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        8(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        10(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        12(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        14(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        24(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        26(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        28(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        30(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant10<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	VBROADCASTF128 32(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 48(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant35<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        32(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        34(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        36(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        38(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        48(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        50(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        52(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        54(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant13<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y14
-	VPMADDUBSW     Y12, Y10, Y12
-	VBROADCASTF128 64(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 80(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        40(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        42(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        44(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        46(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        56(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        58(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        60(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        62(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant14<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	VBROADCASTF128 96(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 112(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant37<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        64(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        66(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        68(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        70(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        80(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        82(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        84(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        86(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant15<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y14
-	VPMADDUBSW     Y12, Y10, Y12
-	VBROADCASTF128 128(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	PREFETCHT1     64(CX)
-	VBROADCASTF128 144(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        72(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        74(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        76(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        78(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        88(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        90(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        92(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        94(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant16<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	VBROADCASTF128 160(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 176(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant39<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        96(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        98(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        100(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        102(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        112(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        114(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        116(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        118(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant17<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y14
-	VPMADDUBSW     Y12, Y10, Y12
-	VBROADCASTF128 192(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 208(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        104(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        106(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        108(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        110(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        120(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        122(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        124(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        126(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant18<>+0(SB), Y9, Y9
-	VANDPS         Y0, Y9, Y9
-	VPADDB         Y1, Y9, Y9
-	VPSIGNB        Y9, Y12, Y9
-	VPMADDUBSW     Y9, Y11, Y11
-	VPMADDUBSW     Y9, Y10, Y9
-	VBROADCASTF128 224(DI), Y10
-	VPMADDWD       Y10, Y11, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 240(DI), Y10
-	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VBROADCASTF128 90(BX), Y9
-	VINSERTF128    $0x01, 90(BX)(SI*1), Y9, Y9
-	VPSHUFB        constant41<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        128(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        130(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        132(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        134(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        144(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        146(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        148(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        150(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        Y5, Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y14
-	VPMADDUBSW     Y12, Y10, Y12
-	VBROADCASTF128 256(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 272(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        136(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        138(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        140(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        142(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        152(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        154(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        156(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        158(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant10<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	PREFETCHT1     128(CX)
-	VBROADCASTF128 288(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 304(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant43<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        160(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        162(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        164(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        166(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        176(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        178(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        180(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        182(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant13<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y14
-	VPMADDUBSW     Y12, Y10, Y12
-	VBROADCASTF128 320(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 336(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        168(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        170(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        172(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        174(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        184(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        186(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        188(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        190(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant14<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	VBROADCASTF128 352(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 368(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant45<>+0(SB), Y8, Y10
-	VPSRLW         $0x08, Y10, Y11
-	MOVWQZX        192(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        194(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        196(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        198(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        208(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        210(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        212(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        214(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant15<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y14
-	VPMADDUBSW     Y12, Y10, Y12
-	VBROADCASTF128 384(DI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 400(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	MOVWQZX        200(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	MOVWQZX        202(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y12, Y12
-	MOVWQZX        204(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y12, Y12
-	MOVWQZX        206(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y12, Y12
-	MOVWQZX        216(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y12, Y12
-	MOVWQZX        218(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y12, Y12
-	MOVWQZX        220(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y12, Y12
-	MOVWQZX        222(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y12, Y12
-	VPSHUFB        constant16<>+0(SB), Y9, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y12, Y12
-	VPMADDUBSW     Y12, Y11, Y11
-	VPMADDUBSW     Y12, Y10, Y10
-	VBROADCASTF128 416(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	PREFETCHT1     192(CX)
-	VBROADCASTF128 432(DI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VPSHUFB        constant47<>+0(SB), Y8, Y8
-	VPSRLW         $0x08, Y8, Y10
-	MOVWQZX        224(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	MOVWQZX        226(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x02, Y12, Y11, Y11
-	MOVWQZX        228(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x04, Y12, Y11, Y11
-	MOVWQZX        230(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x08, Y12, Y11, Y11
-	MOVWQZX        240(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x10, Y12, Y11, Y11
-	MOVWQZX        242(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x20, Y12, Y11, Y11
-	MOVWQZX        244(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x40, Y12, Y11, Y11
-	MOVWQZX        246(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x80, Y12, Y11, Y11
-	VPSHUFB        constant17<>+0(SB), Y9, Y12
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y1, Y10, Y10
+	VPSIGNB        Y10, Y14, Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VBROADCASTF128 16(DI), Y10
 	VANDPS         Y0, Y12, Y12
 	VPADDB         Y1, Y12, Y12
-	VPSIGNB        Y12, Y11, Y11
-	VPMADDUBSW     Y11, Y10, Y12
-	VPMADDUBSW     Y11, Y8, Y11
-	VBROADCASTF128 448(DI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VBROADCASTF128 464(DI), Y12
-	VPMADDWD       Y12, Y11, Y11
-	VPADDD         Y11, Y13, Y13
-	MOVWQZX        232(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y11
-	MOVWQZX        234(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x02, Y12, Y11, Y11
-	MOVWQZX        236(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x04, Y12, Y11, Y11
-	MOVWQZX        238(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x08, Y12, Y11, Y11
-	MOVWQZX        248(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x10, Y12, Y11, Y11
-	MOVWQZX        250(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x20, Y12, Y11, Y11
-	MOVWQZX        252(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x40, Y12, Y11, Y11
-	MOVWQZX        254(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y12
-	VPBLENDD       $0x80, Y12, Y11, Y11
-	VPSHUFB        constant18<>+0(SB), Y9, Y9
-	VANDPS         Y0, Y9, Y9
-	VPADDB         Y1, Y9, Y9
-	VPSIGNB        Y9, Y11, Y9
-	VPMADDUBSW     Y9, Y10, Y10
-	VPMADDUBSW     Y9, Y8, Y8
-	VBROADCASTF128 480(DI), Y9
-	VPMADDWD       Y9, Y10, Y9
-	VPADDD         Y9, Y13, Y13
-	VBROADCASTF128 496(DI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y13, Y13
-	VCVTDQ2PS      Y13, Y8
-	VFMADD231PS    Y7, Y8, Y6
+	VPSIGNB        Y12, Y10, Y10
+	VPMADDUBSW     Y10, Y11, Y10
+	VPADDW         Y10, Y9, Y9
+	VBROADCASTF128 32(DI), Y10
+	VPMULLW        Y13, Y10, Y10
+	VPMADDWD       Y10, Y9, Y9
+	PREFETCHT1     (CX)
+	MOVL           32(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X10, X10
+	MOVL           36(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X10, X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X10, X10
+	MOVL           48(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           52(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant13<>+0(SB), Y8, Y11
+	MOVL           40(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           44(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVL           56(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVL           60(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X13, X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant14<>+0(SB), Y8, Y13
+	VPSHUFB        constant67<>+0(SB), Y7, Y14
+	VBROADCASTF128 64(DI), Y15
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y15, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 80(DI), Y11
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y1, Y13, Y13
+	VPSIGNB        Y13, Y11, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPADDW         Y11, Y10, Y10
+	VBROADCASTF128 96(DI), Y11
+	VPMULLW        Y14, Y11, Y11
+	VPMADDWD       Y11, Y10, Y10
+	VPADDD         Y10, Y9, Y9
+	MOVL           64(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X10, X10
+	MOVL           68(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X10, X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X10, X10
+	MOVL           80(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           84(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant15<>+0(SB), Y8, Y11
+	MOVL           72(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           76(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVL           88(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVL           92(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X13, X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant16<>+0(SB), Y8, Y13
+	VPSHUFB        constant69<>+0(SB), Y7, Y14
+	VBROADCASTF128 128(DI), Y15
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y15, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 144(DI), Y11
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y1, Y13, Y13
+	VPSIGNB        Y13, Y11, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPADDW         Y11, Y10, Y10
+	VBROADCASTF128 160(DI), Y11
+	VPMULLW        Y14, Y11, Y11
+	VPMADDWD       Y11, Y10, Y10
+	VPADDD         Y10, Y9, Y9
+	PREFETCHT1     64(CX)
+	MOVL           96(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X10, X10
+	MOVL           100(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X10, X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X10, X10
+	MOVL           112(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           116(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant17<>+0(SB), Y8, Y11
+	MOVL           104(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           108(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVL           120(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVL           124(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X13, X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant18<>+0(SB), Y8, Y8
+	VPSHUFB        constant71<>+0(SB), Y7, Y13
+	VBROADCASTF128 192(DI), Y14
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y14, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 208(DI), Y11
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y1, Y8, Y8
+	VPSIGNB        Y8, Y11, Y8
+	VPMADDUBSW     Y8, Y12, Y8
+	VPADDW         Y8, Y10, Y8
+	VBROADCASTF128 224(DI), Y10
+	VPMULLW        Y13, Y10, Y10
+	VPMADDWD       Y10, Y8, Y8
+	VPADDD         Y8, Y9, Y9
+	VBROADCASTF128 90(BX), Y8
+	VINSERTF128    $0x01, 90(BX)(SI*1), Y8, Y8
+	MOVL           128(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X10, X10
+	MOVL           132(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X10, X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X10, X10
+	MOVL           144(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           148(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant8<>+0(SB), Y8, Y11
+	MOVL           136(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           140(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVL           152(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVL           156(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X13, X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant9<>+0(SB), Y8, Y13
+	VPSHUFB        constant90<>+0(SB), Y7, Y14
+	VBROADCASTF128 256(DI), Y15
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y15, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 272(DI), Y11
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y1, Y13, Y13
+	VPSIGNB        Y13, Y11, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPADDW         Y11, Y10, Y10
+	VBROADCASTF128 288(DI), Y11
+	VPMULLW        Y14, Y11, Y11
+	VPMADDWD       Y11, Y10, Y10
+	VPADDD         Y10, Y9, Y9
+	PREFETCHT1     128(CX)
+	MOVL           160(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X10, X10
+	MOVL           164(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X10, X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X10, X10
+	MOVL           176(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           180(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant13<>+0(SB), Y8, Y11
+	MOVL           168(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           172(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVL           184(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVL           188(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X13, X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant14<>+0(SB), Y8, Y13
+	VPSHUFB        constant92<>+0(SB), Y7, Y14
+	VBROADCASTF128 320(DI), Y15
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y15, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 336(DI), Y11
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y1, Y13, Y13
+	VPSIGNB        Y13, Y11, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPADDW         Y11, Y10, Y10
+	VBROADCASTF128 352(DI), Y11
+	VPMULLW        Y14, Y11, Y11
+	VPMADDWD       Y11, Y10, Y10
+	VPADDD         Y10, Y9, Y9
+	MOVL           192(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X10, X10
+	MOVL           196(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X10, X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X10, X10
+	MOVL           208(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           212(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant15<>+0(SB), Y8, Y11
+	MOVL           200(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           204(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVL           216(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVL           220(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X13, X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant16<>+0(SB), Y8, Y13
+	VPSHUFB        constant93<>+0(SB), Y7, Y14
+	VBROADCASTF128 384(DI), Y15
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y15, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 400(DI), Y11
+	VANDPS         Y0, Y13, Y13
+	VPADDB         Y1, Y13, Y13
+	VPSIGNB        Y13, Y11, Y11
+	VPMADDUBSW     Y11, Y12, Y11
+	VPADDW         Y11, Y10, Y10
+	VBROADCASTF128 416(DI), Y11
+	VPMULLW        Y14, Y11, Y11
+	VPMADDWD       Y11, Y10, Y10
+	VPADDD         Y10, Y9, Y9
+	PREFETCHT1     192(CX)
+	MOVL           224(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X10, X10
+	MOVL           228(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X10, X10
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X10, X10
+	MOVL           240(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           244(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	VINSERTI128    $0x01, X11, Y10, Y10
+	VPSHUFB        constant17<>+0(SB), Y8, Y11
+	MOVL           232(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           236(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	MOVL           248(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVL           252(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X13, X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	VINSERTI128    $0x01, X13, Y12, Y12
+	VPSHUFB        constant18<>+0(SB), Y8, Y8
+	VPSHUFB        constant95<>+0(SB), Y7, Y7
+	VBROADCASTF128 448(DI), Y13
+	VANDPS         Y0, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VBROADCASTF128 464(DI), Y11
+	VANDPS         Y0, Y8, Y8
+	VPADDB         Y1, Y8, Y8
+	VPSIGNB        Y8, Y11, Y8
+	VPMADDUBSW     Y8, Y12, Y8
+	VPADDW         Y8, Y10, Y8
+	VBROADCASTF128 480(DI), Y10
+	VPMULLW        Y7, Y10, Y7
+	VPMADDWD       Y7, Y8, Y7
+	VPADDD         Y7, Y9, Y9
+	VCVTDQ2PS      Y9, Y7
+	VFMADD231PS    Y6, Y7, Y5
 	ADDQ           $0x00000200, DI
 	ADDQ           $0x0000006e, BX
 	ADDQ           tile_pace+0(AX), CX
@@ -12183,16 +11635,16 @@ loop2:
 	ADDQ           tile_done+0(AX), BX
 	MOVQ           tile_to+0(AX), SI
 	ADDQ           tile_done+0(AX), SI
-	VBROADCASTSS   tile_scale+0(AX), Y7
-	VPERMILPS      $0xb1, Y6, Y8
-	VADDPS         Y8, Y6, Y6
-	VPERMILPS      $0x4e, Y6, Y8
-	VADDPS         Y8, Y6, Y6
-	VMOVUPS        constant4<>+0(SB), Y8
-	VPERMPS        Y6, Y8, Y6
-	VMOVSD         (BX), X8
-	VFMADD231PS    X6, X7, X8
-	VMOVSD         X8, (SI)
+	VBROADCASTSS   tile_scale+0(AX), Y6
+	VPERMILPS      $0xb1, Y5, Y7
+	VADDPS         Y7, Y5, Y5
+	VPERMILPS      $0x4e, Y5, Y7
+	VADDPS         Y7, Y5, Y5
+	VMOVUPS        constant3<>+0(SB), Y7
+	VPERMPS        Y5, Y7, Y5
+	VMOVSD         (BX), X7
+	VFMADD231PS    X5, X6, X7
+	VMOVSD         X7, (SI)
 	MOVQ           tile_done+0(AX), BX
 	ADDQ           $0x00000008, BX
 	MOVQ           BX, tile_done+0(AX)
@@ -12204,72 +11656,23 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant108<>+0(SB)/8, $0x1000200040008000
-DATA constant108<>+8(SB)/8, $0x0100020004000800
-DATA constant108<>+16(SB)/8, $0x1000200040008000
-DATA constant108<>+24(SB)/8, $0x0100020004000800
-GLOBL constant108<>(SB), RODATA|NOPTR, $32
-
-DATA constant109<>+0(SB)/8, $0x8000800080008000
-DATA constant109<>+8(SB)/8, $0x8000800080008000
-DATA constant109<>+16(SB)/8, $0x8000800080008000
-DATA constant109<>+24(SB)/8, $0x8000800080008000
-GLOBL constant109<>(SB), RODATA|NOPTR, $32
-
-DATA constant110<>+0(SB)/8, $0x8001800180018001
-DATA constant110<>+8(SB)/8, $0x8001800180018001
-DATA constant110<>+16(SB)/8, $0x8001800180018001
-DATA constant110<>+24(SB)/8, $0x8001800180018001
-GLOBL constant110<>(SB), RODATA|NOPTR, $32
-
-DATA constant111<>+0(SB)/8, $0x8002800280028002
-DATA constant111<>+8(SB)/8, $0x8002800280028002
-DATA constant111<>+16(SB)/8, $0x8002800280028002
-DATA constant111<>+24(SB)/8, $0x8002800280028002
-GLOBL constant111<>(SB), RODATA|NOPTR, $32
-
-DATA constant112<>+0(SB)/8, $0x8003800380038003
-DATA constant112<>+8(SB)/8, $0x8003800380038003
-DATA constant112<>+16(SB)/8, $0x8003800380038003
-DATA constant112<>+24(SB)/8, $0x8003800380038003
-GLOBL constant112<>(SB), RODATA|NOPTR, $32
-
-DATA constant113<>+0(SB)/8, $0x8004800480048004
-DATA constant113<>+8(SB)/8, $0x8004800480048004
-DATA constant113<>+16(SB)/8, $0x8004800480048004
-DATA constant113<>+24(SB)/8, $0x8004800480048004
-GLOBL constant113<>(SB), RODATA|NOPTR, $32
-
-DATA constant114<>+0(SB)/8, $0x8005800580058005
-DATA constant114<>+8(SB)/8, $0x8005800580058005
-DATA constant114<>+16(SB)/8, $0x8005800580058005
-DATA constant114<>+24(SB)/8, $0x8005800580058005
-GLOBL constant114<>(SB), RODATA|NOPTR, $32
-
-DATA constant115<>+0(SB)/8, $0x8006800680068006
-DATA constant115<>+8(SB)/8, $0x8006800680068006
-DATA constant115<>+16(SB)/8, $0x8006800680068006
-DATA constant115<>+24(SB)/8, $0x8006800680068006
-GLOBL constant115<>(SB), RODATA|NOPTR, $32
-
-DATA constant116<>+0(SB)/8, $0x8007800780078007
-DATA constant116<>+8(SB)/8, $0x8007800780078007
-DATA constant116<>+16(SB)/8, $0x8007800780078007
-DATA constant116<>+24(SB)/8, $0x8007800780078007
-GLOBL constant116<>(SB), RODATA|NOPTR, $32
+DATA constant130<>+0(SB)/8, $0x1000200040008000
+DATA constant130<>+8(SB)/8, $0x0100020004000800
+DATA constant130<>+16(SB)/8, $0x1000200040008000
+DATA constant130<>+24(SB)/8, $0x0100020004000800
+GLOBL constant130<>(SB), RODATA|NOPTR, $32
 
 // func avx2BlocksIQ3_SUnpack(arg *tile)
 TEXT ·avx2BlocksIQ3_SUnpack(SB), NOSPLIT, $256-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant7<>+0(SB), Y0
-	VMOVUPS constant8<>+0(SB), Y1
-	VMOVUPS constant108<>+0(SB), Y2
-	VMOVUPS constant67<>+0(SB), Y3
-	VMOVUPS constant68<>+0(SB), Y4
-	VMOVUPS constant9<>+0(SB), Y5
-	VMOVUPS constant10<>+0(SB), Y6
-	VMOVUPS constant13<>+0(SB), Y7
-	VMOVUPS constant14<>+0(SB), Y8
+	VMOVUPS constant5<>+0(SB), Y0
+	VMOVUPS constant121<>+0(SB), Y1
+	VMOVUPS constant6<>+0(SB), Y2
+	VMOVUPS constant130<>+0(SB), Y3
+	VMOVUPS constant77<>+0(SB), Y4
+	VMOVUPS constant78<>+0(SB), Y5
+	VMOVUPS constant8<>+0(SB), Y6
+	VMOVUPS constant65<>+0(SB), Y7
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -12283,620 +11686,556 @@ loop1:
 	MOVQ tile_steps+0(AX), R8
 
 loop2:
-	VBROADCASTF128 66(BX), Y9
-	VINSERTF128    $0x01, 66(BX)(SI*1), Y9, Y9
-	VBROADCASTF128 2(BX), Y10
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y10, Y10
-	VPSHUFB        Y3, Y10, Y10
-	VPSHUFB        constant109<>+0(SB), Y9, Y11
-	VPMULLW        Y2, Y11, Y11
-	VPSRLW         $0x0f, Y11, Y11
-	VPSLLW         $0x08, Y11, Y11
-	VORPS          Y11, Y10, Y10
-	VMOVUPS        Y10, (SP)
-	VBROADCASTF128 2(BX), Y10
-	VINSERTF128    $0x01, 2(BX)(SI*1), Y10, Y10
-	VPSHUFB        Y4, Y10, Y10
-	VPSHUFB        constant110<>+0(SB), Y9, Y11
-	VPMULLW        Y2, Y11, Y11
-	VPSRLW         $0x0f, Y11, Y11
-	VPSLLW         $0x08, Y11, Y11
-	VORPS          Y11, Y10, Y10
-	VMOVUPS        Y10, 32(SP)
-	VBROADCASTF128 18(BX), Y10
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y10, Y10
-	VPSHUFB        Y3, Y10, Y10
-	VPSHUFB        constant111<>+0(SB), Y9, Y11
-	VPMULLW        Y2, Y11, Y11
-	VPSRLW         $0x0f, Y11, Y11
-	VPSLLW         $0x08, Y11, Y11
-	VORPS          Y11, Y10, Y10
-	VMOVUPS        Y10, 64(SP)
-	VBROADCASTF128 18(BX), Y10
-	VINSERTF128    $0x01, 18(BX)(SI*1), Y10, Y10
-	VPSHUFB        Y4, Y10, Y10
-	VPSHUFB        constant112<>+0(SB), Y9, Y11
-	VPMULLW        Y2, Y11, Y11
-	VPSRLW         $0x0f, Y11, Y11
-	VPSLLW         $0x08, Y11, Y11
-	VORPS          Y11, Y10, Y10
-	VMOVUPS        Y10, 96(SP)
-	VBROADCASTF128 34(BX), Y10
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y10, Y10
-	VPSHUFB        Y3, Y10, Y10
-	VPSHUFB        constant113<>+0(SB), Y9, Y11
-	VPMULLW        Y2, Y11, Y11
-	VPSRLW         $0x0f, Y11, Y11
-	VPSLLW         $0x08, Y11, Y11
-	VORPS          Y11, Y10, Y10
-	VMOVUPS        Y10, 128(SP)
-	VBROADCASTF128 34(BX), Y10
-	VINSERTF128    $0x01, 34(BX)(SI*1), Y10, Y10
-	VPSHUFB        Y4, Y10, Y10
-	VPSHUFB        constant114<>+0(SB), Y9, Y11
-	VPMULLW        Y2, Y11, Y11
-	VPSRLW         $0x0f, Y11, Y11
-	VPSLLW         $0x08, Y11, Y11
-	VORPS          Y11, Y10, Y10
-	VMOVUPS        Y10, 160(SP)
-	VBROADCASTF128 50(BX), Y10
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y10, Y10
-	VPSHUFB        Y3, Y10, Y10
-	VPSHUFB        constant115<>+0(SB), Y9, Y11
-	VPMULLW        Y2, Y11, Y11
-	VPSRLW         $0x0f, Y11, Y11
-	VPSLLW         $0x08, Y11, Y11
-	VORPS          Y11, Y10, Y10
-	VMOVUPS        Y10, 192(SP)
-	VBROADCASTF128 50(BX), Y10
-	VINSERTF128    $0x01, 50(BX)(SI*1), Y10, Y10
-	VPSHUFB        Y4, Y10, Y10
-	VPSHUFB        constant116<>+0(SB), Y9, Y9
-	VPMULLW        Y2, Y9, Y9
-	VPSRLW         $0x0f, Y9, Y9
-	VPSLLW         $0x08, Y9, Y9
-	VORPS          Y9, Y10, Y9
-	VMOVUPS        Y9, 224(SP)
-	VBROADCASTSS   (BX)(SI*1), X9
-	VBROADCASTSS   (BX), X10
-	VBLENDPS       $0x0c, X9, X10, X9
-	VPSHUFB        constant3<>+0(SB), X9, X9
-	VCVTPH2PS      X9, Y9
-	VBROADCASTF128 94(BX), Y10
-	VINSERTF128    $0x01, 94(BX)(SI*1), Y10, Y10
-	VPSHUFB        constant88<>+0(SB), Y10, Y10
-	VPMULLW        constant83<>+0(SB), Y10, Y10
-	VPSRLW         $0x0c, Y10, Y10
-	VPADDB         Y10, Y10, Y10
-	VORPS          constant0<>+0(SB), Y10, Y10
-	VBROADCASTF128 74(BX), Y11
-	VINSERTF128    $0x01, 74(BX)(SI*1), Y11, Y11
-	VPSHUFB        constant33<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        (SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        2(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        4(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        6(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        16(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        18(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        20(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        22(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        Y5, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y15
-	VPMADDUBSW     Y14, Y12, Y14
+	VBROADCASTF128 66(BX), Y8
+	VINSERTF128    $0x01, 66(BX)(SI*1), Y8, Y8
+	VBROADCASTF128 2(BX), Y9
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y9, Y9
+	VPSHUFB        Y4, Y9, Y9
+	VPSHUFB        Y7, Y8, Y10
+	VPMULLW        Y3, Y10, Y10
+	VPSRLW         $0x0f, Y10, Y10
+	VPSLLW         $0x08, Y10, Y10
+	VORPS          Y10, Y9, Y9
+	VMOVUPS        Y9, (SP)
+	VBROADCASTF128 2(BX), Y9
+	VINSERTF128    $0x01, 2(BX)(SI*1), Y9, Y9
+	VPSHUFB        Y5, Y9, Y9
+	VPSHUFB        constant66<>+0(SB), Y8, Y10
+	VPMULLW        Y3, Y10, Y10
+	VPSRLW         $0x0f, Y10, Y10
+	VPSLLW         $0x08, Y10, Y10
+	VORPS          Y10, Y9, Y9
+	VMOVUPS        Y9, 32(SP)
+	VBROADCASTF128 18(BX), Y9
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y9, Y9
+	VPSHUFB        Y4, Y9, Y9
+	VPSHUFB        constant67<>+0(SB), Y8, Y10
+	VPMULLW        Y3, Y10, Y10
+	VPSRLW         $0x0f, Y10, Y10
+	VPSLLW         $0x08, Y10, Y10
+	VORPS          Y10, Y9, Y9
+	VMOVUPS        Y9, 64(SP)
+	VBROADCASTF128 18(BX), Y9
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y9, Y9
+	VPSHUFB        Y5, Y9, Y9
+	VPSHUFB        constant68<>+0(SB), Y8, Y10
+	VPMULLW        Y3, Y10, Y10
+	VPSRLW         $0x0f, Y10, Y10
+	VPSLLW         $0x08, Y10, Y10
+	VORPS          Y10, Y9, Y9
+	VMOVUPS        Y9, 96(SP)
+	VBROADCASTF128 34(BX), Y9
+	VINSERTF128    $0x01, 34(BX)(SI*1), Y9, Y9
+	VPSHUFB        Y4, Y9, Y9
+	VPSHUFB        constant69<>+0(SB), Y8, Y10
+	VPMULLW        Y3, Y10, Y10
+	VPSRLW         $0x0f, Y10, Y10
+	VPSLLW         $0x08, Y10, Y10
+	VORPS          Y10, Y9, Y9
+	VMOVUPS        Y9, 128(SP)
+	VBROADCASTF128 34(BX), Y9
+	VINSERTF128    $0x01, 34(BX)(SI*1), Y9, Y9
+	VPSHUFB        Y5, Y9, Y9
+	VPSHUFB        constant70<>+0(SB), Y8, Y10
+	VPMULLW        Y3, Y10, Y10
+	VPSRLW         $0x0f, Y10, Y10
+	VPSLLW         $0x08, Y10, Y10
+	VORPS          Y10, Y9, Y9
+	VMOVUPS        Y9, 160(SP)
+	VBROADCASTF128 50(BX), Y9
+	VINSERTF128    $0x01, 50(BX)(SI*1), Y9, Y9
+	VPSHUFB        Y4, Y9, Y9
+	VPSHUFB        constant71<>+0(SB), Y8, Y10
+	VPMULLW        Y3, Y10, Y10
+	VPSRLW         $0x0f, Y10, Y10
+	VPSLLW         $0x08, Y10, Y10
+	VORPS          Y10, Y9, Y9
+	VMOVUPS        Y9, 192(SP)
+	VBROADCASTF128 50(BX), Y9
+	VINSERTF128    $0x01, 50(BX)(SI*1), Y9, Y9
+	VPSHUFB        Y5, Y9, Y9
+	VPSHUFB        constant72<>+0(SB), Y8, Y8
+	VPMULLW        Y3, Y8, Y8
+	VPSRLW         $0x0f, Y8, Y8
+	VPSLLW         $0x08, Y8, Y8
+	VORPS          Y8, Y9, Y8
+	VMOVUPS        Y8, 224(SP)
+	VBROADCASTSS   (BX)(SI*1), X8
+	VBROADCASTSS   (BX), X9
+	VBLENDPS       $0x0c, X8, X9, X8
+	VPSHUFB        constant2<>+0(SB), X8, X8
+	VCVTPH2PS      X8, Y8
+	VBROADCASTF128 94(BX), Y9
+	VINSERTF128    $0x01, 94(BX)(SI*1), Y9, Y9
+	VPSHUFB        constant104<>+0(SB), Y9, Y9
+	VPMULLW        constant97<>+0(SB), Y9, Y9
+	VPSRLW         $0x0c, Y9, Y9
+	VPADDB         Y9, Y9, Y9
+	VORPS          constant11<>+0(SB), Y9, Y9
+	VBROADCASTF128 74(BX), Y10
+	VINSERTF128    $0x01, 74(BX)(SI*1), Y10, Y10
+	MOVL           (SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           4(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	MOVL           16(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           20(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y6, Y10, Y12
+	MOVL           8(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVL           12(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X13, X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	MOVL           24(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X14, X14
+	MOVL           28(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X14, X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant9<>+0(SB), Y10, Y14
+	VPSHUFB        Y7, Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, (DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 32(DI)
+	VMOVUPS        Y15, 64(DI)
 	PREFETCHT1     (CX)
-	VMOVUPS        Y15, (DI)
-	VMOVUPS        Y14, 32(DI)
-	MOVWQZX        8(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        10(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        12(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        14(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        24(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        26(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        28(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        30(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        Y6, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 64(DI)
-	VMOVUPS        Y12, 96(DI)
-	VPSHUFB        constant35<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        32(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        34(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        36(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        38(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        48(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        50(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        52(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        54(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        Y7, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y15
-	VPMADDUBSW     Y14, Y12, Y14
-	VMOVUPS        Y15, 128(DI)
-	VMOVUPS        Y14, 160(DI)
-	MOVWQZX        40(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        42(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        44(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        46(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        56(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        58(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        60(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        62(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        Y8, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 192(DI)
-	VMOVUPS        Y12, 224(DI)
-	VPSHUFB        constant37<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        64(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        66(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        68(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        70(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        80(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        82(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        84(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        86(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        constant15<>+0(SB), Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y15
-	VPMADDUBSW     Y14, Y12, Y14
+	MOVL           32(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           36(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	MOVL           48(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           52(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant13<>+0(SB), Y10, Y12
+	MOVL           40(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVL           44(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X13, X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	MOVL           56(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X14, X14
+	MOVL           60(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X14, X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant14<>+0(SB), Y10, Y14
+	VPSHUFB        constant67<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 96(DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 128(DI)
+	VMOVUPS        Y15, 160(DI)
+	MOVL           64(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           68(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	MOVL           80(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           84(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant15<>+0(SB), Y10, Y12
+	MOVL           72(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVL           76(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X13, X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	MOVL           88(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X14, X14
+	MOVL           92(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X14, X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant16<>+0(SB), Y10, Y14
+	VPSHUFB        constant69<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 192(DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 224(DI)
 	VMOVUPS        Y15, 256(DI)
 	PREFETCHT1     64(CX)
-	VMOVUPS        Y14, 288(DI)
-	MOVWQZX        72(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        74(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        76(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        78(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        88(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        90(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        92(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        94(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        constant16<>+0(SB), Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 320(DI)
-	VMOVUPS        Y12, 352(DI)
-	VPSHUFB        constant39<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        96(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        98(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        100(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        102(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        112(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        114(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        116(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        118(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        constant17<>+0(SB), Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y15
-	VPMADDUBSW     Y14, Y12, Y14
-	VMOVUPS        Y15, 384(DI)
-	VMOVUPS        Y14, 416(DI)
-	MOVWQZX        104(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        106(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        108(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        110(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        120(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        122(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        124(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        126(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        constant18<>+0(SB), Y11, Y11
-	VANDPS         Y0, Y11, Y11
+	MOVL           96(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           100(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	MOVL           112(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           116(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant17<>+0(SB), Y10, Y12
+	MOVL           104(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVL           108(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X13, X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	MOVL           120(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X14, X14
+	MOVL           124(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X14, X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant18<>+0(SB), Y10, Y10
+	VPSHUFB        constant71<>+0(SB), Y9, Y14
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
 	VPADDB         Y1, Y11, Y11
-	VPSIGNB        Y11, Y14, Y11
-	VPMADDUBSW     Y11, Y13, Y13
-	VPMADDUBSW     Y11, Y12, Y11
-	VMOVUPS        Y13, 448(DI)
-	VMOVUPS        Y11, 480(DI)
-	VBROADCASTF128 90(BX), Y11
-	VINSERTF128    $0x01, 90(BX)(SI*1), Y11, Y11
-	VPSHUFB        constant41<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        128(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        130(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        132(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        134(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        144(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        146(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        148(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        150(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        Y5, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y15
-	VPMADDUBSW     Y14, Y12, Y14
-	VMOVUPS        Y15, 512(DI)
-	VMOVUPS        Y14, 544(DI)
-	MOVWQZX        136(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        138(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        140(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        142(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        152(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        154(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        156(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        158(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        Y6, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	PREFETCHT1     128(CX)
-	VMOVUPS        Y13, 576(DI)
-	VMOVUPS        Y12, 608(DI)
-	VPSHUFB        constant43<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        160(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        162(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        164(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        166(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        176(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        178(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        180(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        182(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        Y7, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y15
-	VPMADDUBSW     Y14, Y12, Y14
-	VMOVUPS        Y15, 640(DI)
-	VMOVUPS        Y14, 672(DI)
-	MOVWQZX        168(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        170(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        172(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        174(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        184(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        186(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        188(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        190(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        Y8, Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 704(DI)
-	VMOVUPS        Y12, 736(DI)
-	VPSHUFB        constant45<>+0(SB), Y10, Y12
-	VPSRLW         $0x08, Y12, Y13
-	MOVWQZX        192(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        194(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        196(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        198(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        208(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        210(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        212(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        214(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        constant15<>+0(SB), Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y15
-	VPMADDUBSW     Y14, Y12, Y14
-	VMOVUPS        Y15, 768(DI)
-	VMOVUPS        Y14, 800(DI)
-	MOVWQZX        200(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	MOVWQZX        202(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x02, Y15, Y14, Y14
-	MOVWQZX        204(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x04, Y15, Y14, Y14
-	MOVWQZX        206(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x08, Y15, Y14, Y14
-	MOVWQZX        216(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x10, Y15, Y14, Y14
-	MOVWQZX        218(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x20, Y15, Y14, Y14
-	MOVWQZX        220(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x40, Y15, Y14, Y14
-	MOVWQZX        222(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y15
-	VPBLENDD       $0x80, Y15, Y14, Y14
-	VPSHUFB        constant16<>+0(SB), Y11, Y15
-	VANDPS         Y0, Y15, Y15
-	VPADDB         Y1, Y15, Y15
-	VPSIGNB        Y15, Y14, Y14
-	VPMADDUBSW     Y14, Y13, Y13
-	VPMADDUBSW     Y14, Y12, Y12
-	VMOVUPS        Y13, 832(DI)
-	PREFETCHT1     192(CX)
-	VMOVUPS        Y12, 864(DI)
-	VPSHUFB        constant47<>+0(SB), Y10, Y10
-	VPSRLW         $0x08, Y10, Y12
-	MOVWQZX        224(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	MOVWQZX        226(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y13, Y13
-	MOVWQZX        228(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y13, Y13
-	MOVWQZX        230(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y13, Y13
-	MOVWQZX        240(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y13, Y13
-	MOVWQZX        242(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y13, Y13
-	MOVWQZX        244(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y13, Y13
-	MOVWQZX        246(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y13, Y13
-	VPSHUFB        constant17<>+0(SB), Y11, Y14
-	VANDPS         Y0, Y14, Y14
-	VPADDB         Y1, Y14, Y14
-	VPSIGNB        Y14, Y13, Y13
-	VPMADDUBSW     Y13, Y12, Y14
-	VPMADDUBSW     Y13, Y10, Y13
-	VMOVUPS        Y14, 896(DI)
-	VMOVUPS        Y13, 928(DI)
-	MOVWQZX        232(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y13
-	MOVWQZX        234(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x02, Y14, Y13, Y13
-	MOVWQZX        236(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x04, Y14, Y13, Y13
-	MOVWQZX        238(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x08, Y14, Y13, Y13
-	MOVWQZX        248(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x10, Y14, Y13, Y13
-	MOVWQZX        250(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x20, Y14, Y13, Y13
-	MOVWQZX        252(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x40, Y14, Y13, Y13
-	MOVWQZX        254(SP), R9
-	VPBROADCASTD   (DX)(R9*4), Y14
-	VPBLENDD       $0x80, Y14, Y13, Y13
-	VPSHUFB        constant18<>+0(SB), Y11, Y11
-	VANDPS         Y0, Y11, Y11
+	VMOVUPS        Y11, 288(DI)
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y13, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 320(DI)
+	VMOVUPS        Y14, 352(DI)
+	VBROADCASTF128 90(BX), Y10
+	VINSERTF128    $0x01, 90(BX)(SI*1), Y10, Y10
+	MOVL           128(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           132(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	MOVL           144(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           148(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        Y6, Y10, Y12
+	MOVL           136(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVL           140(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X13, X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	MOVL           152(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X14, X14
+	MOVL           156(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X14, X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant9<>+0(SB), Y10, Y14
+	VPSHUFB        constant90<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
 	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 384(DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
 	VPSIGNB        Y11, Y13, Y11
-	VPMADDUBSW     Y11, Y12, Y12
-	VPMADDUBSW     Y11, Y10, Y10
-	VMOVUPS        Y12, 960(DI)
-	VMOVUPS        Y10, 992(DI)
-	VMOVUPS        Y9, 1024(DI)
-	ADDQ           $0x00000420, DI
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 416(DI)
+	VMOVUPS        Y15, 448(DI)
+	PREFETCHT1     128(CX)
+	MOVL           160(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           164(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	MOVL           176(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           180(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant13<>+0(SB), Y10, Y12
+	MOVL           168(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVL           172(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X13, X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	MOVL           184(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X14, X14
+	MOVL           188(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X14, X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant14<>+0(SB), Y10, Y14
+	VPSHUFB        constant92<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 480(DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 512(DI)
+	VMOVUPS        Y15, 544(DI)
+	MOVL           192(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           196(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	MOVL           208(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           212(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant15<>+0(SB), Y10, Y12
+	MOVL           200(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVL           204(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X13, X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	MOVL           216(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X14, X14
+	MOVL           220(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X14, X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant16<>+0(SB), Y10, Y14
+	VPSHUFB        constant93<>+0(SB), Y9, Y15
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 576(DI)
+	VANDPS         Y0, Y14, Y11
+	VPADDB         Y2, Y11, Y11
+	VPSIGNB        Y11, Y13, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 608(DI)
+	VMOVUPS        Y15, 640(DI)
+	PREFETCHT1     192(CX)
+	MOVL           224(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X11, X11
+	MOVL           228(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X11, X11
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X11, X11
+	MOVL           240(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X12, X12
+	MOVL           244(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X12, X12
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X12, X12
+	VINSERTI128    $0x01, X12, Y11, Y11
+	VPSHUFB        constant17<>+0(SB), Y10, Y12
+	MOVL           232(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X13, X13
+	MOVL           236(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X13, X13
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X13, X13
+	MOVL           248(SP), R9
+	MOVWQZX        R9, R10
+	VMOVD          (DX)(R10*4), X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x01, (DX)(R9*4), X14, X14
+	MOVL           252(SP), R9
+	MOVWQZX        R9, R10
+	VPINSRD        $0x02, (DX)(R10*4), X14, X14
+	SHRL           $0x10, R9
+	VPINSRD        $0x03, (DX)(R9*4), X14, X14
+	VINSERTI128    $0x01, X14, Y13, Y13
+	VPSHUFB        constant18<>+0(SB), Y10, Y10
+	VPSHUFB        constant95<>+0(SB), Y9, Y9
+	VANDPS         Y0, Y12, Y12
+	VPADDB         Y2, Y12, Y12
+	VPSIGNB        Y12, Y11, Y11
+	VPADDB         Y1, Y11, Y11
+	VMOVUPS        Y11, 672(DI)
+	VANDPS         Y0, Y10, Y10
+	VPADDB         Y2, Y10, Y10
+	VPSIGNB        Y10, Y13, Y10
+	VPADDB         Y1, Y10, Y10
+	VMOVUPS        Y10, 704(DI)
+	VMOVUPS        Y9, 736(DI)
+	VMOVUPS        Y8, 768(DI)
+	ADDQ           $0x00000320, DI
 	ADDQ           $0x0000006e, BX
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           R8
 	JNZ            loop2
 	MOVQ           tile_done+0(AX), BX
-	ADDQ           $0x00001c40, BX
+	ADDQ           $0x00004640, BX
 	MOVQ           BX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), BX
 	ADDQ           tile_jump+0(AX), BX
@@ -12909,9 +12248,9 @@ loop2:
 // func avx2BlocksIQ4_NL(arg *tile)
 TEXT ·avx2BlocksIQ4_NL(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant0<>+0(SB), Y0
-	VMOVUPS constant1<>+0(SB), Y1
-	VMOVUPS constant117<>+0(SB), Y2
+	VMOVUPS constant11<>+0(SB), Y0
+	VMOVUPS constant0<>+0(SB), Y1
+	VMOVUPS constant131<>+0(SB), Y2
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -12922,12 +12261,14 @@ loop1:
 	MOVQ   tile_x+0(AX), SI
 	VXORPS Y3, Y3, Y3
 	MOVQ   tile_steps+0(AX), DI
+	SUBQ   $0x00000004, DI
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS   (DX)(BX*1), X4
 	VBROADCASTSS   (DX), X5
 	VBLENDPS       $0x0c, X4, X5, X4
-	VPSHUFB        constant3<>+0(SB), X4, X4
+	VPSHUFB        constant2<>+0(SB), X4, X4
 	VCVTPH2PS      X4, Y4
 	VBROADCASTF128 2(DX), Y5
 	VINSERTF128    $0x01, 2(DX)(BX*1), Y5, Y5
@@ -12935,9 +12276,143 @@ loop2:
 	VPSHUFB        Y6, Y2, Y6
 	VPMADDUBSW     Y6, Y0, Y7
 	VPSRAW         $0x08, Y6, Y6
-	PREFETCHT1     (CX)
 	VBROADCASTF128 (SI), Y8
 	VPMADDWD       Y8, Y7, Y7
+	PREFETCHT1     (CX)
+	VBROADCASTF128 16(SI), Y8
+	VPMADDWD       Y8, Y6, Y6
+	VPADDD         Y6, Y7, Y7
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y1, Y5, Y5
+	VPSHUFB        Y5, Y2, Y5
+	VPMADDUBSW     Y5, Y0, Y6
+	VPSRAW         $0x08, Y5, Y5
+	VBROADCASTF128 32(SI), Y8
+	VPMADDWD       Y8, Y6, Y6
+	VPADDD         Y6, Y7, Y7
+	VBROADCASTF128 48(SI), Y6
+	VPMADDWD       Y6, Y5, Y5
+	VPADDD         Y5, Y7, Y7
+	VCVTDQ2PS      Y7, Y5
+	VFMADD231PS    Y4, Y5, Y3
+	VBROADCASTSS   18(DX)(BX*1), X4
+	VBROADCASTSS   18(DX), X5
+	VBLENDPS       $0x0c, X4, X5, X4
+	VPSHUFB        constant2<>+0(SB), X4, X4
+	VCVTPH2PS      X4, Y4
+	VBROADCASTF128 20(DX), Y5
+	VINSERTF128    $0x01, 20(DX)(BX*1), Y5, Y5
+	VANDPS         Y1, Y5, Y6
+	VPSHUFB        Y6, Y2, Y6
+	VPMADDUBSW     Y6, Y0, Y7
+	VPSRAW         $0x08, Y6, Y6
+	VBROADCASTF128 64(SI), Y8
+	VPMADDWD       Y8, Y7, Y7
+	VBROADCASTF128 80(SI), Y8
+	VPMADDWD       Y8, Y6, Y6
+	VPADDD         Y6, Y7, Y7
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y1, Y5, Y5
+	VPSHUFB        Y5, Y2, Y5
+	VPMADDUBSW     Y5, Y0, Y6
+	VPSRAW         $0x08, Y5, Y5
+	VBROADCASTF128 96(SI), Y8
+	VPMADDWD       Y8, Y6, Y6
+	VPADDD         Y6, Y7, Y7
+	VBROADCASTF128 112(SI), Y6
+	VPMADDWD       Y6, Y5, Y5
+	VPADDD         Y5, Y7, Y7
+	PREFETCHT1     64(CX)
+	VCVTDQ2PS      Y7, Y5
+	VFMADD231PS    Y4, Y5, Y3
+	VBROADCASTSS   36(DX)(BX*1), X4
+	VBROADCASTSS   36(DX), X5
+	VBLENDPS       $0x0c, X4, X5, X4
+	VPSHUFB        constant2<>+0(SB), X4, X4
+	VCVTPH2PS      X4, Y4
+	VBROADCASTF128 38(DX), Y5
+	VINSERTF128    $0x01, 38(DX)(BX*1), Y5, Y5
+	VANDPS         Y1, Y5, Y6
+	VPSHUFB        Y6, Y2, Y6
+	VPMADDUBSW     Y6, Y0, Y7
+	VPSRAW         $0x08, Y6, Y6
+	VBROADCASTF128 128(SI), Y8
+	VPMADDWD       Y8, Y7, Y7
+	VBROADCASTF128 144(SI), Y8
+	VPMADDWD       Y8, Y6, Y6
+	VPADDD         Y6, Y7, Y7
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y1, Y5, Y5
+	VPSHUFB        Y5, Y2, Y5
+	VPMADDUBSW     Y5, Y0, Y6
+	VPSRAW         $0x08, Y5, Y5
+	VBROADCASTF128 160(SI), Y8
+	VPMADDWD       Y8, Y6, Y6
+	VPADDD         Y6, Y7, Y7
+	VBROADCASTF128 176(SI), Y6
+	VPMADDWD       Y6, Y5, Y5
+	VPADDD         Y5, Y7, Y7
+	VCVTDQ2PS      Y7, Y5
+	VFMADD231PS    Y4, Y5, Y3
+	VBROADCASTSS   54(DX)(BX*1), X4
+	VBROADCASTSS   54(DX), X5
+	VBLENDPS       $0x0c, X4, X5, X4
+	VPSHUFB        constant2<>+0(SB), X4, X4
+	VCVTPH2PS      X4, Y4
+	VBROADCASTF128 56(DX), Y5
+	VINSERTF128    $0x01, 56(DX)(BX*1), Y5, Y5
+	VANDPS         Y1, Y5, Y6
+	VPSHUFB        Y6, Y2, Y6
+	VPMADDUBSW     Y6, Y0, Y7
+	VPSRAW         $0x08, Y6, Y6
+	VBROADCASTF128 192(SI), Y8
+	VPMADDWD       Y8, Y7, Y7
+	VBROADCASTF128 208(SI), Y8
+	VPMADDWD       Y8, Y6, Y6
+	VPADDD         Y6, Y7, Y7
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y1, Y5, Y5
+	VPSHUFB        Y5, Y2, Y5
+	VPMADDUBSW     Y5, Y0, Y6
+	VPSRAW         $0x08, Y5, Y5
+	VBROADCASTF128 224(SI), Y8
+	VPMADDWD       Y8, Y6, Y6
+	VPADDD         Y6, Y7, Y7
+	PREFETCHT1     128(CX)
+	VBROADCASTF128 240(SI), Y6
+	VPMADDWD       Y6, Y5, Y5
+	VPADDD         Y5, Y7, Y7
+	VCVTDQ2PS      Y7, Y5
+	VFMADD231PS    Y4, Y5, Y3
+	ADDQ           $0x00000100, SI
+	ADDQ           $0x00000048, DX
+	MOVQ           tile_pace+0(AX), R8
+	ADDQ           R8, R8
+	ADDQ           R8, R8
+	ADDQ           R8, CX
+	SUBQ           $0x00000004, DI
+	JGE            loop3
+
+loop2:
+	ADDQ $0x00000004, DI
+	SUBQ $0x00000001, DI
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (DX)(BX*1), X4
+	VBROADCASTSS   (DX), X5
+	VBLENDPS       $0x0c, X4, X5, X4
+	VPSHUFB        constant2<>+0(SB), X4, X4
+	VCVTPH2PS      X4, Y4
+	VBROADCASTF128 2(DX), Y5
+	VINSERTF128    $0x01, 2(DX)(BX*1), Y5, Y5
+	VANDPS         Y1, Y5, Y6
+	VPSHUFB        Y6, Y2, Y6
+	VPMADDUBSW     Y6, Y0, Y7
+	VPSRAW         $0x08, Y6, Y6
+	VBROADCASTF128 (SI), Y8
+	VPMADDWD       Y8, Y7, Y7
+	PREFETCHT1     (CX)
 	VBROADCASTF128 16(SI), Y8
 	VPMADDWD       Y8, Y6, Y6
 	VPADDD         Y6, Y7, Y7
@@ -12957,45 +12432,48 @@ loop2:
 	ADDQ           $0x00000040, SI
 	ADDQ           $0x00000012, DX
 	ADDQ           tile_pace+0(AX), CX
-	DECQ           DI
-	JNZ            loop2
-	MOVQ           tile_from+0(AX), DX
-	ADDQ           tile_done+0(AX), DX
-	MOVQ           tile_to+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y4
-	VPERMILPS      $0xb1, Y3, Y5
-	VADDPS         Y5, Y3, Y3
-	VPERMILPS      $0x4e, Y3, Y5
-	VADDPS         Y5, Y3, Y3
-	VMOVUPS        constant4<>+0(SB), Y5
-	VPERMPS        Y3, Y5, Y3
-	VMOVSD         (DX), X5
-	VFMADD231PS    X3, X4, X5
-	VMOVSD         X5, (BX)
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, DI
+	JGE            loop5
+
+loop4:
+	ADDQ         $0x00000001, DI
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Y4
+	VPERMILPS    $0xb1, Y3, Y5
+	VADDPS       Y5, Y3, Y3
+	VPERMILPS    $0x4e, Y3, Y5
+	VADDPS       Y5, Y3, Y3
+	VMOVUPS      constant3<>+0(SB), Y5
+	VPERMPS      Y3, Y5, Y3
+	VMOVSD       (DX), X5
+	VFMADD231PS  X3, X4, X5
+	VMOVSD       X5, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000008, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
-DATA constant117<>+0(SB)/8, $0xf6eaddcfbfad9881
-DATA constant117<>+8(SB)/8, $0x7159453526190d01
-DATA constant117<>+16(SB)/8, $0xf6eaddcfbfad9881
-DATA constant117<>+24(SB)/8, $0x7159453526190d01
-GLOBL constant117<>(SB), RODATA|NOPTR, $32
+DATA constant131<>+0(SB)/8, $0xf6eaddcfbfad9881
+DATA constant131<>+8(SB)/8, $0x7159453526190d01
+DATA constant131<>+16(SB)/8, $0xf6eaddcfbfad9881
+DATA constant131<>+24(SB)/8, $0x7159453526190d01
+GLOBL constant131<>(SB), RODATA|NOPTR, $32
 
 // func avx2BlocksIQ4_NLUnpack(arg *tile)
 TEXT ·avx2BlocksIQ4_NLUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant0<>+0(SB), Y0
-	VMOVUPS constant1<>+0(SB), Y1
-	VMOVUPS constant117<>+0(SB), Y2
+	VMOVUPS constant11<>+0(SB), Y0
+	VMOVUPS constant0<>+0(SB), Y1
+	VMOVUPS constant131<>+0(SB), Y2
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -13006,12 +12484,14 @@ loop1:
 	MOVQ tile_unpacked+0(AX), SI
 	ADDQ tile_done+0(AX), SI
 	MOVQ tile_steps+0(AX), DI
+	SUBQ $0x00000004, DI
+	JLT  loop2
 
-loop2:
+loop3:
 	VBROADCASTSS   (DX)(BX*1), X3
 	VBROADCASTSS   (DX), X4
 	VBLENDPS       $0x0c, X3, X4, X3
-	VPSHUFB        constant3<>+0(SB), X3, X3
+	VPSHUFB        constant2<>+0(SB), X3, X3
 	VCVTPH2PS      X3, Y3
 	VBROADCASTF128 2(DX), Y4
 	VINSERTF128    $0x01, 2(DX)(BX*1), Y4, Y4
@@ -13019,8 +12499,110 @@ loop2:
 	VPSHUFB        Y5, Y2, Y5
 	VPMADDUBSW     Y5, Y0, Y6
 	VPSRAW         $0x08, Y5, Y5
-	PREFETCHT1     (CX)
 	VMOVUPS        Y6, (SI)
+	PREFETCHT1     (CX)
+	VMOVUPS        Y5, 32(SI)
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y1, Y4, Y4
+	VPSHUFB        Y4, Y2, Y4
+	VPMADDUBSW     Y4, Y0, Y5
+	VPSRAW         $0x08, Y4, Y4
+	VMOVUPS        Y5, 64(SI)
+	VMOVUPS        Y4, 96(SI)
+	VMOVUPS        Y3, 128(SI)
+	VBROADCASTSS   18(DX)(BX*1), X3
+	VBROADCASTSS   18(DX), X4
+	VBLENDPS       $0x0c, X3, X4, X3
+	VPSHUFB        constant2<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VBROADCASTF128 20(DX), Y4
+	VINSERTF128    $0x01, 20(DX)(BX*1), Y4, Y4
+	VANDPS         Y1, Y4, Y5
+	VPSHUFB        Y5, Y2, Y5
+	VPMADDUBSW     Y5, Y0, Y6
+	VPSRAW         $0x08, Y5, Y5
+	VMOVUPS        Y6, 160(SI)
+	VMOVUPS        Y5, 192(SI)
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y1, Y4, Y4
+	VPSHUFB        Y4, Y2, Y4
+	VPMADDUBSW     Y4, Y0, Y5
+	VPSRAW         $0x08, Y4, Y4
+	VMOVUPS        Y5, 224(SI)
+	VMOVUPS        Y4, 256(SI)
+	PREFETCHT1     64(CX)
+	VMOVUPS        Y3, 288(SI)
+	VBROADCASTSS   36(DX)(BX*1), X3
+	VBROADCASTSS   36(DX), X4
+	VBLENDPS       $0x0c, X3, X4, X3
+	VPSHUFB        constant2<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VBROADCASTF128 38(DX), Y4
+	VINSERTF128    $0x01, 38(DX)(BX*1), Y4, Y4
+	VANDPS         Y1, Y4, Y5
+	VPSHUFB        Y5, Y2, Y5
+	VPMADDUBSW     Y5, Y0, Y6
+	VPSRAW         $0x08, Y5, Y5
+	VMOVUPS        Y6, 320(SI)
+	VMOVUPS        Y5, 352(SI)
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y1, Y4, Y4
+	VPSHUFB        Y4, Y2, Y4
+	VPMADDUBSW     Y4, Y0, Y5
+	VPSRAW         $0x08, Y4, Y4
+	VMOVUPS        Y5, 384(SI)
+	VMOVUPS        Y4, 416(SI)
+	VMOVUPS        Y3, 448(SI)
+	VBROADCASTSS   54(DX)(BX*1), X3
+	VBROADCASTSS   54(DX), X4
+	VBLENDPS       $0x0c, X3, X4, X3
+	VPSHUFB        constant2<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VBROADCASTF128 56(DX), Y4
+	VINSERTF128    $0x01, 56(DX)(BX*1), Y4, Y4
+	VANDPS         Y1, Y4, Y5
+	VPSHUFB        Y5, Y2, Y5
+	VPMADDUBSW     Y5, Y0, Y6
+	VPSRAW         $0x08, Y5, Y5
+	VMOVUPS        Y6, 480(SI)
+	VMOVUPS        Y5, 512(SI)
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y1, Y4, Y4
+	VPSHUFB        Y4, Y2, Y4
+	VPMADDUBSW     Y4, Y0, Y5
+	VPSRAW         $0x08, Y4, Y4
+	VMOVUPS        Y5, 544(SI)
+	PREFETCHT1     128(CX)
+	VMOVUPS        Y4, 576(SI)
+	VMOVUPS        Y3, 608(SI)
+	ADDQ           $0x00000280, SI
+	ADDQ           $0x00000048, DX
+	MOVQ           tile_pace+0(AX), R8
+	ADDQ           R8, R8
+	ADDQ           R8, R8
+	ADDQ           R8, CX
+	SUBQ           $0x00000004, DI
+	JGE            loop3
+
+loop2:
+	ADDQ $0x00000004, DI
+	SUBQ $0x00000001, DI
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (DX)(BX*1), X3
+	VBROADCASTSS   (DX), X4
+	VBLENDPS       $0x0c, X3, X4, X3
+	VPSHUFB        constant2<>+0(SB), X3, X3
+	VCVTPH2PS      X3, Y3
+	VBROADCASTF128 2(DX), Y4
+	VINSERTF128    $0x01, 2(DX)(BX*1), Y4, Y4
+	VANDPS         Y1, Y4, Y5
+	VPSHUFB        Y5, Y2, Y5
+	VPMADDUBSW     Y5, Y0, Y6
+	VPSRAW         $0x08, Y5, Y5
+	VMOVUPS        Y6, (SI)
+	PREFETCHT1     (CX)
 	VMOVUPS        Y5, 32(SI)
 	VPSRLW         $0x04, Y4, Y4
 	VANDPS         Y1, Y4, Y4
@@ -13033,29 +12615,32 @@ loop2:
 	ADDQ           $0x000000a0, SI
 	ADDQ           $0x00000012, DX
 	ADDQ           tile_pace+0(AX), CX
-	DECQ           DI
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, DI
+	JGE            loop5
+
+loop4:
+	ADDQ $0x00000001, DI
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
 // func avx2BlocksIQ4_XS(arg *tile)
 TEXT ·avx2BlocksIQ4_XS(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant49<>+0(SB), Y0
-	VMOVUPS constant1<>+0(SB), Y1
-	VMOVUPS constant117<>+0(SB), Y2
-	VMOVUPS constant83<>+0(SB), Y3
-	VMOVUPS constant100<>+0(SB), Y4
-	VMOVUPS constant102<>+0(SB), Y5
-	VMOVUPS constant86<>+0(SB), Y6
+	VMOVUPS constant11<>+0(SB), Y0
+	VMOVUPS constant0<>+0(SB), Y1
+	VMOVUPS constant131<>+0(SB), Y2
+	VMOVUPS constant19<>+0(SB), Y3
+	VMOVUPS constant132<>+0(SB), Y4
+	VMOVUPS constant97<>+0(SB), Y5
+	VMOVUPS constant123<>+0(SB), Y6
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -13071,251 +12656,230 @@ loop2:
 	VBROADCASTSS   (DX)(BX*1), X8
 	VBROADCASTSS   (DX), X9
 	VBLENDPS       $0x0c, X8, X9, X8
-	VPSHUFB        constant3<>+0(SB), X8, X8
+	VPSHUFB        constant2<>+0(SB), X8, X8
 	VCVTPH2PS      X8, Y8
 	VBROADCASTF128 (DX), Y9
 	VINSERTF128    $0x01, (DX)(BX*1), Y9, Y9
-	VPSHUFB        Y6, Y9, Y10
-	VPMULLW        Y3, Y10, Y10
+	VPSHUFB        constant102<>+0(SB), Y9, Y10
+	VPMULLW        Y5, Y10, Y10
 	VPSRLW         $0x0c, Y10, Y10
-	VPSHUFB        Y5, Y9, Y9
-	VPMULLW        Y4, Y9, Y9
+	VPSHUFB        constant37<>+0(SB), Y9, Y9
+	VPMULLW        Y6, Y9, Y9
 	VPSRLW         $0x0e, Y9, Y9
 	VPSLLW         $0x04, Y9, Y9
 	VORPS          Y9, Y10, Y9
-	VPADDB         constant55<>+0(SB), Y9, Y9
-	VBROADCASTF128 8(DX), Y10
-	VINSERTF128    $0x01, 8(DX)(BX*1), Y10, Y10
-	VPSHUFB        constant33<>+0(SB), Y9, Y11
-	VANDPS         Y1, Y10, Y12
-	VPSHUFB        Y12, Y2, Y12
-	VPSLLW         $0x08, Y12, Y13
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y11, Y13, Y13
-	VPMULHW        Y11, Y12, Y12
+	VPUNPCKLWD     Y3, Y9, Y10
+	VPADDD         Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VMULPS         Y8, Y10, Y10
+	VPSHUFD        $0x00, Y10, Y11
+	VBROADCASTF128 8(DX), Y12
+	VINSERTF128    $0x01, 8(DX)(BX*1), Y12, Y12
+	VANDPS         Y1, Y12, Y13
+	VPSHUFB        Y13, Y2, Y13
+	VPMADDUBSW     Y13, Y0, Y14
+	VPSRAW         $0x08, Y13, Y13
+	VBROADCASTF128 (SI), Y15
+	VPMADDWD       Y15, Y14, Y14
 	PREFETCHT1     (CX)
-	VBROADCASTF128 (SI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VBROADCASTF128 16(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y1, Y10, Y10
-	VPSHUFB        Y10, Y2, Y10
-	VPSLLW         $0x08, Y10, Y12
-	VANDPS         Y0, Y10, Y10
-	VPMULHW        Y11, Y12, Y12
-	VPMULHW        Y11, Y10, Y10
-	VBROADCASTF128 32(SI), Y11
-	VPMADDWD       Y11, Y12, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 48(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 24(DX), Y10
-	VINSERTF128    $0x01, 24(DX)(BX*1), Y10, Y10
-	VPSHUFB        constant35<>+0(SB), Y9, Y11
-	VANDPS         Y1, Y10, Y12
+	VBROADCASTF128 16(SI), Y15
+	VPMADDWD       Y15, Y13, Y13
+	VPADDD         Y13, Y14, Y14
+	VPSRLW         $0x04, Y12, Y12
+	VANDPS         Y1, Y12, Y12
 	VPSHUFB        Y12, Y2, Y12
-	VPSLLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y11, Y14, Y14
-	VPMULHW        Y11, Y12, Y12
+	VPMADDUBSW     Y12, Y0, Y13
+	VPSRAW         $0x08, Y12, Y12
+	VBROADCASTF128 32(SI), Y15
+	VPMADDWD       Y15, Y13, Y13
+	VPADDD         Y13, Y14, Y14
+	VBROADCASTF128 48(SI), Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y14, Y14
+	VCVTDQ2PS      Y14, Y12
+	VFMADD231PS    Y11, Y12, Y7
+	VPSHUFD        $0x55, Y10, Y11
+	VBROADCASTF128 24(DX), Y12
+	VINSERTF128    $0x01, 24(DX)(BX*1), Y12, Y12
+	VANDPS         Y1, Y12, Y13
+	VPSHUFB        Y13, Y2, Y13
+	VPMADDUBSW     Y13, Y0, Y14
+	VPSRAW         $0x08, Y13, Y13
 	VBROADCASTF128 64(SI), Y15
 	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	VBROADCASTF128 80(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y1, Y10, Y10
-	VPSHUFB        Y10, Y2, Y10
-	VPSLLW         $0x08, Y10, Y12
-	VANDPS         Y0, Y10, Y10
-	VPMULHW        Y11, Y12, Y12
-	VPMULHW        Y11, Y10, Y10
-	VBROADCASTF128 96(SI), Y11
-	VPMADDWD       Y11, Y12, Y11
-	VPADDD         Y11, Y13, Y13
+	VBROADCASTF128 80(SI), Y15
+	VPMADDWD       Y15, Y13, Y13
+	VPADDD         Y13, Y14, Y14
+	VPSRLW         $0x04, Y12, Y12
+	VANDPS         Y1, Y12, Y12
+	VPSHUFB        Y12, Y2, Y12
+	VPMADDUBSW     Y12, Y0, Y13
+	VPSRAW         $0x08, Y12, Y12
+	VBROADCASTF128 96(SI), Y15
+	VPMADDWD       Y15, Y13, Y13
+	VPADDD         Y13, Y14, Y14
+	VBROADCASTF128 112(SI), Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y14, Y14
 	PREFETCHT1     64(CX)
-	VBROADCASTF128 112(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VCVTDQ2PS      Y13, Y10
-	VFMADD231PS    Y8, Y10, Y7
-	VBROADCASTF128 40(DX), Y10
-	VINSERTF128    $0x01, 40(DX)(BX*1), Y10, Y10
-	VPSHUFB        constant37<>+0(SB), Y9, Y11
-	VANDPS         Y1, Y10, Y12
-	VPSHUFB        Y12, Y2, Y12
-	VPSLLW         $0x08, Y12, Y13
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y11, Y13, Y13
-	VPMULHW        Y11, Y12, Y12
-	VBROADCASTF128 128(SI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VBROADCASTF128 144(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y1, Y10, Y10
-	VPSHUFB        Y10, Y2, Y10
-	VPSLLW         $0x08, Y10, Y12
-	VANDPS         Y0, Y10, Y10
-	VPMULHW        Y11, Y12, Y12
-	VPMULHW        Y11, Y10, Y10
-	VBROADCASTF128 160(SI), Y11
-	VPMADDWD       Y11, Y12, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 176(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 56(DX), Y10
-	VINSERTF128    $0x01, 56(DX)(BX*1), Y10, Y10
-	VPSHUFB        constant39<>+0(SB), Y9, Y11
-	VANDPS         Y1, Y10, Y12
-	VPSHUFB        Y12, Y2, Y12
-	VPSLLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y11, Y14, Y14
-	VPMULHW        Y11, Y12, Y12
-	VBROADCASTF128 192(SI), Y15
+	VCVTDQ2PS      Y14, Y12
+	VFMADD231PS    Y11, Y12, Y7
+	VPSHUFD        $0xaa, Y10, Y11
+	VBROADCASTF128 40(DX), Y12
+	VINSERTF128    $0x01, 40(DX)(BX*1), Y12, Y12
+	VANDPS         Y1, Y12, Y13
+	VPSHUFB        Y13, Y2, Y13
+	VPMADDUBSW     Y13, Y0, Y14
+	VPSRAW         $0x08, Y13, Y13
+	VBROADCASTF128 128(SI), Y15
 	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
+	VBROADCASTF128 144(SI), Y15
+	VPMADDWD       Y15, Y13, Y13
+	VPADDD         Y13, Y14, Y14
+	VPSRLW         $0x04, Y12, Y12
+	VANDPS         Y1, Y12, Y12
+	VPSHUFB        Y12, Y2, Y12
+	VPMADDUBSW     Y12, Y0, Y13
+	VPSRAW         $0x08, Y12, Y12
+	VBROADCASTF128 160(SI), Y15
+	VPMADDWD       Y15, Y13, Y13
+	VPADDD         Y13, Y14, Y14
+	VBROADCASTF128 176(SI), Y13
+	VPMADDWD       Y13, Y12, Y12
+	VPADDD         Y12, Y14, Y14
+	VCVTDQ2PS      Y14, Y12
+	VFMADD231PS    Y11, Y12, Y7
+	VPSHUFD        $0xff, Y10, Y10
+	VBROADCASTF128 56(DX), Y11
+	VINSERTF128    $0x01, 56(DX)(BX*1), Y11, Y11
+	VANDPS         Y1, Y11, Y12
+	VPSHUFB        Y12, Y2, Y12
+	VPMADDUBSW     Y12, Y0, Y13
+	VPSRAW         $0x08, Y12, Y12
+	VBROADCASTF128 192(SI), Y14
+	VPMADDWD       Y14, Y13, Y13
 	VBROADCASTF128 208(SI), Y14
 	VPMADDWD       Y14, Y12, Y12
 	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y1, Y10, Y10
-	VPSHUFB        Y10, Y2, Y10
-	VPSLLW         $0x08, Y10, Y12
-	VANDPS         Y0, Y10, Y10
-	VPMULHW        Y11, Y12, Y12
-	VPMULHW        Y11, Y10, Y10
-	PREFETCHT1     128(CX)
-	VBROADCASTF128 224(SI), Y11
-	VPMADDWD       Y11, Y12, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 240(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VCVTDQ2PS      Y13, Y10
-	VFMADD231PS    Y8, Y10, Y7
-	VBROADCASTF128 72(DX), Y10
-	VINSERTF128    $0x01, 72(DX)(BX*1), Y10, Y10
-	VPSHUFB        constant41<>+0(SB), Y9, Y11
-	VANDPS         Y1, Y10, Y12
-	VPSHUFB        Y12, Y2, Y12
-	VPSLLW         $0x08, Y12, Y13
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y11, Y13, Y13
-	VPMULHW        Y11, Y12, Y12
-	VBROADCASTF128 256(SI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VBROADCASTF128 272(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y1, Y10, Y10
-	VPSHUFB        Y10, Y2, Y10
-	VPSLLW         $0x08, Y10, Y12
-	VANDPS         Y0, Y10, Y10
-	VPMULHW        Y11, Y12, Y12
-	VPMULHW        Y11, Y10, Y10
-	VBROADCASTF128 288(SI), Y11
-	VPMADDWD       Y11, Y12, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 304(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 88(DX), Y10
-	VINSERTF128    $0x01, 88(DX)(BX*1), Y10, Y10
-	VPSHUFB        constant43<>+0(SB), Y9, Y11
-	VANDPS         Y1, Y10, Y12
-	VPSHUFB        Y12, Y2, Y12
-	VPSLLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y11, Y14, Y14
-	VPMULHW        Y11, Y12, Y12
-	VBROADCASTF128 320(SI), Y15
-	VPMADDWD       Y15, Y14, Y14
-	VPADDD         Y14, Y13, Y13
-	PREFETCHT1     192(CX)
-	VBROADCASTF128 336(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y1, Y10, Y10
-	VPSHUFB        Y10, Y2, Y10
-	VPSLLW         $0x08, Y10, Y12
-	VANDPS         Y0, Y10, Y10
-	VPMULHW        Y11, Y12, Y12
-	VPMULHW        Y11, Y10, Y10
-	VBROADCASTF128 352(SI), Y11
-	VPMADDWD       Y11, Y12, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 368(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VCVTDQ2PS      Y13, Y10
-	VFMADD231PS    Y8, Y10, Y7
-	VBROADCASTF128 104(DX), Y10
-	VINSERTF128    $0x01, 104(DX)(BX*1), Y10, Y10
-	VPSHUFB        constant45<>+0(SB), Y9, Y11
-	VANDPS         Y1, Y10, Y12
-	VPSHUFB        Y12, Y2, Y12
-	VPSLLW         $0x08, Y12, Y13
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y11, Y13, Y13
-	VPMULHW        Y11, Y12, Y12
-	VBROADCASTF128 384(SI), Y14
-	VPMADDWD       Y14, Y13, Y13
-	VBROADCASTF128 400(SI), Y14
-	VPMADDWD       Y14, Y12, Y12
-	VPADDD         Y12, Y13, Y13
-	VPSRLW         $0x04, Y10, Y10
-	VANDPS         Y1, Y10, Y10
-	VPSHUFB        Y10, Y2, Y10
-	VPSLLW         $0x08, Y10, Y12
-	VANDPS         Y0, Y10, Y10
-	VPMULHW        Y11, Y12, Y12
-	VPMULHW        Y11, Y10, Y10
-	VBROADCASTF128 416(SI), Y11
-	VPMADDWD       Y11, Y12, Y11
-	VPADDD         Y11, Y13, Y13
-	VBROADCASTF128 432(SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VPADDD         Y10, Y13, Y13
-	VBROADCASTF128 120(DX), Y10
-	VINSERTF128    $0x01, 120(DX)(BX*1), Y10, Y10
-	VPSHUFB        constant47<>+0(SB), Y9, Y9
-	VANDPS         Y1, Y10, Y11
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y1, Y11, Y11
 	VPSHUFB        Y11, Y2, Y11
-	VPSLLW         $0x08, Y11, Y12
-	VANDPS         Y0, Y11, Y11
-	VPMULHW        Y9, Y12, Y12
-	VPMULHW        Y9, Y11, Y11
-	PREFETCHT1     256(CX)
-	VBROADCASTF128 448(SI), Y14
+	VPMADDUBSW     Y11, Y0, Y12
+	VPSRAW         $0x08, Y11, Y11
+	VBROADCASTF128 224(SI), Y14
 	VPMADDWD       Y14, Y12, Y12
 	VPADDD         Y12, Y13, Y13
-	VBROADCASTF128 464(SI), Y12
+	PREFETCHT1     128(CX)
+	VBROADCASTF128 240(SI), Y12
 	VPMADDWD       Y12, Y11, Y11
 	VPADDD         Y11, Y13, Y13
+	VCVTDQ2PS      Y13, Y11
+	VFMADD231PS    Y10, Y11, Y7
+	VPUNPCKHWD     Y3, Y9, Y9
+	VPADDD         Y4, Y9, Y9
+	VCVTDQ2PS      Y9, Y9
+	VMULPS         Y8, Y9, Y8
+	VPSHUFD        $0x00, Y8, Y9
+	VBROADCASTF128 72(DX), Y10
+	VINSERTF128    $0x01, 72(DX)(BX*1), Y10, Y10
+	VANDPS         Y1, Y10, Y11
+	VPSHUFB        Y11, Y2, Y11
+	VPMADDUBSW     Y11, Y0, Y12
+	VPSRAW         $0x08, Y11, Y11
+	VBROADCASTF128 256(SI), Y13
+	VPMADDWD       Y13, Y12, Y12
+	VBROADCASTF128 272(SI), Y13
+	VPMADDWD       Y13, Y11, Y11
+	VPADDD         Y11, Y12, Y12
 	VPSRLW         $0x04, Y10, Y10
 	VANDPS         Y1, Y10, Y10
 	VPSHUFB        Y10, Y2, Y10
-	VPSLLW         $0x08, Y10, Y11
-	VANDPS         Y0, Y10, Y10
-	VPMULHW        Y9, Y11, Y11
-	VPMULHW        Y9, Y10, Y9
-	VBROADCASTF128 480(SI), Y10
-	VPMADDWD       Y10, Y11, Y10
-	VPADDD         Y10, Y13, Y13
+	VPMADDUBSW     Y10, Y0, Y11
+	VPSRAW         $0x08, Y10, Y10
+	VBROADCASTF128 288(SI), Y13
+	VPMADDWD       Y13, Y11, Y11
+	VPADDD         Y11, Y12, Y12
+	VBROADCASTF128 304(SI), Y11
+	VPMADDWD       Y11, Y10, Y10
+	VPADDD         Y10, Y12, Y12
+	VCVTDQ2PS      Y12, Y10
+	VFMADD231PS    Y9, Y10, Y7
+	VPSHUFD        $0x55, Y8, Y9
+	VBROADCASTF128 88(DX), Y10
+	VINSERTF128    $0x01, 88(DX)(BX*1), Y10, Y10
+	VANDPS         Y1, Y10, Y11
+	VPSHUFB        Y11, Y2, Y11
+	VPMADDUBSW     Y11, Y0, Y12
+	VPSRAW         $0x08, Y11, Y11
+	VBROADCASTF128 320(SI), Y13
+	VPMADDWD       Y13, Y12, Y12
+	VBROADCASTF128 336(SI), Y13
+	VPMADDWD       Y13, Y11, Y11
+	VPADDD         Y11, Y12, Y12
+	PREFETCHT1     192(CX)
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y1, Y10, Y10
+	VPSHUFB        Y10, Y2, Y10
+	VPMADDUBSW     Y10, Y0, Y11
+	VPSRAW         $0x08, Y10, Y10
+	VBROADCASTF128 352(SI), Y13
+	VPMADDWD       Y13, Y11, Y11
+	VPADDD         Y11, Y12, Y12
+	VBROADCASTF128 368(SI), Y11
+	VPMADDWD       Y11, Y10, Y10
+	VPADDD         Y10, Y12, Y12
+	VCVTDQ2PS      Y12, Y10
+	VFMADD231PS    Y9, Y10, Y7
+	VPSHUFD        $0xaa, Y8, Y9
+	VBROADCASTF128 104(DX), Y10
+	VINSERTF128    $0x01, 104(DX)(BX*1), Y10, Y10
+	VANDPS         Y1, Y10, Y11
+	VPSHUFB        Y11, Y2, Y11
+	VPMADDUBSW     Y11, Y0, Y12
+	VPSRAW         $0x08, Y11, Y11
+	VBROADCASTF128 384(SI), Y13
+	VPMADDWD       Y13, Y12, Y12
+	VBROADCASTF128 400(SI), Y13
+	VPMADDWD       Y13, Y11, Y11
+	VPADDD         Y11, Y12, Y12
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y1, Y10, Y10
+	VPSHUFB        Y10, Y2, Y10
+	VPMADDUBSW     Y10, Y0, Y11
+	VPSRAW         $0x08, Y10, Y10
+	VBROADCASTF128 416(SI), Y13
+	VPMADDWD       Y13, Y11, Y11
+	VPADDD         Y11, Y12, Y12
+	VBROADCASTF128 432(SI), Y11
+	VPMADDWD       Y11, Y10, Y10
+	VPADDD         Y10, Y12, Y12
+	VCVTDQ2PS      Y12, Y10
+	VFMADD231PS    Y9, Y10, Y7
+	VPSHUFD        $0xff, Y8, Y8
+	VBROADCASTF128 120(DX), Y9
+	VINSERTF128    $0x01, 120(DX)(BX*1), Y9, Y9
+	VANDPS         Y1, Y9, Y10
+	VPSHUFB        Y10, Y2, Y10
+	VPMADDUBSW     Y10, Y0, Y11
+	VPSRAW         $0x08, Y10, Y10
+	VBROADCASTF128 448(SI), Y12
+	VPMADDWD       Y12, Y11, Y11
+	PREFETCHT1     256(CX)
+	VBROADCASTF128 464(SI), Y12
+	VPMADDWD       Y12, Y10, Y10
+	VPADDD         Y10, Y11, Y11
+	VPSRLW         $0x04, Y9, Y9
+	VANDPS         Y1, Y9, Y9
+	VPSHUFB        Y9, Y2, Y9
+	VPMADDUBSW     Y9, Y0, Y10
+	VPSRAW         $0x08, Y9, Y9
+	VBROADCASTF128 480(SI), Y12
+	VPMADDWD       Y12, Y10, Y10
+	VPADDD         Y10, Y11, Y11
 	VBROADCASTF128 496(SI), Y10
 	VPMADDWD       Y10, Y9, Y9
-	VPADDD         Y9, Y13, Y13
-	VCVTDQ2PS      Y13, Y9
+	VPADDD         Y9, Y11, Y11
+	VCVTDQ2PS      Y11, Y9
 	VFMADD231PS    Y8, Y9, Y7
 	ADDQ           $0x00000200, SI
 	ADDQ           $0x00000088, DX
@@ -13331,7 +12895,7 @@ loop2:
 	VADDPS         Y9, Y7, Y7
 	VPERMILPS      $0x4e, Y7, Y9
 	VADDPS         Y9, Y7, Y7
-	VMOVUPS        constant4<>+0(SB), Y9
+	VMOVUPS        constant3<>+0(SB), Y9
 	VPERMPS        Y7, Y9, Y7
 	VMOVSD         (DX), X9
 	VFMADD231PS    X7, X8, X9
@@ -13347,19 +12911,24 @@ loop2:
 	VZEROUPPER
 	RET
 
+DATA constant132<>+0(SB)/8, $0xffffffe0ffffffe0
+DATA constant132<>+8(SB)/8, $0xffffffe0ffffffe0
+DATA constant132<>+16(SB)/8, $0xffffffe0ffffffe0
+DATA constant132<>+24(SB)/8, $0xffffffe0ffffffe0
+GLOBL constant132<>(SB), RODATA|NOPTR, $32
+
 // func avx2BlocksIQ4_XSUnpack(arg *tile)
 TEXT ·avx2BlocksIQ4_XSUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant49<>+0(SB), Y0
-	VMOVUPS constant1<>+0(SB), Y1
-	VMOVUPS constant117<>+0(SB), Y2
-	VMOVUPS constant83<>+0(SB), Y3
-	VMOVUPS constant100<>+0(SB), Y4
-	VMOVUPS constant102<>+0(SB), Y5
-	VMOVUPS constant86<>+0(SB), Y6
-	VMOVUPS constant33<>+0(SB), Y7
-	VMOVUPS constant35<>+0(SB), Y8
-	VMOVUPS constant37<>+0(SB), Y9
+	VMOVUPS constant11<>+0(SB), Y0
+	VMOVUPS constant0<>+0(SB), Y1
+	VMOVUPS constant131<>+0(SB), Y2
+	VMOVUPS constant19<>+0(SB), Y3
+	VMOVUPS constant132<>+0(SB), Y4
+	VMOVUPS constant97<>+0(SB), Y5
+	VMOVUPS constant123<>+0(SB), Y6
+	VMOVUPS constant37<>+0(SB), Y7
+	VMOVUPS constant102<>+0(SB), Y8
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -13372,198 +12941,177 @@ loop1:
 	MOVQ tile_steps+0(AX), DI
 
 loop2:
-	VBROADCASTSS   (DX)(BX*1), X10
-	VBROADCASTSS   (DX), X11
-	VBLENDPS       $0x0c, X10, X11, X10
-	VPSHUFB        constant3<>+0(SB), X10, X10
-	VCVTPH2PS      X10, Y10
-	VBROADCASTF128 (DX), Y11
-	VINSERTF128    $0x01, (DX)(BX*1), Y11, Y11
-	VPSHUFB        Y6, Y11, Y12
-	VPMULLW        Y3, Y12, Y12
-	VPSRLW         $0x0c, Y12, Y12
-	VPSHUFB        Y5, Y11, Y11
-	VPMULLW        Y4, Y11, Y11
-	VPSRLW         $0x0e, Y11, Y11
-	VPSLLW         $0x04, Y11, Y11
-	VORPS          Y11, Y12, Y11
-	VPADDB         constant55<>+0(SB), Y11, Y11
-	VBROADCASTF128 8(DX), Y12
-	VINSERTF128    $0x01, 8(DX)(BX*1), Y12, Y12
-	VPSHUFB        Y7, Y11, Y13
-	VANDPS         Y1, Y12, Y14
+	VBROADCASTSS   (DX)(BX*1), X9
+	VBROADCASTSS   (DX), X10
+	VBLENDPS       $0x0c, X9, X10, X9
+	VPSHUFB        constant2<>+0(SB), X9, X9
+	VCVTPH2PS      X9, Y9
+	VBROADCASTF128 (DX), Y10
+	VINSERTF128    $0x01, (DX)(BX*1), Y10, Y10
+	VPSHUFB        Y8, Y10, Y11
+	VPMULLW        Y5, Y11, Y11
+	VPSRLW         $0x0c, Y11, Y11
+	VPSHUFB        Y7, Y10, Y10
+	VPMULLW        Y6, Y10, Y10
+	VPSRLW         $0x0e, Y10, Y10
+	VPSLLW         $0x04, Y10, Y10
+	VORPS          Y10, Y11, Y10
+	VPUNPCKLWD     Y3, Y10, Y11
+	VPADDD         Y4, Y11, Y11
+	VCVTDQ2PS      Y11, Y11
+	VMULPS         Y9, Y11, Y11
+	VPSHUFD        $0x00, Y11, Y12
+	VBROADCASTF128 8(DX), Y13
+	VINSERTF128    $0x01, 8(DX)(BX*1), Y13, Y13
+	VANDPS         Y1, Y13, Y14
 	VPSHUFB        Y14, Y2, Y14
-	VPSLLW         $0x08, Y14, Y15
-	VANDPS         Y0, Y14, Y14
-	VPMULHW        Y13, Y15, Y15
-	VPMULHW        Y13, Y14, Y14
-	PREFETCHT1     (CX)
+	VPMADDUBSW     Y14, Y0, Y15
+	VPSRAW         $0x08, Y14, Y14
 	VMOVUPS        Y15, (SI)
+	PREFETCHT1     (CX)
 	VMOVUPS        Y14, 32(SI)
-	VPSRLW         $0x04, Y12, Y12
-	VANDPS         Y1, Y12, Y12
-	VPSHUFB        Y12, Y2, Y12
-	VPSLLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y13, Y14, Y14
-	VPMULHW        Y13, Y12, Y12
+	VPSRLW         $0x04, Y13, Y13
+	VANDPS         Y1, Y13, Y13
+	VPSHUFB        Y13, Y2, Y13
+	VPMADDUBSW     Y13, Y0, Y14
+	VPSRAW         $0x08, Y13, Y13
 	VMOVUPS        Y14, 64(SI)
-	VMOVUPS        Y12, 96(SI)
-	VBROADCASTF128 24(DX), Y12
-	VINSERTF128    $0x01, 24(DX)(BX*1), Y12, Y12
-	VPSHUFB        Y8, Y11, Y13
-	VANDPS         Y1, Y12, Y14
+	VMOVUPS        Y13, 96(SI)
+	VMOVUPS        Y12, 128(SI)
+	VPSHUFD        $0x55, Y11, Y12
+	VBROADCASTF128 24(DX), Y13
+	VINSERTF128    $0x01, 24(DX)(BX*1), Y13, Y13
+	VANDPS         Y1, Y13, Y14
 	VPSHUFB        Y14, Y2, Y14
-	VPSLLW         $0x08, Y14, Y15
-	VANDPS         Y0, Y14, Y14
-	VPMULHW        Y13, Y15, Y15
-	VPMULHW        Y13, Y14, Y14
-	VMOVUPS        Y15, 128(SI)
-	VMOVUPS        Y14, 160(SI)
-	VPSRLW         $0x04, Y12, Y12
-	VANDPS         Y1, Y12, Y12
-	VPSHUFB        Y12, Y2, Y12
-	VPSLLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y13, Y14, Y14
-	VPMULHW        Y13, Y12, Y12
+	VPMADDUBSW     Y14, Y0, Y15
+	VPSRAW         $0x08, Y14, Y14
+	VMOVUPS        Y15, 160(SI)
 	VMOVUPS        Y14, 192(SI)
+	VPSRLW         $0x04, Y13, Y13
+	VANDPS         Y1, Y13, Y13
+	VPSHUFB        Y13, Y2, Y13
+	VPMADDUBSW     Y13, Y0, Y14
+	VPSRAW         $0x08, Y13, Y13
+	VMOVUPS        Y14, 224(SI)
+	VMOVUPS        Y13, 256(SI)
 	PREFETCHT1     64(CX)
-	VMOVUPS        Y12, 224(SI)
-	VMOVUPS        Y10, 256(SI)
-	VBROADCASTF128 40(DX), Y12
-	VINSERTF128    $0x01, 40(DX)(BX*1), Y12, Y12
-	VPSHUFB        Y9, Y11, Y13
-	VANDPS         Y1, Y12, Y14
+	VMOVUPS        Y12, 288(SI)
+	VPSHUFD        $0xaa, Y11, Y12
+	VBROADCASTF128 40(DX), Y13
+	VINSERTF128    $0x01, 40(DX)(BX*1), Y13, Y13
+	VANDPS         Y1, Y13, Y14
 	VPSHUFB        Y14, Y2, Y14
-	VPSLLW         $0x08, Y14, Y15
-	VANDPS         Y0, Y14, Y14
-	VPMULHW        Y13, Y15, Y15
-	VPMULHW        Y13, Y14, Y14
-	VMOVUPS        Y15, 288(SI)
-	VMOVUPS        Y14, 320(SI)
-	VPSRLW         $0x04, Y12, Y12
-	VANDPS         Y1, Y12, Y12
-	VPSHUFB        Y12, Y2, Y12
-	VPSLLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y13, Y14, Y14
-	VPMULHW        Y13, Y12, Y12
+	VPMADDUBSW     Y14, Y0, Y15
+	VPSRAW         $0x08, Y14, Y14
+	VMOVUPS        Y15, 320(SI)
 	VMOVUPS        Y14, 352(SI)
-	VMOVUPS        Y12, 384(SI)
+	VPSRLW         $0x04, Y13, Y13
+	VANDPS         Y1, Y13, Y13
+	VPSHUFB        Y13, Y2, Y13
+	VPMADDUBSW     Y13, Y0, Y14
+	VPSRAW         $0x08, Y13, Y13
+	VMOVUPS        Y14, 384(SI)
+	VMOVUPS        Y13, 416(SI)
+	VMOVUPS        Y12, 448(SI)
+	VPSHUFD        $0xff, Y11, Y11
 	VBROADCASTF128 56(DX), Y12
 	VINSERTF128    $0x01, 56(DX)(BX*1), Y12, Y12
-	VPSHUFB        constant39<>+0(SB), Y11, Y13
-	VANDPS         Y1, Y12, Y14
-	VPSHUFB        Y14, Y2, Y14
-	VPSLLW         $0x08, Y14, Y15
-	VANDPS         Y0, Y14, Y14
-	VPMULHW        Y13, Y15, Y15
-	VPMULHW        Y13, Y14, Y14
-	VMOVUPS        Y15, 416(SI)
-	VMOVUPS        Y14, 448(SI)
-	VPSRLW         $0x04, Y12, Y12
-	VANDPS         Y1, Y12, Y12
-	VPSHUFB        Y12, Y2, Y12
-	VPSLLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y13, Y14, Y14
-	VPMULHW        Y13, Y12, Y12
-	PREFETCHT1     128(CX)
-	VMOVUPS        Y14, 480(SI)
-	VMOVUPS        Y12, 512(SI)
-	VMOVUPS        Y10, 544(SI)
-	VBROADCASTF128 72(DX), Y12
-	VINSERTF128    $0x01, 72(DX)(BX*1), Y12, Y12
-	VPSHUFB        constant41<>+0(SB), Y11, Y13
-	VANDPS         Y1, Y12, Y14
-	VPSHUFB        Y14, Y2, Y14
-	VPSLLW         $0x08, Y14, Y15
-	VANDPS         Y0, Y14, Y14
-	VPMULHW        Y13, Y15, Y15
-	VPMULHW        Y13, Y14, Y14
-	VMOVUPS        Y15, 576(SI)
-	VMOVUPS        Y14, 608(SI)
-	VPSRLW         $0x04, Y12, Y12
-	VANDPS         Y1, Y12, Y12
-	VPSHUFB        Y12, Y2, Y12
-	VPSLLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y13, Y14, Y14
-	VPMULHW        Y13, Y12, Y12
-	VMOVUPS        Y14, 640(SI)
-	VMOVUPS        Y12, 672(SI)
-	VBROADCASTF128 88(DX), Y12
-	VINSERTF128    $0x01, 88(DX)(BX*1), Y12, Y12
-	VPSHUFB        constant43<>+0(SB), Y11, Y13
-	VANDPS         Y1, Y12, Y14
-	VPSHUFB        Y14, Y2, Y14
-	VPSLLW         $0x08, Y14, Y15
-	VANDPS         Y0, Y14, Y14
-	VPMULHW        Y13, Y15, Y15
-	VPMULHW        Y13, Y14, Y14
-	VMOVUPS        Y15, 704(SI)
-	PREFETCHT1     192(CX)
-	VMOVUPS        Y14, 736(SI)
-	VPSRLW         $0x04, Y12, Y12
-	VANDPS         Y1, Y12, Y12
-	VPSHUFB        Y12, Y2, Y12
-	VPSLLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y13, Y14, Y14
-	VPMULHW        Y13, Y12, Y12
-	VMOVUPS        Y14, 768(SI)
-	VMOVUPS        Y12, 800(SI)
-	VMOVUPS        Y10, 832(SI)
-	VBROADCASTF128 104(DX), Y12
-	VINSERTF128    $0x01, 104(DX)(BX*1), Y12, Y12
-	VPSHUFB        constant45<>+0(SB), Y11, Y13
-	VANDPS         Y1, Y12, Y14
-	VPSHUFB        Y14, Y2, Y14
-	VPSLLW         $0x08, Y14, Y15
-	VANDPS         Y0, Y14, Y14
-	VPMULHW        Y13, Y15, Y15
-	VPMULHW        Y13, Y14, Y14
-	VMOVUPS        Y15, 864(SI)
-	VMOVUPS        Y14, 896(SI)
-	VPSRLW         $0x04, Y12, Y12
-	VANDPS         Y1, Y12, Y12
-	VPSHUFB        Y12, Y2, Y12
-	VPSLLW         $0x08, Y12, Y14
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y13, Y14, Y14
-	VPMULHW        Y13, Y12, Y12
-	VMOVUPS        Y14, 928(SI)
-	VMOVUPS        Y12, 960(SI)
-	VBROADCASTF128 120(DX), Y12
-	VINSERTF128    $0x01, 120(DX)(BX*1), Y12, Y12
-	VPSHUFB        constant47<>+0(SB), Y11, Y11
 	VANDPS         Y1, Y12, Y13
 	VPSHUFB        Y13, Y2, Y13
-	VPSLLW         $0x08, Y13, Y14
-	VANDPS         Y0, Y13, Y13
-	VPMULHW        Y11, Y14, Y14
-	VPMULHW        Y11, Y13, Y13
-	PREFETCHT1     256(CX)
-	VMOVUPS        Y14, 992(SI)
-	VMOVUPS        Y13, 1024(SI)
+	VPMADDUBSW     Y13, Y0, Y14
+	VPSRAW         $0x08, Y13, Y13
+	VMOVUPS        Y14, 480(SI)
+	VMOVUPS        Y13, 512(SI)
 	VPSRLW         $0x04, Y12, Y12
 	VANDPS         Y1, Y12, Y12
 	VPSHUFB        Y12, Y2, Y12
-	VPSLLW         $0x08, Y12, Y13
-	VANDPS         Y0, Y12, Y12
-	VPMULHW        Y11, Y13, Y13
-	VPMULHW        Y11, Y12, Y11
-	VMOVUPS        Y13, 1056(SI)
-	VMOVUPS        Y11, 1088(SI)
-	VMOVUPS        Y10, 1120(SI)
-	ADDQ           $0x00000480, SI
+	VPMADDUBSW     Y12, Y0, Y13
+	VPSRAW         $0x08, Y12, Y12
+	VMOVUPS        Y13, 544(SI)
+	PREFETCHT1     128(CX)
+	VMOVUPS        Y12, 576(SI)
+	VMOVUPS        Y11, 608(SI)
+	VPUNPCKHWD     Y3, Y10, Y10
+	VPADDD         Y4, Y10, Y10
+	VCVTDQ2PS      Y10, Y10
+	VMULPS         Y9, Y10, Y9
+	VPSHUFD        $0x00, Y9, Y10
+	VBROADCASTF128 72(DX), Y11
+	VINSERTF128    $0x01, 72(DX)(BX*1), Y11, Y11
+	VANDPS         Y1, Y11, Y12
+	VPSHUFB        Y12, Y2, Y12
+	VPMADDUBSW     Y12, Y0, Y13
+	VPSRAW         $0x08, Y12, Y12
+	VMOVUPS        Y13, 640(SI)
+	VMOVUPS        Y12, 672(SI)
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y1, Y11, Y11
+	VPSHUFB        Y11, Y2, Y11
+	VPMADDUBSW     Y11, Y0, Y12
+	VPSRAW         $0x08, Y11, Y11
+	VMOVUPS        Y12, 704(SI)
+	VMOVUPS        Y11, 736(SI)
+	VMOVUPS        Y10, 768(SI)
+	VPSHUFD        $0x55, Y9, Y10
+	VBROADCASTF128 88(DX), Y11
+	VINSERTF128    $0x01, 88(DX)(BX*1), Y11, Y11
+	VANDPS         Y1, Y11, Y12
+	VPSHUFB        Y12, Y2, Y12
+	VPMADDUBSW     Y12, Y0, Y13
+	VPSRAW         $0x08, Y12, Y12
+	VMOVUPS        Y13, 800(SI)
+	VMOVUPS        Y12, 832(SI)
+	PREFETCHT1     192(CX)
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y1, Y11, Y11
+	VPSHUFB        Y11, Y2, Y11
+	VPMADDUBSW     Y11, Y0, Y12
+	VPSRAW         $0x08, Y11, Y11
+	VMOVUPS        Y12, 864(SI)
+	VMOVUPS        Y11, 896(SI)
+	VMOVUPS        Y10, 928(SI)
+	VPSHUFD        $0xaa, Y9, Y10
+	VBROADCASTF128 104(DX), Y11
+	VINSERTF128    $0x01, 104(DX)(BX*1), Y11, Y11
+	VANDPS         Y1, Y11, Y12
+	VPSHUFB        Y12, Y2, Y12
+	VPMADDUBSW     Y12, Y0, Y13
+	VPSRAW         $0x08, Y12, Y12
+	VMOVUPS        Y13, 960(SI)
+	VMOVUPS        Y12, 992(SI)
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y1, Y11, Y11
+	VPSHUFB        Y11, Y2, Y11
+	VPMADDUBSW     Y11, Y0, Y12
+	VPSRAW         $0x08, Y11, Y11
+	VMOVUPS        Y12, 1024(SI)
+	VMOVUPS        Y11, 1056(SI)
+	VMOVUPS        Y10, 1088(SI)
+	VPSHUFD        $0xff, Y9, Y9
+	VBROADCASTF128 120(DX), Y10
+	VINSERTF128    $0x01, 120(DX)(BX*1), Y10, Y10
+	VANDPS         Y1, Y10, Y11
+	VPSHUFB        Y11, Y2, Y11
+	VPMADDUBSW     Y11, Y0, Y12
+	VPSRAW         $0x08, Y11, Y11
+	VMOVUPS        Y12, 1120(SI)
+	PREFETCHT1     256(CX)
+	VMOVUPS        Y11, 1152(SI)
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y1, Y10, Y10
+	VPSHUFB        Y10, Y2, Y10
+	VPMADDUBSW     Y10, Y0, Y11
+	VPSRAW         $0x08, Y10, Y10
+	VMOVUPS        Y11, 1184(SI)
+	VMOVUPS        Y10, 1216(SI)
+	VMOVUPS        Y9, 1248(SI)
+	ADDQ           $0x00000500, SI
 	ADDQ           $0x00000088, DX
 	ADDQ           tile_pace+0(AX), CX
 	DECQ           DI
 	JNZ            loop2
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
+	ADDQ           $0x00004640, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX
@@ -13576,180 +13124,340 @@ loop2:
 // func avx2BlocksMXFP4(arg *tile)
 TEXT ·avx2BlocksMXFP4(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant118<>+0(SB), Y0
-	VMOVUPS constant0<>+0(SB), Y1
-	VMOVUPS constant1<>+0(SB), Y2
-	VMOVUPS constant119<>+0(SB), Y3
-	VMOVUPS constant120<>+0(SB), Y4
-	VMOVUPS constant12<>+0(SB), Y5
+	VMOVUPS constant0<>+0(SB), Y0
+	VMOVUPS constant133<>+0(SB), Y1
 	MOVQ    tile_ahead+0(AX), CX
+	MOVQ    tile_book+0(AX), DX
 
 loop1:
-	MOVQ   tile_weights+0(AX), DX
-	ADDQ   tile_passed+0(AX), DX
-	MOVQ   tile_stride+0(AX), BX
-	LEAQ   (BX)(BX*2), SI
-	MOVQ   tile_x+0(AX), SI
-	VXORPS Y6, Y6, Y6
-	MOVQ   tile_steps+0(AX), DI
+	MOVQ   tile_weights+0(AX), BX
+	ADDQ   tile_passed+0(AX), BX
+	MOVQ   tile_stride+0(AX), SI
+	LEAQ   (SI)(SI*2), DI
+	MOVQ   tile_x+0(AX), DI
+	VXORPS Y2, Y2, Y2
+	MOVQ   tile_steps+0(AX), R8
+	SUBQ   $0x00000004, R8
+	JLT    loop2
+
+loop3:
+	MOVBQZX        (BX)(SI*1), R9
+	VBROADCASTSS   (DX)(R9*4), Y3
+	MOVBQZX        (BX), R9
+	VBROADCASTSS   (DX)(R9*4), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VBROADCASTF128 1(BX), Y4
+	VINSERTF128    $0x01, 1(BX)(SI*1), Y4, Y4
+	VANDPS         Y0, Y4, Y5
+	VPSHUFB        Y5, Y1, Y5
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPSHUFB        Y4, Y1, Y4
+	VBROADCASTF128 (DI), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 16(DI), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 48(DI), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 32(DI), Y5
+	VPMADDWD       Y5, Y4, Y4
+	PREFETCHT1     (CX)
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y3, Y4, Y2
+	MOVBQZX        17(BX)(SI*1), R9
+	VBROADCASTSS   (DX)(R9*4), Y3
+	MOVBQZX        17(BX), R9
+	VBROADCASTSS   (DX)(R9*4), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VBROADCASTF128 18(BX), Y4
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y4, Y4
+	VANDPS         Y0, Y4, Y5
+	VPSHUFB        Y5, Y1, Y5
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPSHUFB        Y4, Y1, Y4
+	VBROADCASTF128 64(DI), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 80(DI), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 112(DI), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 96(DI), Y5
+	VPMADDWD       Y5, Y4, Y4
+	PREFETCHT1     64(CX)
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y3, Y4, Y2
+	MOVBQZX        34(BX)(SI*1), R9
+	VBROADCASTSS   (DX)(R9*4), Y3
+	MOVBQZX        34(BX), R9
+	VBROADCASTSS   (DX)(R9*4), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VBROADCASTF128 35(BX), Y4
+	VINSERTF128    $0x01, 35(BX)(SI*1), Y4, Y4
+	VANDPS         Y0, Y4, Y5
+	VPSHUFB        Y5, Y1, Y5
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPSHUFB        Y4, Y1, Y4
+	VBROADCASTF128 128(DI), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 144(DI), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 176(DI), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 160(DI), Y5
+	VPMADDWD       Y5, Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y3, Y4, Y2
+	MOVBQZX        51(BX)(SI*1), R9
+	VBROADCASTSS   (DX)(R9*4), Y3
+	MOVBQZX        51(BX), R9
+	VBROADCASTSS   (DX)(R9*4), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VBROADCASTF128 52(BX), Y4
+	VINSERTF128    $0x01, 52(BX)(SI*1), Y4, Y4
+	VANDPS         Y0, Y4, Y5
+	VPSHUFB        Y5, Y1, Y5
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPSHUFB        Y4, Y1, Y4
+	VBROADCASTF128 192(DI), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 208(DI), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 240(DI), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 224(DI), Y5
+	VPMADDWD       Y5, Y4, Y4
+	PREFETCHT1     128(CX)
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y3, Y4, Y2
+	ADDQ           $0x00000100, DI
+	ADDQ           $0x00000044, BX
+	MOVQ           tile_pace+0(AX), R9
+	ADDQ           R9, R9
+	ADDQ           R9, R9
+	ADDQ           R9, CX
+	SUBQ           $0x00000004, R8
+	JGE            loop3
 
 loop2:
-	VBROADCASTSS   (DX)(BX*1), Y7
-	VBROADCASTSS   (DX), Y8
-	VBLENDPS       $0xf0, Y7, Y8, Y7
-	VANDPS         Y4, Y7, Y7
-	VPADDD         Y5, Y7, Y8
-	VPSLLD         $0x17, Y8, Y8
-	VPADDD         Y3, Y7, Y7
-	VPSLLD         $0x15, Y7, Y7
-	VPMAXSD        Y7, Y8, Y7
-	VBROADCASTF128 1(DX), Y8
-	VINSERTF128    $0x01, 1(DX)(BX*1), Y8, Y8
-	VANDPS         Y2, Y8, Y9
-	VPSHUFB        Y9, Y0, Y9
-	VPMADDUBSW     Y9, Y1, Y10
-	VPSRAW         $0x08, Y9, Y9
+	ADDQ $0x00000004, R8
+	SUBQ $0x00000001, R8
+	JLT  loop4
+
+loop5:
+	MOVBQZX        (BX)(SI*1), R9
+	VBROADCASTSS   (DX)(R9*4), Y3
+	MOVBQZX        (BX), R9
+	VBROADCASTSS   (DX)(R9*4), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VBROADCASTF128 1(BX), Y4
+	VINSERTF128    $0x01, 1(BX)(SI*1), Y4, Y4
+	VANDPS         Y0, Y4, Y5
+	VPSHUFB        Y5, Y1, Y5
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPSHUFB        Y4, Y1, Y4
+	VBROADCASTF128 (DI), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 16(DI), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 48(DI), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 32(DI), Y5
+	VPMADDWD       Y5, Y4, Y4
 	PREFETCHT1     (CX)
-	VBROADCASTF128 (SI), Y11
-	VPMADDWD       Y11, Y10, Y10
-	VBROADCASTF128 16(SI), Y11
-	VPMADDWD       Y11, Y9, Y9
-	VPADDD         Y9, Y10, Y10
-	VPSRLW         $0x04, Y8, Y8
-	VANDPS         Y2, Y8, Y8
-	VPSHUFB        Y8, Y0, Y8
-	VPMADDUBSW     Y8, Y1, Y9
-	VPSRAW         $0x08, Y8, Y8
-	VBROADCASTF128 32(SI), Y11
-	VPMADDWD       Y11, Y9, Y9
-	VPADDD         Y9, Y10, Y10
-	VBROADCASTF128 48(SI), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y10, Y10
-	VCVTDQ2PS      Y10, Y8
-	VFMADD231PS    Y7, Y8, Y6
-	ADDQ           $0x00000040, SI
-	ADDQ           $0x00000011, DX
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y3, Y4, Y2
+	ADDQ           $0x00000040, DI
+	ADDQ           $0x00000011, BX
 	ADDQ           tile_pace+0(AX), CX
-	DECQ           DI
-	JNZ            loop2
-	MOVQ           tile_from+0(AX), DX
-	ADDQ           tile_done+0(AX), DX
-	MOVQ           tile_to+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y7
-	VPERMILPS      $0xb1, Y6, Y8
-	VADDPS         Y8, Y6, Y6
-	VPERMILPS      $0x4e, Y6, Y8
-	VADDPS         Y8, Y6, Y6
-	VMOVUPS        constant4<>+0(SB), Y8
-	VPERMPS        Y6, Y8, Y6
-	VMOVSD         (DX), X8
-	VFMADD231PS    X6, X7, X8
-	VMOVSD         X8, (BX)
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, R8
+	JGE            loop5
+
+loop4:
+	ADDQ         $0x00000001, R8
+	MOVQ         tile_from+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	MOVQ         tile_to+0(AX), SI
+	ADDQ         tile_done+0(AX), SI
+	VBROADCASTSS tile_scale+0(AX), Y3
+	VPERMILPS    $0xb1, Y2, Y4
+	VADDPS       Y4, Y2, Y2
+	VPERMILPS    $0x4e, Y2, Y4
+	VADDPS       Y4, Y2, Y2
+	VMOVUPS      constant3<>+0(SB), Y4
+	VPERMPS      Y2, Y4, Y2
+	VMOVSD       (BX), X4
+	VFMADD231PS  X2, X3, X4
+	VMOVSD       X4, (SI)
+	MOVQ         tile_done+0(AX), BX
+	ADDQ         $0x00000008, BX
+	MOVQ         BX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), BX
+	ADDQ         tile_jump+0(AX), BX
+	MOVQ         BX, tile_passed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
-DATA constant118<>+0(SB)/8, $0x0c08060403020100
-DATA constant118<>+8(SB)/8, $0xf4f8fafcfdfeff00
-DATA constant118<>+16(SB)/8, $0x0c08060403020100
-DATA constant118<>+24(SB)/8, $0xf4f8fafcfdfeff00
-GLOBL constant118<>(SB), RODATA|NOPTR, $32
-
-DATA constant119<>+0(SB)/8, $0x0000000100000001
-DATA constant119<>+8(SB)/8, $0x0000000100000001
-DATA constant119<>+16(SB)/8, $0x0000000100000001
-DATA constant119<>+24(SB)/8, $0x0000000100000001
-GLOBL constant119<>(SB), RODATA|NOPTR, $32
-
-DATA constant120<>+0(SB)/8, $0x000000ff000000ff
-DATA constant120<>+8(SB)/8, $0x000000ff000000ff
-DATA constant120<>+16(SB)/8, $0x000000ff000000ff
-DATA constant120<>+24(SB)/8, $0x000000ff000000ff
-GLOBL constant120<>(SB), RODATA|NOPTR, $32
+DATA constant133<>+0(SB)/8, $0x4c48464443424140
+DATA constant133<>+8(SB)/8, $0x34383a3c3d3e3f40
+DATA constant133<>+16(SB)/8, $0x4c48464443424140
+DATA constant133<>+24(SB)/8, $0x34383a3c3d3e3f40
+GLOBL constant133<>(SB), RODATA|NOPTR, $32
 
 // func avx2BlocksMXFP4Unpack(arg *tile)
 TEXT ·avx2BlocksMXFP4Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant118<>+0(SB), Y0
-	VMOVUPS constant0<>+0(SB), Y1
-	VMOVUPS constant1<>+0(SB), Y2
-	VMOVUPS constant119<>+0(SB), Y3
-	VMOVUPS constant120<>+0(SB), Y4
-	VMOVUPS constant12<>+0(SB), Y5
+	VMOVUPS constant0<>+0(SB), Y0
+	VMOVUPS constant133<>+0(SB), Y1
 	MOVQ    tile_ahead+0(AX), CX
+	MOVQ    tile_book+0(AX), DX
 
 loop1:
-	MOVQ tile_weights+0(AX), DX
-	ADDQ tile_passed+0(AX), DX
-	MOVQ tile_stride+0(AX), BX
-	LEAQ (BX)(BX*2), SI
-	MOVQ tile_unpacked+0(AX), SI
-	ADDQ tile_done+0(AX), SI
-	MOVQ tile_steps+0(AX), DI
+	MOVQ tile_weights+0(AX), BX
+	ADDQ tile_passed+0(AX), BX
+	MOVQ tile_stride+0(AX), SI
+	LEAQ (SI)(SI*2), DI
+	MOVQ tile_unpacked+0(AX), DI
+	ADDQ tile_done+0(AX), DI
+	MOVQ tile_steps+0(AX), R8
+	SUBQ $0x00000004, R8
+	JLT  loop2
+
+loop3:
+	MOVBQZX        (BX)(SI*1), R9
+	VBROADCASTSS   (DX)(R9*4), Y2
+	MOVBQZX        (BX), R9
+	VBROADCASTSS   (DX)(R9*4), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTF128 1(BX), Y3
+	VINSERTF128    $0x01, 1(BX)(SI*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSHUFB        Y4, Y1, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VMOVUPS        Y4, (DI)
+	VMOVUPS        Y3, 32(DI)
+	PREFETCHT1     (CX)
+	VMOVUPS        Y2, 64(DI)
+	MOVBQZX        17(BX)(SI*1), R9
+	VBROADCASTSS   (DX)(R9*4), Y2
+	MOVBQZX        17(BX), R9
+	VBROADCASTSS   (DX)(R9*4), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTF128 18(BX), Y3
+	VINSERTF128    $0x01, 18(BX)(SI*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSHUFB        Y4, Y1, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VMOVUPS        Y4, 96(DI)
+	VMOVUPS        Y3, 128(DI)
+	PREFETCHT1     64(CX)
+	VMOVUPS        Y2, 160(DI)
+	MOVBQZX        34(BX)(SI*1), R9
+	VBROADCASTSS   (DX)(R9*4), Y2
+	MOVBQZX        34(BX), R9
+	VBROADCASTSS   (DX)(R9*4), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTF128 35(BX), Y3
+	VINSERTF128    $0x01, 35(BX)(SI*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSHUFB        Y4, Y1, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VMOVUPS        Y4, 192(DI)
+	VMOVUPS        Y3, 224(DI)
+	VMOVUPS        Y2, 256(DI)
+	MOVBQZX        51(BX)(SI*1), R9
+	VBROADCASTSS   (DX)(R9*4), Y2
+	MOVBQZX        51(BX), R9
+	VBROADCASTSS   (DX)(R9*4), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTF128 52(BX), Y3
+	VINSERTF128    $0x01, 52(BX)(SI*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSHUFB        Y4, Y1, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VMOVUPS        Y4, 288(DI)
+	VMOVUPS        Y3, 320(DI)
+	PREFETCHT1     128(CX)
+	VMOVUPS        Y2, 352(DI)
+	ADDQ           $0x00000180, DI
+	ADDQ           $0x00000044, BX
+	MOVQ           tile_pace+0(AX), R9
+	ADDQ           R9, R9
+	ADDQ           R9, R9
+	ADDQ           R9, CX
+	SUBQ           $0x00000004, R8
+	JGE            loop3
 
 loop2:
-	VBROADCASTSS   (DX)(BX*1), Y6
-	VBROADCASTSS   (DX), Y7
-	VBLENDPS       $0xf0, Y6, Y7, Y6
-	VANDPS         Y4, Y6, Y6
-	VPADDD         Y5, Y6, Y7
-	VPSLLD         $0x17, Y7, Y7
-	VPADDD         Y3, Y6, Y6
-	VPSLLD         $0x15, Y6, Y6
-	VPMAXSD        Y6, Y7, Y6
-	VBROADCASTF128 1(DX), Y7
-	VINSERTF128    $0x01, 1(DX)(BX*1), Y7, Y7
-	VANDPS         Y2, Y7, Y8
-	VPSHUFB        Y8, Y0, Y8
-	VPMADDUBSW     Y8, Y1, Y9
-	VPSRAW         $0x08, Y8, Y8
+	ADDQ $0x00000004, R8
+	SUBQ $0x00000001, R8
+	JLT  loop4
+
+loop5:
+	MOVBQZX        (BX)(SI*1), R9
+	VBROADCASTSS   (DX)(R9*4), Y2
+	MOVBQZX        (BX), R9
+	VBROADCASTSS   (DX)(R9*4), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTF128 1(BX), Y3
+	VINSERTF128    $0x01, 1(BX)(SI*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSHUFB        Y4, Y1, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VMOVUPS        Y4, (DI)
+	VMOVUPS        Y3, 32(DI)
 	PREFETCHT1     (CX)
-	VMOVUPS        Y9, (SI)
-	VMOVUPS        Y8, 32(SI)
-	VPSRLW         $0x04, Y7, Y7
-	VANDPS         Y2, Y7, Y7
-	VPSHUFB        Y7, Y0, Y7
-	VPMADDUBSW     Y7, Y1, Y8
-	VPSRAW         $0x08, Y7, Y7
-	VMOVUPS        Y8, 64(SI)
-	VMOVUPS        Y7, 96(SI)
-	VMOVUPS        Y6, 128(SI)
-	ADDQ           $0x000000a0, SI
-	ADDQ           $0x00000011, DX
+	VMOVUPS        Y2, 64(DI)
+	ADDQ           $0x00000060, DI
+	ADDQ           $0x00000011, BX
 	ADDQ           tile_pace+0(AX), CX
-	DECQ           DI
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, R8
+	JGE            loop5
+
+loop4:
+	ADDQ $0x00000001, R8
+	MOVQ tile_done+0(AX), BX
+	ADDQ $0x00004640, BX
+	MOVQ BX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), BX
+	ADDQ tile_jump+0(AX), BX
+	MOVQ BX, tile_passed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
 // func avx2BlocksNVFP4(arg *tile)
 TEXT ·avx2BlocksNVFP4(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant118<>+0(SB), Y0
-	VMOVUPS constant0<>+0(SB), Y1
-	VMOVUPS constant1<>+0(SB), Y2
-	VMOVUPS constant121<>+0(SB), Y3
-	VMOVUPS constant67<>+0(SB), Y4
-	VMOVUPS constant122<>+0(SB), Y5
-	VMOVUPS constant123<>+0(SB), Y6
-	VMOVUPS constant124<>+0(SB), Y7
+	VMOVUPS constant134<>+0(SB), Y0
+	VMOVUPS constant11<>+0(SB), Y1
+	VMOVUPS constant0<>+0(SB), Y2
+	VMOVUPS constant135<>+0(SB), Y3
+	VMOVUPS constant77<>+0(SB), Y4
+	VMOVUPS constant136<>+0(SB), Y5
+	VMOVUPS constant137<>+0(SB), Y6
+	VMOVUPS constant138<>+0(SB), Y7
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -13795,9 +13503,9 @@ loop2:
 	VPUNPCKLQDQ    Y10, Y11, Y13
 	VPMADDUBSW     Y13, Y1, Y14
 	VPSRAW         $0x08, Y13, Y13
-	PREFETCHT1     (CX)
 	VBROADCASTF128 (R9), Y15
 	VPMADDWD       Y15, Y14, Y14
+	PREFETCHT1     (CX)
 	VBROADCASTF128 16(R9), Y15
 	VPMADDWD       Y15, Y13, Y13
 	VPADDD         Y13, Y14, Y14
@@ -13838,17 +13546,17 @@ loop2:
 	VPSRAW         $0x08, Y10, Y10
 	VBROADCASTF128 96(R9), Y12
 	VPMADDWD       Y12, Y11, Y11
-	PREFETCHT1     64(CX)
 	VBROADCASTF128 112(R9), Y12
 	VPMADDWD       Y12, Y10, Y10
 	VPADDD         Y10, Y11, Y11
+	PREFETCHT1     64(CX)
 	VCVTDQ2PS      Y11, Y10
 	VFMADD231PS    Y9, Y10, Y8
+	MOVQ           (R8), R11
+	ADDQ           R11, SI
 	ADDQ           $0x00000080, R9
 	ADDQ           $0x00000024, DX
 	ADDQ           tile_pace+0(AX), CX
-	MOVQ           (R8), R11
-	ADDQ           R11, SI
 	ADDQ           $0x00000008, R8
 	DECQ           R10
 	JNZ            loop2
@@ -13861,7 +13569,7 @@ loop2:
 	VADDPS         Y10, Y8, Y8
 	VPERMILPS      $0x4e, Y8, Y10
 	VADDPS         Y10, Y8, Y8
-	VMOVUPS        constant4<>+0(SB), Y10
+	VMOVUPS        constant3<>+0(SB), Y10
 	VPERMPS        Y8, Y10, Y8
 	VMOVSD         (DX), X10
 	VFMADD231PS    X8, X9, X10
@@ -13880,41 +13588,47 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant121<>+0(SB)/8, $0x4300000043000000
-DATA constant121<>+8(SB)/8, $0x4300000043000000
-DATA constant121<>+16(SB)/8, $0x4300000043000000
-DATA constant121<>+24(SB)/8, $0x4300000043000000
-GLOBL constant121<>(SB), RODATA|NOPTR, $32
+DATA constant134<>+0(SB)/8, $0x0c08060403020100
+DATA constant134<>+8(SB)/8, $0xf4f8fafcfdfeff00
+DATA constant134<>+16(SB)/8, $0x0c08060403020100
+DATA constant134<>+24(SB)/8, $0xf4f8fafcfdfeff00
+GLOBL constant134<>(SB), RODATA|NOPTR, $32
 
-DATA constant122<>+0(SB)/8, $0x007f007f007f007f
-DATA constant122<>+8(SB)/8, $0x007f007f007f007f
-DATA constant122<>+16(SB)/8, $0x007f007f007f007f
-DATA constant122<>+24(SB)/8, $0x007f007f007f007f
-GLOBL constant122<>(SB), RODATA|NOPTR, $32
+DATA constant135<>+0(SB)/8, $0x4300000043000000
+DATA constant135<>+8(SB)/8, $0x4300000043000000
+DATA constant135<>+16(SB)/8, $0x4300000043000000
+DATA constant135<>+24(SB)/8, $0x4300000043000000
+GLOBL constant135<>(SB), RODATA|NOPTR, $32
 
-DATA constant123<>+0(SB)/8, $0x7f7f7f7f7f7f7f7f
-DATA constant123<>+8(SB)/8, $0x7f7f7f7f7f7f7f7f
-DATA constant123<>+16(SB)/8, $0x7f7f7f7f7f7f7f7f
-DATA constant123<>+24(SB)/8, $0x7f7f7f7f7f7f7f7f
-GLOBL constant123<>(SB), RODATA|NOPTR, $32
+DATA constant136<>+0(SB)/8, $0x007f007f007f007f
+DATA constant136<>+8(SB)/8, $0x007f007f007f007f
+DATA constant136<>+16(SB)/8, $0x007f007f007f007f
+DATA constant136<>+24(SB)/8, $0x007f007f007f007f
+GLOBL constant136<>(SB), RODATA|NOPTR, $32
 
-DATA constant124<>+0(SB)/8, $0x7fff7fff7fff7fff
-DATA constant124<>+8(SB)/8, $0x7fff7fff7fff7fff
-DATA constant124<>+16(SB)/8, $0x7fff7fff7fff7fff
-DATA constant124<>+24(SB)/8, $0x7fff7fff7fff7fff
-GLOBL constant124<>(SB), RODATA|NOPTR, $32
+DATA constant137<>+0(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant137<>+8(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant137<>+16(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant137<>+24(SB)/8, $0x7f7f7f7f7f7f7f7f
+GLOBL constant137<>(SB), RODATA|NOPTR, $32
+
+DATA constant138<>+0(SB)/8, $0x7fff7fff7fff7fff
+DATA constant138<>+8(SB)/8, $0x7fff7fff7fff7fff
+DATA constant138<>+16(SB)/8, $0x7fff7fff7fff7fff
+DATA constant138<>+24(SB)/8, $0x7fff7fff7fff7fff
+GLOBL constant138<>(SB), RODATA|NOPTR, $32
 
 // func avx2BlocksNVFP4Unpack(arg *tile)
 TEXT ·avx2BlocksNVFP4Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant118<>+0(SB), Y0
-	VMOVUPS constant0<>+0(SB), Y1
-	VMOVUPS constant1<>+0(SB), Y2
-	VMOVUPS constant121<>+0(SB), Y3
-	VMOVUPS constant67<>+0(SB), Y4
-	VMOVUPS constant122<>+0(SB), Y5
-	VMOVUPS constant123<>+0(SB), Y6
-	VMOVUPS constant124<>+0(SB), Y7
+	VMOVUPS constant134<>+0(SB), Y0
+	VMOVUPS constant11<>+0(SB), Y1
+	VMOVUPS constant0<>+0(SB), Y2
+	VMOVUPS constant135<>+0(SB), Y3
+	VMOVUPS constant77<>+0(SB), Y4
+	VMOVUPS constant136<>+0(SB), Y5
+	VMOVUPS constant137<>+0(SB), Y6
+	VMOVUPS constant138<>+0(SB), Y7
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -13960,8 +13674,8 @@ loop2:
 	VPUNPCKLQDQ    Y9, Y10, Y12
 	VPMADDUBSW     Y12, Y1, Y13
 	VPSRAW         $0x08, Y12, Y12
-	PREFETCHT1     (CX)
 	VMOVUPS        Y13, (R9)
+	PREFETCHT1     (CX)
 	VMOVUPS        Y12, 32(R9)
 	VMOVUPS        Y11, 64(R9)
 	VPSHUFD        $0x55, Y8, Y11
@@ -13990,19 +13704,19 @@ loop2:
 	VPMADDUBSW     Y9, Y1, Y10
 	VPSRAW         $0x08, Y9, Y9
 	VMOVUPS        Y10, 288(R9)
-	PREFETCHT1     64(CX)
 	VMOVUPS        Y9, 320(R9)
+	PREFETCHT1     64(CX)
 	VMOVUPS        Y8, 352(R9)
+	MOVQ           (R8), R11
+	ADDQ           R11, SI
 	ADDQ           $0x00000180, R9
 	ADDQ           $0x00000024, DX
 	ADDQ           tile_pace+0(AX), CX
-	MOVQ           (R8), R11
-	ADDQ           R11, SI
 	ADDQ           $0x00000008, R8
 	DECQ           R10
 	JNZ            loop2
 	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
+	ADDQ           $0x00004640, DX
 	MOVQ           DX, tile_done+0(AX)
 	MOVQ           tile_passed+0(AX), DX
 	ADDQ           tile_jump+0(AX), DX
@@ -14019,13 +13733,13 @@ loop2:
 TEXT ·avx2BlocksF8E4M3(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant19<>+0(SB), Y0
-	VMOVUPS constant125<>+0(SB), Y1
-	VMOVUPS constant126<>+0(SB), Y2
+	VMOVUPS constant139<>+0(SB), Y1
+	VMOVUPS constant140<>+0(SB), Y2
 	VMOVUPS constant20<>+0(SB), Y3
-	VMOVUPS constant127<>+0(SB), Y4
-	VMOVUPS constant1<>+0(SB), Y5
-	VMOVUPS constant128<>+0(SB), Y6
-	VMOVUPS constant123<>+0(SB), Y7
+	VMOVUPS constant141<>+0(SB), Y4
+	VMOVUPS constant0<>+0(SB), Y5
+	VMOVUPS constant142<>+0(SB), Y6
+	VMOVUPS constant137<>+0(SB), Y7
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -14041,12 +13755,14 @@ loop1:
 	MOVQ   tile_x+0(AX), R9
 	VXORPS Y8, Y8, Y8
 	MOVQ   tile_steps+0(AX), R10
+	SUBQ   $0x00000004, R10
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS   (SI)(DI*1), Y9
 	VBROADCASTSS   (SI), Y10
 	VBLENDPS       $0xf0, Y9, Y10, Y9
-	VMULPS         constant129<>+0(SB), Y9, Y9
+	VMULPS         constant143<>+0(SB), Y9, Y9
 	VBROADCASTF128 (DX), Y10
 	VINSERTF128    $0x01, (DX)(BX*1), Y10, Y10
 	VBROADCASTF128 16(DX), Y11
@@ -14055,7 +13771,7 @@ loop2:
 	VANDPS         Y7, Y12, Y12
 	VPSUBUSB       Y12, Y4, Y12
 	VPSLLW         $0x04, Y10, Y13
-	VANDPS         constant91<>+0(SB), Y13, Y13
+	VANDPS         constant107<>+0(SB), Y13, Y13
 	VPSHUFB        Y12, Y2, Y14
 	VXORPS         Y14, Y13, Y13
 	VPSRLW         $0x04, Y10, Y10
@@ -14066,9 +13782,9 @@ loop2:
 	VPUNPCKLBW     Y10, Y13, Y12
 	VPUNPCKLWD     Y12, Y0, Y14
 	VPUNPCKHWD     Y12, Y0, Y12
-	PREFETCHT1     (CX)
 	VBROADCASTF128 (R9), Y15
 	VMULPS         Y15, Y14, Y14
+	PREFETCHT1     (CX)
 	VBROADCASTF128 16(R9), Y15
 	VFMADD231PS    Y15, Y12, Y14
 	VPUNPCKHBW     Y10, Y13, Y10
@@ -14082,7 +13798,7 @@ loop2:
 	VANDPS         Y7, Y10, Y10
 	VPSUBUSB       Y10, Y4, Y10
 	VPSLLW         $0x04, Y11, Y12
-	VANDPS         constant91<>+0(SB), Y12, Y12
+	VANDPS         constant107<>+0(SB), Y12, Y12
 	VPSHUFB        Y10, Y2, Y13
 	VXORPS         Y13, Y12, Y12
 	VPSRLW         $0x04, Y11, Y11
@@ -14105,84 +13821,359 @@ loop2:
 	VBROADCASTF128 112(R9), Y11
 	VFMADD231PS    Y11, Y10, Y14
 	VFMADD231PS    Y9, Y14, Y8
+	MOVQ           (R8), R11
+	ADDQ           R11, SI
+	VBROADCASTSS   (SI)(DI*1), Y9
+	VBROADCASTSS   (SI), Y10
+	VBLENDPS       $0xf0, Y9, Y10, Y9
+	VMULPS         constant143<>+0(SB), Y9, Y9
+	VBROADCASTF128 32(DX), Y10
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y10, Y10
+	VBROADCASTF128 48(DX), Y11
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y11, Y11
+	VPADDB         Y3, Y10, Y12
+	VANDPS         Y7, Y12, Y12
+	VPSUBUSB       Y12, Y4, Y12
+	VPSLLW         $0x04, Y10, Y13
+	VANDPS         constant107<>+0(SB), Y13, Y13
+	VPSHUFB        Y12, Y2, Y14
+	VXORPS         Y14, Y13, Y13
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y5, Y10, Y10
+	VPSHUFB        Y10, Y6, Y10
+	VPSHUFB        Y12, Y1, Y12
+	VXORPS         Y12, Y10, Y10
+	VPUNPCKLBW     Y10, Y13, Y12
+	VPUNPCKLWD     Y12, Y0, Y14
+	VPUNPCKHWD     Y12, Y0, Y12
+	VBROADCASTF128 128(R9), Y15
+	VMULPS         Y15, Y14, Y14
+	PREFETCHT1     64(CX)
+	VBROADCASTF128 144(R9), Y15
+	VFMADD231PS    Y15, Y12, Y14
+	VPUNPCKHBW     Y10, Y13, Y10
+	VPUNPCKLWD     Y10, Y0, Y12
+	VPUNPCKHWD     Y10, Y0, Y10
+	VBROADCASTF128 160(R9), Y13
+	VFMADD231PS    Y13, Y12, Y14
+	VBROADCASTF128 176(R9), Y12
+	VFMADD231PS    Y12, Y10, Y14
+	VPADDB         Y3, Y11, Y10
+	VANDPS         Y7, Y10, Y10
+	VPSUBUSB       Y10, Y4, Y10
+	VPSLLW         $0x04, Y11, Y12
+	VANDPS         constant107<>+0(SB), Y12, Y12
+	VPSHUFB        Y10, Y2, Y13
+	VXORPS         Y13, Y12, Y12
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y5, Y11, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VPSHUFB        Y10, Y1, Y10
+	VXORPS         Y10, Y11, Y10
+	VPUNPCKLBW     Y10, Y12, Y11
+	VPUNPCKLWD     Y11, Y0, Y13
+	VPUNPCKHWD     Y11, Y0, Y11
+	VBROADCASTF128 192(R9), Y15
+	VFMADD231PS    Y15, Y13, Y14
+	VBROADCASTF128 208(R9), Y13
+	VFMADD231PS    Y13, Y11, Y14
+	VPUNPCKHBW     Y10, Y12, Y10
+	VPUNPCKLWD     Y10, Y0, Y11
+	VPUNPCKHWD     Y10, Y0, Y10
+	VBROADCASTF128 224(R9), Y12
+	VFMADD231PS    Y12, Y11, Y14
+	VBROADCASTF128 240(R9), Y11
+	VFMADD231PS    Y11, Y10, Y14
+	VFMADD231PS    Y9, Y14, Y8
+	MOVQ           8(R8), R11
+	ADDQ           R11, SI
+	VBROADCASTSS   (SI)(DI*1), Y9
+	VBROADCASTSS   (SI), Y10
+	VBLENDPS       $0xf0, Y9, Y10, Y9
+	VMULPS         constant143<>+0(SB), Y9, Y9
+	VBROADCASTF128 64(DX), Y10
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y10, Y10
+	VBROADCASTF128 80(DX), Y11
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y11, Y11
+	VPADDB         Y3, Y10, Y12
+	VANDPS         Y7, Y12, Y12
+	VPSUBUSB       Y12, Y4, Y12
+	VPSLLW         $0x04, Y10, Y13
+	VANDPS         constant107<>+0(SB), Y13, Y13
+	VPSHUFB        Y12, Y2, Y14
+	VXORPS         Y14, Y13, Y13
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y5, Y10, Y10
+	VPSHUFB        Y10, Y6, Y10
+	VPSHUFB        Y12, Y1, Y12
+	VXORPS         Y12, Y10, Y10
+	VPUNPCKLBW     Y10, Y13, Y12
+	VPUNPCKLWD     Y12, Y0, Y14
+	VPUNPCKHWD     Y12, Y0, Y12
+	VBROADCASTF128 256(R9), Y15
+	VMULPS         Y15, Y14, Y14
+	PREFETCHT1     128(CX)
+	VBROADCASTF128 272(R9), Y15
+	VFMADD231PS    Y15, Y12, Y14
+	VPUNPCKHBW     Y10, Y13, Y10
+	VPUNPCKLWD     Y10, Y0, Y12
+	VPUNPCKHWD     Y10, Y0, Y10
+	VBROADCASTF128 288(R9), Y13
+	VFMADD231PS    Y13, Y12, Y14
+	VBROADCASTF128 304(R9), Y12
+	VFMADD231PS    Y12, Y10, Y14
+	VPADDB         Y3, Y11, Y10
+	VANDPS         Y7, Y10, Y10
+	VPSUBUSB       Y10, Y4, Y10
+	VPSLLW         $0x04, Y11, Y12
+	VANDPS         constant107<>+0(SB), Y12, Y12
+	VPSHUFB        Y10, Y2, Y13
+	VXORPS         Y13, Y12, Y12
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y5, Y11, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VPSHUFB        Y10, Y1, Y10
+	VXORPS         Y10, Y11, Y10
+	VPUNPCKLBW     Y10, Y12, Y11
+	VPUNPCKLWD     Y11, Y0, Y13
+	VPUNPCKHWD     Y11, Y0, Y11
+	VBROADCASTF128 320(R9), Y15
+	VFMADD231PS    Y15, Y13, Y14
+	VBROADCASTF128 336(R9), Y13
+	VFMADD231PS    Y13, Y11, Y14
+	VPUNPCKHBW     Y10, Y12, Y10
+	VPUNPCKLWD     Y10, Y0, Y11
+	VPUNPCKHWD     Y10, Y0, Y10
+	VBROADCASTF128 352(R9), Y12
+	VFMADD231PS    Y12, Y11, Y14
+	VBROADCASTF128 368(R9), Y11
+	VFMADD231PS    Y11, Y10, Y14
+	VFMADD231PS    Y9, Y14, Y8
+	MOVQ           16(R8), R11
+	ADDQ           R11, SI
+	VBROADCASTSS   (SI)(DI*1), Y9
+	VBROADCASTSS   (SI), Y10
+	VBLENDPS       $0xf0, Y9, Y10, Y9
+	VMULPS         constant143<>+0(SB), Y9, Y9
+	VBROADCASTF128 96(DX), Y10
+	VINSERTF128    $0x01, 96(DX)(BX*1), Y10, Y10
+	VBROADCASTF128 112(DX), Y11
+	VINSERTF128    $0x01, 112(DX)(BX*1), Y11, Y11
+	VPADDB         Y3, Y10, Y12
+	VANDPS         Y7, Y12, Y12
+	VPSUBUSB       Y12, Y4, Y12
+	VPSLLW         $0x04, Y10, Y13
+	VANDPS         constant107<>+0(SB), Y13, Y13
+	VPSHUFB        Y12, Y2, Y14
+	VXORPS         Y14, Y13, Y13
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y5, Y10, Y10
+	VPSHUFB        Y10, Y6, Y10
+	VPSHUFB        Y12, Y1, Y12
+	VXORPS         Y12, Y10, Y10
+	VPUNPCKLBW     Y10, Y13, Y12
+	VPUNPCKLWD     Y12, Y0, Y14
+	VPUNPCKHWD     Y12, Y0, Y12
+	VBROADCASTF128 384(R9), Y15
+	VMULPS         Y15, Y14, Y14
+	PREFETCHT1     192(CX)
+	VBROADCASTF128 400(R9), Y15
+	VFMADD231PS    Y15, Y12, Y14
+	VPUNPCKHBW     Y10, Y13, Y10
+	VPUNPCKLWD     Y10, Y0, Y12
+	VPUNPCKHWD     Y10, Y0, Y10
+	VBROADCASTF128 416(R9), Y13
+	VFMADD231PS    Y13, Y12, Y14
+	VBROADCASTF128 432(R9), Y12
+	VFMADD231PS    Y12, Y10, Y14
+	VPADDB         Y3, Y11, Y10
+	VANDPS         Y7, Y10, Y10
+	VPSUBUSB       Y10, Y4, Y10
+	VPSLLW         $0x04, Y11, Y12
+	VANDPS         constant107<>+0(SB), Y12, Y12
+	VPSHUFB        Y10, Y2, Y13
+	VXORPS         Y13, Y12, Y12
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y5, Y11, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VPSHUFB        Y10, Y1, Y10
+	VXORPS         Y10, Y11, Y10
+	VPUNPCKLBW     Y10, Y12, Y11
+	VPUNPCKLWD     Y11, Y0, Y13
+	VPUNPCKHWD     Y11, Y0, Y11
+	VBROADCASTF128 448(R9), Y15
+	VFMADD231PS    Y15, Y13, Y14
+	VBROADCASTF128 464(R9), Y13
+	VFMADD231PS    Y13, Y11, Y14
+	VPUNPCKHBW     Y10, Y12, Y10
+	VPUNPCKLWD     Y10, Y0, Y11
+	VPUNPCKHWD     Y10, Y0, Y10
+	VBROADCASTF128 480(R9), Y12
+	VFMADD231PS    Y12, Y11, Y14
+	VBROADCASTF128 496(R9), Y11
+	VFMADD231PS    Y11, Y10, Y14
+	VFMADD231PS    Y9, Y14, Y8
+	MOVQ           24(R8), R11
+	ADDQ           R11, SI
+	ADDQ           $0x00000200, R9
+	ADDQ           $0x00000080, DX
+	MOVQ           tile_pace+0(AX), R11
+	ADDQ           R11, R11
+	ADDQ           R11, R11
+	ADDQ           R11, CX
+	ADDQ           $0x00000020, R8
+	SUBQ           $0x00000004, R10
+	JGE            loop3
+
+loop2:
+	ADDQ $0x00000004, R10
+	SUBQ $0x00000001, R10
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (SI)(DI*1), Y9
+	VBROADCASTSS   (SI), Y10
+	VBLENDPS       $0xf0, Y9, Y10, Y9
+	VMULPS         constant143<>+0(SB), Y9, Y9
+	VBROADCASTF128 (DX), Y10
+	VINSERTF128    $0x01, (DX)(BX*1), Y10, Y10
+	VBROADCASTF128 16(DX), Y11
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y11, Y11
+	VPADDB         Y3, Y10, Y12
+	VANDPS         Y7, Y12, Y12
+	VPSUBUSB       Y12, Y4, Y12
+	VPSLLW         $0x04, Y10, Y13
+	VANDPS         constant107<>+0(SB), Y13, Y13
+	VPSHUFB        Y12, Y2, Y14
+	VXORPS         Y14, Y13, Y13
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y5, Y10, Y10
+	VPSHUFB        Y10, Y6, Y10
+	VPSHUFB        Y12, Y1, Y12
+	VXORPS         Y12, Y10, Y10
+	VPUNPCKLBW     Y10, Y13, Y12
+	VPUNPCKLWD     Y12, Y0, Y14
+	VPUNPCKHWD     Y12, Y0, Y12
+	VBROADCASTF128 (R9), Y15
+	VMULPS         Y15, Y14, Y14
+	PREFETCHT1     (CX)
+	VBROADCASTF128 16(R9), Y15
+	VFMADD231PS    Y15, Y12, Y14
+	VPUNPCKHBW     Y10, Y13, Y10
+	VPUNPCKLWD     Y10, Y0, Y12
+	VPUNPCKHWD     Y10, Y0, Y10
+	VBROADCASTF128 32(R9), Y13
+	VFMADD231PS    Y13, Y12, Y14
+	VBROADCASTF128 48(R9), Y12
+	VFMADD231PS    Y12, Y10, Y14
+	VPADDB         Y3, Y11, Y10
+	VANDPS         Y7, Y10, Y10
+	VPSUBUSB       Y10, Y4, Y10
+	VPSLLW         $0x04, Y11, Y12
+	VANDPS         constant107<>+0(SB), Y12, Y12
+	VPSHUFB        Y10, Y2, Y13
+	VXORPS         Y13, Y12, Y12
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y5, Y11, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VPSHUFB        Y10, Y1, Y10
+	VXORPS         Y10, Y11, Y10
+	VPUNPCKLBW     Y10, Y12, Y11
+	VPUNPCKLWD     Y11, Y0, Y13
+	VPUNPCKHWD     Y11, Y0, Y11
+	VBROADCASTF128 64(R9), Y15
+	VFMADD231PS    Y15, Y13, Y14
+	VBROADCASTF128 80(R9), Y13
+	VFMADD231PS    Y13, Y11, Y14
+	VPUNPCKHBW     Y10, Y12, Y10
+	VPUNPCKLWD     Y10, Y0, Y11
+	VPUNPCKHWD     Y10, Y0, Y10
+	VBROADCASTF128 96(R9), Y12
+	VFMADD231PS    Y12, Y11, Y14
+	VBROADCASTF128 112(R9), Y11
+	VFMADD231PS    Y11, Y10, Y14
+	VFMADD231PS    Y9, Y14, Y8
+	MOVQ           (R8), R11
+	ADDQ           R11, SI
 	ADDQ           $0x00000080, R9
 	ADDQ           $0x00000020, DX
 	ADDQ           tile_pace+0(AX), CX
-	MOVQ           (R8), R11
-	ADDQ           R11, SI
 	ADDQ           $0x00000008, R8
-	DECQ           R10
-	JNZ            loop2
-	MOVQ           tile_from+0(AX), DX
-	ADDQ           tile_done+0(AX), DX
-	MOVQ           tile_to+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y9
-	VPERMILPS      $0xb1, Y8, Y10
-	VADDPS         Y10, Y8, Y8
-	VPERMILPS      $0x4e, Y8, Y10
-	VADDPS         Y10, Y8, Y8
-	VMOVUPS        constant4<>+0(SB), Y10
-	VPERMPS        Y8, Y10, Y8
-	VMOVSD         (DX), X10
-	VFMADD231PS    X8, X9, X10
-	VMOVSD         X10, (BX)
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	MOVQ           tile_besidePassed+0(AX), DX
-	ADDQ           tile_besideJump+0(AX), DX
-	MOVQ           DX, tile_besidePassed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, R10
+	JGE            loop5
+
+loop4:
+	ADDQ         $0x00000001, R10
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Y9
+	VPERMILPS    $0xb1, Y8, Y10
+	VADDPS       Y10, Y8, Y8
+	VPERMILPS    $0x4e, Y8, Y10
+	VADDPS       Y10, Y8, Y8
+	VMOVUPS      constant3<>+0(SB), Y10
+	VPERMPS      Y8, Y10, Y8
+	VMOVSD       (DX), X10
+	VFMADD231PS  X8, X9, X10
+	VMOVSD       X10, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000008, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	MOVQ         tile_besidePassed+0(AX), DX
+	ADDQ         tile_besideJump+0(AX), DX
+	MOVQ         DX, tile_besidePassed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
-DATA constant125<>+0(SB)/8, $0x0303030000000000
-DATA constant125<>+8(SB)/8, $0x0000000000004236
-DATA constant125<>+16(SB)/8, $0x0303030000000000
-DATA constant125<>+24(SB)/8, $0x0000000000004236
-GLOBL constant125<>(SB), RODATA|NOPTR, $32
+DATA constant139<>+0(SB)/8, $0x0303030000000000
+DATA constant139<>+8(SB)/8, $0x0000000000004236
+DATA constant139<>+16(SB)/8, $0x0303030000000000
+DATA constant139<>+24(SB)/8, $0x0000000000004236
+GLOBL constant139<>(SB), RODATA|NOPTR, $32
 
-DATA constant126<>+0(SB)/8, $0x10a0f04070201000
-DATA constant126<>+8(SB)/8, $0x0000000000003000
-DATA constant126<>+16(SB)/8, $0x10a0f04070201000
-DATA constant126<>+24(SB)/8, $0x0000000000003000
-GLOBL constant126<>(SB), RODATA|NOPTR, $32
+DATA constant140<>+0(SB)/8, $0x10a0f04070201000
+DATA constant140<>+8(SB)/8, $0x0000000000003000
+DATA constant140<>+16(SB)/8, $0x10a0f04070201000
+DATA constant140<>+24(SB)/8, $0x0000000000003000
+GLOBL constant140<>(SB), RODATA|NOPTR, $32
 
-DATA constant127<>+0(SB)/8, $0x0909090909090909
-DATA constant127<>+8(SB)/8, $0x0909090909090909
-DATA constant127<>+16(SB)/8, $0x0909090909090909
-DATA constant127<>+24(SB)/8, $0x0909090909090909
-GLOBL constant127<>(SB), RODATA|NOPTR, $32
+DATA constant141<>+0(SB)/8, $0x0909090909090909
+DATA constant141<>+8(SB)/8, $0x0909090909090909
+DATA constant141<>+16(SB)/8, $0x0909090909090909
+DATA constant141<>+24(SB)/8, $0x0909090909090909
+GLOBL constant141<>(SB), RODATA|NOPTR, $32
 
-DATA constant128<>+0(SB)/8, $0x3d3c3b3a39383736
-DATA constant128<>+8(SB)/8, $0xbdbcbbbab9b8b7b6
-DATA constant128<>+16(SB)/8, $0x3d3c3b3a39383736
-DATA constant128<>+24(SB)/8, $0xbdbcbbbab9b8b7b6
-GLOBL constant128<>(SB), RODATA|NOPTR, $32
+DATA constant142<>+0(SB)/8, $0x3d3c3b3a39383736
+DATA constant142<>+8(SB)/8, $0xbdbcbbbab9b8b7b6
+DATA constant142<>+16(SB)/8, $0x3d3c3b3a39383736
+DATA constant142<>+24(SB)/8, $0xbdbcbbbab9b8b7b6
+GLOBL constant142<>(SB), RODATA|NOPTR, $32
 
-DATA constant129<>+0(SB)/8, $0x4580000045800000
-DATA constant129<>+8(SB)/8, $0x4580000045800000
-DATA constant129<>+16(SB)/8, $0x4580000045800000
-DATA constant129<>+24(SB)/8, $0x4580000045800000
-GLOBL constant129<>(SB), RODATA|NOPTR, $32
+DATA constant143<>+0(SB)/8, $0x4580000045800000
+DATA constant143<>+8(SB)/8, $0x4580000045800000
+DATA constant143<>+16(SB)/8, $0x4580000045800000
+DATA constant143<>+24(SB)/8, $0x4580000045800000
+GLOBL constant143<>(SB), RODATA|NOPTR, $32
 
 // func avx2BlocksF8E4M3Unpack(arg *tile)
 TEXT ·avx2BlocksF8E4M3Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant19<>+0(SB), Y0
-	VMOVUPS constant125<>+0(SB), Y1
-	VMOVUPS constant126<>+0(SB), Y2
+	VMOVUPS constant139<>+0(SB), Y1
+	VMOVUPS constant140<>+0(SB), Y2
 	VMOVUPS constant20<>+0(SB), Y3
-	VMOVUPS constant127<>+0(SB), Y4
-	VMOVUPS constant1<>+0(SB), Y5
-	VMOVUPS constant128<>+0(SB), Y6
-	VMOVUPS constant123<>+0(SB), Y7
-	VMOVUPS constant91<>+0(SB), Y8
+	VMOVUPS constant141<>+0(SB), Y4
+	VMOVUPS constant0<>+0(SB), Y5
+	VMOVUPS constant142<>+0(SB), Y6
+	VMOVUPS constant137<>+0(SB), Y7
+	VMOVUPS constant107<>+0(SB), Y8
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -14198,12 +14189,14 @@ loop1:
 	MOVQ tile_unpacked+0(AX), R9
 	ADDQ tile_done+0(AX), R9
 	MOVQ tile_steps+0(AX), R10
+	SUBQ $0x00000004, R10
+	JLT  loop2
 
-loop2:
+loop3:
 	VBROADCASTSS   (SI)(DI*1), Y9
 	VBROADCASTSS   (SI), Y10
 	VBLENDPS       $0xf0, Y9, Y10, Y9
-	VMULPS         constant129<>+0(SB), Y9, Y9
+	VMULPS         constant143<>+0(SB), Y9, Y9
 	VBROADCASTF128 (DX), Y10
 	VINSERTF128    $0x01, (DX)(BX*1), Y10, Y10
 	VBROADCASTF128 16(DX), Y11
@@ -14223,8 +14216,8 @@ loop2:
 	VPUNPCKLBW     Y10, Y13, Y12
 	VPUNPCKLWD     Y12, Y0, Y14
 	VPUNPCKHWD     Y12, Y0, Y12
-	PREFETCHT1     (CX)
 	VMOVUPS        Y14, (R9)
+	PREFETCHT1     (CX)
 	VMOVUPS        Y12, 32(R9)
 	VPUNPCKHBW     Y10, Y13, Y10
 	VPUNPCKLWD     Y10, Y0, Y12
@@ -14254,204 +14247,276 @@ loop2:
 	VMOVUPS        Y11, 192(R9)
 	VMOVUPS        Y10, 224(R9)
 	VMOVUPS        Y9, 256(R9)
+	MOVQ           (R8), R11
+	ADDQ           R11, SI
+	VBROADCASTSS   (SI)(DI*1), Y9
+	VBROADCASTSS   (SI), Y10
+	VBLENDPS       $0xf0, Y9, Y10, Y9
+	VMULPS         constant143<>+0(SB), Y9, Y9
+	VBROADCASTF128 32(DX), Y10
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y10, Y10
+	VBROADCASTF128 48(DX), Y11
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y11, Y11
+	VPADDB         Y3, Y10, Y12
+	VANDPS         Y7, Y12, Y12
+	VPSUBUSB       Y12, Y4, Y12
+	VPSLLW         $0x04, Y10, Y13
+	VANDPS         Y8, Y13, Y13
+	VPSHUFB        Y12, Y2, Y14
+	VXORPS         Y14, Y13, Y13
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y5, Y10, Y10
+	VPSHUFB        Y10, Y6, Y10
+	VPSHUFB        Y12, Y1, Y12
+	VXORPS         Y12, Y10, Y10
+	VPUNPCKLBW     Y10, Y13, Y12
+	VPUNPCKLWD     Y12, Y0, Y14
+	VPUNPCKHWD     Y12, Y0, Y12
+	VMOVUPS        Y14, 288(R9)
+	PREFETCHT1     64(CX)
+	VMOVUPS        Y12, 320(R9)
+	VPUNPCKHBW     Y10, Y13, Y10
+	VPUNPCKLWD     Y10, Y0, Y12
+	VPUNPCKHWD     Y10, Y0, Y10
+	VMOVUPS        Y12, 352(R9)
+	VMOVUPS        Y10, 384(R9)
+	VPADDB         Y3, Y11, Y10
+	VANDPS         Y7, Y10, Y10
+	VPSUBUSB       Y10, Y4, Y10
+	VPSLLW         $0x04, Y11, Y12
+	VANDPS         Y8, Y12, Y12
+	VPSHUFB        Y10, Y2, Y13
+	VXORPS         Y13, Y12, Y12
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y5, Y11, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VPSHUFB        Y10, Y1, Y10
+	VXORPS         Y10, Y11, Y10
+	VPUNPCKLBW     Y10, Y12, Y11
+	VPUNPCKLWD     Y11, Y0, Y13
+	VPUNPCKHWD     Y11, Y0, Y11
+	VMOVUPS        Y13, 416(R9)
+	VMOVUPS        Y11, 448(R9)
+	VPUNPCKHBW     Y10, Y12, Y10
+	VPUNPCKLWD     Y10, Y0, Y11
+	VPUNPCKHWD     Y10, Y0, Y10
+	VMOVUPS        Y11, 480(R9)
+	VMOVUPS        Y10, 512(R9)
+	VMOVUPS        Y9, 544(R9)
+	MOVQ           8(R8), R11
+	ADDQ           R11, SI
+	VBROADCASTSS   (SI)(DI*1), Y9
+	VBROADCASTSS   (SI), Y10
+	VBLENDPS       $0xf0, Y9, Y10, Y9
+	VMULPS         constant143<>+0(SB), Y9, Y9
+	VBROADCASTF128 64(DX), Y10
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y10, Y10
+	VBROADCASTF128 80(DX), Y11
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y11, Y11
+	VPADDB         Y3, Y10, Y12
+	VANDPS         Y7, Y12, Y12
+	VPSUBUSB       Y12, Y4, Y12
+	VPSLLW         $0x04, Y10, Y13
+	VANDPS         Y8, Y13, Y13
+	VPSHUFB        Y12, Y2, Y14
+	VXORPS         Y14, Y13, Y13
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y5, Y10, Y10
+	VPSHUFB        Y10, Y6, Y10
+	VPSHUFB        Y12, Y1, Y12
+	VXORPS         Y12, Y10, Y10
+	VPUNPCKLBW     Y10, Y13, Y12
+	VPUNPCKLWD     Y12, Y0, Y14
+	VPUNPCKHWD     Y12, Y0, Y12
+	VMOVUPS        Y14, 576(R9)
+	PREFETCHT1     128(CX)
+	VMOVUPS        Y12, 608(R9)
+	VPUNPCKHBW     Y10, Y13, Y10
+	VPUNPCKLWD     Y10, Y0, Y12
+	VPUNPCKHWD     Y10, Y0, Y10
+	VMOVUPS        Y12, 640(R9)
+	VMOVUPS        Y10, 672(R9)
+	VPADDB         Y3, Y11, Y10
+	VANDPS         Y7, Y10, Y10
+	VPSUBUSB       Y10, Y4, Y10
+	VPSLLW         $0x04, Y11, Y12
+	VANDPS         Y8, Y12, Y12
+	VPSHUFB        Y10, Y2, Y13
+	VXORPS         Y13, Y12, Y12
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y5, Y11, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VPSHUFB        Y10, Y1, Y10
+	VXORPS         Y10, Y11, Y10
+	VPUNPCKLBW     Y10, Y12, Y11
+	VPUNPCKLWD     Y11, Y0, Y13
+	VPUNPCKHWD     Y11, Y0, Y11
+	VMOVUPS        Y13, 704(R9)
+	VMOVUPS        Y11, 736(R9)
+	VPUNPCKHBW     Y10, Y12, Y10
+	VPUNPCKLWD     Y10, Y0, Y11
+	VPUNPCKHWD     Y10, Y0, Y10
+	VMOVUPS        Y11, 768(R9)
+	VMOVUPS        Y10, 800(R9)
+	VMOVUPS        Y9, 832(R9)
+	MOVQ           16(R8), R11
+	ADDQ           R11, SI
+	VBROADCASTSS   (SI)(DI*1), Y9
+	VBROADCASTSS   (SI), Y10
+	VBLENDPS       $0xf0, Y9, Y10, Y9
+	VMULPS         constant143<>+0(SB), Y9, Y9
+	VBROADCASTF128 96(DX), Y10
+	VINSERTF128    $0x01, 96(DX)(BX*1), Y10, Y10
+	VBROADCASTF128 112(DX), Y11
+	VINSERTF128    $0x01, 112(DX)(BX*1), Y11, Y11
+	VPADDB         Y3, Y10, Y12
+	VANDPS         Y7, Y12, Y12
+	VPSUBUSB       Y12, Y4, Y12
+	VPSLLW         $0x04, Y10, Y13
+	VANDPS         Y8, Y13, Y13
+	VPSHUFB        Y12, Y2, Y14
+	VXORPS         Y14, Y13, Y13
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y5, Y10, Y10
+	VPSHUFB        Y10, Y6, Y10
+	VPSHUFB        Y12, Y1, Y12
+	VXORPS         Y12, Y10, Y10
+	VPUNPCKLBW     Y10, Y13, Y12
+	VPUNPCKLWD     Y12, Y0, Y14
+	VPUNPCKHWD     Y12, Y0, Y12
+	VMOVUPS        Y14, 864(R9)
+	PREFETCHT1     192(CX)
+	VMOVUPS        Y12, 896(R9)
+	VPUNPCKHBW     Y10, Y13, Y10
+	VPUNPCKLWD     Y10, Y0, Y12
+	VPUNPCKHWD     Y10, Y0, Y10
+	VMOVUPS        Y12, 928(R9)
+	VMOVUPS        Y10, 960(R9)
+	VPADDB         Y3, Y11, Y10
+	VANDPS         Y7, Y10, Y10
+	VPSUBUSB       Y10, Y4, Y10
+	VPSLLW         $0x04, Y11, Y12
+	VANDPS         Y8, Y12, Y12
+	VPSHUFB        Y10, Y2, Y13
+	VXORPS         Y13, Y12, Y12
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y5, Y11, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VPSHUFB        Y10, Y1, Y10
+	VXORPS         Y10, Y11, Y10
+	VPUNPCKLBW     Y10, Y12, Y11
+	VPUNPCKLWD     Y11, Y0, Y13
+	VPUNPCKHWD     Y11, Y0, Y11
+	VMOVUPS        Y13, 992(R9)
+	VMOVUPS        Y11, 1024(R9)
+	VPUNPCKHBW     Y10, Y12, Y10
+	VPUNPCKLWD     Y10, Y0, Y11
+	VPUNPCKHWD     Y10, Y0, Y10
+	VMOVUPS        Y11, 1056(R9)
+	VMOVUPS        Y10, 1088(R9)
+	VMOVUPS        Y9, 1120(R9)
+	MOVQ           24(R8), R11
+	ADDQ           R11, SI
+	ADDQ           $0x00000480, R9
+	ADDQ           $0x00000080, DX
+	MOVQ           tile_pace+0(AX), R11
+	ADDQ           R11, R11
+	ADDQ           R11, R11
+	ADDQ           R11, CX
+	ADDQ           $0x00000020, R8
+	SUBQ           $0x00000004, R10
+	JGE            loop3
+
+loop2:
+	ADDQ $0x00000004, R10
+	SUBQ $0x00000001, R10
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (SI)(DI*1), Y9
+	VBROADCASTSS   (SI), Y10
+	VBLENDPS       $0xf0, Y9, Y10, Y9
+	VMULPS         constant143<>+0(SB), Y9, Y9
+	VBROADCASTF128 (DX), Y10
+	VINSERTF128    $0x01, (DX)(BX*1), Y10, Y10
+	VBROADCASTF128 16(DX), Y11
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y11, Y11
+	VPADDB         Y3, Y10, Y12
+	VANDPS         Y7, Y12, Y12
+	VPSUBUSB       Y12, Y4, Y12
+	VPSLLW         $0x04, Y10, Y13
+	VANDPS         Y8, Y13, Y13
+	VPSHUFB        Y12, Y2, Y14
+	VXORPS         Y14, Y13, Y13
+	VPSRLW         $0x04, Y10, Y10
+	VANDPS         Y5, Y10, Y10
+	VPSHUFB        Y10, Y6, Y10
+	VPSHUFB        Y12, Y1, Y12
+	VXORPS         Y12, Y10, Y10
+	VPUNPCKLBW     Y10, Y13, Y12
+	VPUNPCKLWD     Y12, Y0, Y14
+	VPUNPCKHWD     Y12, Y0, Y12
+	VMOVUPS        Y14, (R9)
+	PREFETCHT1     (CX)
+	VMOVUPS        Y12, 32(R9)
+	VPUNPCKHBW     Y10, Y13, Y10
+	VPUNPCKLWD     Y10, Y0, Y12
+	VPUNPCKHWD     Y10, Y0, Y10
+	VMOVUPS        Y12, 64(R9)
+	VMOVUPS        Y10, 96(R9)
+	VPADDB         Y3, Y11, Y10
+	VANDPS         Y7, Y10, Y10
+	VPSUBUSB       Y10, Y4, Y10
+	VPSLLW         $0x04, Y11, Y12
+	VANDPS         Y8, Y12, Y12
+	VPSHUFB        Y10, Y2, Y13
+	VXORPS         Y13, Y12, Y12
+	VPSRLW         $0x04, Y11, Y11
+	VANDPS         Y5, Y11, Y11
+	VPSHUFB        Y11, Y6, Y11
+	VPSHUFB        Y10, Y1, Y10
+	VXORPS         Y10, Y11, Y10
+	VPUNPCKLBW     Y10, Y12, Y11
+	VPUNPCKLWD     Y11, Y0, Y13
+	VPUNPCKHWD     Y11, Y0, Y11
+	VMOVUPS        Y13, 128(R9)
+	VMOVUPS        Y11, 160(R9)
+	VPUNPCKHBW     Y10, Y12, Y10
+	VPUNPCKLWD     Y10, Y0, Y11
+	VPUNPCKHWD     Y10, Y0, Y10
+	VMOVUPS        Y11, 192(R9)
+	VMOVUPS        Y10, 224(R9)
+	VMOVUPS        Y9, 256(R9)
+	MOVQ           (R8), R11
+	ADDQ           R11, SI
 	ADDQ           $0x00000120, R9
 	ADDQ           $0x00000020, DX
 	ADDQ           tile_pace+0(AX), CX
-	MOVQ           (R8), R11
-	ADDQ           R11, SI
 	ADDQ           $0x00000008, R8
-	DECQ           R10
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	MOVQ           tile_besidePassed+0(AX), DX
-	ADDQ           tile_besideJump+0(AX), DX
-	MOVQ           DX, tile_besidePassed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, R10
+	JGE            loop5
+
+loop4:
+	ADDQ $0x00000001, R10
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	MOVQ tile_besidePassed+0(AX), DX
+	ADDQ tile_besideJump+0(AX), DX
+	MOVQ DX, tile_besidePassed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
 // func avx2BlocksU4(arg *tile)
 TEXT ·avx2BlocksU4(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant1<>+0(SB), Y0
-	VMOVUPS constant5<>+0(SB), Y1
-	VMOVUPS constant6<>+0(SB), Y2
-	MOVQ    tile_ahead+0(AX), CX
-
-loop1:
-	MOVQ   tile_weights+0(AX), DX
-	ADDQ   tile_passed+0(AX), DX
-	MOVQ   tile_stride+0(AX), BX
-	LEAQ   (BX)(BX*2), SI
-	MOVQ   tile_beside+0(AX), SI
-	ADDQ   tile_besidePassed+0(AX), SI
-	MOVQ   tile_besideStride+0(AX), DI
-	LEAQ   (DI)(DI*2), R8
-	MOVQ   tile_besideMoves+0(AX), R8
-	MOVQ   tile_x+0(AX), R9
-	VXORPS Y3, Y3, Y3
-	MOVQ   tile_xSums+0(AX), R10
-	VXORPS Y4, Y4, Y4
-	MOVQ   tile_steps+0(AX), R11
-
-loop2:
-	VBROADCASTSS   (SI)(DI*1), Y5
-	VBROADCASTSS   (SI), Y6
-	VBLENDPS       $0xf0, Y5, Y6, Y5
-	VBROADCASTSS   4(SI)(DI*1), Y6
-	VBROADCASTSS   4(SI), Y7
-	VBLENDPS       $0xf0, Y6, Y7, Y6
-	VANDPS         Y2, Y6, Y6
-	VBROADCASTF128 (R10), Y7
-	VFMADD231PS    Y7, Y6, Y4
-	VBROADCASTF128 (DX), Y6
-	VINSERTF128    $0x01, (DX)(BX*1), Y6, Y6
-	VANDPS         Y0, Y6, Y7
-	VPSRLW         $0x04, Y6, Y6
-	VANDPS         Y0, Y6, Y6
-	VPUNPCKLBW     Y6, Y7, Y8
-	VPUNPCKHBW     Y6, Y7, Y6
-	VANDPS         Y1, Y8, Y7
-	VPSRLW         $0x08, Y8, Y8
-	PREFETCHT1     (CX)
-	VBROADCASTF128 (R9), Y9
-	VPMADDWD       Y9, Y7, Y7
-	VBROADCASTF128 16(R9), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y7, Y7
-	VANDPS         Y1, Y6, Y8
-	VPSRLW         $0x08, Y6, Y6
-	VBROADCASTF128 32(R9), Y9
-	VPMADDWD       Y9, Y8, Y8
-	VPADDD         Y8, Y7, Y7
-	VBROADCASTF128 48(R9), Y8
-	VPMADDWD       Y8, Y6, Y6
-	VPADDD         Y6, Y7, Y7
-	VCVTDQ2PS      Y7, Y6
-	VFMADD231PS    Y5, Y6, Y3
-	ADDQ           $0x00000040, R9
-	ADDQ           $0x00000004, R10
-	ADDQ           $0x00000010, DX
-	ADDQ           tile_pace+0(AX), CX
-	MOVQ           (R8), R12
-	ADDQ           R12, SI
-	ADDQ           $0x00000008, R8
-	DECQ           R11
-	JNZ            loop2
-	VADDPS         Y4, Y3, Y3
-	MOVQ           tile_from+0(AX), DX
-	ADDQ           tile_done+0(AX), DX
-	MOVQ           tile_to+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y4
-	VPERMILPS      $0xb1, Y3, Y5
-	VADDPS         Y5, Y3, Y3
-	VPERMILPS      $0x4e, Y3, Y5
-	VADDPS         Y5, Y3, Y3
-	VMOVUPS        constant4<>+0(SB), Y5
-	VPERMPS        Y3, Y5, Y3
-	VMOVSD         (DX), X5
-	VFMADD231PS    X3, X4, X5
-	VMOVSD         X5, (BX)
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	MOVQ           tile_besidePassed+0(AX), DX
-	ADDQ           tile_besideJump+0(AX), DX
-	MOVQ           DX, tile_besidePassed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
-	VZEROUPPER
-	RET
-
-// func avx2BlocksU4Unpack(arg *tile)
-TEXT ·avx2BlocksU4Unpack(SB), NOSPLIT, $0-8
-	MOVQ    arg+0(FP), AX
-	VMOVUPS constant1<>+0(SB), Y0
-	VMOVUPS constant5<>+0(SB), Y1
-	VMOVUPS constant6<>+0(SB), Y2
-	MOVQ    tile_ahead+0(AX), CX
-
-loop1:
-	MOVQ tile_weights+0(AX), DX
-	ADDQ tile_passed+0(AX), DX
-	MOVQ tile_stride+0(AX), BX
-	LEAQ (BX)(BX*2), SI
-	MOVQ tile_beside+0(AX), SI
-	ADDQ tile_besidePassed+0(AX), SI
-	MOVQ tile_besideStride+0(AX), DI
-	LEAQ (DI)(DI*2), R8
-	MOVQ tile_besideMoves+0(AX), R8
-	MOVQ tile_unpacked+0(AX), R9
-	ADDQ tile_done+0(AX), R9
-	MOVQ tile_unpacked+0(AX), R10
-	ADDQ tile_done+0(AX), R10
-	ADDQ $0x00001800, R10
-	MOVQ tile_steps+0(AX), R11
-
-loop2:
-	VBROADCASTSS   (SI)(DI*1), Y3
-	VBROADCASTSS   (SI), Y4
-	VBLENDPS       $0xf0, Y3, Y4, Y3
-	VBROADCASTSS   4(SI)(DI*1), Y4
-	VBROADCASTSS   4(SI), Y5
-	VBLENDPS       $0xf0, Y4, Y5, Y4
-	VANDPS         Y2, Y4, Y4
-	VMOVUPS        Y4, (R10)
-	VBROADCASTF128 (DX), Y4
-	VINSERTF128    $0x01, (DX)(BX*1), Y4, Y4
-	VANDPS         Y0, Y4, Y5
-	VPSRLW         $0x04, Y4, Y4
-	VANDPS         Y0, Y4, Y4
-	VPUNPCKLBW     Y4, Y5, Y6
-	VPUNPCKHBW     Y4, Y5, Y4
-	VANDPS         Y1, Y6, Y5
-	VPSRLW         $0x08, Y6, Y6
-	PREFETCHT1     (CX)
-	VMOVUPS        Y5, (R9)
-	VMOVUPS        Y6, 32(R9)
-	VANDPS         Y1, Y4, Y5
-	VPSRLW         $0x08, Y4, Y4
-	VMOVUPS        Y5, 64(R9)
-	VMOVUPS        Y4, 96(R9)
-	VMOVUPS        Y3, 128(R9)
-	ADDQ           $0x000000a0, R9
-	ADDQ           $0x00000020, R10
-	ADDQ           $0x00000010, DX
-	ADDQ           tile_pace+0(AX), CX
-	MOVQ           (R8), R12
-	ADDQ           R12, SI
-	ADDQ           $0x00000008, R8
-	DECQ           R11
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	MOVQ           tile_besidePassed+0(AX), DX
-	ADDQ           tile_besideJump+0(AX), DX
-	MOVQ           DX, tile_besidePassed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
-	VZEROUPPER
-	RET
-
-// func avx2BlocksU8(arg *tile)
-TEXT ·avx2BlocksU8(SB), NOSPLIT, $0-8
-	MOVQ    arg+0(FP), AX
-	VMOVUPS constant5<>+0(SB), Y0
-	VMOVUPS constant6<>+0(SB), Y1
+	VMOVUPS constant0<>+0(SB), Y0
+	VMOVUPS constant4<>+0(SB), Y1
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -14469,8 +14534,10 @@ loop1:
 	MOVQ   tile_xSums+0(AX), R10
 	VXORPS Y3, Y3, Y3
 	MOVQ   tile_steps+0(AX), R11
+	SUBQ   $0x00000004, R11
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS   (SI)(DI*1), Y4
 	VBROADCASTSS   (SI), Y5
 	VBLENDPS       $0xf0, Y4, Y5, Y4
@@ -14482,69 +14549,194 @@ loop2:
 	VFMADD231PS    Y6, Y5, Y3
 	VBROADCASTF128 (DX), Y5
 	VINSERTF128    $0x01, (DX)(BX*1), Y5, Y5
-	VBROADCASTF128 16(DX), Y6
-	VINSERTF128    $0x01, 16(DX)(BX*1), Y6, Y6
-	VANDPS         Y0, Y5, Y7
-	VPSRLW         $0x08, Y5, Y5
+	VANDPS         Y0, Y5, Y6
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y0, Y5, Y5
+	VPUNPCKLBW     Y5, Y6, Y7
+	VPUNPCKHBW     Y5, Y6, Y5
+	VBROADCASTF128 (R9), Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VBROADCASTF128 16(R9), Y7
+	VPMADDUBSW     Y7, Y5, Y5
+	VPADDW         Y5, Y6, Y5
+	VBROADCASTF128 32(R9), Y6
+	VPMADDWD       Y6, Y5, Y5
 	PREFETCHT1     (CX)
-	VBROADCASTF128 (R9), Y8
-	VPMADDWD       Y8, Y7, Y7
-	VBROADCASTF128 16(R9), Y8
-	VPMADDWD       Y8, Y5, Y5
-	VPADDD         Y5, Y7, Y7
-	VANDPS         Y0, Y6, Y5
-	VPSRLW         $0x08, Y6, Y6
-	VBROADCASTF128 32(R9), Y8
-	VPMADDWD       Y8, Y5, Y5
-	VPADDD         Y5, Y7, Y7
-	VBROADCASTF128 48(R9), Y5
-	VPMADDWD       Y5, Y6, Y5
-	VPADDD         Y5, Y7, Y7
-	VCVTDQ2PS      Y7, Y5
+	VCVTDQ2PS      Y5, Y5
 	VFMADD231PS    Y4, Y5, Y2
-	ADDQ           $0x00000040, R9
-	ADDQ           $0x00000004, R10
-	ADDQ           $0x00000020, DX
-	ADDQ           tile_pace+0(AX), CX
 	MOVQ           (R8), R12
 	ADDQ           R12, SI
+	VBROADCASTSS   (SI)(DI*1), Y4
+	VBROADCASTSS   (SI), Y5
+	VBLENDPS       $0xf0, Y4, Y5, Y4
+	VBROADCASTSS   4(SI)(DI*1), Y5
+	VBROADCASTSS   4(SI), Y6
+	VBLENDPS       $0xf0, Y5, Y6, Y5
+	VANDPS         Y1, Y5, Y5
+	VBROADCASTF128 4(R10), Y6
+	VFMADD231PS    Y6, Y5, Y3
+	VBROADCASTF128 16(DX), Y5
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y5, Y5
+	VANDPS         Y0, Y5, Y6
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y0, Y5, Y5
+	VPUNPCKLBW     Y5, Y6, Y7
+	VPUNPCKHBW     Y5, Y6, Y5
+	VBROADCASTF128 64(R9), Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VBROADCASTF128 80(R9), Y7
+	VPMADDUBSW     Y7, Y5, Y5
+	VPADDW         Y5, Y6, Y5
+	VBROADCASTF128 96(R9), Y6
+	VPMADDWD       Y6, Y5, Y5
+	VCVTDQ2PS      Y5, Y5
+	VFMADD231PS    Y4, Y5, Y2
+	MOVQ           8(R8), R12
+	ADDQ           R12, SI
+	VBROADCASTSS   (SI)(DI*1), Y4
+	VBROADCASTSS   (SI), Y5
+	VBLENDPS       $0xf0, Y4, Y5, Y4
+	VBROADCASTSS   4(SI)(DI*1), Y5
+	VBROADCASTSS   4(SI), Y6
+	VBLENDPS       $0xf0, Y5, Y6, Y5
+	VANDPS         Y1, Y5, Y5
+	VBROADCASTF128 8(R10), Y6
+	VFMADD231PS    Y6, Y5, Y3
+	VBROADCASTF128 32(DX), Y5
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y5, Y5
+	VANDPS         Y0, Y5, Y6
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y0, Y5, Y5
+	VPUNPCKLBW     Y5, Y6, Y7
+	VPUNPCKHBW     Y5, Y6, Y5
+	VBROADCASTF128 128(R9), Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VBROADCASTF128 144(R9), Y7
+	VPMADDUBSW     Y7, Y5, Y5
+	VPADDW         Y5, Y6, Y5
+	VBROADCASTF128 160(R9), Y6
+	VPMADDWD       Y6, Y5, Y5
+	PREFETCHT1     64(CX)
+	VCVTDQ2PS      Y5, Y5
+	VFMADD231PS    Y4, Y5, Y2
+	MOVQ           16(R8), R12
+	ADDQ           R12, SI
+	VBROADCASTSS   (SI)(DI*1), Y4
+	VBROADCASTSS   (SI), Y5
+	VBLENDPS       $0xf0, Y4, Y5, Y4
+	VBROADCASTSS   4(SI)(DI*1), Y5
+	VBROADCASTSS   4(SI), Y6
+	VBLENDPS       $0xf0, Y5, Y6, Y5
+	VANDPS         Y1, Y5, Y5
+	VBROADCASTF128 12(R10), Y6
+	VFMADD231PS    Y6, Y5, Y3
+	VBROADCASTF128 48(DX), Y5
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y5, Y5
+	VANDPS         Y0, Y5, Y6
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y0, Y5, Y5
+	VPUNPCKLBW     Y5, Y6, Y7
+	VPUNPCKHBW     Y5, Y6, Y5
+	VBROADCASTF128 192(R9), Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VBROADCASTF128 208(R9), Y7
+	VPMADDUBSW     Y7, Y5, Y5
+	VPADDW         Y5, Y6, Y5
+	VBROADCASTF128 224(R9), Y6
+	VPMADDWD       Y6, Y5, Y5
+	VCVTDQ2PS      Y5, Y5
+	VFMADD231PS    Y4, Y5, Y2
+	MOVQ           24(R8), R12
+	ADDQ           R12, SI
+	ADDQ           $0x00000100, R9
+	ADDQ           $0x00000010, R10
+	ADDQ           $0x00000040, DX
+	MOVQ           tile_pace+0(AX), R12
+	ADDQ           R12, R12
+	ADDQ           R12, R12
+	ADDQ           R12, CX
+	ADDQ           $0x00000020, R8
+	SUBQ           $0x00000004, R11
+	JGE            loop3
+
+loop2:
+	ADDQ $0x00000004, R11
+	SUBQ $0x00000001, R11
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (SI)(DI*1), Y4
+	VBROADCASTSS   (SI), Y5
+	VBLENDPS       $0xf0, Y4, Y5, Y4
+	VBROADCASTSS   4(SI)(DI*1), Y5
+	VBROADCASTSS   4(SI), Y6
+	VBLENDPS       $0xf0, Y5, Y6, Y5
+	VANDPS         Y1, Y5, Y5
+	VBROADCASTF128 (R10), Y6
+	VFMADD231PS    Y6, Y5, Y3
+	VBROADCASTF128 (DX), Y5
+	VINSERTF128    $0x01, (DX)(BX*1), Y5, Y5
+	VANDPS         Y0, Y5, Y6
+	VPSRLW         $0x04, Y5, Y5
+	VANDPS         Y0, Y5, Y5
+	VPUNPCKLBW     Y5, Y6, Y7
+	VPUNPCKHBW     Y5, Y6, Y5
+	VBROADCASTF128 (R9), Y6
+	VPMADDUBSW     Y6, Y7, Y6
+	VBROADCASTF128 16(R9), Y7
+	VPMADDUBSW     Y7, Y5, Y5
+	VPADDW         Y5, Y6, Y5
+	VBROADCASTF128 32(R9), Y6
+	VPMADDWD       Y6, Y5, Y5
+	PREFETCHT1     (CX)
+	VCVTDQ2PS      Y5, Y5
+	VFMADD231PS    Y4, Y5, Y2
+	MOVQ           (R8), R12
+	ADDQ           R12, SI
+	ADDQ           $0x00000040, R9
+	ADDQ           $0x00000004, R10
+	ADDQ           $0x00000010, DX
+	ADDQ           tile_pace+0(AX), CX
 	ADDQ           $0x00000008, R8
-	DECQ           R11
-	JNZ            loop2
-	VADDPS         Y3, Y2, Y2
-	MOVQ           tile_from+0(AX), DX
-	ADDQ           tile_done+0(AX), DX
-	MOVQ           tile_to+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y3
-	VPERMILPS      $0xb1, Y2, Y4
-	VADDPS         Y4, Y2, Y2
-	VPERMILPS      $0x4e, Y2, Y4
-	VADDPS         Y4, Y2, Y2
-	VMOVUPS        constant4<>+0(SB), Y4
-	VPERMPS        Y2, Y4, Y2
-	VMOVSD         (DX), X4
-	VFMADD231PS    X2, X3, X4
-	VMOVSD         X4, (BX)
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	MOVQ           tile_besidePassed+0(AX), DX
-	ADDQ           tile_besideJump+0(AX), DX
-	MOVQ           DX, tile_besidePassed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, R11
+	JGE            loop5
+
+loop4:
+	ADDQ         $0x00000001, R11
+	VADDPS       Y3, Y2, Y2
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Y3
+	VPERMILPS    $0xb1, Y2, Y4
+	VADDPS       Y4, Y2, Y2
+	VPERMILPS    $0x4e, Y2, Y4
+	VADDPS       Y4, Y2, Y2
+	VMOVUPS      constant3<>+0(SB), Y4
+	VPERMPS      Y2, Y4, Y2
+	VMOVSD       (DX), X4
+	VFMADD231PS  X2, X3, X4
+	VMOVSD       X4, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000008, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	MOVQ         tile_besidePassed+0(AX), DX
+	ADDQ         tile_besideJump+0(AX), DX
+	MOVQ         DX, tile_besidePassed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
-// func avx2BlocksU8Unpack(arg *tile)
-TEXT ·avx2BlocksU8Unpack(SB), NOSPLIT, $0-8
+// func avx2BlocksU4Unpack(arg *tile)
+TEXT ·avx2BlocksU4Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant5<>+0(SB), Y0
-	VMOVUPS constant6<>+0(SB), Y1
+	VMOVUPS constant0<>+0(SB), Y0
+	VMOVUPS constant4<>+0(SB), Y1
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -14561,10 +14753,436 @@ loop1:
 	ADDQ tile_done+0(AX), R9
 	MOVQ tile_unpacked+0(AX), R10
 	ADDQ tile_done+0(AX), R10
-	ADDQ $0x00001800, R10
+	ADDQ $0x00003c00, R10
 	MOVQ tile_steps+0(AX), R11
+	SUBQ $0x00000004, R11
+	JLT  loop2
+
+loop3:
+	VBROADCASTSS   (SI)(DI*1), Y2
+	VBROADCASTSS   (SI), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTSS   4(SI)(DI*1), Y3
+	VBROADCASTSS   4(SI), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VANDPS         Y1, Y3, Y3
+	VMOVUPS        Y3, (R10)
+	VBROADCASTF128 (DX), Y3
+	VINSERTF128    $0x01, (DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPUNPCKLBW     Y3, Y4, Y5
+	VPUNPCKHBW     Y3, Y4, Y3
+	VMOVUPS        Y5, (R9)
+	VMOVUPS        Y3, 32(R9)
+	PREFETCHT1     (CX)
+	VMOVUPS        Y2, 64(R9)
+	MOVQ           (R8), R12
+	ADDQ           R12, SI
+	VBROADCASTSS   (SI)(DI*1), Y2
+	VBROADCASTSS   (SI), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTSS   4(SI)(DI*1), Y3
+	VBROADCASTSS   4(SI), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VANDPS         Y1, Y3, Y3
+	VMOVUPS        Y3, 32(R10)
+	VBROADCASTF128 16(DX), Y3
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPUNPCKLBW     Y3, Y4, Y5
+	VPUNPCKHBW     Y3, Y4, Y3
+	VMOVUPS        Y5, 96(R9)
+	VMOVUPS        Y3, 128(R9)
+	VMOVUPS        Y2, 160(R9)
+	MOVQ           8(R8), R12
+	ADDQ           R12, SI
+	VBROADCASTSS   (SI)(DI*1), Y2
+	VBROADCASTSS   (SI), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTSS   4(SI)(DI*1), Y3
+	VBROADCASTSS   4(SI), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VANDPS         Y1, Y3, Y3
+	VMOVUPS        Y3, 64(R10)
+	VBROADCASTF128 32(DX), Y3
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPUNPCKLBW     Y3, Y4, Y5
+	VPUNPCKHBW     Y3, Y4, Y3
+	VMOVUPS        Y5, 192(R9)
+	VMOVUPS        Y3, 224(R9)
+	PREFETCHT1     64(CX)
+	VMOVUPS        Y2, 256(R9)
+	MOVQ           16(R8), R12
+	ADDQ           R12, SI
+	VBROADCASTSS   (SI)(DI*1), Y2
+	VBROADCASTSS   (SI), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTSS   4(SI)(DI*1), Y3
+	VBROADCASTSS   4(SI), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VANDPS         Y1, Y3, Y3
+	VMOVUPS        Y3, 96(R10)
+	VBROADCASTF128 48(DX), Y3
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPUNPCKLBW     Y3, Y4, Y5
+	VPUNPCKHBW     Y3, Y4, Y3
+	VMOVUPS        Y5, 288(R9)
+	VMOVUPS        Y3, 320(R9)
+	VMOVUPS        Y2, 352(R9)
+	MOVQ           24(R8), R12
+	ADDQ           R12, SI
+	ADDQ           $0x00000180, R9
+	ADDQ           $0x00000080, R10
+	ADDQ           $0x00000040, DX
+	MOVQ           tile_pace+0(AX), R12
+	ADDQ           R12, R12
+	ADDQ           R12, R12
+	ADDQ           R12, CX
+	ADDQ           $0x00000020, R8
+	SUBQ           $0x00000004, R11
+	JGE            loop3
 
 loop2:
+	ADDQ $0x00000004, R11
+	SUBQ $0x00000001, R11
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (SI)(DI*1), Y2
+	VBROADCASTSS   (SI), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTSS   4(SI)(DI*1), Y3
+	VBROADCASTSS   4(SI), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VANDPS         Y1, Y3, Y3
+	VMOVUPS        Y3, (R10)
+	VBROADCASTF128 (DX), Y3
+	VINSERTF128    $0x01, (DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPUNPCKLBW     Y3, Y4, Y5
+	VPUNPCKHBW     Y3, Y4, Y3
+	VMOVUPS        Y5, (R9)
+	VMOVUPS        Y3, 32(R9)
+	PREFETCHT1     (CX)
+	VMOVUPS        Y2, 64(R9)
+	MOVQ           (R8), R12
+	ADDQ           R12, SI
+	ADDQ           $0x00000060, R9
+	ADDQ           $0x00000020, R10
+	ADDQ           $0x00000010, DX
+	ADDQ           tile_pace+0(AX), CX
+	ADDQ           $0x00000008, R8
+	SUBQ           $0x00000001, R11
+	JGE            loop5
+
+loop4:
+	ADDQ $0x00000001, R11
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	MOVQ tile_besidePassed+0(AX), DX
+	ADDQ tile_besideJump+0(AX), DX
+	MOVQ DX, tile_besidePassed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
+	VZEROUPPER
+	RET
+
+// func avx2BlocksU8(arg *tile)
+TEXT ·avx2BlocksU8(SB), NOSPLIT, $0-8
+	MOVQ    arg+0(FP), AX
+	VMOVUPS constant144<>+0(SB), Y0
+	VMOVUPS constant4<>+0(SB), Y1
+	MOVQ    tile_ahead+0(AX), CX
+
+loop1:
+	MOVQ   tile_weights+0(AX), DX
+	ADDQ   tile_passed+0(AX), DX
+	MOVQ   tile_stride+0(AX), BX
+	LEAQ   (BX)(BX*2), SI
+	MOVQ   tile_beside+0(AX), SI
+	ADDQ   tile_besidePassed+0(AX), SI
+	MOVQ   tile_besideStride+0(AX), DI
+	LEAQ   (DI)(DI*2), R8
+	MOVQ   tile_besideMoves+0(AX), R8
+	MOVQ   tile_x+0(AX), R9
+	VXORPS Y2, Y2, Y2
+	MOVQ   tile_xSums+0(AX), R10
+	VXORPS Y3, Y3, Y3
+	MOVQ   tile_steps+0(AX), R11
+	SUBQ   $0x00000004, R11
+	JLT    loop2
+
+loop3:
+	VBROADCASTSS   (SI)(DI*1), Y4
+	VBROADCASTSS   (SI), Y5
+	VBLENDPS       $0xf0, Y4, Y5, Y4
+	VBROADCASTSS   4(SI)(DI*1), Y5
+	VBROADCASTSS   4(SI), Y6
+	VBLENDPS       $0xf0, Y5, Y6, Y5
+	VANDPS         Y1, Y5, Y5
+	VBROADCASTF128 (R10), Y6
+	VFMADD231PS    Y6, Y5, Y3
+	VBROADCASTF128 (DX), Y5
+	VINSERTF128    $0x01, (DX)(BX*1), Y5, Y5
+	VBROADCASTF128 16(DX), Y6
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y6, Y6
+	VANDPS         Y0, Y5, Y7
+	VPSRLW         $0x08, Y5, Y5
+	VBROADCASTF128 (R9), Y8
+	VPMADDWD       Y8, Y7, Y7
+	PREFETCHT1     (CX)
+	VBROADCASTF128 16(R9), Y8
+	VPMADDWD       Y8, Y5, Y5
+	VPADDD         Y5, Y7, Y7
+	VANDPS         Y0, Y6, Y5
+	VPSRLW         $0x08, Y6, Y6
+	VBROADCASTF128 32(R9), Y8
+	VPMADDWD       Y8, Y5, Y5
+	VPADDD         Y5, Y7, Y7
+	VBROADCASTF128 48(R9), Y5
+	VPMADDWD       Y5, Y6, Y5
+	VPADDD         Y5, Y7, Y7
+	VCVTDQ2PS      Y7, Y5
+	VFMADD231PS    Y4, Y5, Y2
+	MOVQ           (R8), R12
+	ADDQ           R12, SI
+	VBROADCASTSS   (SI)(DI*1), Y4
+	VBROADCASTSS   (SI), Y5
+	VBLENDPS       $0xf0, Y4, Y5, Y4
+	VBROADCASTSS   4(SI)(DI*1), Y5
+	VBROADCASTSS   4(SI), Y6
+	VBLENDPS       $0xf0, Y5, Y6, Y5
+	VANDPS         Y1, Y5, Y5
+	VBROADCASTF128 4(R10), Y6
+	VFMADD231PS    Y6, Y5, Y3
+	VBROADCASTF128 32(DX), Y5
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y5, Y5
+	VBROADCASTF128 48(DX), Y6
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y6, Y6
+	VANDPS         Y0, Y5, Y7
+	VPSRLW         $0x08, Y5, Y5
+	VBROADCASTF128 64(R9), Y8
+	VPMADDWD       Y8, Y7, Y7
+	PREFETCHT1     64(CX)
+	VBROADCASTF128 80(R9), Y8
+	VPMADDWD       Y8, Y5, Y5
+	VPADDD         Y5, Y7, Y7
+	VANDPS         Y0, Y6, Y5
+	VPSRLW         $0x08, Y6, Y6
+	VBROADCASTF128 96(R9), Y8
+	VPMADDWD       Y8, Y5, Y5
+	VPADDD         Y5, Y7, Y7
+	VBROADCASTF128 112(R9), Y5
+	VPMADDWD       Y5, Y6, Y5
+	VPADDD         Y5, Y7, Y7
+	VCVTDQ2PS      Y7, Y5
+	VFMADD231PS    Y4, Y5, Y2
+	MOVQ           8(R8), R12
+	ADDQ           R12, SI
+	VBROADCASTSS   (SI)(DI*1), Y4
+	VBROADCASTSS   (SI), Y5
+	VBLENDPS       $0xf0, Y4, Y5, Y4
+	VBROADCASTSS   4(SI)(DI*1), Y5
+	VBROADCASTSS   4(SI), Y6
+	VBLENDPS       $0xf0, Y5, Y6, Y5
+	VANDPS         Y1, Y5, Y5
+	VBROADCASTF128 8(R10), Y6
+	VFMADD231PS    Y6, Y5, Y3
+	VBROADCASTF128 64(DX), Y5
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y5, Y5
+	VBROADCASTF128 80(DX), Y6
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y6, Y6
+	VANDPS         Y0, Y5, Y7
+	VPSRLW         $0x08, Y5, Y5
+	VBROADCASTF128 128(R9), Y8
+	VPMADDWD       Y8, Y7, Y7
+	PREFETCHT1     128(CX)
+	VBROADCASTF128 144(R9), Y8
+	VPMADDWD       Y8, Y5, Y5
+	VPADDD         Y5, Y7, Y7
+	VANDPS         Y0, Y6, Y5
+	VPSRLW         $0x08, Y6, Y6
+	VBROADCASTF128 160(R9), Y8
+	VPMADDWD       Y8, Y5, Y5
+	VPADDD         Y5, Y7, Y7
+	VBROADCASTF128 176(R9), Y5
+	VPMADDWD       Y5, Y6, Y5
+	VPADDD         Y5, Y7, Y7
+	VCVTDQ2PS      Y7, Y5
+	VFMADD231PS    Y4, Y5, Y2
+	MOVQ           16(R8), R12
+	ADDQ           R12, SI
+	VBROADCASTSS   (SI)(DI*1), Y4
+	VBROADCASTSS   (SI), Y5
+	VBLENDPS       $0xf0, Y4, Y5, Y4
+	VBROADCASTSS   4(SI)(DI*1), Y5
+	VBROADCASTSS   4(SI), Y6
+	VBLENDPS       $0xf0, Y5, Y6, Y5
+	VANDPS         Y1, Y5, Y5
+	VBROADCASTF128 12(R10), Y6
+	VFMADD231PS    Y6, Y5, Y3
+	VBROADCASTF128 96(DX), Y5
+	VINSERTF128    $0x01, 96(DX)(BX*1), Y5, Y5
+	VBROADCASTF128 112(DX), Y6
+	VINSERTF128    $0x01, 112(DX)(BX*1), Y6, Y6
+	VANDPS         Y0, Y5, Y7
+	VPSRLW         $0x08, Y5, Y5
+	VBROADCASTF128 192(R9), Y8
+	VPMADDWD       Y8, Y7, Y7
+	PREFETCHT1     192(CX)
+	VBROADCASTF128 208(R9), Y8
+	VPMADDWD       Y8, Y5, Y5
+	VPADDD         Y5, Y7, Y7
+	VANDPS         Y0, Y6, Y5
+	VPSRLW         $0x08, Y6, Y6
+	VBROADCASTF128 224(R9), Y8
+	VPMADDWD       Y8, Y5, Y5
+	VPADDD         Y5, Y7, Y7
+	VBROADCASTF128 240(R9), Y5
+	VPMADDWD       Y5, Y6, Y5
+	VPADDD         Y5, Y7, Y7
+	VCVTDQ2PS      Y7, Y5
+	VFMADD231PS    Y4, Y5, Y2
+	MOVQ           24(R8), R12
+	ADDQ           R12, SI
+	ADDQ           $0x00000100, R9
+	ADDQ           $0x00000010, R10
+	ADDQ           $0x00000080, DX
+	MOVQ           tile_pace+0(AX), R12
+	ADDQ           R12, R12
+	ADDQ           R12, R12
+	ADDQ           R12, CX
+	ADDQ           $0x00000020, R8
+	SUBQ           $0x00000004, R11
+	JGE            loop3
+
+loop2:
+	ADDQ $0x00000004, R11
+	SUBQ $0x00000001, R11
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (SI)(DI*1), Y4
+	VBROADCASTSS   (SI), Y5
+	VBLENDPS       $0xf0, Y4, Y5, Y4
+	VBROADCASTSS   4(SI)(DI*1), Y5
+	VBROADCASTSS   4(SI), Y6
+	VBLENDPS       $0xf0, Y5, Y6, Y5
+	VANDPS         Y1, Y5, Y5
+	VBROADCASTF128 (R10), Y6
+	VFMADD231PS    Y6, Y5, Y3
+	VBROADCASTF128 (DX), Y5
+	VINSERTF128    $0x01, (DX)(BX*1), Y5, Y5
+	VBROADCASTF128 16(DX), Y6
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y6, Y6
+	VANDPS         Y0, Y5, Y7
+	VPSRLW         $0x08, Y5, Y5
+	VBROADCASTF128 (R9), Y8
+	VPMADDWD       Y8, Y7, Y7
+	PREFETCHT1     (CX)
+	VBROADCASTF128 16(R9), Y8
+	VPMADDWD       Y8, Y5, Y5
+	VPADDD         Y5, Y7, Y7
+	VANDPS         Y0, Y6, Y5
+	VPSRLW         $0x08, Y6, Y6
+	VBROADCASTF128 32(R9), Y8
+	VPMADDWD       Y8, Y5, Y5
+	VPADDD         Y5, Y7, Y7
+	VBROADCASTF128 48(R9), Y5
+	VPMADDWD       Y5, Y6, Y5
+	VPADDD         Y5, Y7, Y7
+	VCVTDQ2PS      Y7, Y5
+	VFMADD231PS    Y4, Y5, Y2
+	MOVQ           (R8), R12
+	ADDQ           R12, SI
+	ADDQ           $0x00000040, R9
+	ADDQ           $0x00000004, R10
+	ADDQ           $0x00000020, DX
+	ADDQ           tile_pace+0(AX), CX
+	ADDQ           $0x00000008, R8
+	SUBQ           $0x00000001, R11
+	JGE            loop5
+
+loop4:
+	ADDQ         $0x00000001, R11
+	VADDPS       Y3, Y2, Y2
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Y3
+	VPERMILPS    $0xb1, Y2, Y4
+	VADDPS       Y4, Y2, Y2
+	VPERMILPS    $0x4e, Y2, Y4
+	VADDPS       Y4, Y2, Y2
+	VMOVUPS      constant3<>+0(SB), Y4
+	VPERMPS      Y2, Y4, Y2
+	VMOVSD       (DX), X4
+	VFMADD231PS  X2, X3, X4
+	VMOVSD       X4, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000008, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	MOVQ         tile_besidePassed+0(AX), DX
+	ADDQ         tile_besideJump+0(AX), DX
+	MOVQ         DX, tile_besidePassed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
+	VZEROUPPER
+	RET
+
+DATA constant144<>+0(SB)/8, $0x00ff00ff00ff00ff
+DATA constant144<>+8(SB)/8, $0x00ff00ff00ff00ff
+DATA constant144<>+16(SB)/8, $0x00ff00ff00ff00ff
+DATA constant144<>+24(SB)/8, $0x00ff00ff00ff00ff
+GLOBL constant144<>(SB), RODATA|NOPTR, $32
+
+// func avx2BlocksU8Unpack(arg *tile)
+TEXT ·avx2BlocksU8Unpack(SB), NOSPLIT, $0-8
+	MOVQ    arg+0(FP), AX
+	VMOVUPS constant144<>+0(SB), Y0
+	VMOVUPS constant4<>+0(SB), Y1
+	MOVQ    tile_ahead+0(AX), CX
+
+loop1:
+	MOVQ tile_weights+0(AX), DX
+	ADDQ tile_passed+0(AX), DX
+	MOVQ tile_stride+0(AX), BX
+	LEAQ (BX)(BX*2), SI
+	MOVQ tile_beside+0(AX), SI
+	ADDQ tile_besidePassed+0(AX), SI
+	MOVQ tile_besideStride+0(AX), DI
+	LEAQ (DI)(DI*2), R8
+	MOVQ tile_besideMoves+0(AX), R8
+	MOVQ tile_unpacked+0(AX), R9
+	ADDQ tile_done+0(AX), R9
+	MOVQ tile_unpacked+0(AX), R10
+	ADDQ tile_done+0(AX), R10
+	ADDQ $0x00003c00, R10
+	MOVQ tile_steps+0(AX), R11
+	SUBQ $0x00000004, R11
+	JLT  loop2
+
+loop3:
 	VBROADCASTSS   (SI)(DI*1), Y2
 	VBROADCASTSS   (SI), Y3
 	VBLENDPS       $0xf0, Y2, Y3, Y2
@@ -14579,34 +15197,150 @@ loop2:
 	VINSERTF128    $0x01, 16(DX)(BX*1), Y4, Y4
 	VANDPS         Y0, Y3, Y5
 	VPSRLW         $0x08, Y3, Y3
-	PREFETCHT1     (CX)
 	VMOVUPS        Y5, (R9)
+	PREFETCHT1     (CX)
 	VMOVUPS        Y3, 32(R9)
 	VANDPS         Y0, Y4, Y3
 	VPSRLW         $0x08, Y4, Y4
 	VMOVUPS        Y3, 64(R9)
 	VMOVUPS        Y4, 96(R9)
 	VMOVUPS        Y2, 128(R9)
+	MOVQ           (R8), R12
+	ADDQ           R12, SI
+	VBROADCASTSS   (SI)(DI*1), Y2
+	VBROADCASTSS   (SI), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTSS   4(SI)(DI*1), Y3
+	VBROADCASTSS   4(SI), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VANDPS         Y1, Y3, Y3
+	VMOVUPS        Y3, 32(R10)
+	VBROADCASTF128 32(DX), Y3
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y3, Y3
+	VBROADCASTF128 48(DX), Y4
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y4, Y4
+	VANDPS         Y0, Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VMOVUPS        Y5, 160(R9)
+	PREFETCHT1     64(CX)
+	VMOVUPS        Y3, 192(R9)
+	VANDPS         Y0, Y4, Y3
+	VPSRLW         $0x08, Y4, Y4
+	VMOVUPS        Y3, 224(R9)
+	VMOVUPS        Y4, 256(R9)
+	VMOVUPS        Y2, 288(R9)
+	MOVQ           8(R8), R12
+	ADDQ           R12, SI
+	VBROADCASTSS   (SI)(DI*1), Y2
+	VBROADCASTSS   (SI), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTSS   4(SI)(DI*1), Y3
+	VBROADCASTSS   4(SI), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VANDPS         Y1, Y3, Y3
+	VMOVUPS        Y3, 64(R10)
+	VBROADCASTF128 64(DX), Y3
+	VINSERTF128    $0x01, 64(DX)(BX*1), Y3, Y3
+	VBROADCASTF128 80(DX), Y4
+	VINSERTF128    $0x01, 80(DX)(BX*1), Y4, Y4
+	VANDPS         Y0, Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VMOVUPS        Y5, 320(R9)
+	PREFETCHT1     128(CX)
+	VMOVUPS        Y3, 352(R9)
+	VANDPS         Y0, Y4, Y3
+	VPSRLW         $0x08, Y4, Y4
+	VMOVUPS        Y3, 384(R9)
+	VMOVUPS        Y4, 416(R9)
+	VMOVUPS        Y2, 448(R9)
+	MOVQ           16(R8), R12
+	ADDQ           R12, SI
+	VBROADCASTSS   (SI)(DI*1), Y2
+	VBROADCASTSS   (SI), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTSS   4(SI)(DI*1), Y3
+	VBROADCASTSS   4(SI), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VANDPS         Y1, Y3, Y3
+	VMOVUPS        Y3, 96(R10)
+	VBROADCASTF128 96(DX), Y3
+	VINSERTF128    $0x01, 96(DX)(BX*1), Y3, Y3
+	VBROADCASTF128 112(DX), Y4
+	VINSERTF128    $0x01, 112(DX)(BX*1), Y4, Y4
+	VANDPS         Y0, Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VMOVUPS        Y5, 480(R9)
+	PREFETCHT1     192(CX)
+	VMOVUPS        Y3, 512(R9)
+	VANDPS         Y0, Y4, Y3
+	VPSRLW         $0x08, Y4, Y4
+	VMOVUPS        Y3, 544(R9)
+	VMOVUPS        Y4, 576(R9)
+	VMOVUPS        Y2, 608(R9)
+	MOVQ           24(R8), R12
+	ADDQ           R12, SI
+	ADDQ           $0x00000280, R9
+	ADDQ           $0x00000080, R10
+	ADDQ           $0x00000080, DX
+	MOVQ           tile_pace+0(AX), R12
+	ADDQ           R12, R12
+	ADDQ           R12, R12
+	ADDQ           R12, CX
+	ADDQ           $0x00000020, R8
+	SUBQ           $0x00000004, R11
+	JGE            loop3
+
+loop2:
+	ADDQ $0x00000004, R11
+	SUBQ $0x00000001, R11
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (SI)(DI*1), Y2
+	VBROADCASTSS   (SI), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTSS   4(SI)(DI*1), Y3
+	VBROADCASTSS   4(SI), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VANDPS         Y1, Y3, Y3
+	VMOVUPS        Y3, (R10)
+	VBROADCASTF128 (DX), Y3
+	VINSERTF128    $0x01, (DX)(BX*1), Y3, Y3
+	VBROADCASTF128 16(DX), Y4
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y4, Y4
+	VANDPS         Y0, Y3, Y5
+	VPSRLW         $0x08, Y3, Y3
+	VMOVUPS        Y5, (R9)
+	PREFETCHT1     (CX)
+	VMOVUPS        Y3, 32(R9)
+	VANDPS         Y0, Y4, Y3
+	VPSRLW         $0x08, Y4, Y4
+	VMOVUPS        Y3, 64(R9)
+	VMOVUPS        Y4, 96(R9)
+	VMOVUPS        Y2, 128(R9)
+	MOVQ           (R8), R12
+	ADDQ           R12, SI
 	ADDQ           $0x000000a0, R9
 	ADDQ           $0x00000020, R10
 	ADDQ           $0x00000020, DX
 	ADDQ           tile_pace+0(AX), CX
-	MOVQ           (R8), R12
-	ADDQ           R12, SI
 	ADDQ           $0x00000008, R8
-	DECQ           R11
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	MOVQ           tile_besidePassed+0(AX), DX
-	ADDQ           tile_besideJump+0(AX), DX
-	MOVQ           DX, tile_besidePassed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, R11
+	JGE            loop5
+
+loop4:
+	ADDQ $0x00000001, R11
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	MOVQ tile_besidePassed+0(AX), DX
+	ADDQ tile_besideJump+0(AX), DX
+	MOVQ DX, tile_besidePassed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
@@ -14615,7 +15349,6 @@ TEXT ·avx2BlocksInt4G128(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant0<>+0(SB), Y0
 	VMOVUPS constant1<>+0(SB), Y1
-	VMOVUPS constant2<>+0(SB), Y2
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -14629,73 +15362,190 @@ loop1:
 	LEAQ   (DI)(DI*2), R8
 	MOVQ   tile_besideMoves+0(AX), R8
 	MOVQ   tile_x+0(AX), R9
-	VXORPS Y3, Y3, Y3
+	VXORPS Y2, Y2, Y2
 	MOVQ   tile_steps+0(AX), R10
+	SUBQ   $0x00000004, R10
+	JLT    loop2
+
+loop3:
+	VBROADCASTSS   (SI)(DI*1), Y3
+	VBROADCASTSS   (SI), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VBROADCASTF128 (DX), Y4
+	VINSERTF128    $0x01, (DX)(BX*1), Y4, Y4
+	VANDPS         Y0, Y4, Y5
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPUNPCKLBW     Y4, Y5, Y6
+	VPUNPCKHBW     Y4, Y5, Y4
+	VPADDB         Y1, Y6, Y5
+	VPADDB         Y1, Y4, Y4
+	VBROADCASTF128 (R9), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 16(R9), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 48(R9), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 32(R9), Y5
+	VPMADDWD       Y5, Y4, Y4
+	PREFETCHT1     (CX)
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y3, Y4, Y2
+	MOVQ           (R8), R11
+	ADDQ           R11, SI
+	VBROADCASTSS   (SI)(DI*1), Y3
+	VBROADCASTSS   (SI), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VBROADCASTF128 16(DX), Y4
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y4, Y4
+	VANDPS         Y0, Y4, Y5
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPUNPCKLBW     Y4, Y5, Y6
+	VPUNPCKHBW     Y4, Y5, Y4
+	VPADDB         Y1, Y6, Y5
+	VPADDB         Y1, Y4, Y4
+	VBROADCASTF128 64(R9), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 80(R9), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 112(R9), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 96(R9), Y5
+	VPMADDWD       Y5, Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y3, Y4, Y2
+	MOVQ           8(R8), R11
+	ADDQ           R11, SI
+	VBROADCASTSS   (SI)(DI*1), Y3
+	VBROADCASTSS   (SI), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VBROADCASTF128 32(DX), Y4
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y4, Y4
+	VANDPS         Y0, Y4, Y5
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPUNPCKLBW     Y4, Y5, Y6
+	VPUNPCKHBW     Y4, Y5, Y4
+	VPADDB         Y1, Y6, Y5
+	VPADDB         Y1, Y4, Y4
+	VBROADCASTF128 128(R9), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 144(R9), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 176(R9), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 160(R9), Y5
+	VPMADDWD       Y5, Y4, Y4
+	PREFETCHT1     64(CX)
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y3, Y4, Y2
+	MOVQ           16(R8), R11
+	ADDQ           R11, SI
+	VBROADCASTSS   (SI)(DI*1), Y3
+	VBROADCASTSS   (SI), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VBROADCASTF128 48(DX), Y4
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y4, Y4
+	VANDPS         Y0, Y4, Y5
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPUNPCKLBW     Y4, Y5, Y6
+	VPUNPCKHBW     Y4, Y5, Y4
+	VPADDB         Y1, Y6, Y5
+	VPADDB         Y1, Y4, Y4
+	VBROADCASTF128 192(R9), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 208(R9), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 240(R9), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 224(R9), Y5
+	VPMADDWD       Y5, Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y3, Y4, Y2
+	MOVQ           24(R8), R11
+	ADDQ           R11, SI
+	ADDQ           $0x00000100, R9
+	ADDQ           $0x00000040, DX
+	MOVQ           tile_pace+0(AX), R11
+	ADDQ           R11, R11
+	ADDQ           R11, R11
+	ADDQ           R11, CX
+	ADDQ           $0x00000020, R8
+	SUBQ           $0x00000004, R10
+	JGE            loop3
 
 loop2:
-	VBROADCASTSS   (SI)(DI*1), Y4
-	VBROADCASTSS   (SI), Y5
-	VBLENDPS       $0xf0, Y4, Y5, Y4
-	VBROADCASTF128 (DX), Y5
-	VINSERTF128    $0x01, (DX)(BX*1), Y5, Y5
-	VANDPS         Y1, Y5, Y6
-	VPSRLW         $0x04, Y5, Y5
-	VANDPS         Y1, Y5, Y5
-	VPUNPCKLBW     Y5, Y6, Y7
-	VPUNPCKHBW     Y5, Y6, Y5
-	VPADDB         Y2, Y7, Y6
-	VPMADDUBSW     Y6, Y0, Y7
-	VPSRAW         $0x08, Y6, Y6
+	ADDQ $0x00000004, R10
+	SUBQ $0x00000001, R10
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (SI)(DI*1), Y3
+	VBROADCASTSS   (SI), Y4
+	VBLENDPS       $0xf0, Y3, Y4, Y3
+	VBROADCASTF128 (DX), Y4
+	VINSERTF128    $0x01, (DX)(BX*1), Y4, Y4
+	VANDPS         Y0, Y4, Y5
+	VPSRLW         $0x04, Y4, Y4
+	VANDPS         Y0, Y4, Y4
+	VPUNPCKLBW     Y4, Y5, Y6
+	VPUNPCKHBW     Y4, Y5, Y4
+	VPADDB         Y1, Y6, Y5
+	VPADDB         Y1, Y4, Y4
+	VBROADCASTF128 (R9), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VBROADCASTF128 16(R9), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y5, Y4
+	VBROADCASTF128 48(R9), Y5
+	VPSUBW         Y5, Y4, Y4
+	VBROADCASTF128 32(R9), Y5
+	VPMADDWD       Y5, Y4, Y4
 	PREFETCHT1     (CX)
-	VBROADCASTF128 (R9), Y8
-	VPMADDWD       Y8, Y7, Y7
-	VBROADCASTF128 16(R9), Y8
-	VPMADDWD       Y8, Y6, Y6
-	VPADDD         Y6, Y7, Y7
-	VPADDB         Y2, Y5, Y5
-	VPMADDUBSW     Y5, Y0, Y6
-	VPSRAW         $0x08, Y5, Y5
-	VBROADCASTF128 32(R9), Y8
-	VPMADDWD       Y8, Y6, Y6
-	VPADDD         Y6, Y7, Y7
-	VBROADCASTF128 48(R9), Y6
-	VPMADDWD       Y6, Y5, Y5
-	VPADDD         Y5, Y7, Y7
-	VCVTDQ2PS      Y7, Y5
-	VFMADD231PS    Y4, Y5, Y3
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    Y3, Y4, Y2
+	MOVQ           (R8), R11
+	ADDQ           R11, SI
 	ADDQ           $0x00000040, R9
 	ADDQ           $0x00000010, DX
 	ADDQ           tile_pace+0(AX), CX
-	MOVQ           (R8), R11
-	ADDQ           R11, SI
 	ADDQ           $0x00000008, R8
-	DECQ           R10
-	JNZ            loop2
-	MOVQ           tile_from+0(AX), DX
-	ADDQ           tile_done+0(AX), DX
-	MOVQ           tile_to+0(AX), BX
-	ADDQ           tile_done+0(AX), BX
-	VBROADCASTSS   tile_scale+0(AX), Y4
-	VPERMILPS      $0xb1, Y3, Y5
-	VADDPS         Y5, Y3, Y3
-	VPERMILPS      $0x4e, Y3, Y5
-	VADDPS         Y5, Y3, Y3
-	VMOVUPS        constant4<>+0(SB), Y5
-	VPERMPS        Y3, Y5, Y3
-	VMOVSD         (DX), X5
-	VFMADD231PS    X3, X4, X5
-	VMOVSD         X5, (BX)
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00000008, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	MOVQ           tile_besidePassed+0(AX), DX
-	ADDQ           tile_besideJump+0(AX), DX
-	MOVQ           DX, tile_besidePassed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, R10
+	JGE            loop5
+
+loop4:
+	ADDQ         $0x00000001, R10
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Y3
+	VPERMILPS    $0xb1, Y2, Y4
+	VADDPS       Y4, Y2, Y2
+	VPERMILPS    $0x4e, Y2, Y4
+	VADDPS       Y4, Y2, Y2
+	VMOVUPS      constant3<>+0(SB), Y4
+	VPERMPS      Y2, Y4, Y2
+	VMOVSD       (DX), X4
+	VFMADD231PS  X2, X3, X4
+	VMOVSD       X4, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000008, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	MOVQ         tile_besidePassed+0(AX), DX
+	ADDQ         tile_besideJump+0(AX), DX
+	MOVQ         DX, tile_besidePassed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
@@ -14704,7 +15554,6 @@ TEXT ·avx2BlocksInt4G128Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant0<>+0(SB), Y0
 	VMOVUPS constant1<>+0(SB), Y1
-	VMOVUPS constant2<>+0(SB), Y2
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -14720,48 +15569,133 @@ loop1:
 	MOVQ tile_unpacked+0(AX), R9
 	ADDQ tile_done+0(AX), R9
 	MOVQ tile_steps+0(AX), R10
+	SUBQ $0x00000004, R10
+	JLT  loop2
 
-loop2:
-	VBROADCASTSS   (SI)(DI*1), Y3
-	VBROADCASTSS   (SI), Y4
-	VBLENDPS       $0xf0, Y3, Y4, Y3
-	VBROADCASTF128 (DX), Y4
-	VINSERTF128    $0x01, (DX)(BX*1), Y4, Y4
-	VANDPS         Y1, Y4, Y5
-	VPSRLW         $0x04, Y4, Y4
-	VANDPS         Y1, Y4, Y4
-	VPUNPCKLBW     Y4, Y5, Y6
-	VPUNPCKHBW     Y4, Y5, Y4
-	VPADDB         Y2, Y6, Y5
-	VPMADDUBSW     Y5, Y0, Y6
-	VPSRAW         $0x08, Y5, Y5
+loop3:
+	VBROADCASTSS   (SI)(DI*1), Y2
+	VBROADCASTSS   (SI), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTF128 (DX), Y3
+	VINSERTF128    $0x01, (DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPUNPCKLBW     Y3, Y4, Y5
+	VPUNPCKHBW     Y3, Y4, Y3
+	VPADDB         Y1, Y5, Y4
+	VPADDB         Y1, Y3, Y3
+	VMOVUPS        Y4, (R9)
+	VMOVUPS        Y3, 32(R9)
 	PREFETCHT1     (CX)
-	VMOVUPS        Y6, (R9)
-	VMOVUPS        Y5, 32(R9)
-	VPADDB         Y2, Y4, Y4
-	VPMADDUBSW     Y4, Y0, Y5
-	VPSRAW         $0x08, Y4, Y4
-	VMOVUPS        Y5, 64(R9)
-	VMOVUPS        Y4, 96(R9)
-	VMOVUPS        Y3, 128(R9)
-	ADDQ           $0x000000a0, R9
-	ADDQ           $0x00000010, DX
-	ADDQ           tile_pace+0(AX), CX
+	VMOVUPS        Y2, 64(R9)
 	MOVQ           (R8), R11
 	ADDQ           R11, SI
+	VBROADCASTSS   (SI)(DI*1), Y2
+	VBROADCASTSS   (SI), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTF128 16(DX), Y3
+	VINSERTF128    $0x01, 16(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPUNPCKLBW     Y3, Y4, Y5
+	VPUNPCKHBW     Y3, Y4, Y3
+	VPADDB         Y1, Y5, Y4
+	VPADDB         Y1, Y3, Y3
+	VMOVUPS        Y4, 96(R9)
+	VMOVUPS        Y3, 128(R9)
+	VMOVUPS        Y2, 160(R9)
+	MOVQ           8(R8), R11
+	ADDQ           R11, SI
+	VBROADCASTSS   (SI)(DI*1), Y2
+	VBROADCASTSS   (SI), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTF128 32(DX), Y3
+	VINSERTF128    $0x01, 32(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPUNPCKLBW     Y3, Y4, Y5
+	VPUNPCKHBW     Y3, Y4, Y3
+	VPADDB         Y1, Y5, Y4
+	VPADDB         Y1, Y3, Y3
+	VMOVUPS        Y4, 192(R9)
+	VMOVUPS        Y3, 224(R9)
+	PREFETCHT1     64(CX)
+	VMOVUPS        Y2, 256(R9)
+	MOVQ           16(R8), R11
+	ADDQ           R11, SI
+	VBROADCASTSS   (SI)(DI*1), Y2
+	VBROADCASTSS   (SI), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTF128 48(DX), Y3
+	VINSERTF128    $0x01, 48(DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPUNPCKLBW     Y3, Y4, Y5
+	VPUNPCKHBW     Y3, Y4, Y3
+	VPADDB         Y1, Y5, Y4
+	VPADDB         Y1, Y3, Y3
+	VMOVUPS        Y4, 288(R9)
+	VMOVUPS        Y3, 320(R9)
+	VMOVUPS        Y2, 352(R9)
+	MOVQ           24(R8), R11
+	ADDQ           R11, SI
+	ADDQ           $0x00000180, R9
+	ADDQ           $0x00000040, DX
+	MOVQ           tile_pace+0(AX), R11
+	ADDQ           R11, R11
+	ADDQ           R11, R11
+	ADDQ           R11, CX
+	ADDQ           $0x00000020, R8
+	SUBQ           $0x00000004, R10
+	JGE            loop3
+
+loop2:
+	ADDQ $0x00000004, R10
+	SUBQ $0x00000001, R10
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS   (SI)(DI*1), Y2
+	VBROADCASTSS   (SI), Y3
+	VBLENDPS       $0xf0, Y2, Y3, Y2
+	VBROADCASTF128 (DX), Y3
+	VINSERTF128    $0x01, (DX)(BX*1), Y3, Y3
+	VANDPS         Y0, Y3, Y4
+	VPSRLW         $0x04, Y3, Y3
+	VANDPS         Y0, Y3, Y3
+	VPUNPCKLBW     Y3, Y4, Y5
+	VPUNPCKHBW     Y3, Y4, Y3
+	VPADDB         Y1, Y5, Y4
+	VPADDB         Y1, Y3, Y3
+	VMOVUPS        Y4, (R9)
+	VMOVUPS        Y3, 32(R9)
+	PREFETCHT1     (CX)
+	VMOVUPS        Y2, 64(R9)
+	MOVQ           (R8), R11
+	ADDQ           R11, SI
+	ADDQ           $0x00000060, R9
+	ADDQ           $0x00000010, DX
+	ADDQ           tile_pace+0(AX), CX
 	ADDQ           $0x00000008, R8
-	DECQ           R10
-	JNZ            loop2
-	MOVQ           tile_done+0(AX), DX
-	ADDQ           $0x00001c40, DX
-	MOVQ           DX, tile_done+0(AX)
-	MOVQ           tile_passed+0(AX), DX
-	ADDQ           tile_jump+0(AX), DX
-	MOVQ           DX, tile_passed+0(AX)
-	MOVQ           tile_besidePassed+0(AX), DX
-	ADDQ           tile_besideJump+0(AX), DX
-	MOVQ           DX, tile_besidePassed+0(AX)
-	DECQ           tile_tiles+0(AX)
-	JNZ            loop1
+	SUBQ           $0x00000001, R10
+	JGE            loop5
+
+loop4:
+	ADDQ $0x00000001, R10
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	MOVQ tile_besidePassed+0(AX), DX
+	ADDQ tile_besideJump+0(AX), DX
+	MOVQ DX, tile_besidePassed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET

@@ -19,8 +19,10 @@ loop1:
 	MOVQ   tile_x+0(AX), DI
 	VXORPS Z3, Z3, Z3
 	MOVQ   tile_steps+0(AX), R8
+	SUBQ   $0x00000004, R8
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DX)(SI*1), Z4
 	VBROADCASTSS    (DX)(BX*2), Z5
 	VSHUFF32X4      $0x00, Z4, Z5, Z4
@@ -39,9 +41,9 @@ loop2:
 	VPADDB          Z2, Z6, Z6
 	VPMADDUBSW      Z6, Z0, Z7
 	VPSRAW          $0x08, Z6, Z6
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (DI), Z8
 	VPMADDWD        Z8, Z7, Z7
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(DI), Z8
 	VPDPWSSD        Z8, Z6, Z7
 	VPSRLW          $0x04, Z5, Z5
@@ -51,38 +53,193 @@ loop2:
 	VPSRAW          $0x08, Z5, Z5
 	VBROADCASTF32X4 32(DI), Z8
 	VPDPWSSD        Z8, Z6, Z7
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 48(DI), Z6
 	VPDPWSSD        Z6, Z5, Z7
+	PREFETCHT1      64(CX)
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	VBROADCASTSS    18(DX)(SI*1), Z4
+	VBROADCASTSS    18(DX)(BX*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    18(DX)(BX*1), Z5
+	VBROADCASTSS    18(DX), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VMOVUPS         constant3<>+0(SB), Z5
+	VPERMW          Z4, Z5, Z4
+	VCVTPH2PS       Y4, Z4
+	VBROADCASTF32X4 20(DX), Z5
+	VINSERTF32X4    $0x01, 20(DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, 20(DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, 20(DX)(SI*1), Z5, Z5
+	VANDPS          Z1, Z5, Z6
+	VPADDB          Z2, Z6, Z6
+	VPMADDUBSW      Z6, Z0, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 64(DI), Z8
+	VPMADDWD        Z8, Z7, Z7
+	VBROADCASTF32X4 80(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z1, Z5, Z5
+	VPADDB          Z2, Z5, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 96(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VBROADCASTF32X4 112(DI), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	PREFETCHT1      128(CX)
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	VBROADCASTSS    36(DX)(SI*1), Z4
+	VBROADCASTSS    36(DX)(BX*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    36(DX)(BX*1), Z5
+	VBROADCASTSS    36(DX), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VMOVUPS         constant3<>+0(SB), Z5
+	VPERMW          Z4, Z5, Z4
+	VCVTPH2PS       Y4, Z4
+	VBROADCASTF32X4 38(DX), Z5
+	VINSERTF32X4    $0x01, 38(DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, 38(DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, 38(DX)(SI*1), Z5, Z5
+	VANDPS          Z1, Z5, Z6
+	VPADDB          Z2, Z6, Z6
+	VPMADDUBSW      Z6, Z0, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 128(DI), Z8
+	VPMADDWD        Z8, Z7, Z7
+	VBROADCASTF32X4 144(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z1, Z5, Z5
+	VPADDB          Z2, Z5, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 160(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	PREFETCHT1      192(CX)
+	VBROADCASTF32X4 176(DI), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	VBROADCASTSS    54(DX)(SI*1), Z4
+	VBROADCASTSS    54(DX)(BX*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    54(DX)(BX*1), Z5
+	VBROADCASTSS    54(DX), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VMOVUPS         constant3<>+0(SB), Z5
+	VPERMW          Z4, Z5, Z4
+	VCVTPH2PS       Y4, Z4
+	VBROADCASTF32X4 56(DX), Z5
+	VINSERTF32X4    $0x01, 56(DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, 56(DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, 56(DX)(SI*1), Z5, Z5
+	VANDPS          Z1, Z5, Z6
+	VPADDB          Z2, Z6, Z6
+	VPMADDUBSW      Z6, Z0, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 192(DI), Z8
+	VPMADDWD        Z8, Z7, Z7
+	VBROADCASTF32X4 208(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z1, Z5, Z5
+	VPADDB          Z2, Z5, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 224(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	PREFETCHT1      256(CX)
+	VBROADCASTF32X4 240(DI), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	ADDQ            $0x00000100, DI
+	ADDQ            $0x00000048, DX
+	MOVQ            tile_pace+0(AX), R9
+	ADDQ            R9, R9
+	ADDQ            R9, R9
+	ADDQ            R9, CX
+	SUBQ            $0x00000004, R8
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R8
+	SUBQ $0x00000001, R8
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DX)(SI*1), Z4
+	VBROADCASTSS    (DX)(BX*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    (DX)(BX*1), Z5
+	VBROADCASTSS    (DX), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VMOVUPS         constant3<>+0(SB), Z5
+	VPERMW          Z4, Z5, Z4
+	VCVTPH2PS       Y4, Z4
+	VBROADCASTF32X4 2(DX), Z5
+	VINSERTF32X4    $0x01, 2(DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, 2(DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, 2(DX)(SI*1), Z5, Z5
+	VANDPS          Z1, Z5, Z6
+	VPADDB          Z2, Z6, Z6
+	VPMADDUBSW      Z6, Z0, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 (DI), Z8
+	VPMADDWD        Z8, Z7, Z7
+	PREFETCHT1      (CX)
+	VBROADCASTF32X4 16(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z1, Z5, Z5
+	VPADDB          Z2, Z5, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 32(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VBROADCASTF32X4 48(DI), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	PREFETCHT1      64(CX)
 	VCVTDQ2PS       Z7, Z5
 	VFMADD231PS     Z4, Z5, Z3
 	ADDQ            $0x00000040, DI
 	ADDQ            $0x00000012, DX
 	ADDQ            tile_pace+0(AX), CX
-	DECQ            R8
-	JNZ             loop2
-	MOVQ            tile_from+0(AX), DX
-	ADDQ            tile_done+0(AX), DX
-	MOVQ            tile_to+0(AX), BX
-	ADDQ            tile_done+0(AX), BX
-	VBROADCASTSS    tile_scale+0(AX), Z4
-	VPERMILPS       $0xb1, Z3, Z5
-	VADDPS          Z5, Z3, Z3
-	VPERMILPS       $0x4e, Z3, Z5
-	VADDPS          Z5, Z3, Z3
-	VMOVUPS         constant4<>+0(SB), Z5
-	VPERMPS         Z3, Z5, Z3
-	VMOVUPS         (DX), X5
-	VFMADD231PS     X3, X4, X5
-	VMOVUPS         X5, (BX)
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00000010, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R8
+	JGE             loop5
+
+loop4:
+	ADDQ         $0x00000001, R8
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Z4
+	VPERMILPS    $0xb1, Z3, Z5
+	VADDPS       Z5, Z3, Z3
+	VPERMILPS    $0x4e, Z3, Z5
+	VADDPS       Z5, Z3, Z3
+	VMOVUPS      constant4<>+0(SB), Z5
+	VPERMPS      Z3, Z5, Z3
+	VMOVUPS      (DX), X5
+	VFMADD231PS  X3, X4, X5
+	VMOVUPS      X5, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000010, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
@@ -152,8 +309,10 @@ loop1:
 	MOVQ tile_unpacked+0(AX), DI
 	ADDQ tile_done+0(AX), DI
 	MOVQ tile_steps+0(AX), R8
+	SUBQ $0x00000004, R8
+	JLT  loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DX)(SI*1), Z3
 	VBROADCASTSS    (DX)(BX*2), Z4
 	VSHUFF32X4      $0x00, Z3, Z4, Z3
@@ -172,8 +331,8 @@ loop2:
 	VPADDB          Z2, Z5, Z5
 	VPMADDUBSW      Z5, Z0, Z6
 	VPSRAW          $0x08, Z5, Z5
-	PREFETCHT1      (CX)
 	VMOVUPS         Z6, (DI)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z5, 64(DI)
 	VPSRLW          $0x04, Z4, Z4
 	VANDPS          Z1, Z4, Z4
@@ -181,22 +340,157 @@ loop2:
 	VPMADDUBSW      Z4, Z0, Z5
 	VPSRAW          $0x08, Z4, Z4
 	VMOVUPS         Z5, 128(DI)
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z4, 192(DI)
+	PREFETCHT1      64(CX)
+	VMOVUPS         Z3, 256(DI)
+	VBROADCASTSS    18(DX)(SI*1), Z3
+	VBROADCASTSS    18(DX)(BX*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    18(DX)(BX*1), Z4
+	VBROADCASTSS    18(DX), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VMOVUPS         constant3<>+0(SB), Z4
+	VPERMW          Z3, Z4, Z3
+	VCVTPH2PS       Y3, Z3
+	VBROADCASTF32X4 20(DX), Z4
+	VINSERTF32X4    $0x01, 20(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 20(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 20(DX)(SI*1), Z4, Z4
+	VANDPS          Z1, Z4, Z5
+	VPADDB          Z2, Z5, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, 320(DI)
+	VMOVUPS         Z5, 384(DI)
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z1, Z4, Z4
+	VPADDB          Z2, Z4, Z4
+	VPMADDUBSW      Z4, Z0, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 448(DI)
+	VMOVUPS         Z4, 512(DI)
+	PREFETCHT1      128(CX)
+	VMOVUPS         Z3, 576(DI)
+	VBROADCASTSS    36(DX)(SI*1), Z3
+	VBROADCASTSS    36(DX)(BX*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    36(DX)(BX*1), Z4
+	VBROADCASTSS    36(DX), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VMOVUPS         constant3<>+0(SB), Z4
+	VPERMW          Z3, Z4, Z3
+	VCVTPH2PS       Y3, Z3
+	VBROADCASTF32X4 38(DX), Z4
+	VINSERTF32X4    $0x01, 38(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 38(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 38(DX)(SI*1), Z4, Z4
+	VANDPS          Z1, Z4, Z5
+	VPADDB          Z2, Z5, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, 640(DI)
+	VMOVUPS         Z5, 704(DI)
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z1, Z4, Z4
+	VPADDB          Z2, Z4, Z4
+	VPMADDUBSW      Z4, Z0, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 768(DI)
+	PREFETCHT1      192(CX)
+	VMOVUPS         Z4, 832(DI)
+	VMOVUPS         Z3, 896(DI)
+	VBROADCASTSS    54(DX)(SI*1), Z3
+	VBROADCASTSS    54(DX)(BX*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    54(DX)(BX*1), Z4
+	VBROADCASTSS    54(DX), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VMOVUPS         constant3<>+0(SB), Z4
+	VPERMW          Z3, Z4, Z3
+	VCVTPH2PS       Y3, Z3
+	VBROADCASTF32X4 56(DX), Z4
+	VINSERTF32X4    $0x01, 56(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 56(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 56(DX)(SI*1), Z4, Z4
+	VANDPS          Z1, Z4, Z5
+	VPADDB          Z2, Z5, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, 960(DI)
+	VMOVUPS         Z5, 1024(DI)
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z1, Z4, Z4
+	VPADDB          Z2, Z4, Z4
+	VPMADDUBSW      Z4, Z0, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 1088(DI)
+	PREFETCHT1      256(CX)
+	VMOVUPS         Z4, 1152(DI)
+	VMOVUPS         Z3, 1216(DI)
+	ADDQ            $0x00000500, DI
+	ADDQ            $0x00000048, DX
+	MOVQ            tile_pace+0(AX), R9
+	ADDQ            R9, R9
+	ADDQ            R9, R9
+	ADDQ            R9, CX
+	SUBQ            $0x00000004, R8
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R8
+	SUBQ $0x00000001, R8
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DX)(SI*1), Z3
+	VBROADCASTSS    (DX)(BX*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    (DX)(BX*1), Z4
+	VBROADCASTSS    (DX), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VMOVUPS         constant3<>+0(SB), Z4
+	VPERMW          Z3, Z4, Z3
+	VCVTPH2PS       Y3, Z3
+	VBROADCASTF32X4 2(DX), Z4
+	VINSERTF32X4    $0x01, 2(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 2(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 2(DX)(SI*1), Z4, Z4
+	VANDPS          Z1, Z4, Z5
+	VPADDB          Z2, Z5, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, (DI)
+	PREFETCHT1      (CX)
+	VMOVUPS         Z5, 64(DI)
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z1, Z4, Z4
+	VPADDB          Z2, Z4, Z4
+	VPMADDUBSW      Z4, Z0, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 128(DI)
+	VMOVUPS         Z4, 192(DI)
+	PREFETCHT1      64(CX)
 	VMOVUPS         Z3, 256(DI)
 	ADDQ            $0x00000140, DI
 	ADDQ            $0x00000012, DX
 	ADDQ            tile_pace+0(AX), CX
-	DECQ            R8
-	JNZ             loop2
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R8
+	JGE             loop5
+
+loop4:
+	ADDQ $0x00000001, R8
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
@@ -218,8 +512,10 @@ loop1:
 	MOVQ   tile_xSums+0(AX), R8
 	VXORPS Z4, Z4, Z4
 	MOVQ   tile_steps+0(AX), R9
+	SUBQ   $0x00000004, R9
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DX)(SI*1), Z5
 	VBROADCASTSS    (DX)(BX*2), Z6
 	VSHUFF32X4      $0x00, Z5, Z6, Z5
@@ -252,49 +548,249 @@ loop2:
 	VANDPS          Z0, Z6, Z6
 	VANDPS          Z1, Z7, Z8
 	VPSRLW          $0x08, Z7, Z7
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (DI), Z9
 	VPMADDWD        Z9, Z8, Z8
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(DI), Z9
 	VPDPWSSD        Z9, Z7, Z8
 	VANDPS          Z1, Z6, Z7
 	VPSRLW          $0x08, Z6, Z6
 	VBROADCASTF32X4 32(DI), Z9
 	VPDPWSSD        Z9, Z7, Z8
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 48(DI), Z7
 	VPDPWSSD        Z7, Z6, Z8
+	PREFETCHT1      64(CX)
+	VCVTDQ2PS       Z8, Z6
+	VFMADD231PS     Z5, Z6, Z3
+	VBROADCASTSS    20(DX)(SI*1), Z5
+	VBROADCASTSS    20(DX)(BX*2), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VBROADCASTSS    20(DX)(BX*1), Z6
+	VBROADCASTSS    20(DX), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VSHUFF32X4      $0x88, Z5, Z6, Z5
+	VMOVUPS         constant3<>+0(SB), Z6
+	VPERMW          Z5, Z6, Z5
+	VCVTPH2PS       Y5, Z5
+	VBROADCASTSS    22(DX)(SI*1), Z6
+	VBROADCASTSS    22(DX)(BX*2), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VBROADCASTSS    22(DX)(BX*1), Z7
+	VBROADCASTSS    22(DX), Z8
+	VSHUFF32X4      $0x00, Z7, Z8, Z7
+	VSHUFF32X4      $0x88, Z6, Z7, Z6
+	VMOVUPS         constant3<>+0(SB), Z7
+	VPERMW          Z6, Z7, Z6
+	VCVTPH2PS       Y6, Z6
+	VANDPS          Z2, Z6, Z6
+	VBROADCASTF32X4 4(R8), Z7
+	VFMADD231PS     Z7, Z6, Z4
+	VBROADCASTF32X4 24(DX), Z6
+	VINSERTF32X4    $0x01, 24(DX)(BX*1), Z6, Z6
+	VINSERTF32X4    $0x02, 24(DX)(BX*2), Z6, Z6
+	VINSERTF32X4    $0x03, 24(DX)(SI*1), Z6, Z6
+	VANDPS          Z0, Z6, Z7
+	VPSRLW          $0x04, Z6, Z6
+	VANDPS          Z0, Z6, Z6
+	VANDPS          Z1, Z7, Z8
+	VPSRLW          $0x08, Z7, Z7
+	VBROADCASTF32X4 64(DI), Z9
+	VPMADDWD        Z9, Z8, Z8
+	VBROADCASTF32X4 80(DI), Z9
+	VPDPWSSD        Z9, Z7, Z8
+	VANDPS          Z1, Z6, Z7
+	VPSRLW          $0x08, Z6, Z6
+	VBROADCASTF32X4 96(DI), Z9
+	VPDPWSSD        Z9, Z7, Z8
+	PREFETCHT1      128(CX)
+	VBROADCASTF32X4 112(DI), Z7
+	VPDPWSSD        Z7, Z6, Z8
+	VCVTDQ2PS       Z8, Z6
+	VFMADD231PS     Z5, Z6, Z3
+	VBROADCASTSS    40(DX)(SI*1), Z5
+	VBROADCASTSS    40(DX)(BX*2), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VBROADCASTSS    40(DX)(BX*1), Z6
+	VBROADCASTSS    40(DX), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VSHUFF32X4      $0x88, Z5, Z6, Z5
+	VMOVUPS         constant3<>+0(SB), Z6
+	VPERMW          Z5, Z6, Z5
+	VCVTPH2PS       Y5, Z5
+	VBROADCASTSS    42(DX)(SI*1), Z6
+	VBROADCASTSS    42(DX)(BX*2), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VBROADCASTSS    42(DX)(BX*1), Z7
+	VBROADCASTSS    42(DX), Z8
+	VSHUFF32X4      $0x00, Z7, Z8, Z7
+	VSHUFF32X4      $0x88, Z6, Z7, Z6
+	VMOVUPS         constant3<>+0(SB), Z7
+	VPERMW          Z6, Z7, Z6
+	VCVTPH2PS       Y6, Z6
+	VANDPS          Z2, Z6, Z6
+	VBROADCASTF32X4 8(R8), Z7
+	VFMADD231PS     Z7, Z6, Z4
+	VBROADCASTF32X4 44(DX), Z6
+	VINSERTF32X4    $0x01, 44(DX)(BX*1), Z6, Z6
+	VINSERTF32X4    $0x02, 44(DX)(BX*2), Z6, Z6
+	VINSERTF32X4    $0x03, 44(DX)(SI*1), Z6, Z6
+	VANDPS          Z0, Z6, Z7
+	VPSRLW          $0x04, Z6, Z6
+	VANDPS          Z0, Z6, Z6
+	VANDPS          Z1, Z7, Z8
+	VPSRLW          $0x08, Z7, Z7
+	VBROADCASTF32X4 128(DI), Z9
+	VPMADDWD        Z9, Z8, Z8
+	VBROADCASTF32X4 144(DI), Z9
+	VPDPWSSD        Z9, Z7, Z8
+	PREFETCHT1      192(CX)
+	VANDPS          Z1, Z6, Z7
+	VPSRLW          $0x08, Z6, Z6
+	VBROADCASTF32X4 160(DI), Z9
+	VPDPWSSD        Z9, Z7, Z8
+	VBROADCASTF32X4 176(DI), Z7
+	VPDPWSSD        Z7, Z6, Z8
+	VCVTDQ2PS       Z8, Z6
+	VFMADD231PS     Z5, Z6, Z3
+	VBROADCASTSS    60(DX)(SI*1), Z5
+	VBROADCASTSS    60(DX)(BX*2), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VBROADCASTSS    60(DX)(BX*1), Z6
+	VBROADCASTSS    60(DX), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VSHUFF32X4      $0x88, Z5, Z6, Z5
+	VMOVUPS         constant3<>+0(SB), Z6
+	VPERMW          Z5, Z6, Z5
+	VCVTPH2PS       Y5, Z5
+	VBROADCASTSS    62(DX)(SI*1), Z6
+	VBROADCASTSS    62(DX)(BX*2), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VBROADCASTSS    62(DX)(BX*1), Z7
+	VBROADCASTSS    62(DX), Z8
+	VSHUFF32X4      $0x00, Z7, Z8, Z7
+	VSHUFF32X4      $0x88, Z6, Z7, Z6
+	VMOVUPS         constant3<>+0(SB), Z7
+	VPERMW          Z6, Z7, Z6
+	VCVTPH2PS       Y6, Z6
+	VANDPS          Z2, Z6, Z6
+	VBROADCASTF32X4 12(R8), Z7
+	VFMADD231PS     Z7, Z6, Z4
+	VBROADCASTF32X4 64(DX), Z6
+	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z6, Z6
+	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z6, Z6
+	VINSERTF32X4    $0x03, 64(DX)(SI*1), Z6, Z6
+	VANDPS          Z0, Z6, Z7
+	VPSRLW          $0x04, Z6, Z6
+	VANDPS          Z0, Z6, Z6
+	VANDPS          Z1, Z7, Z8
+	VPSRLW          $0x08, Z7, Z7
+	VBROADCASTF32X4 192(DI), Z9
+	VPMADDWD        Z9, Z8, Z8
+	PREFETCHT1      256(CX)
+	VBROADCASTF32X4 208(DI), Z9
+	VPDPWSSD        Z9, Z7, Z8
+	VANDPS          Z1, Z6, Z7
+	VPSRLW          $0x08, Z6, Z6
+	VBROADCASTF32X4 224(DI), Z9
+	VPDPWSSD        Z9, Z7, Z8
+	VBROADCASTF32X4 240(DI), Z7
+	VPDPWSSD        Z7, Z6, Z8
+	VCVTDQ2PS       Z8, Z6
+	VFMADD231PS     Z5, Z6, Z3
+	ADDQ            $0x00000100, DI
+	ADDQ            $0x00000010, R8
+	ADDQ            $0x00000050, DX
+	MOVQ            tile_pace+0(AX), R10
+	ADDQ            R10, R10
+	ADDQ            R10, R10
+	ADDQ            R10, CX
+	SUBQ            $0x00000004, R9
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R9
+	SUBQ $0x00000001, R9
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DX)(SI*1), Z5
+	VBROADCASTSS    (DX)(BX*2), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VBROADCASTSS    (DX)(BX*1), Z6
+	VBROADCASTSS    (DX), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VSHUFF32X4      $0x88, Z5, Z6, Z5
+	VMOVUPS         constant3<>+0(SB), Z6
+	VPERMW          Z5, Z6, Z5
+	VCVTPH2PS       Y5, Z5
+	VBROADCASTSS    2(DX)(SI*1), Z6
+	VBROADCASTSS    2(DX)(BX*2), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VBROADCASTSS    2(DX)(BX*1), Z7
+	VBROADCASTSS    2(DX), Z8
+	VSHUFF32X4      $0x00, Z7, Z8, Z7
+	VSHUFF32X4      $0x88, Z6, Z7, Z6
+	VMOVUPS         constant3<>+0(SB), Z7
+	VPERMW          Z6, Z7, Z6
+	VCVTPH2PS       Y6, Z6
+	VANDPS          Z2, Z6, Z6
+	VBROADCASTF32X4 (R8), Z7
+	VFMADD231PS     Z7, Z6, Z4
+	VBROADCASTF32X4 4(DX), Z6
+	VINSERTF32X4    $0x01, 4(DX)(BX*1), Z6, Z6
+	VINSERTF32X4    $0x02, 4(DX)(BX*2), Z6, Z6
+	VINSERTF32X4    $0x03, 4(DX)(SI*1), Z6, Z6
+	VANDPS          Z0, Z6, Z7
+	VPSRLW          $0x04, Z6, Z6
+	VANDPS          Z0, Z6, Z6
+	VANDPS          Z1, Z7, Z8
+	VPSRLW          $0x08, Z7, Z7
+	VBROADCASTF32X4 (DI), Z9
+	VPMADDWD        Z9, Z8, Z8
+	PREFETCHT1      (CX)
+	VBROADCASTF32X4 16(DI), Z9
+	VPDPWSSD        Z9, Z7, Z8
+	VANDPS          Z1, Z6, Z7
+	VPSRLW          $0x08, Z6, Z6
+	VBROADCASTF32X4 32(DI), Z9
+	VPDPWSSD        Z9, Z7, Z8
+	VBROADCASTF32X4 48(DI), Z7
+	VPDPWSSD        Z7, Z6, Z8
+	PREFETCHT1      64(CX)
 	VCVTDQ2PS       Z8, Z6
 	VFMADD231PS     Z5, Z6, Z3
 	ADDQ            $0x00000040, DI
 	ADDQ            $0x00000004, R8
 	ADDQ            $0x00000014, DX
 	ADDQ            tile_pace+0(AX), CX
-	DECQ            R9
-	JNZ             loop2
-	VADDPS          Z4, Z3, Z3
-	MOVQ            tile_from+0(AX), DX
-	ADDQ            tile_done+0(AX), DX
-	MOVQ            tile_to+0(AX), BX
-	ADDQ            tile_done+0(AX), BX
-	VBROADCASTSS    tile_scale+0(AX), Z4
-	VPERMILPS       $0xb1, Z3, Z5
-	VADDPS          Z5, Z3, Z3
-	VPERMILPS       $0x4e, Z3, Z5
-	VADDPS          Z5, Z3, Z3
-	VMOVUPS         constant4<>+0(SB), Z5
-	VPERMPS         Z3, Z5, Z3
-	VMOVUPS         (DX), X5
-	VFMADD231PS     X3, X4, X5
-	VMOVUPS         X5, (BX)
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00000010, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R9
+	JGE             loop5
+
+loop4:
+	ADDQ         $0x00000001, R9
+	VADDPS       Z4, Z3, Z3
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Z4
+	VPERMILPS    $0xb1, Z3, Z5
+	VADDPS       Z5, Z3, Z3
+	VPERMILPS    $0x4e, Z3, Z5
+	VADDPS       Z5, Z3, Z3
+	VMOVUPS      constant4<>+0(SB), Z5
+	VPERMPS      Z3, Z5, Z3
+	VMOVUPS      (DX), X5
+	VFMADD231PS  X3, X4, X5
+	VMOVUPS      X5, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000010, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
@@ -335,10 +831,12 @@ loop1:
 	ADDQ tile_done+0(AX), DI
 	MOVQ tile_unpacked+0(AX), R8
 	ADDQ tile_done+0(AX), R8
-	ADDQ $0x00001800, R8
+	ADDQ $0x00003c00, R8
 	MOVQ tile_steps+0(AX), R9
+	SUBQ $0x00000004, R9
+	JLT  loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DX)(SI*1), Z3
 	VBROADCASTSS    (DX)(BX*2), Z4
 	VSHUFF32X4      $0x00, Z3, Z4, Z3
@@ -370,29 +868,205 @@ loop2:
 	VANDPS          Z0, Z4, Z4
 	VANDPS          Z1, Z5, Z6
 	VPSRLW          $0x08, Z5, Z5
-	PREFETCHT1      (CX)
 	VMOVUPS         Z6, (DI)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z5, 64(DI)
 	VANDPS          Z1, Z4, Z5
 	VPSRLW          $0x08, Z4, Z4
 	VMOVUPS         Z5, 128(DI)
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z4, 192(DI)
+	PREFETCHT1      64(CX)
+	VMOVUPS         Z3, 256(DI)
+	VBROADCASTSS    20(DX)(SI*1), Z3
+	VBROADCASTSS    20(DX)(BX*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    20(DX)(BX*1), Z4
+	VBROADCASTSS    20(DX), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VMOVUPS         constant3<>+0(SB), Z4
+	VPERMW          Z3, Z4, Z3
+	VCVTPH2PS       Y3, Z3
+	VBROADCASTSS    22(DX)(SI*1), Z4
+	VBROADCASTSS    22(DX)(BX*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    22(DX)(BX*1), Z5
+	VBROADCASTSS    22(DX), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VMOVUPS         constant3<>+0(SB), Z5
+	VPERMW          Z4, Z5, Z4
+	VCVTPH2PS       Y4, Z4
+	VANDPS          Z2, Z4, Z4
+	VMOVUPS         Z4, 64(R8)
+	VBROADCASTF32X4 24(DX), Z4
+	VINSERTF32X4    $0x01, 24(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 24(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 24(DX)(SI*1), Z4, Z4
+	VANDPS          Z0, Z4, Z5
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z0, Z4, Z4
+	VANDPS          Z1, Z5, Z6
+	VPSRLW          $0x08, Z5, Z5
+	VMOVUPS         Z6, 320(DI)
+	VMOVUPS         Z5, 384(DI)
+	VANDPS          Z1, Z4, Z5
+	VPSRLW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 448(DI)
+	PREFETCHT1      128(CX)
+	VMOVUPS         Z4, 512(DI)
+	VMOVUPS         Z3, 576(DI)
+	VBROADCASTSS    40(DX)(SI*1), Z3
+	VBROADCASTSS    40(DX)(BX*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    40(DX)(BX*1), Z4
+	VBROADCASTSS    40(DX), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VMOVUPS         constant3<>+0(SB), Z4
+	VPERMW          Z3, Z4, Z3
+	VCVTPH2PS       Y3, Z3
+	VBROADCASTSS    42(DX)(SI*1), Z4
+	VBROADCASTSS    42(DX)(BX*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    42(DX)(BX*1), Z5
+	VBROADCASTSS    42(DX), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VMOVUPS         constant3<>+0(SB), Z5
+	VPERMW          Z4, Z5, Z4
+	VCVTPH2PS       Y4, Z4
+	VANDPS          Z2, Z4, Z4
+	VMOVUPS         Z4, 128(R8)
+	VBROADCASTF32X4 44(DX), Z4
+	VINSERTF32X4    $0x01, 44(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 44(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 44(DX)(SI*1), Z4, Z4
+	VANDPS          Z0, Z4, Z5
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z0, Z4, Z4
+	VANDPS          Z1, Z5, Z6
+	VPSRLW          $0x08, Z5, Z5
+	VMOVUPS         Z6, 640(DI)
+	VMOVUPS         Z5, 704(DI)
+	PREFETCHT1      192(CX)
+	VANDPS          Z1, Z4, Z5
+	VPSRLW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 768(DI)
+	VMOVUPS         Z4, 832(DI)
+	VMOVUPS         Z3, 896(DI)
+	VBROADCASTSS    60(DX)(SI*1), Z3
+	VBROADCASTSS    60(DX)(BX*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    60(DX)(BX*1), Z4
+	VBROADCASTSS    60(DX), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VMOVUPS         constant3<>+0(SB), Z4
+	VPERMW          Z3, Z4, Z3
+	VCVTPH2PS       Y3, Z3
+	VBROADCASTSS    62(DX)(SI*1), Z4
+	VBROADCASTSS    62(DX)(BX*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    62(DX)(BX*1), Z5
+	VBROADCASTSS    62(DX), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VMOVUPS         constant3<>+0(SB), Z5
+	VPERMW          Z4, Z5, Z4
+	VCVTPH2PS       Y4, Z4
+	VANDPS          Z2, Z4, Z4
+	VMOVUPS         Z4, 192(R8)
+	VBROADCASTF32X4 64(DX), Z4
+	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 64(DX)(SI*1), Z4, Z4
+	VANDPS          Z0, Z4, Z5
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z0, Z4, Z4
+	VANDPS          Z1, Z5, Z6
+	VPSRLW          $0x08, Z5, Z5
+	VMOVUPS         Z6, 960(DI)
+	PREFETCHT1      256(CX)
+	VMOVUPS         Z5, 1024(DI)
+	VANDPS          Z1, Z4, Z5
+	VPSRLW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 1088(DI)
+	VMOVUPS         Z4, 1152(DI)
+	VMOVUPS         Z3, 1216(DI)
+	ADDQ            $0x00000500, DI
+	ADDQ            $0x00000100, R8
+	ADDQ            $0x00000050, DX
+	MOVQ            tile_pace+0(AX), R10
+	ADDQ            R10, R10
+	ADDQ            R10, R10
+	ADDQ            R10, CX
+	SUBQ            $0x00000004, R9
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R9
+	SUBQ $0x00000001, R9
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DX)(SI*1), Z3
+	VBROADCASTSS    (DX)(BX*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    (DX)(BX*1), Z4
+	VBROADCASTSS    (DX), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VMOVUPS         constant3<>+0(SB), Z4
+	VPERMW          Z3, Z4, Z3
+	VCVTPH2PS       Y3, Z3
+	VBROADCASTSS    2(DX)(SI*1), Z4
+	VBROADCASTSS    2(DX)(BX*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    2(DX)(BX*1), Z5
+	VBROADCASTSS    2(DX), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VMOVUPS         constant3<>+0(SB), Z5
+	VPERMW          Z4, Z5, Z4
+	VCVTPH2PS       Y4, Z4
+	VANDPS          Z2, Z4, Z4
+	VMOVUPS         Z4, (R8)
+	VBROADCASTF32X4 4(DX), Z4
+	VINSERTF32X4    $0x01, 4(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 4(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 4(DX)(SI*1), Z4, Z4
+	VANDPS          Z0, Z4, Z5
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z0, Z4, Z4
+	VANDPS          Z1, Z5, Z6
+	VPSRLW          $0x08, Z5, Z5
+	VMOVUPS         Z6, (DI)
+	PREFETCHT1      (CX)
+	VMOVUPS         Z5, 64(DI)
+	VANDPS          Z1, Z4, Z5
+	VPSRLW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 128(DI)
+	VMOVUPS         Z4, 192(DI)
+	PREFETCHT1      64(CX)
 	VMOVUPS         Z3, 256(DI)
 	ADDQ            $0x00000140, DI
 	ADDQ            $0x00000040, R8
 	ADDQ            $0x00000014, DX
 	ADDQ            tile_pace+0(AX), CX
-	DECQ            R9
-	JNZ             loop2
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R9
+	JGE             loop5
+
+loop4:
+	ADDQ $0x00000001, R9
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
@@ -416,8 +1090,10 @@ loop1:
 	MOVQ   tile_x+0(AX), DI
 	VXORPS Z7, Z7, Z7
 	MOVQ   tile_steps+0(AX), R8
+	SUBQ   $0x00000004, R8
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DX)(SI*1), Z8
 	VBROADCASTSS    (DX)(BX*2), Z9
 	VSHUFF32X4      $0x00, Z8, Z9, Z8
@@ -445,9 +1121,9 @@ loop2:
 	VPADDB          Z11, Z12, Z11
 	VPMADDUBSW      Z11, Z2, Z12
 	VPSRAW          $0x08, Z11, Z11
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (DI), Z13
 	VPMADDWD        Z13, Z12, Z12
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(DI), Z13
 	VPDPWSSD        Z13, Z11, Z12
 	VPSHUFB         Z6, Z9, Z9
@@ -460,9 +1136,218 @@ loop2:
 	VPADDB          Z9, Z10, Z9
 	VPMADDUBSW      Z9, Z2, Z10
 	VPSRAW          $0x08, Z9, Z9
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 32(DI), Z11
 	VPDPWSSD        Z11, Z10, Z12
+	PREFETCHT1      64(CX)
+	VBROADCASTF32X4 48(DI), Z10
+	VPDPWSSD        Z10, Z9, Z12
+	VCVTDQ2PS       Z12, Z9
+	VFMADD231PS     Z8, Z9, Z7
+	VBROADCASTSS    22(DX)(SI*1), Z8
+	VBROADCASTSS    22(DX)(BX*2), Z9
+	VSHUFF32X4      $0x00, Z8, Z9, Z8
+	VBROADCASTSS    22(DX)(BX*1), Z9
+	VBROADCASTSS    22(DX), Z10
+	VSHUFF32X4      $0x00, Z9, Z10, Z9
+	VSHUFF32X4      $0x88, Z8, Z9, Z8
+	VMOVUPS         constant3<>+0(SB), Z9
+	VPERMW          Z8, Z9, Z8
+	VCVTPH2PS       Y8, Z8
+	VBROADCASTF32X4 24(DX), Z9
+	VINSERTF32X4    $0x01, 24(DX)(BX*1), Z9, Z9
+	VINSERTF32X4    $0x02, 24(DX)(BX*2), Z9, Z9
+	VINSERTF32X4    $0x03, 24(DX)(SI*1), Z9, Z9
+	VBROADCASTF32X4 28(DX), Z10
+	VINSERTF32X4    $0x01, 28(DX)(BX*1), Z10, Z10
+	VINSERTF32X4    $0x02, 28(DX)(BX*2), Z10, Z10
+	VINSERTF32X4    $0x03, 28(DX)(SI*1), Z10, Z10
+	VPSHUFB         Z5, Z9, Z11
+	VPTESTMB        Z3, Z11, K1
+	VMOVUPS         Z0, Z11
+	VPSUBB          Z11, Z1, K1, Z11
+	VANDPS          Z4, Z10, Z12
+	VPADDB          Z0, Z12, Z12
+	VPADDB          Z11, Z12, Z11
+	VPMADDUBSW      Z11, Z2, Z12
+	VPSRAW          $0x08, Z11, Z11
+	VBROADCASTF32X4 64(DI), Z13
+	VPMADDWD        Z13, Z12, Z12
+	VBROADCASTF32X4 80(DI), Z13
+	VPDPWSSD        Z13, Z11, Z12
+	PREFETCHT1      128(CX)
+	VPSHUFB         Z6, Z9, Z9
+	VPTESTMB        Z3, Z9, K1
+	VMOVUPS         Z0, Z9
+	VPSUBB          Z9, Z1, K1, Z9
+	VPSRLW          $0x04, Z10, Z10
+	VANDPS          Z4, Z10, Z10
+	VPADDB          Z0, Z10, Z10
+	VPADDB          Z9, Z10, Z9
+	VPMADDUBSW      Z9, Z2, Z10
+	VPSRAW          $0x08, Z9, Z9
+	VBROADCASTF32X4 96(DI), Z11
+	VPDPWSSD        Z11, Z10, Z12
+	VBROADCASTF32X4 112(DI), Z10
+	VPDPWSSD        Z10, Z9, Z12
+	VCVTDQ2PS       Z12, Z9
+	VFMADD231PS     Z8, Z9, Z7
+	VBROADCASTSS    44(DX)(SI*1), Z8
+	VBROADCASTSS    44(DX)(BX*2), Z9
+	VSHUFF32X4      $0x00, Z8, Z9, Z8
+	VBROADCASTSS    44(DX)(BX*1), Z9
+	VBROADCASTSS    44(DX), Z10
+	VSHUFF32X4      $0x00, Z9, Z10, Z9
+	VSHUFF32X4      $0x88, Z8, Z9, Z8
+	VMOVUPS         constant3<>+0(SB), Z9
+	VPERMW          Z8, Z9, Z8
+	VCVTPH2PS       Y8, Z8
+	VBROADCASTF32X4 46(DX), Z9
+	VINSERTF32X4    $0x01, 46(DX)(BX*1), Z9, Z9
+	VINSERTF32X4    $0x02, 46(DX)(BX*2), Z9, Z9
+	VINSERTF32X4    $0x03, 46(DX)(SI*1), Z9, Z9
+	VBROADCASTF32X4 50(DX), Z10
+	VINSERTF32X4    $0x01, 50(DX)(BX*1), Z10, Z10
+	VINSERTF32X4    $0x02, 50(DX)(BX*2), Z10, Z10
+	VINSERTF32X4    $0x03, 50(DX)(SI*1), Z10, Z10
+	VPSHUFB         Z5, Z9, Z11
+	VPTESTMB        Z3, Z11, K1
+	VMOVUPS         Z0, Z11
+	VPSUBB          Z11, Z1, K1, Z11
+	VANDPS          Z4, Z10, Z12
+	VPADDB          Z0, Z12, Z12
+	VPADDB          Z11, Z12, Z11
+	VPMADDUBSW      Z11, Z2, Z12
+	VPSRAW          $0x08, Z11, Z11
+	VBROADCASTF32X4 128(DI), Z13
+	VPMADDWD        Z13, Z12, Z12
+	PREFETCHT1      192(CX)
+	VBROADCASTF32X4 144(DI), Z13
+	VPDPWSSD        Z13, Z11, Z12
+	VPSHUFB         Z6, Z9, Z9
+	VPTESTMB        Z3, Z9, K1
+	VMOVUPS         Z0, Z9
+	VPSUBB          Z9, Z1, K1, Z9
+	VPSRLW          $0x04, Z10, Z10
+	VANDPS          Z4, Z10, Z10
+	VPADDB          Z0, Z10, Z10
+	VPADDB          Z9, Z10, Z9
+	VPMADDUBSW      Z9, Z2, Z10
+	VPSRAW          $0x08, Z9, Z9
+	VBROADCASTF32X4 160(DI), Z11
+	VPDPWSSD        Z11, Z10, Z12
+	VBROADCASTF32X4 176(DI), Z10
+	VPDPWSSD        Z10, Z9, Z12
+	PREFETCHT1      256(CX)
+	VCVTDQ2PS       Z12, Z9
+	VFMADD231PS     Z8, Z9, Z7
+	VBROADCASTSS    66(DX)(SI*1), Z8
+	VBROADCASTSS    66(DX)(BX*2), Z9
+	VSHUFF32X4      $0x00, Z8, Z9, Z8
+	VBROADCASTSS    66(DX)(BX*1), Z9
+	VBROADCASTSS    66(DX), Z10
+	VSHUFF32X4      $0x00, Z9, Z10, Z9
+	VSHUFF32X4      $0x88, Z8, Z9, Z8
+	VMOVUPS         constant3<>+0(SB), Z9
+	VPERMW          Z8, Z9, Z8
+	VCVTPH2PS       Y8, Z8
+	VBROADCASTF32X4 68(DX), Z9
+	VINSERTF32X4    $0x01, 68(DX)(BX*1), Z9, Z9
+	VINSERTF32X4    $0x02, 68(DX)(BX*2), Z9, Z9
+	VINSERTF32X4    $0x03, 68(DX)(SI*1), Z9, Z9
+	VBROADCASTF32X4 72(DX), Z10
+	VINSERTF32X4    $0x01, 72(DX)(BX*1), Z10, Z10
+	VINSERTF32X4    $0x02, 72(DX)(BX*2), Z10, Z10
+	VINSERTF32X4    $0x03, 72(DX)(SI*1), Z10, Z10
+	VPSHUFB         Z5, Z9, Z11
+	VPTESTMB        Z3, Z11, K1
+	VMOVUPS         Z0, Z11
+	VPSUBB          Z11, Z1, K1, Z11
+	VANDPS          Z4, Z10, Z12
+	VPADDB          Z0, Z12, Z12
+	VPADDB          Z11, Z12, Z11
+	VPMADDUBSW      Z11, Z2, Z12
+	VPSRAW          $0x08, Z11, Z11
+	VBROADCASTF32X4 192(DI), Z13
+	VPMADDWD        Z13, Z12, Z12
+	VBROADCASTF32X4 208(DI), Z13
+	VPDPWSSD        Z13, Z11, Z12
+	VPSHUFB         Z6, Z9, Z9
+	VPTESTMB        Z3, Z9, K1
+	VMOVUPS         Z0, Z9
+	VPSUBB          Z9, Z1, K1, Z9
+	VPSRLW          $0x04, Z10, Z10
+	VANDPS          Z4, Z10, Z10
+	VPADDB          Z0, Z10, Z10
+	VPADDB          Z9, Z10, Z9
+	VPMADDUBSW      Z9, Z2, Z10
+	VPSRAW          $0x08, Z9, Z9
+	VBROADCASTF32X4 224(DI), Z11
+	VPDPWSSD        Z11, Z10, Z12
+	PREFETCHT1      320(CX)
+	VBROADCASTF32X4 240(DI), Z10
+	VPDPWSSD        Z10, Z9, Z12
+	VCVTDQ2PS       Z12, Z9
+	VFMADD231PS     Z8, Z9, Z7
+	ADDQ            $0x00000100, DI
+	ADDQ            $0x00000058, DX
+	MOVQ            tile_pace+0(AX), R9
+	ADDQ            R9, R9
+	ADDQ            R9, R9
+	ADDQ            R9, CX
+	SUBQ            $0x00000004, R8
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R8
+	SUBQ $0x00000001, R8
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DX)(SI*1), Z8
+	VBROADCASTSS    (DX)(BX*2), Z9
+	VSHUFF32X4      $0x00, Z8, Z9, Z8
+	VBROADCASTSS    (DX)(BX*1), Z9
+	VBROADCASTSS    (DX), Z10
+	VSHUFF32X4      $0x00, Z9, Z10, Z9
+	VSHUFF32X4      $0x88, Z8, Z9, Z8
+	VMOVUPS         constant3<>+0(SB), Z9
+	VPERMW          Z8, Z9, Z8
+	VCVTPH2PS       Y8, Z8
+	VBROADCASTF32X4 2(DX), Z9
+	VINSERTF32X4    $0x01, 2(DX)(BX*1), Z9, Z9
+	VINSERTF32X4    $0x02, 2(DX)(BX*2), Z9, Z9
+	VINSERTF32X4    $0x03, 2(DX)(SI*1), Z9, Z9
+	VBROADCASTF32X4 6(DX), Z10
+	VINSERTF32X4    $0x01, 6(DX)(BX*1), Z10, Z10
+	VINSERTF32X4    $0x02, 6(DX)(BX*2), Z10, Z10
+	VINSERTF32X4    $0x03, 6(DX)(SI*1), Z10, Z10
+	VPSHUFB         Z5, Z9, Z11
+	VPTESTMB        Z3, Z11, K1
+	VMOVUPS         Z0, Z11
+	VPSUBB          Z11, Z1, K1, Z11
+	VANDPS          Z4, Z10, Z12
+	VPADDB          Z0, Z12, Z12
+	VPADDB          Z11, Z12, Z11
+	VPMADDUBSW      Z11, Z2, Z12
+	VPSRAW          $0x08, Z11, Z11
+	VBROADCASTF32X4 (DI), Z13
+	VPMADDWD        Z13, Z12, Z12
+	PREFETCHT1      (CX)
+	VBROADCASTF32X4 16(DI), Z13
+	VPDPWSSD        Z13, Z11, Z12
+	VPSHUFB         Z6, Z9, Z9
+	VPTESTMB        Z3, Z9, K1
+	VMOVUPS         Z0, Z9
+	VPSUBB          Z9, Z1, K1, Z9
+	VPSRLW          $0x04, Z10, Z10
+	VANDPS          Z4, Z10, Z10
+	VPADDB          Z0, Z10, Z10
+	VPADDB          Z9, Z10, Z9
+	VPMADDUBSW      Z9, Z2, Z10
+	VPSRAW          $0x08, Z9, Z9
+	VBROADCASTF32X4 32(DI), Z11
+	VPDPWSSD        Z11, Z10, Z12
+	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 48(DI), Z10
 	VPDPWSSD        Z10, Z9, Z12
 	VCVTDQ2PS       Z12, Z9
@@ -470,30 +1355,33 @@ loop2:
 	ADDQ            $0x00000040, DI
 	ADDQ            $0x00000016, DX
 	ADDQ            tile_pace+0(AX), CX
-	DECQ            R8
-	JNZ             loop2
-	MOVQ            tile_from+0(AX), DX
-	ADDQ            tile_done+0(AX), DX
-	MOVQ            tile_to+0(AX), BX
-	ADDQ            tile_done+0(AX), BX
-	VBROADCASTSS    tile_scale+0(AX), Z8
-	VPERMILPS       $0xb1, Z7, Z9
-	VADDPS          Z9, Z7, Z7
-	VPERMILPS       $0x4e, Z7, Z9
-	VADDPS          Z9, Z7, Z7
-	VMOVUPS         constant4<>+0(SB), Z9
-	VPERMPS         Z7, Z9, Z7
-	VMOVUPS         (DX), X9
-	VFMADD231PS     X7, X8, X9
-	VMOVUPS         X9, (BX)
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00000010, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R8
+	JGE             loop5
+
+loop4:
+	ADDQ         $0x00000001, R8
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Z8
+	VPERMILPS    $0xb1, Z7, Z9
+	VADDPS       Z9, Z7, Z7
+	VPERMILPS    $0x4e, Z7, Z9
+	VADDPS       Z9, Z7, Z7
+	VMOVUPS      constant4<>+0(SB), Z9
+	VPERMPS      Z7, Z9, Z7
+	VMOVUPS      (DX), X9
+	VFMADD231PS  X7, X8, X9
+	VMOVUPS      X9, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000010, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
@@ -557,8 +1445,10 @@ loop1:
 	MOVQ tile_unpacked+0(AX), DI
 	ADDQ tile_done+0(AX), DI
 	MOVQ tile_steps+0(AX), R8
+	SUBQ $0x00000004, R8
+	JLT  loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DX)(SI*1), Z7
 	VBROADCASTSS    (DX)(BX*2), Z8
 	VSHUFF32X4      $0x00, Z7, Z8, Z7
@@ -586,8 +1476,8 @@ loop2:
 	VPADDB          Z10, Z11, Z10
 	VPMADDUBSW      Z10, Z2, Z11
 	VPSRAW          $0x08, Z10, Z10
-	PREFETCHT1      (CX)
 	VMOVUPS         Z11, (DI)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z10, 64(DI)
 	VPSHUFB         Z6, Z8, Z8
 	VPTESTMB        Z3, Z8, K1
@@ -599,23 +1489,215 @@ loop2:
 	VPADDB          Z8, Z9, Z8
 	VPMADDUBSW      Z8, Z2, Z9
 	VPSRAW          $0x08, Z8, Z8
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z9, 128(DI)
+	PREFETCHT1      64(CX)
+	VMOVUPS         Z8, 192(DI)
+	VMOVUPS         Z7, 256(DI)
+	VBROADCASTSS    22(DX)(SI*1), Z7
+	VBROADCASTSS    22(DX)(BX*2), Z8
+	VSHUFF32X4      $0x00, Z7, Z8, Z7
+	VBROADCASTSS    22(DX)(BX*1), Z8
+	VBROADCASTSS    22(DX), Z9
+	VSHUFF32X4      $0x00, Z8, Z9, Z8
+	VSHUFF32X4      $0x88, Z7, Z8, Z7
+	VMOVUPS         constant3<>+0(SB), Z8
+	VPERMW          Z7, Z8, Z7
+	VCVTPH2PS       Y7, Z7
+	VBROADCASTF32X4 24(DX), Z8
+	VINSERTF32X4    $0x01, 24(DX)(BX*1), Z8, Z8
+	VINSERTF32X4    $0x02, 24(DX)(BX*2), Z8, Z8
+	VINSERTF32X4    $0x03, 24(DX)(SI*1), Z8, Z8
+	VBROADCASTF32X4 28(DX), Z9
+	VINSERTF32X4    $0x01, 28(DX)(BX*1), Z9, Z9
+	VINSERTF32X4    $0x02, 28(DX)(BX*2), Z9, Z9
+	VINSERTF32X4    $0x03, 28(DX)(SI*1), Z9, Z9
+	VPSHUFB         Z5, Z8, Z10
+	VPTESTMB        Z3, Z10, K1
+	VMOVUPS         Z0, Z10
+	VPSUBB          Z10, Z1, K1, Z10
+	VANDPS          Z4, Z9, Z11
+	VPADDB          Z0, Z11, Z11
+	VPADDB          Z10, Z11, Z10
+	VPMADDUBSW      Z10, Z2, Z11
+	VPSRAW          $0x08, Z10, Z10
+	VMOVUPS         Z11, 320(DI)
+	VMOVUPS         Z10, 384(DI)
+	PREFETCHT1      128(CX)
+	VPSHUFB         Z6, Z8, Z8
+	VPTESTMB        Z3, Z8, K1
+	VMOVUPS         Z0, Z8
+	VPSUBB          Z8, Z1, K1, Z8
+	VPSRLW          $0x04, Z9, Z9
+	VANDPS          Z4, Z9, Z9
+	VPADDB          Z0, Z9, Z9
+	VPADDB          Z8, Z9, Z8
+	VPMADDUBSW      Z8, Z2, Z9
+	VPSRAW          $0x08, Z8, Z8
+	VMOVUPS         Z9, 448(DI)
+	VMOVUPS         Z8, 512(DI)
+	VMOVUPS         Z7, 576(DI)
+	VBROADCASTSS    44(DX)(SI*1), Z7
+	VBROADCASTSS    44(DX)(BX*2), Z8
+	VSHUFF32X4      $0x00, Z7, Z8, Z7
+	VBROADCASTSS    44(DX)(BX*1), Z8
+	VBROADCASTSS    44(DX), Z9
+	VSHUFF32X4      $0x00, Z8, Z9, Z8
+	VSHUFF32X4      $0x88, Z7, Z8, Z7
+	VMOVUPS         constant3<>+0(SB), Z8
+	VPERMW          Z7, Z8, Z7
+	VCVTPH2PS       Y7, Z7
+	VBROADCASTF32X4 46(DX), Z8
+	VINSERTF32X4    $0x01, 46(DX)(BX*1), Z8, Z8
+	VINSERTF32X4    $0x02, 46(DX)(BX*2), Z8, Z8
+	VINSERTF32X4    $0x03, 46(DX)(SI*1), Z8, Z8
+	VBROADCASTF32X4 50(DX), Z9
+	VINSERTF32X4    $0x01, 50(DX)(BX*1), Z9, Z9
+	VINSERTF32X4    $0x02, 50(DX)(BX*2), Z9, Z9
+	VINSERTF32X4    $0x03, 50(DX)(SI*1), Z9, Z9
+	VPSHUFB         Z5, Z8, Z10
+	VPTESTMB        Z3, Z10, K1
+	VMOVUPS         Z0, Z10
+	VPSUBB          Z10, Z1, K1, Z10
+	VANDPS          Z4, Z9, Z11
+	VPADDB          Z0, Z11, Z11
+	VPADDB          Z10, Z11, Z10
+	VPMADDUBSW      Z10, Z2, Z11
+	VPSRAW          $0x08, Z10, Z10
+	VMOVUPS         Z11, 640(DI)
+	PREFETCHT1      192(CX)
+	VMOVUPS         Z10, 704(DI)
+	VPSHUFB         Z6, Z8, Z8
+	VPTESTMB        Z3, Z8, K1
+	VMOVUPS         Z0, Z8
+	VPSUBB          Z8, Z1, K1, Z8
+	VPSRLW          $0x04, Z9, Z9
+	VANDPS          Z4, Z9, Z9
+	VPADDB          Z0, Z9, Z9
+	VPADDB          Z8, Z9, Z8
+	VPMADDUBSW      Z8, Z2, Z9
+	VPSRAW          $0x08, Z8, Z8
+	VMOVUPS         Z9, 768(DI)
+	VMOVUPS         Z8, 832(DI)
+	PREFETCHT1      256(CX)
+	VMOVUPS         Z7, 896(DI)
+	VBROADCASTSS    66(DX)(SI*1), Z7
+	VBROADCASTSS    66(DX)(BX*2), Z8
+	VSHUFF32X4      $0x00, Z7, Z8, Z7
+	VBROADCASTSS    66(DX)(BX*1), Z8
+	VBROADCASTSS    66(DX), Z9
+	VSHUFF32X4      $0x00, Z8, Z9, Z8
+	VSHUFF32X4      $0x88, Z7, Z8, Z7
+	VMOVUPS         constant3<>+0(SB), Z8
+	VPERMW          Z7, Z8, Z7
+	VCVTPH2PS       Y7, Z7
+	VBROADCASTF32X4 68(DX), Z8
+	VINSERTF32X4    $0x01, 68(DX)(BX*1), Z8, Z8
+	VINSERTF32X4    $0x02, 68(DX)(BX*2), Z8, Z8
+	VINSERTF32X4    $0x03, 68(DX)(SI*1), Z8, Z8
+	VBROADCASTF32X4 72(DX), Z9
+	VINSERTF32X4    $0x01, 72(DX)(BX*1), Z9, Z9
+	VINSERTF32X4    $0x02, 72(DX)(BX*2), Z9, Z9
+	VINSERTF32X4    $0x03, 72(DX)(SI*1), Z9, Z9
+	VPSHUFB         Z5, Z8, Z10
+	VPTESTMB        Z3, Z10, K1
+	VMOVUPS         Z0, Z10
+	VPSUBB          Z10, Z1, K1, Z10
+	VANDPS          Z4, Z9, Z11
+	VPADDB          Z0, Z11, Z11
+	VPADDB          Z10, Z11, Z10
+	VPMADDUBSW      Z10, Z2, Z11
+	VPSRAW          $0x08, Z10, Z10
+	VMOVUPS         Z11, 960(DI)
+	VMOVUPS         Z10, 1024(DI)
+	VPSHUFB         Z6, Z8, Z8
+	VPTESTMB        Z3, Z8, K1
+	VMOVUPS         Z0, Z8
+	VPSUBB          Z8, Z1, K1, Z8
+	VPSRLW          $0x04, Z9, Z9
+	VANDPS          Z4, Z9, Z9
+	VPADDB          Z0, Z9, Z9
+	VPADDB          Z8, Z9, Z8
+	VPMADDUBSW      Z8, Z2, Z9
+	VPSRAW          $0x08, Z8, Z8
+	VMOVUPS         Z9, 1088(DI)
+	PREFETCHT1      320(CX)
+	VMOVUPS         Z8, 1152(DI)
+	VMOVUPS         Z7, 1216(DI)
+	ADDQ            $0x00000500, DI
+	ADDQ            $0x00000058, DX
+	MOVQ            tile_pace+0(AX), R9
+	ADDQ            R9, R9
+	ADDQ            R9, R9
+	ADDQ            R9, CX
+	SUBQ            $0x00000004, R8
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R8
+	SUBQ $0x00000001, R8
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DX)(SI*1), Z7
+	VBROADCASTSS    (DX)(BX*2), Z8
+	VSHUFF32X4      $0x00, Z7, Z8, Z7
+	VBROADCASTSS    (DX)(BX*1), Z8
+	VBROADCASTSS    (DX), Z9
+	VSHUFF32X4      $0x00, Z8, Z9, Z8
+	VSHUFF32X4      $0x88, Z7, Z8, Z7
+	VMOVUPS         constant3<>+0(SB), Z8
+	VPERMW          Z7, Z8, Z7
+	VCVTPH2PS       Y7, Z7
+	VBROADCASTF32X4 2(DX), Z8
+	VINSERTF32X4    $0x01, 2(DX)(BX*1), Z8, Z8
+	VINSERTF32X4    $0x02, 2(DX)(BX*2), Z8, Z8
+	VINSERTF32X4    $0x03, 2(DX)(SI*1), Z8, Z8
+	VBROADCASTF32X4 6(DX), Z9
+	VINSERTF32X4    $0x01, 6(DX)(BX*1), Z9, Z9
+	VINSERTF32X4    $0x02, 6(DX)(BX*2), Z9, Z9
+	VINSERTF32X4    $0x03, 6(DX)(SI*1), Z9, Z9
+	VPSHUFB         Z5, Z8, Z10
+	VPTESTMB        Z3, Z10, K1
+	VMOVUPS         Z0, Z10
+	VPSUBB          Z10, Z1, K1, Z10
+	VANDPS          Z4, Z9, Z11
+	VPADDB          Z0, Z11, Z11
+	VPADDB          Z10, Z11, Z10
+	VPMADDUBSW      Z10, Z2, Z11
+	VPSRAW          $0x08, Z10, Z10
+	VMOVUPS         Z11, (DI)
+	PREFETCHT1      (CX)
+	VMOVUPS         Z10, 64(DI)
+	VPSHUFB         Z6, Z8, Z8
+	VPTESTMB        Z3, Z8, K1
+	VMOVUPS         Z0, Z8
+	VPSUBB          Z8, Z1, K1, Z8
+	VPSRLW          $0x04, Z9, Z9
+	VANDPS          Z4, Z9, Z9
+	VPADDB          Z0, Z9, Z9
+	VPADDB          Z8, Z9, Z8
+	VPMADDUBSW      Z8, Z2, Z9
+	VPSRAW          $0x08, Z8, Z8
+	VMOVUPS         Z9, 128(DI)
+	PREFETCHT1      64(CX)
 	VMOVUPS         Z8, 192(DI)
 	VMOVUPS         Z7, 256(DI)
 	ADDQ            $0x00000140, DI
 	ADDQ            $0x00000016, DX
 	ADDQ            tile_pace+0(AX), CX
-	DECQ            R8
-	JNZ             loop2
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R8
+	JGE             loop5
+
+loop4:
+	ADDQ $0x00000001, R8
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
@@ -643,8 +1725,10 @@ loop1:
 	MOVQ   tile_xSums+0(AX), R8
 	VXORPS Z10, Z10, Z10
 	MOVQ   tile_steps+0(AX), R9
+	SUBQ   $0x00000004, R9
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DX)(SI*1), Z11
 	VBROADCASTSS    (DX)(BX*2), Z12
 	VSHUFF32X4      $0x00, Z11, Z12, Z11
@@ -685,9 +1769,9 @@ loop2:
 	VPADDB          Z14, Z15, Z14
 	VPMADDUBSW      Z14, Z1, Z15
 	VPSRAW          $0x08, Z14, Z14
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (DI), Z16
 	VPMADDWD        Z16, Z15, Z15
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(DI), Z16
 	VPDPWSSD        Z16, Z14, Z15
 	VPSHUFB         Z7, Z12, Z12
@@ -700,9 +1784,271 @@ loop2:
 	VPADDB          Z12, Z13, Z12
 	VPMADDUBSW      Z12, Z1, Z13
 	VPSRAW          $0x08, Z12, Z12
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 32(DI), Z14
 	VPDPWSSD        Z14, Z13, Z15
+	PREFETCHT1      64(CX)
+	VBROADCASTF32X4 48(DI), Z13
+	VPDPWSSD        Z13, Z12, Z15
+	VCVTDQ2PS       Z15, Z12
+	VFMADD231PS     Z11, Z12, Z9
+	VBROADCASTSS    24(DX)(SI*1), Z11
+	VBROADCASTSS    24(DX)(BX*2), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VBROADCASTSS    24(DX)(BX*1), Z12
+	VBROADCASTSS    24(DX), Z13
+	VSHUFF32X4      $0x00, Z12, Z13, Z12
+	VSHUFF32X4      $0x88, Z11, Z12, Z11
+	VMOVUPS         constant3<>+0(SB), Z12
+	VPERMW          Z11, Z12, Z11
+	VCVTPH2PS       Y11, Z11
+	VBROADCASTSS    26(DX)(SI*1), Z12
+	VBROADCASTSS    26(DX)(BX*2), Z13
+	VSHUFF32X4      $0x00, Z12, Z13, Z12
+	VBROADCASTSS    26(DX)(BX*1), Z13
+	VBROADCASTSS    26(DX), Z14
+	VSHUFF32X4      $0x00, Z13, Z14, Z13
+	VSHUFF32X4      $0x88, Z12, Z13, Z12
+	VMOVUPS         constant3<>+0(SB), Z13
+	VPERMW          Z12, Z13, Z12
+	VCVTPH2PS       Y12, Z12
+	VANDPS          Z8, Z12, Z12
+	VBROADCASTF32X4 4(R8), Z13
+	VFMADD231PS     Z13, Z12, Z10
+	VBROADCASTF32X4 28(DX), Z12
+	VINSERTF32X4    $0x01, 28(DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, 28(DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, 28(DX)(SI*1), Z12, Z12
+	VBROADCASTF32X4 32(DX), Z13
+	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z13, Z13
+	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z13, Z13
+	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z13, Z13
+	VPSHUFB         Z6, Z12, Z14
+	VPTESTMB        Z2, Z14, K1
+	VMOVUPS         Z5, Z14
+	VPSUBB          Z14, Z0, K1, Z14
+	VANDPS          Z4, Z13, Z15
+	VPADDB          Z3, Z15, Z15
+	VPADDB          Z14, Z15, Z14
+	VPMADDUBSW      Z14, Z1, Z15
+	VPSRAW          $0x08, Z14, Z14
+	VBROADCASTF32X4 64(DI), Z16
+	VPMADDWD        Z16, Z15, Z15
+	VBROADCASTF32X4 80(DI), Z16
+	VPDPWSSD        Z16, Z14, Z15
+	PREFETCHT1      128(CX)
+	VPSHUFB         Z7, Z12, Z12
+	VPTESTMB        Z2, Z12, K1
+	VMOVUPS         Z5, Z12
+	VPSUBB          Z12, Z0, K1, Z12
+	VPSRLW          $0x04, Z13, Z13
+	VANDPS          Z4, Z13, Z13
+	VPADDB          Z3, Z13, Z13
+	VPADDB          Z12, Z13, Z12
+	VPMADDUBSW      Z12, Z1, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VBROADCASTF32X4 96(DI), Z14
+	VPDPWSSD        Z14, Z13, Z15
+	VBROADCASTF32X4 112(DI), Z13
+	VPDPWSSD        Z13, Z12, Z15
+	VCVTDQ2PS       Z15, Z12
+	VFMADD231PS     Z11, Z12, Z9
+	VBROADCASTSS    48(DX)(SI*1), Z11
+	VBROADCASTSS    48(DX)(BX*2), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VBROADCASTSS    48(DX)(BX*1), Z12
+	VBROADCASTSS    48(DX), Z13
+	VSHUFF32X4      $0x00, Z12, Z13, Z12
+	VSHUFF32X4      $0x88, Z11, Z12, Z11
+	VMOVUPS         constant3<>+0(SB), Z12
+	VPERMW          Z11, Z12, Z11
+	VCVTPH2PS       Y11, Z11
+	VBROADCASTSS    50(DX)(SI*1), Z12
+	VBROADCASTSS    50(DX)(BX*2), Z13
+	VSHUFF32X4      $0x00, Z12, Z13, Z12
+	VBROADCASTSS    50(DX)(BX*1), Z13
+	VBROADCASTSS    50(DX), Z14
+	VSHUFF32X4      $0x00, Z13, Z14, Z13
+	VSHUFF32X4      $0x88, Z12, Z13, Z12
+	VMOVUPS         constant3<>+0(SB), Z13
+	VPERMW          Z12, Z13, Z12
+	VCVTPH2PS       Y12, Z12
+	VANDPS          Z8, Z12, Z12
+	VBROADCASTF32X4 8(R8), Z13
+	VFMADD231PS     Z13, Z12, Z10
+	VBROADCASTF32X4 52(DX), Z12
+	VINSERTF32X4    $0x01, 52(DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, 52(DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, 52(DX)(SI*1), Z12, Z12
+	VBROADCASTF32X4 56(DX), Z13
+	VINSERTF32X4    $0x01, 56(DX)(BX*1), Z13, Z13
+	VINSERTF32X4    $0x02, 56(DX)(BX*2), Z13, Z13
+	VINSERTF32X4    $0x03, 56(DX)(SI*1), Z13, Z13
+	VPSHUFB         Z6, Z12, Z14
+	VPTESTMB        Z2, Z14, K1
+	VMOVUPS         Z5, Z14
+	VPSUBB          Z14, Z0, K1, Z14
+	VANDPS          Z4, Z13, Z15
+	VPADDB          Z3, Z15, Z15
+	VPADDB          Z14, Z15, Z14
+	VPMADDUBSW      Z14, Z1, Z15
+	VPSRAW          $0x08, Z14, Z14
+	VBROADCASTF32X4 128(DI), Z16
+	VPMADDWD        Z16, Z15, Z15
+	PREFETCHT1      192(CX)
+	VBROADCASTF32X4 144(DI), Z16
+	VPDPWSSD        Z16, Z14, Z15
+	VPSHUFB         Z7, Z12, Z12
+	VPTESTMB        Z2, Z12, K1
+	VMOVUPS         Z5, Z12
+	VPSUBB          Z12, Z0, K1, Z12
+	VPSRLW          $0x04, Z13, Z13
+	VANDPS          Z4, Z13, Z13
+	VPADDB          Z3, Z13, Z13
+	VPADDB          Z12, Z13, Z12
+	VPMADDUBSW      Z12, Z1, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VBROADCASTF32X4 160(DI), Z14
+	VPDPWSSD        Z14, Z13, Z15
+	PREFETCHT1      256(CX)
+	VBROADCASTF32X4 176(DI), Z13
+	VPDPWSSD        Z13, Z12, Z15
+	VCVTDQ2PS       Z15, Z12
+	VFMADD231PS     Z11, Z12, Z9
+	VBROADCASTSS    72(DX)(SI*1), Z11
+	VBROADCASTSS    72(DX)(BX*2), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VBROADCASTSS    72(DX)(BX*1), Z12
+	VBROADCASTSS    72(DX), Z13
+	VSHUFF32X4      $0x00, Z12, Z13, Z12
+	VSHUFF32X4      $0x88, Z11, Z12, Z11
+	VMOVUPS         constant3<>+0(SB), Z12
+	VPERMW          Z11, Z12, Z11
+	VCVTPH2PS       Y11, Z11
+	VBROADCASTSS    74(DX)(SI*1), Z12
+	VBROADCASTSS    74(DX)(BX*2), Z13
+	VSHUFF32X4      $0x00, Z12, Z13, Z12
+	VBROADCASTSS    74(DX)(BX*1), Z13
+	VBROADCASTSS    74(DX), Z14
+	VSHUFF32X4      $0x00, Z13, Z14, Z13
+	VSHUFF32X4      $0x88, Z12, Z13, Z12
+	VMOVUPS         constant3<>+0(SB), Z13
+	VPERMW          Z12, Z13, Z12
+	VCVTPH2PS       Y12, Z12
+	VANDPS          Z8, Z12, Z12
+	VBROADCASTF32X4 12(R8), Z13
+	VFMADD231PS     Z13, Z12, Z10
+	VBROADCASTF32X4 76(DX), Z12
+	VINSERTF32X4    $0x01, 76(DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, 76(DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, 76(DX)(SI*1), Z12, Z12
+	VBROADCASTF32X4 80(DX), Z13
+	VINSERTF32X4    $0x01, 80(DX)(BX*1), Z13, Z13
+	VINSERTF32X4    $0x02, 80(DX)(BX*2), Z13, Z13
+	VINSERTF32X4    $0x03, 80(DX)(SI*1), Z13, Z13
+	VPSHUFB         Z6, Z12, Z14
+	VPTESTMB        Z2, Z14, K1
+	VMOVUPS         Z5, Z14
+	VPSUBB          Z14, Z0, K1, Z14
+	VANDPS          Z4, Z13, Z15
+	VPADDB          Z3, Z15, Z15
+	VPADDB          Z14, Z15, Z14
+	VPMADDUBSW      Z14, Z1, Z15
+	VPSRAW          $0x08, Z14, Z14
+	VBROADCASTF32X4 192(DI), Z16
+	VPMADDWD        Z16, Z15, Z15
+	VBROADCASTF32X4 208(DI), Z16
+	VPDPWSSD        Z16, Z14, Z15
+	PREFETCHT1      320(CX)
+	VPSHUFB         Z7, Z12, Z12
+	VPTESTMB        Z2, Z12, K1
+	VMOVUPS         Z5, Z12
+	VPSUBB          Z12, Z0, K1, Z12
+	VPSRLW          $0x04, Z13, Z13
+	VANDPS          Z4, Z13, Z13
+	VPADDB          Z3, Z13, Z13
+	VPADDB          Z12, Z13, Z12
+	VPMADDUBSW      Z12, Z1, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VBROADCASTF32X4 224(DI), Z14
+	VPDPWSSD        Z14, Z13, Z15
+	VBROADCASTF32X4 240(DI), Z13
+	VPDPWSSD        Z13, Z12, Z15
+	VCVTDQ2PS       Z15, Z12
+	VFMADD231PS     Z11, Z12, Z9
+	ADDQ            $0x00000100, DI
+	ADDQ            $0x00000010, R8
+	ADDQ            $0x00000060, DX
+	MOVQ            tile_pace+0(AX), R10
+	ADDQ            R10, R10
+	ADDQ            R10, R10
+	ADDQ            R10, CX
+	SUBQ            $0x00000004, R9
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R9
+	SUBQ $0x00000001, R9
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DX)(SI*1), Z11
+	VBROADCASTSS    (DX)(BX*2), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VBROADCASTSS    (DX)(BX*1), Z12
+	VBROADCASTSS    (DX), Z13
+	VSHUFF32X4      $0x00, Z12, Z13, Z12
+	VSHUFF32X4      $0x88, Z11, Z12, Z11
+	VMOVUPS         constant3<>+0(SB), Z12
+	VPERMW          Z11, Z12, Z11
+	VCVTPH2PS       Y11, Z11
+	VBROADCASTSS    2(DX)(SI*1), Z12
+	VBROADCASTSS    2(DX)(BX*2), Z13
+	VSHUFF32X4      $0x00, Z12, Z13, Z12
+	VBROADCASTSS    2(DX)(BX*1), Z13
+	VBROADCASTSS    2(DX), Z14
+	VSHUFF32X4      $0x00, Z13, Z14, Z13
+	VSHUFF32X4      $0x88, Z12, Z13, Z12
+	VMOVUPS         constant3<>+0(SB), Z13
+	VPERMW          Z12, Z13, Z12
+	VCVTPH2PS       Y12, Z12
+	VANDPS          Z8, Z12, Z12
+	VBROADCASTF32X4 (R8), Z13
+	VFMADD231PS     Z13, Z12, Z10
+	VBROADCASTF32X4 4(DX), Z12
+	VINSERTF32X4    $0x01, 4(DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, 4(DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, 4(DX)(SI*1), Z12, Z12
+	VBROADCASTF32X4 8(DX), Z13
+	VINSERTF32X4    $0x01, 8(DX)(BX*1), Z13, Z13
+	VINSERTF32X4    $0x02, 8(DX)(BX*2), Z13, Z13
+	VINSERTF32X4    $0x03, 8(DX)(SI*1), Z13, Z13
+	VPSHUFB         Z6, Z12, Z14
+	VPTESTMB        Z2, Z14, K1
+	VMOVUPS         Z5, Z14
+	VPSUBB          Z14, Z0, K1, Z14
+	VANDPS          Z4, Z13, Z15
+	VPADDB          Z3, Z15, Z15
+	VPADDB          Z14, Z15, Z14
+	VPMADDUBSW      Z14, Z1, Z15
+	VPSRAW          $0x08, Z14, Z14
+	VBROADCASTF32X4 (DI), Z16
+	VPMADDWD        Z16, Z15, Z15
+	PREFETCHT1      (CX)
+	VBROADCASTF32X4 16(DI), Z16
+	VPDPWSSD        Z16, Z14, Z15
+	VPSHUFB         Z7, Z12, Z12
+	VPTESTMB        Z2, Z12, K1
+	VMOVUPS         Z5, Z12
+	VPSUBB          Z12, Z0, K1, Z12
+	VPSRLW          $0x04, Z13, Z13
+	VANDPS          Z4, Z13, Z13
+	VPADDB          Z3, Z13, Z13
+	VPADDB          Z12, Z13, Z12
+	VPMADDUBSW      Z12, Z1, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VBROADCASTF32X4 32(DI), Z14
+	VPDPWSSD        Z14, Z13, Z15
+	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 48(DI), Z13
 	VPDPWSSD        Z13, Z12, Z15
 	VCVTDQ2PS       Z15, Z12
@@ -711,31 +2057,34 @@ loop2:
 	ADDQ            $0x00000004, R8
 	ADDQ            $0x00000018, DX
 	ADDQ            tile_pace+0(AX), CX
-	DECQ            R9
-	JNZ             loop2
-	VADDPS          Z10, Z9, Z9
-	MOVQ            tile_from+0(AX), DX
-	ADDQ            tile_done+0(AX), DX
-	MOVQ            tile_to+0(AX), BX
-	ADDQ            tile_done+0(AX), BX
-	VBROADCASTSS    tile_scale+0(AX), Z10
-	VPERMILPS       $0xb1, Z9, Z11
-	VADDPS          Z11, Z9, Z9
-	VPERMILPS       $0x4e, Z9, Z11
-	VADDPS          Z11, Z9, Z9
-	VMOVUPS         constant4<>+0(SB), Z11
-	VPERMPS         Z9, Z11, Z9
-	VMOVUPS         (DX), X11
-	VFMADD231PS     X9, X10, X11
-	VMOVUPS         X11, (BX)
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00000010, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R9
+	JGE             loop5
+
+loop4:
+	ADDQ         $0x00000001, R9
+	VADDPS       Z10, Z9, Z9
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Z10
+	VPERMILPS    $0xb1, Z9, Z11
+	VADDPS       Z11, Z9, Z9
+	VPERMILPS    $0x4e, Z9, Z11
+	VADDPS       Z11, Z9, Z9
+	VMOVUPS      constant4<>+0(SB), Z11
+	VPERMPS      Z9, Z11, Z9
+	VMOVUPS      (DX), X11
+	VFMADD231PS  X9, X10, X11
+	VMOVUPS      X11, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000010, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
@@ -772,10 +2121,12 @@ loop1:
 	ADDQ tile_done+0(AX), DI
 	MOVQ tile_unpacked+0(AX), R8
 	ADDQ tile_done+0(AX), R8
-	ADDQ $0x00001800, R8
+	ADDQ $0x00003c00, R8
 	MOVQ tile_steps+0(AX), R9
+	SUBQ $0x00000004, R9
+	JLT  loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DX)(SI*1), Z9
 	VBROADCASTSS    (DX)(BX*2), Z10
 	VSHUFF32X4      $0x00, Z9, Z10, Z9
@@ -815,8 +2166,8 @@ loop2:
 	VPADDB          Z12, Z13, Z12
 	VPMADDUBSW      Z12, Z1, Z13
 	VPSRAW          $0x08, Z12, Z12
-	PREFETCHT1      (CX)
 	VMOVUPS         Z13, (DI)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z12, 64(DI)
 	VPSHUFB         Z7, Z10, Z10
 	VPTESTMB        Z2, Z10, K1
@@ -828,24 +2179,265 @@ loop2:
 	VPADDB          Z10, Z11, Z10
 	VPMADDUBSW      Z10, Z1, Z11
 	VPSRAW          $0x08, Z10, Z10
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z11, 128(DI)
+	PREFETCHT1      64(CX)
+	VMOVUPS         Z10, 192(DI)
+	VMOVUPS         Z9, 256(DI)
+	VBROADCASTSS    24(DX)(SI*1), Z9
+	VBROADCASTSS    24(DX)(BX*2), Z10
+	VSHUFF32X4      $0x00, Z9, Z10, Z9
+	VBROADCASTSS    24(DX)(BX*1), Z10
+	VBROADCASTSS    24(DX), Z11
+	VSHUFF32X4      $0x00, Z10, Z11, Z10
+	VSHUFF32X4      $0x88, Z9, Z10, Z9
+	VMOVUPS         constant3<>+0(SB), Z10
+	VPERMW          Z9, Z10, Z9
+	VCVTPH2PS       Y9, Z9
+	VBROADCASTSS    26(DX)(SI*1), Z10
+	VBROADCASTSS    26(DX)(BX*2), Z11
+	VSHUFF32X4      $0x00, Z10, Z11, Z10
+	VBROADCASTSS    26(DX)(BX*1), Z11
+	VBROADCASTSS    26(DX), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VSHUFF32X4      $0x88, Z10, Z11, Z10
+	VMOVUPS         constant3<>+0(SB), Z11
+	VPERMW          Z10, Z11, Z10
+	VCVTPH2PS       Y10, Z10
+	VANDPS          Z8, Z10, Z10
+	VMOVUPS         Z10, 64(R8)
+	VBROADCASTF32X4 28(DX), Z10
+	VINSERTF32X4    $0x01, 28(DX)(BX*1), Z10, Z10
+	VINSERTF32X4    $0x02, 28(DX)(BX*2), Z10, Z10
+	VINSERTF32X4    $0x03, 28(DX)(SI*1), Z10, Z10
+	VBROADCASTF32X4 32(DX), Z11
+	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z11, Z11
+	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z11, Z11
+	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z11, Z11
+	VPSHUFB         Z6, Z10, Z12
+	VPTESTMB        Z2, Z12, K1
+	VMOVUPS         Z5, Z12
+	VPSUBB          Z12, Z0, K1, Z12
+	VANDPS          Z4, Z11, Z13
+	VPADDB          Z3, Z13, Z13
+	VPADDB          Z12, Z13, Z12
+	VPMADDUBSW      Z12, Z1, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VMOVUPS         Z13, 320(DI)
+	VMOVUPS         Z12, 384(DI)
+	PREFETCHT1      128(CX)
+	VPSHUFB         Z7, Z10, Z10
+	VPTESTMB        Z2, Z10, K1
+	VMOVUPS         Z5, Z10
+	VPSUBB          Z10, Z0, K1, Z10
+	VPSRLW          $0x04, Z11, Z11
+	VANDPS          Z4, Z11, Z11
+	VPADDB          Z3, Z11, Z11
+	VPADDB          Z10, Z11, Z10
+	VPMADDUBSW      Z10, Z1, Z11
+	VPSRAW          $0x08, Z10, Z10
+	VMOVUPS         Z11, 448(DI)
+	VMOVUPS         Z10, 512(DI)
+	VMOVUPS         Z9, 576(DI)
+	VBROADCASTSS    48(DX)(SI*1), Z9
+	VBROADCASTSS    48(DX)(BX*2), Z10
+	VSHUFF32X4      $0x00, Z9, Z10, Z9
+	VBROADCASTSS    48(DX)(BX*1), Z10
+	VBROADCASTSS    48(DX), Z11
+	VSHUFF32X4      $0x00, Z10, Z11, Z10
+	VSHUFF32X4      $0x88, Z9, Z10, Z9
+	VMOVUPS         constant3<>+0(SB), Z10
+	VPERMW          Z9, Z10, Z9
+	VCVTPH2PS       Y9, Z9
+	VBROADCASTSS    50(DX)(SI*1), Z10
+	VBROADCASTSS    50(DX)(BX*2), Z11
+	VSHUFF32X4      $0x00, Z10, Z11, Z10
+	VBROADCASTSS    50(DX)(BX*1), Z11
+	VBROADCASTSS    50(DX), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VSHUFF32X4      $0x88, Z10, Z11, Z10
+	VMOVUPS         constant3<>+0(SB), Z11
+	VPERMW          Z10, Z11, Z10
+	VCVTPH2PS       Y10, Z10
+	VANDPS          Z8, Z10, Z10
+	VMOVUPS         Z10, 128(R8)
+	VBROADCASTF32X4 52(DX), Z10
+	VINSERTF32X4    $0x01, 52(DX)(BX*1), Z10, Z10
+	VINSERTF32X4    $0x02, 52(DX)(BX*2), Z10, Z10
+	VINSERTF32X4    $0x03, 52(DX)(SI*1), Z10, Z10
+	VBROADCASTF32X4 56(DX), Z11
+	VINSERTF32X4    $0x01, 56(DX)(BX*1), Z11, Z11
+	VINSERTF32X4    $0x02, 56(DX)(BX*2), Z11, Z11
+	VINSERTF32X4    $0x03, 56(DX)(SI*1), Z11, Z11
+	VPSHUFB         Z6, Z10, Z12
+	VPTESTMB        Z2, Z12, K1
+	VMOVUPS         Z5, Z12
+	VPSUBB          Z12, Z0, K1, Z12
+	VANDPS          Z4, Z11, Z13
+	VPADDB          Z3, Z13, Z13
+	VPADDB          Z12, Z13, Z12
+	VPMADDUBSW      Z12, Z1, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VMOVUPS         Z13, 640(DI)
+	PREFETCHT1      192(CX)
+	VMOVUPS         Z12, 704(DI)
+	VPSHUFB         Z7, Z10, Z10
+	VPTESTMB        Z2, Z10, K1
+	VMOVUPS         Z5, Z10
+	VPSUBB          Z10, Z0, K1, Z10
+	VPSRLW          $0x04, Z11, Z11
+	VANDPS          Z4, Z11, Z11
+	VPADDB          Z3, Z11, Z11
+	VPADDB          Z10, Z11, Z10
+	VPMADDUBSW      Z10, Z1, Z11
+	VPSRAW          $0x08, Z10, Z10
+	VMOVUPS         Z11, 768(DI)
+	PREFETCHT1      256(CX)
+	VMOVUPS         Z10, 832(DI)
+	VMOVUPS         Z9, 896(DI)
+	VBROADCASTSS    72(DX)(SI*1), Z9
+	VBROADCASTSS    72(DX)(BX*2), Z10
+	VSHUFF32X4      $0x00, Z9, Z10, Z9
+	VBROADCASTSS    72(DX)(BX*1), Z10
+	VBROADCASTSS    72(DX), Z11
+	VSHUFF32X4      $0x00, Z10, Z11, Z10
+	VSHUFF32X4      $0x88, Z9, Z10, Z9
+	VMOVUPS         constant3<>+0(SB), Z10
+	VPERMW          Z9, Z10, Z9
+	VCVTPH2PS       Y9, Z9
+	VBROADCASTSS    74(DX)(SI*1), Z10
+	VBROADCASTSS    74(DX)(BX*2), Z11
+	VSHUFF32X4      $0x00, Z10, Z11, Z10
+	VBROADCASTSS    74(DX)(BX*1), Z11
+	VBROADCASTSS    74(DX), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VSHUFF32X4      $0x88, Z10, Z11, Z10
+	VMOVUPS         constant3<>+0(SB), Z11
+	VPERMW          Z10, Z11, Z10
+	VCVTPH2PS       Y10, Z10
+	VANDPS          Z8, Z10, Z10
+	VMOVUPS         Z10, 192(R8)
+	VBROADCASTF32X4 76(DX), Z10
+	VINSERTF32X4    $0x01, 76(DX)(BX*1), Z10, Z10
+	VINSERTF32X4    $0x02, 76(DX)(BX*2), Z10, Z10
+	VINSERTF32X4    $0x03, 76(DX)(SI*1), Z10, Z10
+	VBROADCASTF32X4 80(DX), Z11
+	VINSERTF32X4    $0x01, 80(DX)(BX*1), Z11, Z11
+	VINSERTF32X4    $0x02, 80(DX)(BX*2), Z11, Z11
+	VINSERTF32X4    $0x03, 80(DX)(SI*1), Z11, Z11
+	VPSHUFB         Z6, Z10, Z12
+	VPTESTMB        Z2, Z12, K1
+	VMOVUPS         Z5, Z12
+	VPSUBB          Z12, Z0, K1, Z12
+	VANDPS          Z4, Z11, Z13
+	VPADDB          Z3, Z13, Z13
+	VPADDB          Z12, Z13, Z12
+	VPMADDUBSW      Z12, Z1, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VMOVUPS         Z13, 960(DI)
+	VMOVUPS         Z12, 1024(DI)
+	PREFETCHT1      320(CX)
+	VPSHUFB         Z7, Z10, Z10
+	VPTESTMB        Z2, Z10, K1
+	VMOVUPS         Z5, Z10
+	VPSUBB          Z10, Z0, K1, Z10
+	VPSRLW          $0x04, Z11, Z11
+	VANDPS          Z4, Z11, Z11
+	VPADDB          Z3, Z11, Z11
+	VPADDB          Z10, Z11, Z10
+	VPMADDUBSW      Z10, Z1, Z11
+	VPSRAW          $0x08, Z10, Z10
+	VMOVUPS         Z11, 1088(DI)
+	VMOVUPS         Z10, 1152(DI)
+	VMOVUPS         Z9, 1216(DI)
+	ADDQ            $0x00000500, DI
+	ADDQ            $0x00000100, R8
+	ADDQ            $0x00000060, DX
+	MOVQ            tile_pace+0(AX), R10
+	ADDQ            R10, R10
+	ADDQ            R10, R10
+	ADDQ            R10, CX
+	SUBQ            $0x00000004, R9
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R9
+	SUBQ $0x00000001, R9
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DX)(SI*1), Z9
+	VBROADCASTSS    (DX)(BX*2), Z10
+	VSHUFF32X4      $0x00, Z9, Z10, Z9
+	VBROADCASTSS    (DX)(BX*1), Z10
+	VBROADCASTSS    (DX), Z11
+	VSHUFF32X4      $0x00, Z10, Z11, Z10
+	VSHUFF32X4      $0x88, Z9, Z10, Z9
+	VMOVUPS         constant3<>+0(SB), Z10
+	VPERMW          Z9, Z10, Z9
+	VCVTPH2PS       Y9, Z9
+	VBROADCASTSS    2(DX)(SI*1), Z10
+	VBROADCASTSS    2(DX)(BX*2), Z11
+	VSHUFF32X4      $0x00, Z10, Z11, Z10
+	VBROADCASTSS    2(DX)(BX*1), Z11
+	VBROADCASTSS    2(DX), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VSHUFF32X4      $0x88, Z10, Z11, Z10
+	VMOVUPS         constant3<>+0(SB), Z11
+	VPERMW          Z10, Z11, Z10
+	VCVTPH2PS       Y10, Z10
+	VANDPS          Z8, Z10, Z10
+	VMOVUPS         Z10, (R8)
+	VBROADCASTF32X4 4(DX), Z10
+	VINSERTF32X4    $0x01, 4(DX)(BX*1), Z10, Z10
+	VINSERTF32X4    $0x02, 4(DX)(BX*2), Z10, Z10
+	VINSERTF32X4    $0x03, 4(DX)(SI*1), Z10, Z10
+	VBROADCASTF32X4 8(DX), Z11
+	VINSERTF32X4    $0x01, 8(DX)(BX*1), Z11, Z11
+	VINSERTF32X4    $0x02, 8(DX)(BX*2), Z11, Z11
+	VINSERTF32X4    $0x03, 8(DX)(SI*1), Z11, Z11
+	VPSHUFB         Z6, Z10, Z12
+	VPTESTMB        Z2, Z12, K1
+	VMOVUPS         Z5, Z12
+	VPSUBB          Z12, Z0, K1, Z12
+	VANDPS          Z4, Z11, Z13
+	VPADDB          Z3, Z13, Z13
+	VPADDB          Z12, Z13, Z12
+	VPMADDUBSW      Z12, Z1, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VMOVUPS         Z13, (DI)
+	PREFETCHT1      (CX)
+	VMOVUPS         Z12, 64(DI)
+	VPSHUFB         Z7, Z10, Z10
+	VPTESTMB        Z2, Z10, K1
+	VMOVUPS         Z5, Z10
+	VPSUBB          Z10, Z0, K1, Z10
+	VPSRLW          $0x04, Z11, Z11
+	VANDPS          Z4, Z11, Z11
+	VPADDB          Z3, Z11, Z11
+	VPADDB          Z10, Z11, Z10
+	VPMADDUBSW      Z10, Z1, Z11
+	VPSRAW          $0x08, Z10, Z10
+	VMOVUPS         Z11, 128(DI)
+	PREFETCHT1      64(CX)
 	VMOVUPS         Z10, 192(DI)
 	VMOVUPS         Z9, 256(DI)
 	ADDQ            $0x00000140, DI
 	ADDQ            $0x00000040, R8
 	ADDQ            $0x00000018, DX
 	ADDQ            tile_pace+0(AX), CX
-	DECQ            R9
-	JNZ             loop2
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R9
+	JGE             loop5
+
+loop4:
+	ADDQ $0x00000001, R9
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
@@ -863,8 +2455,10 @@ loop1:
 	MOVQ   tile_x+0(AX), DI
 	VXORPS Z1, Z1, Z1
 	MOVQ   tile_steps+0(AX), R8
+	SUBQ   $0x00000004, R8
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DX)(SI*1), Z2
 	VBROADCASTSS    (DX)(BX*2), Z3
 	VSHUFF32X4      $0x00, Z2, Z3, Z2
@@ -885,48 +2479,203 @@ loop2:
 	VINSERTF32X4    $0x03, 18(DX)(SI*1), Z4, Z4
 	VPMADDUBSW      Z3, Z0, Z5
 	VPSRAW          $0x08, Z3, Z3
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (DI), Z6
 	VPMADDWD        Z6, Z5, Z5
-	PREFETCHT1      64(CX)
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(DI), Z6
 	VPDPWSSD        Z6, Z3, Z5
+	PREFETCHT1      64(CX)
 	VPMADDUBSW      Z4, Z0, Z3
 	VPSRAW          $0x08, Z4, Z4
 	VBROADCASTF32X4 32(DI), Z6
 	VPDPWSSD        Z6, Z3, Z5
-	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 48(DI), Z3
 	VPDPWSSD        Z3, Z4, Z5
+	PREFETCHT1      128(CX)
+	VCVTDQ2PS       Z5, Z3
+	VFMADD231PS     Z2, Z3, Z1
+	VBROADCASTSS    34(DX)(SI*1), Z2
+	VBROADCASTSS    34(DX)(BX*2), Z3
+	VSHUFF32X4      $0x00, Z2, Z3, Z2
+	VBROADCASTSS    34(DX)(BX*1), Z3
+	VBROADCASTSS    34(DX), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VSHUFF32X4      $0x88, Z2, Z3, Z2
+	VMOVUPS         constant3<>+0(SB), Z3
+	VPERMW          Z2, Z3, Z2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 36(DX), Z3
+	VINSERTF32X4    $0x01, 36(DX)(BX*1), Z3, Z3
+	VINSERTF32X4    $0x02, 36(DX)(BX*2), Z3, Z3
+	VINSERTF32X4    $0x03, 36(DX)(SI*1), Z3, Z3
+	VBROADCASTF32X4 52(DX), Z4
+	VINSERTF32X4    $0x01, 52(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 52(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 52(DX)(SI*1), Z4, Z4
+	VPMADDUBSW      Z3, Z0, Z5
+	VPSRAW          $0x08, Z3, Z3
+	VBROADCASTF32X4 64(DI), Z6
+	VPMADDWD        Z6, Z5, Z5
+	VBROADCASTF32X4 80(DI), Z6
+	VPDPWSSD        Z6, Z3, Z5
+	PREFETCHT1      192(CX)
+	VPMADDUBSW      Z4, Z0, Z3
+	VPSRAW          $0x08, Z4, Z4
+	VBROADCASTF32X4 96(DI), Z6
+	VPDPWSSD        Z6, Z3, Z5
+	VBROADCASTF32X4 112(DI), Z3
+	VPDPWSSD        Z3, Z4, Z5
+	PREFETCHT1      256(CX)
+	VCVTDQ2PS       Z5, Z3
+	VFMADD231PS     Z2, Z3, Z1
+	VBROADCASTSS    68(DX)(SI*1), Z2
+	VBROADCASTSS    68(DX)(BX*2), Z3
+	VSHUFF32X4      $0x00, Z2, Z3, Z2
+	VBROADCASTSS    68(DX)(BX*1), Z3
+	VBROADCASTSS    68(DX), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VSHUFF32X4      $0x88, Z2, Z3, Z2
+	VMOVUPS         constant3<>+0(SB), Z3
+	VPERMW          Z2, Z3, Z2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 70(DX), Z3
+	VINSERTF32X4    $0x01, 70(DX)(BX*1), Z3, Z3
+	VINSERTF32X4    $0x02, 70(DX)(BX*2), Z3, Z3
+	VINSERTF32X4    $0x03, 70(DX)(SI*1), Z3, Z3
+	VBROADCASTF32X4 86(DX), Z4
+	VINSERTF32X4    $0x01, 86(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 86(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 86(DX)(SI*1), Z4, Z4
+	VPMADDUBSW      Z3, Z0, Z5
+	VPSRAW          $0x08, Z3, Z3
+	VBROADCASTF32X4 128(DI), Z6
+	VPMADDWD        Z6, Z5, Z5
+	VBROADCASTF32X4 144(DI), Z6
+	VPDPWSSD        Z6, Z3, Z5
+	PREFETCHT1      320(CX)
+	VPMADDUBSW      Z4, Z0, Z3
+	VPSRAW          $0x08, Z4, Z4
+	VBROADCASTF32X4 160(DI), Z6
+	VPDPWSSD        Z6, Z3, Z5
+	VBROADCASTF32X4 176(DI), Z3
+	VPDPWSSD        Z3, Z4, Z5
+	PREFETCHT1      384(CX)
+	VCVTDQ2PS       Z5, Z3
+	VFMADD231PS     Z2, Z3, Z1
+	VBROADCASTSS    102(DX)(SI*1), Z2
+	VBROADCASTSS    102(DX)(BX*2), Z3
+	VSHUFF32X4      $0x00, Z2, Z3, Z2
+	VBROADCASTSS    102(DX)(BX*1), Z3
+	VBROADCASTSS    102(DX), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VSHUFF32X4      $0x88, Z2, Z3, Z2
+	VMOVUPS         constant3<>+0(SB), Z3
+	VPERMW          Z2, Z3, Z2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 104(DX), Z3
+	VINSERTF32X4    $0x01, 104(DX)(BX*1), Z3, Z3
+	VINSERTF32X4    $0x02, 104(DX)(BX*2), Z3, Z3
+	VINSERTF32X4    $0x03, 104(DX)(SI*1), Z3, Z3
+	VBROADCASTF32X4 120(DX), Z4
+	VINSERTF32X4    $0x01, 120(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 120(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 120(DX)(SI*1), Z4, Z4
+	VPMADDUBSW      Z3, Z0, Z5
+	VPSRAW          $0x08, Z3, Z3
+	VBROADCASTF32X4 192(DI), Z6
+	VPMADDWD        Z6, Z5, Z5
+	VBROADCASTF32X4 208(DI), Z6
+	VPDPWSSD        Z6, Z3, Z5
+	PREFETCHT1      448(CX)
+	VPMADDUBSW      Z4, Z0, Z3
+	VPSRAW          $0x08, Z4, Z4
+	VBROADCASTF32X4 224(DI), Z6
+	VPDPWSSD        Z6, Z3, Z5
+	VBROADCASTF32X4 240(DI), Z3
+	VPDPWSSD        Z3, Z4, Z5
+	PREFETCHT1      512(CX)
+	VCVTDQ2PS       Z5, Z3
+	VFMADD231PS     Z2, Z3, Z1
+	ADDQ            $0x00000100, DI
+	ADDQ            $0x00000088, DX
+	MOVQ            tile_pace+0(AX), R9
+	ADDQ            R9, R9
+	ADDQ            R9, R9
+	ADDQ            R9, CX
+	SUBQ            $0x00000004, R8
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R8
+	SUBQ $0x00000001, R8
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DX)(SI*1), Z2
+	VBROADCASTSS    (DX)(BX*2), Z3
+	VSHUFF32X4      $0x00, Z2, Z3, Z2
+	VBROADCASTSS    (DX)(BX*1), Z3
+	VBROADCASTSS    (DX), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VSHUFF32X4      $0x88, Z2, Z3, Z2
+	VMOVUPS         constant3<>+0(SB), Z3
+	VPERMW          Z2, Z3, Z2
+	VCVTPH2PS       Y2, Z2
+	VBROADCASTF32X4 2(DX), Z3
+	VINSERTF32X4    $0x01, 2(DX)(BX*1), Z3, Z3
+	VINSERTF32X4    $0x02, 2(DX)(BX*2), Z3, Z3
+	VINSERTF32X4    $0x03, 2(DX)(SI*1), Z3, Z3
+	VBROADCASTF32X4 18(DX), Z4
+	VINSERTF32X4    $0x01, 18(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 18(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 18(DX)(SI*1), Z4, Z4
+	VPMADDUBSW      Z3, Z0, Z5
+	VPSRAW          $0x08, Z3, Z3
+	VBROADCASTF32X4 (DI), Z6
+	VPMADDWD        Z6, Z5, Z5
+	PREFETCHT1      (CX)
+	VBROADCASTF32X4 16(DI), Z6
+	VPDPWSSD        Z6, Z3, Z5
+	PREFETCHT1      64(CX)
+	VPMADDUBSW      Z4, Z0, Z3
+	VPSRAW          $0x08, Z4, Z4
+	VBROADCASTF32X4 32(DI), Z6
+	VPDPWSSD        Z6, Z3, Z5
+	VBROADCASTF32X4 48(DI), Z3
+	VPDPWSSD        Z3, Z4, Z5
+	PREFETCHT1      128(CX)
 	VCVTDQ2PS       Z5, Z3
 	VFMADD231PS     Z2, Z3, Z1
 	ADDQ            $0x00000040, DI
 	ADDQ            $0x00000022, DX
 	ADDQ            tile_pace+0(AX), CX
-	DECQ            R8
-	JNZ             loop2
-	MOVQ            tile_from+0(AX), DX
-	ADDQ            tile_done+0(AX), DX
-	MOVQ            tile_to+0(AX), BX
-	ADDQ            tile_done+0(AX), BX
-	VBROADCASTSS    tile_scale+0(AX), Z2
-	VPERMILPS       $0xb1, Z1, Z3
-	VADDPS          Z3, Z1, Z1
-	VPERMILPS       $0x4e, Z1, Z3
-	VADDPS          Z3, Z1, Z1
-	VMOVUPS         constant4<>+0(SB), Z3
-	VPERMPS         Z1, Z3, Z1
-	VMOVUPS         (DX), X3
-	VFMADD231PS     X1, X2, X3
-	VMOVUPS         X3, (BX)
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00000010, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R8
+	JGE             loop5
+
+loop4:
+	ADDQ         $0x00000001, R8
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Z2
+	VPERMILPS    $0xb1, Z1, Z3
+	VADDPS       Z3, Z1, Z1
+	VPERMILPS    $0x4e, Z1, Z3
+	VADDPS       Z3, Z1, Z1
+	VMOVUPS      constant4<>+0(SB), Z3
+	VPERMPS      Z1, Z3, Z1
+	VMOVUPS      (DX), X3
+	VFMADD231PS  X1, X2, X3
+	VMOVUPS      X3, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000010, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
@@ -944,8 +2693,10 @@ loop1:
 	MOVQ tile_unpacked+0(AX), DI
 	ADDQ tile_done+0(AX), DI
 	MOVQ tile_steps+0(AX), R8
+	SUBQ $0x00000004, R8
+	JLT  loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DX)(SI*1), Z1
 	VBROADCASTSS    (DX)(BX*2), Z2
 	VSHUFF32X4      $0x00, Z1, Z2, Z1
@@ -966,29 +2717,164 @@ loop2:
 	VINSERTF32X4    $0x03, 18(DX)(SI*1), Z3, Z3
 	VPMADDUBSW      Z2, Z0, Z4
 	VPSRAW          $0x08, Z2, Z2
-	PREFETCHT1      (CX)
 	VMOVUPS         Z4, (DI)
-	PREFETCHT1      64(CX)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z2, 64(DI)
+	PREFETCHT1      64(CX)
 	VPMADDUBSW      Z3, Z0, Z2
 	VPSRAW          $0x08, Z3, Z3
 	VMOVUPS         Z2, 128(DI)
-	PREFETCHT1      128(CX)
 	VMOVUPS         Z3, 192(DI)
+	PREFETCHT1      128(CX)
+	VMOVUPS         Z1, 256(DI)
+	VBROADCASTSS    34(DX)(SI*1), Z1
+	VBROADCASTSS    34(DX)(BX*2), Z2
+	VSHUFF32X4      $0x00, Z1, Z2, Z1
+	VBROADCASTSS    34(DX)(BX*1), Z2
+	VBROADCASTSS    34(DX), Z3
+	VSHUFF32X4      $0x00, Z2, Z3, Z2
+	VSHUFF32X4      $0x88, Z1, Z2, Z1
+	VMOVUPS         constant3<>+0(SB), Z2
+	VPERMW          Z1, Z2, Z1
+	VCVTPH2PS       Y1, Z1
+	VBROADCASTF32X4 36(DX), Z2
+	VINSERTF32X4    $0x01, 36(DX)(BX*1), Z2, Z2
+	VINSERTF32X4    $0x02, 36(DX)(BX*2), Z2, Z2
+	VINSERTF32X4    $0x03, 36(DX)(SI*1), Z2, Z2
+	VBROADCASTF32X4 52(DX), Z3
+	VINSERTF32X4    $0x01, 52(DX)(BX*1), Z3, Z3
+	VINSERTF32X4    $0x02, 52(DX)(BX*2), Z3, Z3
+	VINSERTF32X4    $0x03, 52(DX)(SI*1), Z3, Z3
+	VPMADDUBSW      Z2, Z0, Z4
+	VPSRAW          $0x08, Z2, Z2
+	VMOVUPS         Z4, 320(DI)
+	VMOVUPS         Z2, 384(DI)
+	PREFETCHT1      192(CX)
+	VPMADDUBSW      Z3, Z0, Z2
+	VPSRAW          $0x08, Z3, Z3
+	VMOVUPS         Z2, 448(DI)
+	VMOVUPS         Z3, 512(DI)
+	PREFETCHT1      256(CX)
+	VMOVUPS         Z1, 576(DI)
+	VBROADCASTSS    68(DX)(SI*1), Z1
+	VBROADCASTSS    68(DX)(BX*2), Z2
+	VSHUFF32X4      $0x00, Z1, Z2, Z1
+	VBROADCASTSS    68(DX)(BX*1), Z2
+	VBROADCASTSS    68(DX), Z3
+	VSHUFF32X4      $0x00, Z2, Z3, Z2
+	VSHUFF32X4      $0x88, Z1, Z2, Z1
+	VMOVUPS         constant3<>+0(SB), Z2
+	VPERMW          Z1, Z2, Z1
+	VCVTPH2PS       Y1, Z1
+	VBROADCASTF32X4 70(DX), Z2
+	VINSERTF32X4    $0x01, 70(DX)(BX*1), Z2, Z2
+	VINSERTF32X4    $0x02, 70(DX)(BX*2), Z2, Z2
+	VINSERTF32X4    $0x03, 70(DX)(SI*1), Z2, Z2
+	VBROADCASTF32X4 86(DX), Z3
+	VINSERTF32X4    $0x01, 86(DX)(BX*1), Z3, Z3
+	VINSERTF32X4    $0x02, 86(DX)(BX*2), Z3, Z3
+	VINSERTF32X4    $0x03, 86(DX)(SI*1), Z3, Z3
+	VPMADDUBSW      Z2, Z0, Z4
+	VPSRAW          $0x08, Z2, Z2
+	VMOVUPS         Z4, 640(DI)
+	VMOVUPS         Z2, 704(DI)
+	PREFETCHT1      320(CX)
+	VPMADDUBSW      Z3, Z0, Z2
+	VPSRAW          $0x08, Z3, Z3
+	VMOVUPS         Z2, 768(DI)
+	VMOVUPS         Z3, 832(DI)
+	PREFETCHT1      384(CX)
+	VMOVUPS         Z1, 896(DI)
+	VBROADCASTSS    102(DX)(SI*1), Z1
+	VBROADCASTSS    102(DX)(BX*2), Z2
+	VSHUFF32X4      $0x00, Z1, Z2, Z1
+	VBROADCASTSS    102(DX)(BX*1), Z2
+	VBROADCASTSS    102(DX), Z3
+	VSHUFF32X4      $0x00, Z2, Z3, Z2
+	VSHUFF32X4      $0x88, Z1, Z2, Z1
+	VMOVUPS         constant3<>+0(SB), Z2
+	VPERMW          Z1, Z2, Z1
+	VCVTPH2PS       Y1, Z1
+	VBROADCASTF32X4 104(DX), Z2
+	VINSERTF32X4    $0x01, 104(DX)(BX*1), Z2, Z2
+	VINSERTF32X4    $0x02, 104(DX)(BX*2), Z2, Z2
+	VINSERTF32X4    $0x03, 104(DX)(SI*1), Z2, Z2
+	VBROADCASTF32X4 120(DX), Z3
+	VINSERTF32X4    $0x01, 120(DX)(BX*1), Z3, Z3
+	VINSERTF32X4    $0x02, 120(DX)(BX*2), Z3, Z3
+	VINSERTF32X4    $0x03, 120(DX)(SI*1), Z3, Z3
+	VPMADDUBSW      Z2, Z0, Z4
+	VPSRAW          $0x08, Z2, Z2
+	VMOVUPS         Z4, 960(DI)
+	VMOVUPS         Z2, 1024(DI)
+	PREFETCHT1      448(CX)
+	VPMADDUBSW      Z3, Z0, Z2
+	VPSRAW          $0x08, Z3, Z3
+	VMOVUPS         Z2, 1088(DI)
+	VMOVUPS         Z3, 1152(DI)
+	PREFETCHT1      512(CX)
+	VMOVUPS         Z1, 1216(DI)
+	ADDQ            $0x00000500, DI
+	ADDQ            $0x00000088, DX
+	MOVQ            tile_pace+0(AX), R9
+	ADDQ            R9, R9
+	ADDQ            R9, R9
+	ADDQ            R9, CX
+	SUBQ            $0x00000004, R8
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R8
+	SUBQ $0x00000001, R8
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DX)(SI*1), Z1
+	VBROADCASTSS    (DX)(BX*2), Z2
+	VSHUFF32X4      $0x00, Z1, Z2, Z1
+	VBROADCASTSS    (DX)(BX*1), Z2
+	VBROADCASTSS    (DX), Z3
+	VSHUFF32X4      $0x00, Z2, Z3, Z2
+	VSHUFF32X4      $0x88, Z1, Z2, Z1
+	VMOVUPS         constant3<>+0(SB), Z2
+	VPERMW          Z1, Z2, Z1
+	VCVTPH2PS       Y1, Z1
+	VBROADCASTF32X4 2(DX), Z2
+	VINSERTF32X4    $0x01, 2(DX)(BX*1), Z2, Z2
+	VINSERTF32X4    $0x02, 2(DX)(BX*2), Z2, Z2
+	VINSERTF32X4    $0x03, 2(DX)(SI*1), Z2, Z2
+	VBROADCASTF32X4 18(DX), Z3
+	VINSERTF32X4    $0x01, 18(DX)(BX*1), Z3, Z3
+	VINSERTF32X4    $0x02, 18(DX)(BX*2), Z3, Z3
+	VINSERTF32X4    $0x03, 18(DX)(SI*1), Z3, Z3
+	VPMADDUBSW      Z2, Z0, Z4
+	VPSRAW          $0x08, Z2, Z2
+	VMOVUPS         Z4, (DI)
+	PREFETCHT1      (CX)
+	VMOVUPS         Z2, 64(DI)
+	PREFETCHT1      64(CX)
+	VPMADDUBSW      Z3, Z0, Z2
+	VPSRAW          $0x08, Z3, Z3
+	VMOVUPS         Z2, 128(DI)
+	VMOVUPS         Z3, 192(DI)
+	PREFETCHT1      128(CX)
 	VMOVUPS         Z1, 256(DI)
 	ADDQ            $0x00000140, DI
 	ADDQ            $0x00000022, DX
 	ADDQ            tile_pace+0(AX), CX
-	DECQ            R8
-	JNZ             loop2
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R8
+	JGE             loop5
+
+loop4:
+	ADDQ $0x00000001, R8
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
@@ -1039,9 +2925,9 @@ loop2:
 	VPSUBB          Z15, Z0, K1, Z15
 	VPMADDUBSW      Z15, Z1, Z16
 	VPSRAW          $0x08, Z15, Z15
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (DI), Z17
 	VPMADDWD        Z17, Z16, Z16
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(DI), Z17
 	VPMADDWD        Z17, Z15, Z15
 	VPSHUFB         Z5, Z14, Z17
@@ -1100,9 +2986,9 @@ loop2:
 	VPSUBB          Z17, Z0, K1, Z17
 	VPMADDUBSW      Z17, Z1, Z18
 	VPSRAW          $0x08, Z17, Z17
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 192(DI), Z19
 	VPDPWSSD        Z19, Z18, Z16
+	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 208(DI), Z18
 	VPDPWSSD        Z18, Z17, Z15
 	VPSHUFB         Z11, Z14, Z14
@@ -1265,8 +3151,8 @@ loop2:
 	VPSUBB          Z14, Z0, K1, Z14
 	VPMADDUBSW      Z14, Z1, Z15
 	VPSRAW          $0x08, Z14, Z14
-	PREFETCHT1      (CX)
 	VMOVUPS         Z15, (DI)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z14, 64(DI)
 	VPSHUFB         Z5, Z13, Z14
 	VPTESTMB        Z2, Z14, K1
@@ -1314,8 +3200,8 @@ loop2:
 	VPSUBB          Z14, Z0, K1, Z14
 	VPMADDUBSW      Z14, Z1, Z15
 	VPSRAW          $0x08, Z14, Z14
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z15, 768(DI)
+	PREFETCHT1      64(CX)
 	VMOVUPS         Z14, 832(DI)
 	VPSHUFB         Z11, Z13, Z13
 	VPTESTMB        Z2, Z13, K1
@@ -1332,7 +3218,7 @@ loop2:
 	DECQ            R8
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
+	ADDQ            $0x00004640, DX
 	MOVQ            DX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), DX
 	ADDQ            tile_jump+0(AX), DX
@@ -1393,9 +3279,9 @@ loop2:
 	VPADDB          Z4, Z14, Z14
 	VPMADDUBSW      Z14, Z1, Z15
 	VPSRAW          $0x08, Z14, Z14
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (DI), Z16
 	VPMADDWD        Z16, Z15, Z15
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(DI), Z16
 	VPMADDWD        Z16, Z14, Z14
 	VPADDB          Z12, Z12, Z16
@@ -1452,9 +3338,9 @@ loop2:
 	VPSRAW          $0x08, Z16, Z16
 	VBROADCASTF32X4 128(DI), Z18
 	VPDPWSSD        Z18, Z17, Z15
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 144(DI), Z17
 	VPDPWSSD        Z17, Z16, Z14
+	PREFETCHT1      64(CX)
 	VPADDB          Z12, Z12, Z16
 	VPADDB          Z12, Z16, Z12
 	VPSUBUSB        Z2, Z13, Z16
@@ -1521,9 +3407,9 @@ loop2:
 	VPADDB          Z4, Z12, Z12
 	VPMADDUBSW      Z12, Z1, Z16
 	VPSRAW          $0x08, Z12, Z12
-	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 288(DI), Z17
 	VPDPWSSD        Z17, Z16, Z15
+	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 304(DI), Z16
 	VPDPWSSD        Z16, Z12, Z14
 	VPADDB          Z13, Z13, Z12
@@ -1584,9 +3470,9 @@ loop2:
 	VPSRAW          $0x08, Z13, Z13
 	VBROADCASTF32X4 416(DI), Z17
 	VPDPWSSD        Z17, Z16, Z15
-	PREFETCHT1      192(CX)
 	VBROADCASTF32X4 432(DI), Z16
 	VPDPWSSD        Z16, Z13, Z14
+	PREFETCHT1      192(CX)
 	VPADDB          Z12, Z12, Z13
 	VPADDB          Z12, Z13, Z12
 	VPSUBUSB        Z2, Z12, Z13
@@ -1790,8 +3676,8 @@ loop2:
 	VPADDB          Z4, Z13, Z13
 	VPMADDUBSW      Z13, Z1, Z14
 	VPSRAW          $0x08, Z13, Z13
-	PREFETCHT1      (CX)
 	VMOVUPS         Z14, (DI)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z13, 64(DI)
 	VPADDB          Z11, Z11, Z13
 	VPADDB          Z11, Z13, Z11
@@ -1840,8 +3726,8 @@ loop2:
 	VPMADDUBSW      Z13, Z1, Z14
 	VPSRAW          $0x08, Z13, Z13
 	VMOVUPS         Z14, 512(DI)
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z13, 576(DI)
+	PREFETCHT1      64(CX)
 	VPADDB          Z11, Z11, Z13
 	VPADDB          Z11, Z13, Z11
 	VPSUBUSB        Z2, Z12, Z13
@@ -1900,8 +3786,8 @@ loop2:
 	VPADDB          Z4, Z11, Z11
 	VPMADDUBSW      Z11, Z1, Z13
 	VPSRAW          $0x08, Z11, Z11
-	PREFETCHT1      128(CX)
 	VMOVUPS         Z13, 1152(DI)
+	PREFETCHT1      128(CX)
 	VMOVUPS         Z11, 1216(DI)
 	VPADDB          Z12, Z12, Z11
 	VPADDB          Z12, Z11, Z11
@@ -1954,8 +3840,8 @@ loop2:
 	VPMADDUBSW      Z12, Z1, Z13
 	VPSRAW          $0x08, Z12, Z12
 	VMOVUPS         Z13, 1664(DI)
-	PREFETCHT1      192(CX)
 	VMOVUPS         Z12, 1728(DI)
+	PREFETCHT1      192(CX)
 	VPADDB          Z11, Z11, Z12
 	VPADDB          Z11, Z12, Z11
 	VPSUBUSB        Z2, Z11, Z12
@@ -1998,7 +3884,7 @@ loop2:
 	DECQ            R8
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
+	ADDQ            $0x00004640, DX
 	MOVQ            DX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), DX
 	ADDQ            tile_jump+0(AX), DX
@@ -2048,9 +3934,9 @@ loop2:
 	VPADDB          Z2, Z7, Z7
 	VPMADDUBSW      Z7, Z0, Z8
 	VPSRAW          $0x08, Z7, Z7
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (DI), Z9
 	VPMADDWD        Z9, Z8, Z8
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(DI), Z9
 	VPMADDWD        Z9, Z7, Z7
 	VANDPS          Z1, Z6, Z9
@@ -2077,9 +3963,9 @@ loop2:
 	VPSRAW          $0x08, Z9, Z9
 	VBROADCASTF32X4 96(DI), Z11
 	VPDPWSSD        Z11, Z10, Z8
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 112(DI), Z10
 	VPDPWSSD        Z10, Z9, Z7
+	PREFETCHT1      64(CX)
 	VPSRLW          $0x04, Z5, Z9
 	VANDPS          Z1, Z9, Z9
 	VPADDB          Z2, Z9, Z9
@@ -2112,9 +3998,9 @@ loop2:
 	VPADDB          Z2, Z5, Z5
 	VPMADDUBSW      Z5, Z0, Z6
 	VPSRAW          $0x08, Z5, Z5
-	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 224(DI), Z9
 	VPDPWSSD        Z9, Z6, Z8
+	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 240(DI), Z6
 	VPDPWSSD        Z6, Z5, Z7
 	VBROADCASTF32X4 32(DX), Z5
@@ -2148,9 +4034,9 @@ loop2:
 	VPSRAW          $0x08, Z9, Z9
 	VBROADCASTF32X4 320(DI), Z11
 	VPDPWSSD        Z11, Z10, Z8
-	PREFETCHT1      192(CX)
 	VBROADCASTF32X4 336(DI), Z10
 	VPDPWSSD        Z10, Z9, Z7
+	PREFETCHT1      192(CX)
 	VPSRLW          $0x02, Z6, Z9
 	VANDPS          Z1, Z9, Z9
 	VPADDB          Z2, Z9, Z9
@@ -2183,9 +4069,9 @@ loop2:
 	VPADDB          Z2, Z5, Z5
 	VPMADDUBSW      Z5, Z0, Z9
 	VPSRAW          $0x08, Z5, Z5
-	PREFETCHT1      256(CX)
 	VBROADCASTF32X4 448(DI), Z10
 	VPDPWSSD        Z10, Z9, Z8
+	PREFETCHT1      256(CX)
 	VBROADCASTF32X4 464(DI), Z9
 	VPDPWSSD        Z9, Z5, Z7
 	VPSRLW          $0x06, Z6, Z5
@@ -2270,8 +4156,8 @@ loop2:
 	VPADDB          Z2, Z6, Z6
 	VPMADDUBSW      Z6, Z0, Z7
 	VPSRAW          $0x08, Z6, Z6
-	PREFETCHT1      (CX)
 	VMOVUPS         Z7, (DI)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z6, 64(DI)
 	VANDPS          Z1, Z5, Z6
 	VPADDB          Z2, Z6, Z6
@@ -2292,8 +4178,8 @@ loop2:
 	VPMADDUBSW      Z6, Z0, Z7
 	VPSRAW          $0x08, Z6, Z6
 	VMOVUPS         Z7, 384(DI)
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z6, 448(DI)
+	PREFETCHT1      64(CX)
 	VPSRLW          $0x04, Z4, Z6
 	VANDPS          Z1, Z6, Z6
 	VPADDB          Z2, Z6, Z6
@@ -2320,8 +4206,8 @@ loop2:
 	VPADDB          Z2, Z4, Z4
 	VPMADDUBSW      Z4, Z0, Z5
 	VPSRAW          $0x08, Z4, Z4
-	PREFETCHT1      128(CX)
 	VMOVUPS         Z5, 896(DI)
+	PREFETCHT1      128(CX)
 	VMOVUPS         Z4, 960(DI)
 	VBROADCASTF32X4 32(DX), Z4
 	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z4, Z4
@@ -2349,8 +4235,8 @@ loop2:
 	VPMADDUBSW      Z6, Z0, Z7
 	VPSRAW          $0x08, Z6, Z6
 	VMOVUPS         Z7, 1280(DI)
-	PREFETCHT1      192(CX)
 	VMOVUPS         Z6, 1344(DI)
+	PREFETCHT1      192(CX)
 	VPSRLW          $0x02, Z5, Z6
 	VANDPS          Z1, Z6, Z6
 	VPADDB          Z2, Z6, Z6
@@ -2377,8 +4263,8 @@ loop2:
 	VPADDB          Z2, Z4, Z4
 	VPMADDUBSW      Z4, Z0, Z6
 	VPSRAW          $0x08, Z4, Z4
-	PREFETCHT1      256(CX)
 	VMOVUPS         Z6, 1792(DI)
+	PREFETCHT1      256(CX)
 	VMOVUPS         Z4, 1856(DI)
 	VPSRLW          $0x06, Z5, Z4
 	VANDPS          Z1, Z4, Z4
@@ -2394,7 +4280,7 @@ loop2:
 	DECQ            R8
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
+	ADDQ            $0x00004640, DX
 	MOVQ            DX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), DX
 	ADDQ            tile_jump+0(AX), DX
@@ -2408,8 +4294,8 @@ loop2:
 TEXT ·avx512BlocksQ2_K(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant20<>+0(SB), Z0
-	VMOVUPS constant1<>+0(SB), Z1
-	VMOVUPS constant27<>+0(SB), Z2
+	VMOVUPS constant27<>+0(SB), Z1
+	VMOVUPS constant1<>+0(SB), Z2
 	VMOVUPS constant28<>+0(SB), Z3
 	VMOVUPS constant29<>+0(SB), Z4
 	VMOVUPS constant30<>+0(SB), Z5
@@ -2452,12 +4338,13 @@ loop2:
 	VMOVUPS         constant3<>+0(SB), Z24
 	VPERMW          Z23, Z24, Z23
 	VCVTPH2PS       Y23, Z23
+	VMULPS          Z3, Z23, Z23
 	VBROADCASTF32X4 (DX), Z24
 	VINSERTF32X4    $0x01, (DX)(BX*1), Z24, Z24
 	VINSERTF32X4    $0x02, (DX)(BX*2), Z24, Z24
 	VINSERTF32X4    $0x03, (DX)(SI*1), Z24, Z24
 	VPSRLW          $0x04, Z24, Z25
-	VANDPS          Z1, Z25, Z25
+	VANDPS          Z2, Z25, Z25
 	VBROADCASTSS    80(DX)(SI*1), Z26
 	VBROADCASTSS    80(DX)(BX*2), Z27
 	VSHUFF32X4      $0x00, Z26, Z27, Z26
@@ -2468,28 +4355,29 @@ loop2:
 	VMOVUPS         constant26<>+0(SB), Z27
 	VPERMW          Z26, Z27, Z26
 	VCVTPH2PS       Y26, Z26
-	VMULPS          Z2, Z26, Z26
-	VPSHUFB         Z3, Z25, Z27
+	VMULPS          Z4, Z26, Z26
+	VPSHUFB         Z5, Z25, Z27
 	VCVTDQ2PS       Z27, Z27
 	VMULPS          Z26, Z27, Z27
 	VBROADCASTF32X4 (R8), Z28
 	VFMADD231PS     Z28, Z27, Z22
-	VPSHUFB         Z4, Z25, Z27
+	VPSHUFB         Z7, Z25, Z27
 	VCVTDQ2PS       Z27, Z27
 	VMULPS          Z26, Z27, Z27
 	VBROADCASTF32X4 16(R8), Z28
 	VFMADD231PS     Z28, Z27, Z22
-	VPSHUFB         Z5, Z25, Z27
+	VPSHUFB         Z8, Z25, Z27
 	VCVTDQ2PS       Z27, Z27
 	VMULPS          Z26, Z27, Z27
 	VBROADCASTF32X4 32(R8), Z28
 	VFMADD231PS     Z28, Z27, Z22
-	VPSHUFB         Z6, Z25, Z25
+	VPSHUFB         Z9, Z25, Z25
 	VCVTDQ2PS       Z25, Z25
 	VMULPS          Z26, Z25, Z25
 	VBROADCASTF32X4 48(R8), Z26
 	VFMADD231PS     Z26, Z25, Z22
-	VANDPS          Z1, Z24, Z24
+	VANDPS          Z2, Z24, Z24
+	VPMULLW         Z6, Z24, Z24
 	VBROADCASTF32X4 16(DX), Z25
 	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z25, Z25
 	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z25, Z25
@@ -2498,17 +4386,17 @@ loop2:
 	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z26, Z26
 	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z26, Z26
 	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z26, Z26
-	VPSHUFB         Z7, Z24, Z27
+	VPSHUFB         Z10, Z24, Z27
 	VPSRLW          $0x08, Z27, Z28
 	VANDPS          Z0, Z25, Z29
 	VPMADDUBSW      Z28, Z29, Z28
 	VPMADDUBSW      Z27, Z29, Z27
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (DI), Z29
 	VPMADDWD        Z29, Z28, Z28
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(DI), Z29
 	VPMADDWD        Z29, Z27, Z27
-	VPSHUFB         Z8, Z24, Z29
+	VPSHUFB         Z11, Z24, Z29
 	VPSRLW          $0x08, Z29, Z30
 	VANDPS          Z0, Z26, Z31
 	VPMADDUBSW      Z30, Z31, Z30
@@ -2517,62 +4405,58 @@ loop2:
 	VPDPWSSD        Z31, Z30, Z28
 	VBROADCASTF32X4 48(DI), Z30
 	VPDPWSSD        Z30, Z29, Z27
-	VPSHUFB         Z9, Z24, Z29
+	VPSHUFB         Z12, Z24, Z29
 	VPSRLW          $0x08, Z29, Z30
-	VPSRLW          $0x02, Z25, Z31
-	VANDPS          Z0, Z31, Z31
+	VANDPS          Z1, Z25, Z31
 	VPMADDUBSW      Z30, Z31, Z30
 	VPMADDUBSW      Z29, Z31, Z29
 	VBROADCASTF32X4 64(DI), Z31
 	VPDPWSSD        Z31, Z30, Z28
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 80(DI), Z30
 	VPDPWSSD        Z30, Z29, Z27
-	VPSHUFB         Z10, Z24, Z29
+	PREFETCHT1      64(CX)
+	VPSHUFB         Z13, Z24, Z29
 	VPSRLW          $0x08, Z29, Z30
-	VPSRLW          $0x02, Z26, Z31
-	VANDPS          Z0, Z31, Z31
+	VANDPS          Z1, Z26, Z31
 	VPMADDUBSW      Z30, Z31, Z30
 	VPMADDUBSW      Z29, Z31, Z29
 	VBROADCASTF32X4 96(DI), Z31
 	VPDPWSSD        Z31, Z30, Z28
 	VBROADCASTF32X4 112(DI), Z30
 	VPDPWSSD        Z30, Z29, Z27
-	VPSHUFB         Z11, Z24, Z29
+	VPSHUFB         Z14, Z24, Z29
 	VPSRLW          $0x08, Z29, Z30
-	VPSRLW          $0x04, Z25, Z31
-	VANDPS          Z0, Z31, Z31
+	VPSRLW          $0x04, Z25, Z25
+	VANDPS          Z0, Z25, Z31
 	VPMADDUBSW      Z30, Z31, Z30
 	VPMADDUBSW      Z29, Z31, Z29
 	VBROADCASTF32X4 128(DI), Z31
 	VPDPWSSD        Z31, Z30, Z28
 	VBROADCASTF32X4 144(DI), Z30
 	VPDPWSSD        Z30, Z29, Z27
-	VPSHUFB         Z12, Z24, Z29
+	VPSHUFB         Z15, Z24, Z29
 	VPSRLW          $0x08, Z29, Z30
-	VPSRLW          $0x04, Z26, Z31
-	VANDPS          Z0, Z31, Z31
+	VPSRLW          $0x04, Z26, Z26
+	VANDPS          Z0, Z26, Z31
 	VPMADDUBSW      Z30, Z31, Z30
 	VPMADDUBSW      Z29, Z31, Z29
 	VBROADCASTF32X4 160(DI), Z31
 	VPDPWSSD        Z31, Z30, Z28
-	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 176(DI), Z30
 	VPDPWSSD        Z30, Z29, Z27
-	VPSHUFB         Z13, Z24, Z29
+	PREFETCHT1      128(CX)
+	VPSHUFB         Z16, Z24, Z29
 	VPSRLW          $0x08, Z29, Z30
-	VPSRLW          $0x06, Z25, Z25
-	VANDPS          Z0, Z25, Z25
+	VANDPS          Z1, Z25, Z25
 	VPMADDUBSW      Z30, Z25, Z30
 	VPMADDUBSW      Z29, Z25, Z25
 	VBROADCASTF32X4 192(DI), Z29
 	VPDPWSSD        Z29, Z30, Z28
 	VBROADCASTF32X4 208(DI), Z29
 	VPDPWSSD        Z29, Z25, Z27
-	VPSHUFB         Z14, Z24, Z25
+	VPSHUFB         Z17, Z24, Z25
 	VPSRLW          $0x08, Z25, Z29
-	VPSRLW          $0x06, Z26, Z26
-	VANDPS          Z0, Z26, Z26
+	VANDPS          Z1, Z26, Z26
 	VPMADDUBSW      Z29, Z26, Z29
 	VPMADDUBSW      Z25, Z26, Z25
 	VBROADCASTF32X4 224(DI), Z26
@@ -2587,17 +4471,17 @@ loop2:
 	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z26, Z26
 	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z26, Z26
 	VINSERTF32X4    $0x03, 64(DX)(SI*1), Z26, Z26
-	VPSHUFB         Z15, Z24, Z29
+	VPSHUFB         Z18, Z24, Z29
 	VPSRLW          $0x08, Z29, Z30
 	VANDPS          Z0, Z25, Z31
 	VPMADDUBSW      Z30, Z31, Z30
 	VPMADDUBSW      Z29, Z31, Z29
 	VBROADCASTF32X4 256(DI), Z31
 	VPDPWSSD        Z31, Z30, Z28
-	PREFETCHT1      192(CX)
 	VBROADCASTF32X4 272(DI), Z30
 	VPDPWSSD        Z30, Z29, Z27
-	VPSHUFB         Z16, Z24, Z29
+	PREFETCHT1      192(CX)
+	VPSHUFB         Z19, Z24, Z29
 	VPSRLW          $0x08, Z29, Z30
 	VANDPS          Z0, Z26, Z31
 	VPMADDUBSW      Z30, Z31, Z30
@@ -2606,62 +4490,58 @@ loop2:
 	VPDPWSSD        Z31, Z30, Z28
 	VBROADCASTF32X4 304(DI), Z30
 	VPDPWSSD        Z30, Z29, Z27
-	VPSHUFB         Z17, Z24, Z29
+	VPSHUFB         Z20, Z24, Z29
 	VPSRLW          $0x08, Z29, Z30
-	VPSRLW          $0x02, Z25, Z31
-	VANDPS          Z0, Z31, Z31
+	VANDPS          Z1, Z25, Z31
 	VPMADDUBSW      Z30, Z31, Z30
 	VPMADDUBSW      Z29, Z31, Z29
 	VBROADCASTF32X4 320(DI), Z31
 	VPDPWSSD        Z31, Z30, Z28
 	VBROADCASTF32X4 336(DI), Z30
 	VPDPWSSD        Z30, Z29, Z27
-	VPSHUFB         Z18, Z24, Z29
+	VPSHUFB         constant46<>+0(SB), Z24, Z29
 	VPSRLW          $0x08, Z29, Z30
-	VPSRLW          $0x02, Z26, Z31
-	VANDPS          Z0, Z31, Z31
+	VANDPS          Z1, Z26, Z31
 	VPMADDUBSW      Z30, Z31, Z30
 	VPMADDUBSW      Z29, Z31, Z29
 	VBROADCASTF32X4 352(DI), Z31
 	VPDPWSSD        Z31, Z30, Z28
-	PREFETCHT1      256(CX)
 	VBROADCASTF32X4 368(DI), Z30
 	VPDPWSSD        Z30, Z29, Z27
-	VPSHUFB         Z19, Z24, Z29
+	PREFETCHT1      256(CX)
+	VPSHUFB         constant47<>+0(SB), Z24, Z29
 	VPSRLW          $0x08, Z29, Z30
-	VPSRLW          $0x04, Z25, Z31
-	VANDPS          Z0, Z31, Z31
+	VPSRLW          $0x04, Z25, Z25
+	VANDPS          Z0, Z25, Z31
 	VPMADDUBSW      Z30, Z31, Z30
 	VPMADDUBSW      Z29, Z31, Z29
 	VBROADCASTF32X4 384(DI), Z31
 	VPDPWSSD        Z31, Z30, Z28
 	VBROADCASTF32X4 400(DI), Z30
 	VPDPWSSD        Z30, Z29, Z27
-	VPSHUFB         Z20, Z24, Z29
+	VPSHUFB         constant48<>+0(SB), Z24, Z29
 	VPSRLW          $0x08, Z29, Z30
-	VPSRLW          $0x04, Z26, Z31
-	VANDPS          Z0, Z31, Z31
+	VPSRLW          $0x04, Z26, Z26
+	VANDPS          Z0, Z26, Z31
 	VPMADDUBSW      Z30, Z31, Z30
 	VPMADDUBSW      Z29, Z31, Z29
 	VBROADCASTF32X4 416(DI), Z31
 	VPDPWSSD        Z31, Z30, Z28
 	VBROADCASTF32X4 432(DI), Z30
 	VPDPWSSD        Z30, Z29, Z27
-	VPSHUFB         constant46<>+0(SB), Z24, Z29
+	VPSHUFB         constant49<>+0(SB), Z24, Z29
 	VPSRLW          $0x08, Z29, Z30
-	VPSRLW          $0x06, Z25, Z25
-	VANDPS          Z0, Z25, Z25
+	VANDPS          Z1, Z25, Z25
 	VPMADDUBSW      Z30, Z25, Z30
 	VPMADDUBSW      Z29, Z25, Z25
 	VBROADCASTF32X4 448(DI), Z29
 	VPDPWSSD        Z29, Z30, Z28
-	PREFETCHT1      320(CX)
 	VBROADCASTF32X4 464(DI), Z29
 	VPDPWSSD        Z29, Z25, Z27
-	VPSHUFB         constant47<>+0(SB), Z24, Z24
+	PREFETCHT1      320(CX)
+	VPSHUFB         constant50<>+0(SB), Z24, Z24
 	VPSRLW          $0x08, Z24, Z25
-	VPSRLW          $0x06, Z26, Z26
-	VANDPS          Z0, Z26, Z26
+	VANDPS          Z1, Z26, Z26
 	VPMADDUBSW      Z25, Z26, Z25
 	VPMADDUBSW      Z24, Z26, Z24
 	VBROADCASTF32X4 480(DI), Z26
@@ -2703,222 +4583,252 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant27<>+0(SB)/8, $0xbf800000bf800000
-DATA constant27<>+8(SB)/8, $0xbf800000bf800000
-DATA constant27<>+16(SB)/8, $0xbf800000bf800000
-DATA constant27<>+24(SB)/8, $0xbf800000bf800000
-DATA constant27<>+32(SB)/8, $0xbf800000bf800000
-DATA constant27<>+40(SB)/8, $0xbf800000bf800000
-DATA constant27<>+48(SB)/8, $0xbf800000bf800000
-DATA constant27<>+56(SB)/8, $0xbf800000bf800000
+DATA constant27<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant27<>+8(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant27<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant27<>+24(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant27<>+32(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant27<>+40(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant27<>+48(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant27<>+56(SB)/8, $0x0c0c0c0c0c0c0c0c
 GLOBL constant27<>(SB), RODATA|NOPTR, $64
 
-DATA constant28<>+0(SB)/8, $0x8080800180808000
-DATA constant28<>+8(SB)/8, $0x8080800380808002
-DATA constant28<>+16(SB)/8, $0x8080800180808000
-DATA constant28<>+24(SB)/8, $0x8080800380808002
-DATA constant28<>+32(SB)/8, $0x8080800180808000
-DATA constant28<>+40(SB)/8, $0x8080800380808002
-DATA constant28<>+48(SB)/8, $0x8080800180808000
-DATA constant28<>+56(SB)/8, $0x8080800380808002
+DATA constant28<>+0(SB)/8, $0x3e8000003e800000
+DATA constant28<>+8(SB)/8, $0x3e8000003e800000
+DATA constant28<>+16(SB)/8, $0x3e8000003e800000
+DATA constant28<>+24(SB)/8, $0x3e8000003e800000
+DATA constant28<>+32(SB)/8, $0x3e8000003e800000
+DATA constant28<>+40(SB)/8, $0x3e8000003e800000
+DATA constant28<>+48(SB)/8, $0x3e8000003e800000
+DATA constant28<>+56(SB)/8, $0x3e8000003e800000
 GLOBL constant28<>(SB), RODATA|NOPTR, $64
 
-DATA constant29<>+0(SB)/8, $0x8080800580808004
-DATA constant29<>+8(SB)/8, $0x8080800780808006
-DATA constant29<>+16(SB)/8, $0x8080800580808004
-DATA constant29<>+24(SB)/8, $0x8080800780808006
-DATA constant29<>+32(SB)/8, $0x8080800580808004
-DATA constant29<>+40(SB)/8, $0x8080800780808006
-DATA constant29<>+48(SB)/8, $0x8080800580808004
-DATA constant29<>+56(SB)/8, $0x8080800780808006
+DATA constant29<>+0(SB)/8, $0xbf800000bf800000
+DATA constant29<>+8(SB)/8, $0xbf800000bf800000
+DATA constant29<>+16(SB)/8, $0xbf800000bf800000
+DATA constant29<>+24(SB)/8, $0xbf800000bf800000
+DATA constant29<>+32(SB)/8, $0xbf800000bf800000
+DATA constant29<>+40(SB)/8, $0xbf800000bf800000
+DATA constant29<>+48(SB)/8, $0xbf800000bf800000
+DATA constant29<>+56(SB)/8, $0xbf800000bf800000
 GLOBL constant29<>(SB), RODATA|NOPTR, $64
 
-DATA constant30<>+0(SB)/8, $0x8080800980808008
-DATA constant30<>+8(SB)/8, $0x8080800b8080800a
-DATA constant30<>+16(SB)/8, $0x8080800980808008
-DATA constant30<>+24(SB)/8, $0x8080800b8080800a
-DATA constant30<>+32(SB)/8, $0x8080800980808008
-DATA constant30<>+40(SB)/8, $0x8080800b8080800a
-DATA constant30<>+48(SB)/8, $0x8080800980808008
-DATA constant30<>+56(SB)/8, $0x8080800b8080800a
+DATA constant30<>+0(SB)/8, $0x8080800180808000
+DATA constant30<>+8(SB)/8, $0x8080800380808002
+DATA constant30<>+16(SB)/8, $0x8080800180808000
+DATA constant30<>+24(SB)/8, $0x8080800380808002
+DATA constant30<>+32(SB)/8, $0x8080800180808000
+DATA constant30<>+40(SB)/8, $0x8080800380808002
+DATA constant30<>+48(SB)/8, $0x8080800180808000
+DATA constant30<>+56(SB)/8, $0x8080800380808002
 GLOBL constant30<>(SB), RODATA|NOPTR, $64
 
-DATA constant31<>+0(SB)/8, $0x8080800d8080800c
-DATA constant31<>+8(SB)/8, $0x8080800f8080800e
-DATA constant31<>+16(SB)/8, $0x8080800d8080800c
-DATA constant31<>+24(SB)/8, $0x8080800f8080800e
-DATA constant31<>+32(SB)/8, $0x8080800d8080800c
-DATA constant31<>+40(SB)/8, $0x8080800f8080800e
-DATA constant31<>+48(SB)/8, $0x8080800d8080800c
-DATA constant31<>+56(SB)/8, $0x8080800f8080800e
+DATA constant31<>+0(SB)/8, $0x0001000400010004
+DATA constant31<>+8(SB)/8, $0x0001000400010004
+DATA constant31<>+16(SB)/8, $0x0001000400010004
+DATA constant31<>+24(SB)/8, $0x0001000400010004
+DATA constant31<>+32(SB)/8, $0x0001000400010004
+DATA constant31<>+40(SB)/8, $0x0001000400010004
+DATA constant31<>+48(SB)/8, $0x0001000400010004
+DATA constant31<>+56(SB)/8, $0x0001000400010004
 GLOBL constant31<>(SB), RODATA|NOPTR, $64
 
-DATA constant32<>+0(SB)/8, $0x0080008000800080
-DATA constant32<>+8(SB)/8, $0x0080008000800080
-DATA constant32<>+16(SB)/8, $0x0080008000800080
-DATA constant32<>+24(SB)/8, $0x0080008000800080
-DATA constant32<>+32(SB)/8, $0x0080008000800080
-DATA constant32<>+40(SB)/8, $0x0080008000800080
-DATA constant32<>+48(SB)/8, $0x0080008000800080
-DATA constant32<>+56(SB)/8, $0x0080008000800080
+DATA constant32<>+0(SB)/8, $0x8080800580808004
+DATA constant32<>+8(SB)/8, $0x8080800780808006
+DATA constant32<>+16(SB)/8, $0x8080800580808004
+DATA constant32<>+24(SB)/8, $0x8080800780808006
+DATA constant32<>+32(SB)/8, $0x8080800580808004
+DATA constant32<>+40(SB)/8, $0x8080800780808006
+DATA constant32<>+48(SB)/8, $0x8080800580808004
+DATA constant32<>+56(SB)/8, $0x8080800780808006
 GLOBL constant32<>(SB), RODATA|NOPTR, $64
 
-DATA constant33<>+0(SB)/8, $0x0180018001800180
-DATA constant33<>+8(SB)/8, $0x0180018001800180
-DATA constant33<>+16(SB)/8, $0x0180018001800180
-DATA constant33<>+24(SB)/8, $0x0180018001800180
-DATA constant33<>+32(SB)/8, $0x0180018001800180
-DATA constant33<>+40(SB)/8, $0x0180018001800180
-DATA constant33<>+48(SB)/8, $0x0180018001800180
-DATA constant33<>+56(SB)/8, $0x0180018001800180
+DATA constant33<>+0(SB)/8, $0x8080800980808008
+DATA constant33<>+8(SB)/8, $0x8080800b8080800a
+DATA constant33<>+16(SB)/8, $0x8080800980808008
+DATA constant33<>+24(SB)/8, $0x8080800b8080800a
+DATA constant33<>+32(SB)/8, $0x8080800980808008
+DATA constant33<>+40(SB)/8, $0x8080800b8080800a
+DATA constant33<>+48(SB)/8, $0x8080800980808008
+DATA constant33<>+56(SB)/8, $0x8080800b8080800a
 GLOBL constant33<>(SB), RODATA|NOPTR, $64
 
-DATA constant34<>+0(SB)/8, $0x0280028002800280
-DATA constant34<>+8(SB)/8, $0x0280028002800280
-DATA constant34<>+16(SB)/8, $0x0280028002800280
-DATA constant34<>+24(SB)/8, $0x0280028002800280
-DATA constant34<>+32(SB)/8, $0x0280028002800280
-DATA constant34<>+40(SB)/8, $0x0280028002800280
-DATA constant34<>+48(SB)/8, $0x0280028002800280
-DATA constant34<>+56(SB)/8, $0x0280028002800280
+DATA constant34<>+0(SB)/8, $0x8080800d8080800c
+DATA constant34<>+8(SB)/8, $0x8080800f8080800e
+DATA constant34<>+16(SB)/8, $0x8080800d8080800c
+DATA constant34<>+24(SB)/8, $0x8080800f8080800e
+DATA constant34<>+32(SB)/8, $0x8080800d8080800c
+DATA constant34<>+40(SB)/8, $0x8080800f8080800e
+DATA constant34<>+48(SB)/8, $0x8080800d8080800c
+DATA constant34<>+56(SB)/8, $0x8080800f8080800e
 GLOBL constant34<>(SB), RODATA|NOPTR, $64
 
-DATA constant35<>+0(SB)/8, $0x0380038003800380
-DATA constant35<>+8(SB)/8, $0x0380038003800380
-DATA constant35<>+16(SB)/8, $0x0380038003800380
-DATA constant35<>+24(SB)/8, $0x0380038003800380
-DATA constant35<>+32(SB)/8, $0x0380038003800380
-DATA constant35<>+40(SB)/8, $0x0380038003800380
-DATA constant35<>+48(SB)/8, $0x0380038003800380
-DATA constant35<>+56(SB)/8, $0x0380038003800380
+DATA constant35<>+0(SB)/8, $0x0080008000800080
+DATA constant35<>+8(SB)/8, $0x0080008000800080
+DATA constant35<>+16(SB)/8, $0x0080008000800080
+DATA constant35<>+24(SB)/8, $0x0080008000800080
+DATA constant35<>+32(SB)/8, $0x0080008000800080
+DATA constant35<>+40(SB)/8, $0x0080008000800080
+DATA constant35<>+48(SB)/8, $0x0080008000800080
+DATA constant35<>+56(SB)/8, $0x0080008000800080
 GLOBL constant35<>(SB), RODATA|NOPTR, $64
 
-DATA constant36<>+0(SB)/8, $0x0480048004800480
-DATA constant36<>+8(SB)/8, $0x0480048004800480
-DATA constant36<>+16(SB)/8, $0x0480048004800480
-DATA constant36<>+24(SB)/8, $0x0480048004800480
-DATA constant36<>+32(SB)/8, $0x0480048004800480
-DATA constant36<>+40(SB)/8, $0x0480048004800480
-DATA constant36<>+48(SB)/8, $0x0480048004800480
-DATA constant36<>+56(SB)/8, $0x0480048004800480
+DATA constant36<>+0(SB)/8, $0x0180018001800180
+DATA constant36<>+8(SB)/8, $0x0180018001800180
+DATA constant36<>+16(SB)/8, $0x0180018001800180
+DATA constant36<>+24(SB)/8, $0x0180018001800180
+DATA constant36<>+32(SB)/8, $0x0180018001800180
+DATA constant36<>+40(SB)/8, $0x0180018001800180
+DATA constant36<>+48(SB)/8, $0x0180018001800180
+DATA constant36<>+56(SB)/8, $0x0180018001800180
 GLOBL constant36<>(SB), RODATA|NOPTR, $64
 
-DATA constant37<>+0(SB)/8, $0x0580058005800580
-DATA constant37<>+8(SB)/8, $0x0580058005800580
-DATA constant37<>+16(SB)/8, $0x0580058005800580
-DATA constant37<>+24(SB)/8, $0x0580058005800580
-DATA constant37<>+32(SB)/8, $0x0580058005800580
-DATA constant37<>+40(SB)/8, $0x0580058005800580
-DATA constant37<>+48(SB)/8, $0x0580058005800580
-DATA constant37<>+56(SB)/8, $0x0580058005800580
+DATA constant37<>+0(SB)/8, $0x0280028002800280
+DATA constant37<>+8(SB)/8, $0x0280028002800280
+DATA constant37<>+16(SB)/8, $0x0280028002800280
+DATA constant37<>+24(SB)/8, $0x0280028002800280
+DATA constant37<>+32(SB)/8, $0x0280028002800280
+DATA constant37<>+40(SB)/8, $0x0280028002800280
+DATA constant37<>+48(SB)/8, $0x0280028002800280
+DATA constant37<>+56(SB)/8, $0x0280028002800280
 GLOBL constant37<>(SB), RODATA|NOPTR, $64
 
-DATA constant38<>+0(SB)/8, $0x0680068006800680
-DATA constant38<>+8(SB)/8, $0x0680068006800680
-DATA constant38<>+16(SB)/8, $0x0680068006800680
-DATA constant38<>+24(SB)/8, $0x0680068006800680
-DATA constant38<>+32(SB)/8, $0x0680068006800680
-DATA constant38<>+40(SB)/8, $0x0680068006800680
-DATA constant38<>+48(SB)/8, $0x0680068006800680
-DATA constant38<>+56(SB)/8, $0x0680068006800680
+DATA constant38<>+0(SB)/8, $0x0380038003800380
+DATA constant38<>+8(SB)/8, $0x0380038003800380
+DATA constant38<>+16(SB)/8, $0x0380038003800380
+DATA constant38<>+24(SB)/8, $0x0380038003800380
+DATA constant38<>+32(SB)/8, $0x0380038003800380
+DATA constant38<>+40(SB)/8, $0x0380038003800380
+DATA constant38<>+48(SB)/8, $0x0380038003800380
+DATA constant38<>+56(SB)/8, $0x0380038003800380
 GLOBL constant38<>(SB), RODATA|NOPTR, $64
 
-DATA constant39<>+0(SB)/8, $0x0780078007800780
-DATA constant39<>+8(SB)/8, $0x0780078007800780
-DATA constant39<>+16(SB)/8, $0x0780078007800780
-DATA constant39<>+24(SB)/8, $0x0780078007800780
-DATA constant39<>+32(SB)/8, $0x0780078007800780
-DATA constant39<>+40(SB)/8, $0x0780078007800780
-DATA constant39<>+48(SB)/8, $0x0780078007800780
-DATA constant39<>+56(SB)/8, $0x0780078007800780
+DATA constant39<>+0(SB)/8, $0x0480048004800480
+DATA constant39<>+8(SB)/8, $0x0480048004800480
+DATA constant39<>+16(SB)/8, $0x0480048004800480
+DATA constant39<>+24(SB)/8, $0x0480048004800480
+DATA constant39<>+32(SB)/8, $0x0480048004800480
+DATA constant39<>+40(SB)/8, $0x0480048004800480
+DATA constant39<>+48(SB)/8, $0x0480048004800480
+DATA constant39<>+56(SB)/8, $0x0480048004800480
 GLOBL constant39<>(SB), RODATA|NOPTR, $64
 
-DATA constant40<>+0(SB)/8, $0x0880088008800880
-DATA constant40<>+8(SB)/8, $0x0880088008800880
-DATA constant40<>+16(SB)/8, $0x0880088008800880
-DATA constant40<>+24(SB)/8, $0x0880088008800880
-DATA constant40<>+32(SB)/8, $0x0880088008800880
-DATA constant40<>+40(SB)/8, $0x0880088008800880
-DATA constant40<>+48(SB)/8, $0x0880088008800880
-DATA constant40<>+56(SB)/8, $0x0880088008800880
+DATA constant40<>+0(SB)/8, $0x0580058005800580
+DATA constant40<>+8(SB)/8, $0x0580058005800580
+DATA constant40<>+16(SB)/8, $0x0580058005800580
+DATA constant40<>+24(SB)/8, $0x0580058005800580
+DATA constant40<>+32(SB)/8, $0x0580058005800580
+DATA constant40<>+40(SB)/8, $0x0580058005800580
+DATA constant40<>+48(SB)/8, $0x0580058005800580
+DATA constant40<>+56(SB)/8, $0x0580058005800580
 GLOBL constant40<>(SB), RODATA|NOPTR, $64
 
-DATA constant41<>+0(SB)/8, $0x0980098009800980
-DATA constant41<>+8(SB)/8, $0x0980098009800980
-DATA constant41<>+16(SB)/8, $0x0980098009800980
-DATA constant41<>+24(SB)/8, $0x0980098009800980
-DATA constant41<>+32(SB)/8, $0x0980098009800980
-DATA constant41<>+40(SB)/8, $0x0980098009800980
-DATA constant41<>+48(SB)/8, $0x0980098009800980
-DATA constant41<>+56(SB)/8, $0x0980098009800980
+DATA constant41<>+0(SB)/8, $0x0680068006800680
+DATA constant41<>+8(SB)/8, $0x0680068006800680
+DATA constant41<>+16(SB)/8, $0x0680068006800680
+DATA constant41<>+24(SB)/8, $0x0680068006800680
+DATA constant41<>+32(SB)/8, $0x0680068006800680
+DATA constant41<>+40(SB)/8, $0x0680068006800680
+DATA constant41<>+48(SB)/8, $0x0680068006800680
+DATA constant41<>+56(SB)/8, $0x0680068006800680
 GLOBL constant41<>(SB), RODATA|NOPTR, $64
 
-DATA constant42<>+0(SB)/8, $0x0a800a800a800a80
-DATA constant42<>+8(SB)/8, $0x0a800a800a800a80
-DATA constant42<>+16(SB)/8, $0x0a800a800a800a80
-DATA constant42<>+24(SB)/8, $0x0a800a800a800a80
-DATA constant42<>+32(SB)/8, $0x0a800a800a800a80
-DATA constant42<>+40(SB)/8, $0x0a800a800a800a80
-DATA constant42<>+48(SB)/8, $0x0a800a800a800a80
-DATA constant42<>+56(SB)/8, $0x0a800a800a800a80
+DATA constant42<>+0(SB)/8, $0x0780078007800780
+DATA constant42<>+8(SB)/8, $0x0780078007800780
+DATA constant42<>+16(SB)/8, $0x0780078007800780
+DATA constant42<>+24(SB)/8, $0x0780078007800780
+DATA constant42<>+32(SB)/8, $0x0780078007800780
+DATA constant42<>+40(SB)/8, $0x0780078007800780
+DATA constant42<>+48(SB)/8, $0x0780078007800780
+DATA constant42<>+56(SB)/8, $0x0780078007800780
 GLOBL constant42<>(SB), RODATA|NOPTR, $64
 
-DATA constant43<>+0(SB)/8, $0x0b800b800b800b80
-DATA constant43<>+8(SB)/8, $0x0b800b800b800b80
-DATA constant43<>+16(SB)/8, $0x0b800b800b800b80
-DATA constant43<>+24(SB)/8, $0x0b800b800b800b80
-DATA constant43<>+32(SB)/8, $0x0b800b800b800b80
-DATA constant43<>+40(SB)/8, $0x0b800b800b800b80
-DATA constant43<>+48(SB)/8, $0x0b800b800b800b80
-DATA constant43<>+56(SB)/8, $0x0b800b800b800b80
+DATA constant43<>+0(SB)/8, $0x0880088008800880
+DATA constant43<>+8(SB)/8, $0x0880088008800880
+DATA constant43<>+16(SB)/8, $0x0880088008800880
+DATA constant43<>+24(SB)/8, $0x0880088008800880
+DATA constant43<>+32(SB)/8, $0x0880088008800880
+DATA constant43<>+40(SB)/8, $0x0880088008800880
+DATA constant43<>+48(SB)/8, $0x0880088008800880
+DATA constant43<>+56(SB)/8, $0x0880088008800880
 GLOBL constant43<>(SB), RODATA|NOPTR, $64
 
-DATA constant44<>+0(SB)/8, $0x0c800c800c800c80
-DATA constant44<>+8(SB)/8, $0x0c800c800c800c80
-DATA constant44<>+16(SB)/8, $0x0c800c800c800c80
-DATA constant44<>+24(SB)/8, $0x0c800c800c800c80
-DATA constant44<>+32(SB)/8, $0x0c800c800c800c80
-DATA constant44<>+40(SB)/8, $0x0c800c800c800c80
-DATA constant44<>+48(SB)/8, $0x0c800c800c800c80
-DATA constant44<>+56(SB)/8, $0x0c800c800c800c80
+DATA constant44<>+0(SB)/8, $0x0980098009800980
+DATA constant44<>+8(SB)/8, $0x0980098009800980
+DATA constant44<>+16(SB)/8, $0x0980098009800980
+DATA constant44<>+24(SB)/8, $0x0980098009800980
+DATA constant44<>+32(SB)/8, $0x0980098009800980
+DATA constant44<>+40(SB)/8, $0x0980098009800980
+DATA constant44<>+48(SB)/8, $0x0980098009800980
+DATA constant44<>+56(SB)/8, $0x0980098009800980
 GLOBL constant44<>(SB), RODATA|NOPTR, $64
 
-DATA constant45<>+0(SB)/8, $0x0d800d800d800d80
-DATA constant45<>+8(SB)/8, $0x0d800d800d800d80
-DATA constant45<>+16(SB)/8, $0x0d800d800d800d80
-DATA constant45<>+24(SB)/8, $0x0d800d800d800d80
-DATA constant45<>+32(SB)/8, $0x0d800d800d800d80
-DATA constant45<>+40(SB)/8, $0x0d800d800d800d80
-DATA constant45<>+48(SB)/8, $0x0d800d800d800d80
-DATA constant45<>+56(SB)/8, $0x0d800d800d800d80
+DATA constant45<>+0(SB)/8, $0x0a800a800a800a80
+DATA constant45<>+8(SB)/8, $0x0a800a800a800a80
+DATA constant45<>+16(SB)/8, $0x0a800a800a800a80
+DATA constant45<>+24(SB)/8, $0x0a800a800a800a80
+DATA constant45<>+32(SB)/8, $0x0a800a800a800a80
+DATA constant45<>+40(SB)/8, $0x0a800a800a800a80
+DATA constant45<>+48(SB)/8, $0x0a800a800a800a80
+DATA constant45<>+56(SB)/8, $0x0a800a800a800a80
 GLOBL constant45<>(SB), RODATA|NOPTR, $64
 
-DATA constant46<>+0(SB)/8, $0x0e800e800e800e80
-DATA constant46<>+8(SB)/8, $0x0e800e800e800e80
-DATA constant46<>+16(SB)/8, $0x0e800e800e800e80
-DATA constant46<>+24(SB)/8, $0x0e800e800e800e80
-DATA constant46<>+32(SB)/8, $0x0e800e800e800e80
-DATA constant46<>+40(SB)/8, $0x0e800e800e800e80
-DATA constant46<>+48(SB)/8, $0x0e800e800e800e80
-DATA constant46<>+56(SB)/8, $0x0e800e800e800e80
+DATA constant46<>+0(SB)/8, $0x0b800b800b800b80
+DATA constant46<>+8(SB)/8, $0x0b800b800b800b80
+DATA constant46<>+16(SB)/8, $0x0b800b800b800b80
+DATA constant46<>+24(SB)/8, $0x0b800b800b800b80
+DATA constant46<>+32(SB)/8, $0x0b800b800b800b80
+DATA constant46<>+40(SB)/8, $0x0b800b800b800b80
+DATA constant46<>+48(SB)/8, $0x0b800b800b800b80
+DATA constant46<>+56(SB)/8, $0x0b800b800b800b80
 GLOBL constant46<>(SB), RODATA|NOPTR, $64
 
-DATA constant47<>+0(SB)/8, $0x0f800f800f800f80
-DATA constant47<>+8(SB)/8, $0x0f800f800f800f80
-DATA constant47<>+16(SB)/8, $0x0f800f800f800f80
-DATA constant47<>+24(SB)/8, $0x0f800f800f800f80
-DATA constant47<>+32(SB)/8, $0x0f800f800f800f80
-DATA constant47<>+40(SB)/8, $0x0f800f800f800f80
-DATA constant47<>+48(SB)/8, $0x0f800f800f800f80
-DATA constant47<>+56(SB)/8, $0x0f800f800f800f80
+DATA constant47<>+0(SB)/8, $0x0c800c800c800c80
+DATA constant47<>+8(SB)/8, $0x0c800c800c800c80
+DATA constant47<>+16(SB)/8, $0x0c800c800c800c80
+DATA constant47<>+24(SB)/8, $0x0c800c800c800c80
+DATA constant47<>+32(SB)/8, $0x0c800c800c800c80
+DATA constant47<>+40(SB)/8, $0x0c800c800c800c80
+DATA constant47<>+48(SB)/8, $0x0c800c800c800c80
+DATA constant47<>+56(SB)/8, $0x0c800c800c800c80
 GLOBL constant47<>(SB), RODATA|NOPTR, $64
+
+DATA constant48<>+0(SB)/8, $0x0d800d800d800d80
+DATA constant48<>+8(SB)/8, $0x0d800d800d800d80
+DATA constant48<>+16(SB)/8, $0x0d800d800d800d80
+DATA constant48<>+24(SB)/8, $0x0d800d800d800d80
+DATA constant48<>+32(SB)/8, $0x0d800d800d800d80
+DATA constant48<>+40(SB)/8, $0x0d800d800d800d80
+DATA constant48<>+48(SB)/8, $0x0d800d800d800d80
+DATA constant48<>+56(SB)/8, $0x0d800d800d800d80
+GLOBL constant48<>(SB), RODATA|NOPTR, $64
+
+DATA constant49<>+0(SB)/8, $0x0e800e800e800e80
+DATA constant49<>+8(SB)/8, $0x0e800e800e800e80
+DATA constant49<>+16(SB)/8, $0x0e800e800e800e80
+DATA constant49<>+24(SB)/8, $0x0e800e800e800e80
+DATA constant49<>+32(SB)/8, $0x0e800e800e800e80
+DATA constant49<>+40(SB)/8, $0x0e800e800e800e80
+DATA constant49<>+48(SB)/8, $0x0e800e800e800e80
+DATA constant49<>+56(SB)/8, $0x0e800e800e800e80
+GLOBL constant49<>(SB), RODATA|NOPTR, $64
+
+DATA constant50<>+0(SB)/8, $0x0f800f800f800f80
+DATA constant50<>+8(SB)/8, $0x0f800f800f800f80
+DATA constant50<>+16(SB)/8, $0x0f800f800f800f80
+DATA constant50<>+24(SB)/8, $0x0f800f800f800f80
+DATA constant50<>+32(SB)/8, $0x0f800f800f800f80
+DATA constant50<>+40(SB)/8, $0x0f800f800f800f80
+DATA constant50<>+48(SB)/8, $0x0f800f800f800f80
+DATA constant50<>+56(SB)/8, $0x0f800f800f800f80
+GLOBL constant50<>(SB), RODATA|NOPTR, $64
 
 // func avx512BlocksQ2_KUnpack(arg *tile)
 TEXT ·avx512BlocksQ2_KUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant20<>+0(SB), Z0
-	VMOVUPS constant1<>+0(SB), Z1
-	VMOVUPS constant27<>+0(SB), Z2
+	VMOVUPS constant27<>+0(SB), Z1
+	VMOVUPS constant1<>+0(SB), Z2
 	VMOVUPS constant28<>+0(SB), Z3
 	VMOVUPS constant29<>+0(SB), Z4
 	VMOVUPS constant30<>+0(SB), Z5
@@ -2939,6 +4849,8 @@ TEXT ·avx512BlocksQ2_KUnpack(SB), NOSPLIT, $0-8
 	VMOVUPS constant45<>+0(SB), Z20
 	VMOVUPS constant46<>+0(SB), Z21
 	VMOVUPS constant47<>+0(SB), Z22
+	VMOVUPS constant48<>+0(SB), Z23
+	VMOVUPS constant49<>+0(SB), Z24
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -2950,201 +4862,195 @@ loop1:
 	ADDQ tile_done+0(AX), DI
 	MOVQ tile_unpacked+0(AX), R8
 	ADDQ tile_done+0(AX), R8
-	ADDQ $0x00001800, R8
+	ADDQ $0x00003c00, R8
 	MOVQ tile_steps+0(AX), R9
 
 loop2:
-	VBROADCASTSS    80(DX)(SI*1), Z23
-	VBROADCASTSS    80(DX)(BX*2), Z24
-	VSHUFF32X4      $0x00, Z23, Z24, Z23
-	VBROADCASTSS    80(DX)(BX*1), Z24
-	VBROADCASTSS    80(DX), Z25
-	VSHUFF32X4      $0x00, Z24, Z25, Z24
-	VSHUFF32X4      $0x88, Z23, Z24, Z23
-	VMOVUPS         constant3<>+0(SB), Z24
-	VPERMW          Z23, Z24, Z23
-	VCVTPH2PS       Y23, Z23
-	VBROADCASTF32X4 (DX), Z24
-	VINSERTF32X4    $0x01, (DX)(BX*1), Z24, Z24
-	VINSERTF32X4    $0x02, (DX)(BX*2), Z24, Z24
-	VINSERTF32X4    $0x03, (DX)(SI*1), Z24, Z24
-	VPSRLW          $0x04, Z24, Z25
-	VANDPS          Z1, Z25, Z25
-	VBROADCASTSS    80(DX)(SI*1), Z26
-	VBROADCASTSS    80(DX)(BX*2), Z27
+	VBROADCASTSS    80(DX)(SI*1), Z25
+	VBROADCASTSS    80(DX)(BX*2), Z26
+	VSHUFF32X4      $0x00, Z25, Z26, Z25
+	VBROADCASTSS    80(DX)(BX*1), Z26
+	VBROADCASTSS    80(DX), Z27
 	VSHUFF32X4      $0x00, Z26, Z27, Z26
-	VBROADCASTSS    80(DX)(BX*1), Z27
-	VBROADCASTSS    80(DX), Z28
-	VSHUFF32X4      $0x00, Z27, Z28, Z27
-	VSHUFF32X4      $0x88, Z26, Z27, Z26
-	VMOVUPS         constant26<>+0(SB), Z27
-	VPERMW          Z26, Z27, Z26
-	VCVTPH2PS       Y26, Z26
-	VMULPS          Z2, Z26, Z26
-	VPSHUFB         Z3, Z25, Z27
+	VSHUFF32X4      $0x88, Z25, Z26, Z25
+	VMOVUPS         constant3<>+0(SB), Z26
+	VPERMW          Z25, Z26, Z25
+	VCVTPH2PS       Y25, Z25
+	VMULPS          Z3, Z25, Z25
+	VBROADCASTF32X4 (DX), Z26
+	VINSERTF32X4    $0x01, (DX)(BX*1), Z26, Z26
+	VINSERTF32X4    $0x02, (DX)(BX*2), Z26, Z26
+	VINSERTF32X4    $0x03, (DX)(SI*1), Z26, Z26
+	VPSRLW          $0x04, Z26, Z27
+	VANDPS          Z2, Z27, Z27
+	VBROADCASTSS    80(DX)(SI*1), Z28
+	VBROADCASTSS    80(DX)(BX*2), Z29
+	VSHUFF32X4      $0x00, Z28, Z29, Z28
+	VBROADCASTSS    80(DX)(BX*1), Z29
+	VBROADCASTSS    80(DX), Z30
+	VSHUFF32X4      $0x00, Z29, Z30, Z29
+	VSHUFF32X4      $0x88, Z28, Z29, Z28
+	VMOVUPS         constant26<>+0(SB), Z29
+	VPERMW          Z28, Z29, Z28
+	VCVTPH2PS       Y28, Z28
+	VMULPS          Z4, Z28, Z28
+	VPSHUFB         Z5, Z27, Z29
+	VCVTDQ2PS       Z29, Z29
+	VMULPS          Z28, Z29, Z29
+	VMOVUPS         Z29, (R8)
+	VPSHUFB         Z7, Z27, Z29
+	VCVTDQ2PS       Z29, Z29
+	VMULPS          Z28, Z29, Z29
+	VMOVUPS         Z29, 64(R8)
+	VPSHUFB         Z8, Z27, Z29
+	VCVTDQ2PS       Z29, Z29
+	VMULPS          Z28, Z29, Z29
+	VMOVUPS         Z29, 128(R8)
+	VPSHUFB         Z9, Z27, Z27
 	VCVTDQ2PS       Z27, Z27
-	VMULPS          Z26, Z27, Z27
-	VMOVUPS         Z27, (R8)
-	VPSHUFB         Z4, Z25, Z27
-	VCVTDQ2PS       Z27, Z27
-	VMULPS          Z26, Z27, Z27
-	VMOVUPS         Z27, 64(R8)
-	VPSHUFB         Z5, Z25, Z27
-	VCVTDQ2PS       Z27, Z27
-	VMULPS          Z26, Z27, Z27
-	VMOVUPS         Z27, 128(R8)
-	VPSHUFB         Z6, Z25, Z25
-	VCVTDQ2PS       Z25, Z25
-	VMULPS          Z26, Z25, Z25
-	VMOVUPS         Z25, 192(R8)
-	VANDPS          Z1, Z24, Z24
-	VBROADCASTF32X4 16(DX), Z25
-	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z25, Z25
-	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z25, Z25
-	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z25, Z25
-	VBROADCASTF32X4 32(DX), Z26
-	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z26, Z26
-	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z26, Z26
-	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z26, Z26
-	VPSHUFB         Z7, Z24, Z27
-	VPSRLW          $0x08, Z27, Z28
-	VANDPS          Z0, Z25, Z29
-	VPMADDUBSW      Z28, Z29, Z28
-	VPMADDUBSW      Z27, Z29, Z27
+	VMULPS          Z28, Z27, Z27
+	VMOVUPS         Z27, 192(R8)
+	VANDPS          Z2, Z26, Z26
+	VPMULLW         Z6, Z26, Z26
+	VBROADCASTF32X4 16(DX), Z27
+	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z27, Z27
+	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z27, Z27
+	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z27, Z27
+	VBROADCASTF32X4 32(DX), Z28
+	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z28, Z28
+	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z28, Z28
+	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z28, Z28
+	VPSHUFB         Z10, Z26, Z29
+	VPSRLW          $0x08, Z29, Z30
+	VANDPS          Z0, Z27, Z31
+	VPMADDUBSW      Z30, Z31, Z30
+	VPMADDUBSW      Z29, Z31, Z29
+	VMOVUPS         Z30, (DI)
 	PREFETCHT1      (CX)
-	VMOVUPS         Z28, (DI)
-	VMOVUPS         Z27, 64(DI)
-	VPSHUFB         Z8, Z24, Z27
-	VPSRLW          $0x08, Z27, Z28
-	VANDPS          Z0, Z26, Z29
-	VPMADDUBSW      Z28, Z29, Z28
-	VPMADDUBSW      Z27, Z29, Z27
-	VMOVUPS         Z28, 128(DI)
-	VMOVUPS         Z27, 192(DI)
-	VPSHUFB         Z9, Z24, Z27
-	VPSRLW          $0x08, Z27, Z28
-	VPSRLW          $0x02, Z25, Z29
-	VANDPS          Z0, Z29, Z29
-	VPMADDUBSW      Z28, Z29, Z28
-	VPMADDUBSW      Z27, Z29, Z27
-	VMOVUPS         Z28, 256(DI)
+	VMOVUPS         Z29, 64(DI)
+	VPSHUFB         Z11, Z26, Z29
+	VPSRLW          $0x08, Z29, Z30
+	VANDPS          Z0, Z28, Z31
+	VPMADDUBSW      Z30, Z31, Z30
+	VPMADDUBSW      Z29, Z31, Z29
+	VMOVUPS         Z30, 128(DI)
+	VMOVUPS         Z29, 192(DI)
+	VPSHUFB         Z12, Z26, Z29
+	VPSRLW          $0x08, Z29, Z30
+	VANDPS          Z1, Z27, Z31
+	VPMADDUBSW      Z30, Z31, Z30
+	VPMADDUBSW      Z29, Z31, Z29
+	VMOVUPS         Z30, 256(DI)
+	VMOVUPS         Z29, 320(DI)
 	PREFETCHT1      64(CX)
-	VMOVUPS         Z27, 320(DI)
-	VPSHUFB         Z10, Z24, Z27
-	VPSRLW          $0x08, Z27, Z28
-	VPSRLW          $0x02, Z26, Z29
-	VANDPS          Z0, Z29, Z29
-	VPMADDUBSW      Z28, Z29, Z28
-	VPMADDUBSW      Z27, Z29, Z27
-	VMOVUPS         Z28, 384(DI)
-	VMOVUPS         Z27, 448(DI)
-	VPSHUFB         Z11, Z24, Z27
-	VPSRLW          $0x08, Z27, Z28
-	VPSRLW          $0x04, Z25, Z29
-	VANDPS          Z0, Z29, Z29
-	VPMADDUBSW      Z28, Z29, Z28
-	VPMADDUBSW      Z27, Z29, Z27
-	VMOVUPS         Z28, 512(DI)
-	VMOVUPS         Z27, 576(DI)
-	VPSHUFB         Z12, Z24, Z27
-	VPSRLW          $0x08, Z27, Z28
-	VPSRLW          $0x04, Z26, Z29
-	VANDPS          Z0, Z29, Z29
-	VPMADDUBSW      Z28, Z29, Z28
-	VPMADDUBSW      Z27, Z29, Z27
-	VMOVUPS         Z28, 640(DI)
+	VPSHUFB         Z13, Z26, Z29
+	VPSRLW          $0x08, Z29, Z30
+	VANDPS          Z1, Z28, Z31
+	VPMADDUBSW      Z30, Z31, Z30
+	VPMADDUBSW      Z29, Z31, Z29
+	VMOVUPS         Z30, 384(DI)
+	VMOVUPS         Z29, 448(DI)
+	VPSHUFB         Z14, Z26, Z29
+	VPSRLW          $0x08, Z29, Z30
+	VPSRLW          $0x04, Z27, Z27
+	VANDPS          Z0, Z27, Z31
+	VPMADDUBSW      Z30, Z31, Z30
+	VPMADDUBSW      Z29, Z31, Z29
+	VMOVUPS         Z30, 512(DI)
+	VMOVUPS         Z29, 576(DI)
+	VPSHUFB         Z15, Z26, Z29
+	VPSRLW          $0x08, Z29, Z30
+	VPSRLW          $0x04, Z28, Z28
+	VANDPS          Z0, Z28, Z31
+	VPMADDUBSW      Z30, Z31, Z30
+	VPMADDUBSW      Z29, Z31, Z29
+	VMOVUPS         Z30, 640(DI)
+	VMOVUPS         Z29, 704(DI)
 	PREFETCHT1      128(CX)
-	VMOVUPS         Z27, 704(DI)
-	VPSHUFB         Z13, Z24, Z27
-	VPSRLW          $0x08, Z27, Z28
-	VPSRLW          $0x06, Z25, Z25
-	VANDPS          Z0, Z25, Z25
-	VPMADDUBSW      Z28, Z25, Z28
-	VPMADDUBSW      Z27, Z25, Z25
-	VMOVUPS         Z28, 768(DI)
-	VMOVUPS         Z25, 832(DI)
-	VPSHUFB         Z14, Z24, Z25
-	VPSRLW          $0x08, Z25, Z27
-	VPSRLW          $0x06, Z26, Z26
-	VANDPS          Z0, Z26, Z26
-	VPMADDUBSW      Z27, Z26, Z27
-	VPMADDUBSW      Z25, Z26, Z25
-	VMOVUPS         Z27, 896(DI)
-	VMOVUPS         Z25, 960(DI)
-	VBROADCASTF32X4 48(DX), Z25
-	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z25, Z25
-	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z25, Z25
-	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z25, Z25
-	VBROADCASTF32X4 64(DX), Z26
-	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z26, Z26
-	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z26, Z26
-	VINSERTF32X4    $0x03, 64(DX)(SI*1), Z26, Z26
-	VPSHUFB         Z15, Z24, Z27
-	VPSRLW          $0x08, Z27, Z28
-	VANDPS          Z0, Z25, Z29
-	VPMADDUBSW      Z28, Z29, Z28
-	VPMADDUBSW      Z27, Z29, Z27
-	VMOVUPS         Z28, 1024(DI)
+	VPSHUFB         Z16, Z26, Z29
+	VPSRLW          $0x08, Z29, Z30
+	VANDPS          Z1, Z27, Z27
+	VPMADDUBSW      Z30, Z27, Z30
+	VPMADDUBSW      Z29, Z27, Z27
+	VMOVUPS         Z30, 768(DI)
+	VMOVUPS         Z27, 832(DI)
+	VPSHUFB         Z17, Z26, Z27
+	VPSRLW          $0x08, Z27, Z29
+	VANDPS          Z1, Z28, Z28
+	VPMADDUBSW      Z29, Z28, Z29
+	VPMADDUBSW      Z27, Z28, Z27
+	VMOVUPS         Z29, 896(DI)
+	VMOVUPS         Z27, 960(DI)
+	VBROADCASTF32X4 48(DX), Z27
+	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z27, Z27
+	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z27, Z27
+	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z27, Z27
+	VBROADCASTF32X4 64(DX), Z28
+	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z28, Z28
+	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z28, Z28
+	VINSERTF32X4    $0x03, 64(DX)(SI*1), Z28, Z28
+	VPSHUFB         Z18, Z26, Z29
+	VPSRLW          $0x08, Z29, Z30
+	VANDPS          Z0, Z27, Z31
+	VPMADDUBSW      Z30, Z31, Z30
+	VPMADDUBSW      Z29, Z31, Z29
+	VMOVUPS         Z30, 1024(DI)
+	VMOVUPS         Z29, 1088(DI)
 	PREFETCHT1      192(CX)
-	VMOVUPS         Z27, 1088(DI)
-	VPSHUFB         Z16, Z24, Z27
-	VPSRLW          $0x08, Z27, Z28
-	VANDPS          Z0, Z26, Z29
-	VPMADDUBSW      Z28, Z29, Z28
-	VPMADDUBSW      Z27, Z29, Z27
-	VMOVUPS         Z28, 1152(DI)
-	VMOVUPS         Z27, 1216(DI)
-	VPSHUFB         Z17, Z24, Z27
-	VPSRLW          $0x08, Z27, Z28
-	VPSRLW          $0x02, Z25, Z29
-	VANDPS          Z0, Z29, Z29
-	VPMADDUBSW      Z28, Z29, Z28
-	VPMADDUBSW      Z27, Z29, Z27
-	VMOVUPS         Z28, 1280(DI)
-	VMOVUPS         Z27, 1344(DI)
-	VPSHUFB         Z18, Z24, Z27
-	VPSRLW          $0x08, Z27, Z28
-	VPSRLW          $0x02, Z26, Z29
-	VANDPS          Z0, Z29, Z29
-	VPMADDUBSW      Z28, Z29, Z28
-	VPMADDUBSW      Z27, Z29, Z27
-	VMOVUPS         Z28, 1408(DI)
+	VPSHUFB         Z19, Z26, Z29
+	VPSRLW          $0x08, Z29, Z30
+	VANDPS          Z0, Z28, Z31
+	VPMADDUBSW      Z30, Z31, Z30
+	VPMADDUBSW      Z29, Z31, Z29
+	VMOVUPS         Z30, 1152(DI)
+	VMOVUPS         Z29, 1216(DI)
+	VPSHUFB         Z20, Z26, Z29
+	VPSRLW          $0x08, Z29, Z30
+	VANDPS          Z1, Z27, Z31
+	VPMADDUBSW      Z30, Z31, Z30
+	VPMADDUBSW      Z29, Z31, Z29
+	VMOVUPS         Z30, 1280(DI)
+	VMOVUPS         Z29, 1344(DI)
+	VPSHUFB         Z21, Z26, Z29
+	VPSRLW          $0x08, Z29, Z30
+	VANDPS          Z1, Z28, Z31
+	VPMADDUBSW      Z30, Z31, Z30
+	VPMADDUBSW      Z29, Z31, Z29
+	VMOVUPS         Z30, 1408(DI)
+	VMOVUPS         Z29, 1472(DI)
 	PREFETCHT1      256(CX)
-	VMOVUPS         Z27, 1472(DI)
-	VPSHUFB         Z19, Z24, Z27
-	VPSRLW          $0x08, Z27, Z28
-	VPSRLW          $0x04, Z25, Z29
-	VANDPS          Z0, Z29, Z29
-	VPMADDUBSW      Z28, Z29, Z28
-	VPMADDUBSW      Z27, Z29, Z27
-	VMOVUPS         Z28, 1536(DI)
-	VMOVUPS         Z27, 1600(DI)
-	VPSHUFB         Z20, Z24, Z27
-	VPSRLW          $0x08, Z27, Z28
-	VPSRLW          $0x04, Z26, Z29
-	VANDPS          Z0, Z29, Z29
-	VPMADDUBSW      Z28, Z29, Z28
-	VPMADDUBSW      Z27, Z29, Z27
-	VMOVUPS         Z28, 1664(DI)
-	VMOVUPS         Z27, 1728(DI)
-	VPSHUFB         Z21, Z24, Z27
-	VPSRLW          $0x08, Z27, Z28
-	VPSRLW          $0x06, Z25, Z25
-	VANDPS          Z0, Z25, Z25
-	VPMADDUBSW      Z28, Z25, Z28
-	VPMADDUBSW      Z27, Z25, Z25
-	VMOVUPS         Z28, 1792(DI)
+	VPSHUFB         Z22, Z26, Z29
+	VPSRLW          $0x08, Z29, Z30
+	VPSRLW          $0x04, Z27, Z27
+	VANDPS          Z0, Z27, Z31
+	VPMADDUBSW      Z30, Z31, Z30
+	VPMADDUBSW      Z29, Z31, Z29
+	VMOVUPS         Z30, 1536(DI)
+	VMOVUPS         Z29, 1600(DI)
+	VPSHUFB         Z23, Z26, Z29
+	VPSRLW          $0x08, Z29, Z30
+	VPSRLW          $0x04, Z28, Z28
+	VANDPS          Z0, Z28, Z31
+	VPMADDUBSW      Z30, Z31, Z30
+	VPMADDUBSW      Z29, Z31, Z29
+	VMOVUPS         Z30, 1664(DI)
+	VMOVUPS         Z29, 1728(DI)
+	VPSHUFB         Z24, Z26, Z29
+	VPSRLW          $0x08, Z29, Z30
+	VANDPS          Z1, Z27, Z27
+	VPMADDUBSW      Z30, Z27, Z30
+	VPMADDUBSW      Z29, Z27, Z27
+	VMOVUPS         Z30, 1792(DI)
+	VMOVUPS         Z27, 1856(DI)
 	PREFETCHT1      320(CX)
-	VMOVUPS         Z25, 1856(DI)
-	VPSHUFB         Z22, Z24, Z24
-	VPSRLW          $0x08, Z24, Z25
-	VPSRLW          $0x06, Z26, Z26
-	VANDPS          Z0, Z26, Z26
-	VPMADDUBSW      Z25, Z26, Z25
-	VPMADDUBSW      Z24, Z26, Z24
-	VMOVUPS         Z25, 1920(DI)
-	VMOVUPS         Z24, 1984(DI)
-	VMOVUPS         Z23, 2048(DI)
+	VPSHUFB         constant50<>+0(SB), Z26, Z26
+	VPSRLW          $0x08, Z26, Z27
+	VANDPS          Z1, Z28, Z28
+	VPMADDUBSW      Z27, Z28, Z27
+	VPMADDUBSW      Z26, Z28, Z26
+	VMOVUPS         Z27, 1920(DI)
+	VMOVUPS         Z26, 1984(DI)
+	VMOVUPS         Z25, 2048(DI)
 	ADDQ            $0x00000840, DI
 	ADDQ            $0x00000100, R8
 	ADDQ            $0x00000054, DX
@@ -3152,7 +5058,7 @@ loop2:
 	DECQ            R9
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
+	ADDQ            $0x00004640, DX
 	MOVQ            DX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), DX
 	ADDQ            tile_jump+0(AX), DX
@@ -3165,25 +5071,24 @@ loop2:
 // func avx512BlocksQ3_K(arg *tile)
 TEXT ·avx512BlocksQ3_K(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant48<>+0(SB), Z0
+	VMOVUPS constant51<>+0(SB), Z0
 	VMOVUPS constant20<>+0(SB), Z1
-	VMOVUPS constant49<>+0(SB), Z2
-	VMOVUPS constant50<>+0(SB), Z3
-	VMOVUPS constant51<>+0(SB), Z4
-	VMOVUPS constant21<>+0(SB), Z5
-	VMOVUPS constant32<>+0(SB), Z6
-	VMOVUPS constant34<>+0(SB), Z7
-	VMOVUPS constant36<>+0(SB), Z8
-	VMOVUPS constant38<>+0(SB), Z9
-	VMOVUPS constant40<>+0(SB), Z10
-	VMOVUPS constant42<>+0(SB), Z11
-	VMOVUPS constant44<>+0(SB), Z12
-	VMOVUPS constant46<>+0(SB), Z13
-	VMOVUPS constant52<>+0(SB), Z14
-	VMOVUPS constant53<>+0(SB), Z15
-	VMOVUPS constant54<>+0(SB), Z16
-	VMOVUPS constant55<>+0(SB), Z17
-	VMOVUPS constant56<>+0(SB), Z18
+	VMOVUPS constant27<>+0(SB), Z2
+	VMOVUPS constant1<>+0(SB), Z3
+	VMOVUPS constant52<>+0(SB), Z4
+	VMOVUPS constant53<>+0(SB), Z5
+	VMOVUPS constant54<>+0(SB), Z6
+	VMOVUPS constant55<>+0(SB), Z7
+	VMOVUPS constant56<>+0(SB), Z8
+	VMOVUPS constant28<>+0(SB), Z9
+	VMOVUPS constant57<>+0(SB), Z10
+	VMOVUPS constant31<>+0(SB), Z11
+	VMOVUPS constant58<>+0(SB), Z12
+	VMOVUPS constant59<>+0(SB), Z13
+	VMOVUPS constant60<>+0(SB), Z14
+	VMOVUPS constant61<>+0(SB), Z15
+	VMOVUPS constant35<>+0(SB), Z16
+	VMOVUPS constant36<>+0(SB), Z17
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -3192,466 +5097,8 @@ loop1:
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
 	MOVQ   tile_x+0(AX), DI
-	VXORPS Z19, Z19, Z19
+	VXORPS Z18, Z18, Z18
 	MOVQ   tile_steps+0(AX), R8
-
-loop2:
-	VBROADCASTSS    106(DX)(SI*1), Z20
-	VBROADCASTSS    106(DX)(BX*2), Z21
-	VSHUFF32X4      $0x00, Z20, Z21, Z20
-	VBROADCASTSS    106(DX)(BX*1), Z21
-	VBROADCASTSS    106(DX), Z22
-	VSHUFF32X4      $0x00, Z21, Z22, Z21
-	VSHUFF32X4      $0x88, Z20, Z21, Z20
-	VMOVUPS         constant26<>+0(SB), Z21
-	VPERMW          Z20, Z21, Z20
-	VCVTPH2PS       Y20, Z20
-	VBROADCASTF32X4 (DX), Z21
-	VINSERTF32X4    $0x01, (DX)(BX*1), Z21, Z21
-	VINSERTF32X4    $0x02, (DX)(BX*2), Z21, Z21
-	VINSERTF32X4    $0x03, (DX)(SI*1), Z21, Z21
-	VBROADCASTF32X4 16(DX), Z22
-	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z22, Z22
-	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z22, Z22
-	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z22, Z22
-	VBROADCASTF32X4 94(DX), Z23
-	VINSERTF32X4    $0x01, 94(DX)(BX*1), Z23, Z23
-	VINSERTF32X4    $0x02, 94(DX)(BX*2), Z23, Z23
-	VINSERTF32X4    $0x03, 94(DX)(SI*1), Z23, Z23
-	VPSHUFB         Z4, Z23, Z24
-	VPMULLW         Z17, Z24, Z24
-	VPSRLW          $0x0c, Z24, Z24
-	VPSHUFB         Z5, Z23, Z23
-	VPMULLW         Z18, Z23, Z23
-	VPSRLW          $0x0e, Z23, Z23
-	VPSLLW          $0x04, Z23, Z23
-	VORPS           Z23, Z24, Z23
-	VPADDB          Z14, Z23, Z23
-	VBROADCASTF32X4 32(DX), Z24
-	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z24, Z24
-	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z24, Z24
-	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z24, Z24
-	VBROADCASTF32X4 48(DX), Z25
-	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z25, Z25
-	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z25, Z25
-	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z25, Z25
-	VANDPS          Z1, Z24, Z26
-	VPSLLW          $0x02, Z21, Z27
-	VANDPS          Z2, Z27, Z27
-	VORPS           Z27, Z26, Z26
-	VPSHUFB         Z6, Z23, Z27
-	VPADDB          Z3, Z26, Z26
-	VPSLLW          $0x08, Z26, Z28
-	VANDPS          Z0, Z26, Z26
-	VPMULHW         Z27, Z28, Z28
-	VPMULHW         Z27, Z26, Z26
-	PREFETCHT1      (CX)
-	VBROADCASTF32X4 (DI), Z27
-	VPMADDWD        Z27, Z28, Z27
-	VBROADCASTF32X4 16(DI), Z28
-	VPMADDWD        Z28, Z26, Z26
-	VANDPS          Z1, Z25, Z28
-	VPSLLW          $0x02, Z22, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z7, Z23, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	VBROADCASTF32X4 32(DI), Z29
-	VPDPWSSD        Z29, Z30, Z27
-	VBROADCASTF32X4 48(DI), Z29
-	VPDPWSSD        Z29, Z28, Z26
-	VPSRLW          $0x02, Z24, Z28
-	VANDPS          Z1, Z28, Z28
-	VPSLLW          $0x01, Z21, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z8, Z23, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	PREFETCHT1      64(CX)
-	VBROADCASTF32X4 64(DI), Z29
-	VPDPWSSD        Z29, Z30, Z27
-	VBROADCASTF32X4 80(DI), Z29
-	VPDPWSSD        Z29, Z28, Z26
-	VPSRLW          $0x02, Z25, Z28
-	VANDPS          Z1, Z28, Z28
-	VPSLLW          $0x01, Z22, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z9, Z23, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	VBROADCASTF32X4 96(DI), Z29
-	VPDPWSSD        Z29, Z30, Z27
-	VBROADCASTF32X4 112(DI), Z29
-	VPDPWSSD        Z29, Z28, Z26
-	VPSRLW          $0x04, Z24, Z28
-	VANDPS          Z1, Z28, Z28
-	VANDPS          Z2, Z21, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z10, Z23, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	VBROADCASTF32X4 128(DI), Z29
-	VPDPWSSD        Z29, Z30, Z27
-	PREFETCHT1      128(CX)
-	VBROADCASTF32X4 144(DI), Z29
-	VPDPWSSD        Z29, Z28, Z26
-	VPSRLW          $0x04, Z25, Z28
-	VANDPS          Z1, Z28, Z28
-	VANDPS          Z2, Z22, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z11, Z23, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	VBROADCASTF32X4 160(DI), Z29
-	VPDPWSSD        Z29, Z30, Z27
-	VBROADCASTF32X4 176(DI), Z29
-	VPDPWSSD        Z29, Z28, Z26
-	VPSRLW          $0x06, Z24, Z24
-	VANDPS          Z1, Z24, Z24
-	VPSRLW          $0x01, Z21, Z28
-	VANDPS          Z2, Z28, Z28
-	VORPS           Z28, Z24, Z24
-	VPSHUFB         Z12, Z23, Z28
-	VPADDB          Z3, Z24, Z24
-	VPSLLW          $0x08, Z24, Z29
-	VANDPS          Z0, Z24, Z24
-	VPMULHW         Z28, Z29, Z29
-	VPMULHW         Z28, Z24, Z24
-	VBROADCASTF32X4 192(DI), Z28
-	VPDPWSSD        Z28, Z29, Z27
-	PREFETCHT1      192(CX)
-	VBROADCASTF32X4 208(DI), Z28
-	VPDPWSSD        Z28, Z24, Z26
-	VPSRLW          $0x06, Z25, Z24
-	VANDPS          Z1, Z24, Z24
-	VPSRLW          $0x01, Z22, Z25
-	VANDPS          Z2, Z25, Z25
-	VORPS           Z25, Z24, Z24
-	VPSHUFB         Z13, Z23, Z23
-	VPADDB          Z3, Z24, Z24
-	VPSLLW          $0x08, Z24, Z25
-	VANDPS          Z0, Z24, Z24
-	VPMULHW         Z23, Z25, Z25
-	VPMULHW         Z23, Z24, Z23
-	VBROADCASTF32X4 224(DI), Z24
-	VPDPWSSD        Z24, Z25, Z27
-	VBROADCASTF32X4 240(DI), Z24
-	VPDPWSSD        Z24, Z23, Z26
-	VBROADCASTF32X4 94(DX), Z23
-	VINSERTF32X4    $0x01, 94(DX)(BX*1), Z23, Z23
-	VINSERTF32X4    $0x02, 94(DX)(BX*2), Z23, Z23
-	VINSERTF32X4    $0x03, 94(DX)(SI*1), Z23, Z23
-	VPSHUFB         Z4, Z23, Z24
-	VPMULLW         Z15, Z24, Z24
-	VPSRLW          $0x0c, Z24, Z24
-	VPSHUFB         Z5, Z23, Z23
-	VPMULLW         Z16, Z23, Z23
-	VPSRLW          $0x0e, Z23, Z23
-	VPSLLW          $0x04, Z23, Z23
-	VORPS           Z23, Z24, Z23
-	VPADDB          Z14, Z23, Z23
-	VBROADCASTF32X4 64(DX), Z24
-	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z24, Z24
-	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z24, Z24
-	VINSERTF32X4    $0x03, 64(DX)(SI*1), Z24, Z24
-	VBROADCASTF32X4 80(DX), Z25
-	VINSERTF32X4    $0x01, 80(DX)(BX*1), Z25, Z25
-	VINSERTF32X4    $0x02, 80(DX)(BX*2), Z25, Z25
-	VINSERTF32X4    $0x03, 80(DX)(SI*1), Z25, Z25
-	VANDPS          Z1, Z24, Z28
-	VPSRLW          $0x02, Z21, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z6, Z23, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	VBROADCASTF32X4 256(DI), Z29
-	VPDPWSSD        Z29, Z30, Z27
-	VBROADCASTF32X4 272(DI), Z29
-	VPDPWSSD        Z29, Z28, Z26
-	VANDPS          Z1, Z25, Z28
-	VPSRLW          $0x02, Z22, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z7, Z23, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	PREFETCHT1      256(CX)
-	VBROADCASTF32X4 288(DI), Z29
-	VPDPWSSD        Z29, Z30, Z27
-	VBROADCASTF32X4 304(DI), Z29
-	VPDPWSSD        Z29, Z28, Z26
-	VPSRLW          $0x02, Z24, Z28
-	VANDPS          Z1, Z28, Z28
-	VPSRLW          $0x03, Z21, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z8, Z23, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	VBROADCASTF32X4 320(DI), Z29
-	VPDPWSSD        Z29, Z30, Z27
-	VBROADCASTF32X4 336(DI), Z29
-	VPDPWSSD        Z29, Z28, Z26
-	VPSRLW          $0x02, Z25, Z28
-	VANDPS          Z1, Z28, Z28
-	VPSRLW          $0x03, Z22, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z9, Z23, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	PREFETCHT1      320(CX)
-	VBROADCASTF32X4 352(DI), Z29
-	VPDPWSSD        Z29, Z30, Z27
-	VBROADCASTF32X4 368(DI), Z29
-	VPDPWSSD        Z29, Z28, Z26
-	VPSRLW          $0x04, Z24, Z28
-	VANDPS          Z1, Z28, Z28
-	VPSRLW          $0x04, Z21, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z10, Z23, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	VBROADCASTF32X4 384(DI), Z29
-	VPDPWSSD        Z29, Z30, Z27
-	VBROADCASTF32X4 400(DI), Z29
-	VPDPWSSD        Z29, Z28, Z26
-	VPSRLW          $0x04, Z25, Z28
-	VANDPS          Z1, Z28, Z28
-	VPSRLW          $0x04, Z22, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z11, Z23, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	VBROADCASTF32X4 416(DI), Z29
-	VPDPWSSD        Z29, Z30, Z27
-	PREFETCHT1      384(CX)
-	VBROADCASTF32X4 432(DI), Z29
-	VPDPWSSD        Z29, Z28, Z26
-	VPSRLW          $0x06, Z24, Z24
-	VANDPS          Z1, Z24, Z24
-	VPSRLW          $0x05, Z21, Z21
-	VANDPS          Z2, Z21, Z21
-	VORPS           Z21, Z24, Z21
-	VPSHUFB         Z12, Z23, Z24
-	VPADDB          Z3, Z21, Z21
-	VPSLLW          $0x08, Z21, Z28
-	VANDPS          Z0, Z21, Z21
-	VPMULHW         Z24, Z28, Z28
-	VPMULHW         Z24, Z21, Z21
-	VBROADCASTF32X4 448(DI), Z24
-	VPDPWSSD        Z24, Z28, Z27
-	VBROADCASTF32X4 464(DI), Z24
-	VPDPWSSD        Z24, Z21, Z26
-	VPSRLW          $0x06, Z25, Z21
-	VANDPS          Z1, Z21, Z21
-	VPSRLW          $0x05, Z22, Z22
-	VANDPS          Z2, Z22, Z22
-	VORPS           Z22, Z21, Z21
-	VPSHUFB         Z13, Z23, Z22
-	VPADDB          Z3, Z21, Z21
-	VPSLLW          $0x08, Z21, Z23
-	VANDPS          Z0, Z21, Z21
-	VPMULHW         Z22, Z23, Z23
-	VPMULHW         Z22, Z21, Z21
-	VBROADCASTF32X4 480(DI), Z22
-	VPDPWSSD        Z22, Z23, Z27
-	VBROADCASTF32X4 496(DI), Z22
-	VPDPWSSD        Z22, Z21, Z26
-	VPADDD          Z26, Z27, Z27
-	VCVTDQ2PS       Z27, Z21
-	VFMADD231PS     Z20, Z21, Z19
-	ADDQ            $0x00000200, DI
-	ADDQ            $0x0000006e, DX
-	ADDQ            tile_pace+0(AX), CX
-	DECQ            R8
-	JNZ             loop2
-	MOVQ            tile_from+0(AX), DX
-	ADDQ            tile_done+0(AX), DX
-	MOVQ            tile_to+0(AX), BX
-	ADDQ            tile_done+0(AX), BX
-	VBROADCASTSS    tile_scale+0(AX), Z20
-	VPERMILPS       $0xb1, Z19, Z21
-	VADDPS          Z21, Z19, Z19
-	VPERMILPS       $0x4e, Z19, Z21
-	VADDPS          Z21, Z19, Z19
-	VMOVUPS         constant4<>+0(SB), Z21
-	VPERMPS         Z19, Z21, Z19
-	VMOVUPS         (DX), X21
-	VFMADD231PS     X19, X20, X21
-	VMOVUPS         X21, (BX)
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00000010, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
-	VZEROUPPER
-	RET
-
-DATA constant48<>+0(SB)/8, $0xff00ff00ff00ff00
-DATA constant48<>+8(SB)/8, $0xff00ff00ff00ff00
-DATA constant48<>+16(SB)/8, $0xff00ff00ff00ff00
-DATA constant48<>+24(SB)/8, $0xff00ff00ff00ff00
-DATA constant48<>+32(SB)/8, $0xff00ff00ff00ff00
-DATA constant48<>+40(SB)/8, $0xff00ff00ff00ff00
-DATA constant48<>+48(SB)/8, $0xff00ff00ff00ff00
-DATA constant48<>+56(SB)/8, $0xff00ff00ff00ff00
-GLOBL constant48<>(SB), RODATA|NOPTR, $64
-
-DATA constant49<>+0(SB)/8, $0x0404040404040404
-DATA constant49<>+8(SB)/8, $0x0404040404040404
-DATA constant49<>+16(SB)/8, $0x0404040404040404
-DATA constant49<>+24(SB)/8, $0x0404040404040404
-DATA constant49<>+32(SB)/8, $0x0404040404040404
-DATA constant49<>+40(SB)/8, $0x0404040404040404
-DATA constant49<>+48(SB)/8, $0x0404040404040404
-DATA constant49<>+56(SB)/8, $0x0404040404040404
-GLOBL constant49<>(SB), RODATA|NOPTR, $64
-
-DATA constant50<>+0(SB)/8, $0xfcfcfcfcfcfcfcfc
-DATA constant50<>+8(SB)/8, $0xfcfcfcfcfcfcfcfc
-DATA constant50<>+16(SB)/8, $0xfcfcfcfcfcfcfcfc
-DATA constant50<>+24(SB)/8, $0xfcfcfcfcfcfcfcfc
-DATA constant50<>+32(SB)/8, $0xfcfcfcfcfcfcfcfc
-DATA constant50<>+40(SB)/8, $0xfcfcfcfcfcfcfcfc
-DATA constant50<>+48(SB)/8, $0xfcfcfcfcfcfcfcfc
-DATA constant50<>+56(SB)/8, $0xfcfcfcfcfcfcfcfc
-GLOBL constant50<>(SB), RODATA|NOPTR, $64
-
-DATA constant51<>+0(SB)/8, $0x8005800480038002
-DATA constant51<>+8(SB)/8, $0x8009800880078006
-DATA constant51<>+16(SB)/8, $0x8005800480038002
-DATA constant51<>+24(SB)/8, $0x8009800880078006
-DATA constant51<>+32(SB)/8, $0x8005800480038002
-DATA constant51<>+40(SB)/8, $0x8009800880078006
-DATA constant51<>+48(SB)/8, $0x8005800480038002
-DATA constant51<>+56(SB)/8, $0x8009800880078006
-GLOBL constant51<>(SB), RODATA|NOPTR, $64
-
-DATA constant52<>+0(SB)/8, $0xe0e0e0e0e0e0e0e0
-DATA constant52<>+8(SB)/8, $0xe0e0e0e0e0e0e0e0
-DATA constant52<>+16(SB)/8, $0xe0e0e0e0e0e0e0e0
-DATA constant52<>+24(SB)/8, $0xe0e0e0e0e0e0e0e0
-DATA constant52<>+32(SB)/8, $0xe0e0e0e0e0e0e0e0
-DATA constant52<>+40(SB)/8, $0xe0e0e0e0e0e0e0e0
-DATA constant52<>+48(SB)/8, $0xe0e0e0e0e0e0e0e0
-DATA constant52<>+56(SB)/8, $0xe0e0e0e0e0e0e0e0
-GLOBL constant52<>(SB), RODATA|NOPTR, $64
-
-DATA constant53<>+0(SB)/8, $0x0100010001000100
-DATA constant53<>+8(SB)/8, $0x0100010001000100
-DATA constant53<>+16(SB)/8, $0x0100010001000100
-DATA constant53<>+24(SB)/8, $0x0100010001000100
-DATA constant53<>+32(SB)/8, $0x0100010001000100
-DATA constant53<>+40(SB)/8, $0x0100010001000100
-DATA constant53<>+48(SB)/8, $0x0100010001000100
-DATA constant53<>+56(SB)/8, $0x0100010001000100
-GLOBL constant53<>(SB), RODATA|NOPTR, $64
-
-DATA constant54<>+0(SB)/8, $0x0400040004000400
-DATA constant54<>+8(SB)/8, $0x0100010001000100
-DATA constant54<>+16(SB)/8, $0x0400040004000400
-DATA constant54<>+24(SB)/8, $0x0100010001000100
-DATA constant54<>+32(SB)/8, $0x0400040004000400
-DATA constant54<>+40(SB)/8, $0x0100010001000100
-DATA constant54<>+48(SB)/8, $0x0400040004000400
-DATA constant54<>+56(SB)/8, $0x0100010001000100
-GLOBL constant54<>(SB), RODATA|NOPTR, $64
-
-DATA constant55<>+0(SB)/8, $0x1000100010001000
-DATA constant55<>+8(SB)/8, $0x1000100010001000
-DATA constant55<>+16(SB)/8, $0x1000100010001000
-DATA constant55<>+24(SB)/8, $0x1000100010001000
-DATA constant55<>+32(SB)/8, $0x1000100010001000
-DATA constant55<>+40(SB)/8, $0x1000100010001000
-DATA constant55<>+48(SB)/8, $0x1000100010001000
-DATA constant55<>+56(SB)/8, $0x1000100010001000
-GLOBL constant55<>(SB), RODATA|NOPTR, $64
-
-DATA constant56<>+0(SB)/8, $0x4000400040004000
-DATA constant56<>+8(SB)/8, $0x1000100010001000
-DATA constant56<>+16(SB)/8, $0x4000400040004000
-DATA constant56<>+24(SB)/8, $0x1000100010001000
-DATA constant56<>+32(SB)/8, $0x4000400040004000
-DATA constant56<>+40(SB)/8, $0x1000100010001000
-DATA constant56<>+48(SB)/8, $0x4000400040004000
-DATA constant56<>+56(SB)/8, $0x1000100010001000
-GLOBL constant56<>(SB), RODATA|NOPTR, $64
-
-// func avx512BlocksQ3_KUnpack(arg *tile)
-TEXT ·avx512BlocksQ3_KUnpack(SB), NOSPLIT, $0-8
-	MOVQ    arg+0(FP), AX
-	VMOVUPS constant48<>+0(SB), Z0
-	VMOVUPS constant20<>+0(SB), Z1
-	VMOVUPS constant49<>+0(SB), Z2
-	VMOVUPS constant50<>+0(SB), Z3
-	VMOVUPS constant51<>+0(SB), Z4
-	VMOVUPS constant21<>+0(SB), Z5
-	VMOVUPS constant32<>+0(SB), Z6
-	VMOVUPS constant34<>+0(SB), Z7
-	VMOVUPS constant36<>+0(SB), Z8
-	VMOVUPS constant38<>+0(SB), Z9
-	VMOVUPS constant40<>+0(SB), Z10
-	VMOVUPS constant42<>+0(SB), Z11
-	VMOVUPS constant44<>+0(SB), Z12
-	VMOVUPS constant46<>+0(SB), Z13
-	VMOVUPS constant52<>+0(SB), Z14
-	VMOVUPS constant53<>+0(SB), Z15
-	VMOVUPS constant54<>+0(SB), Z16
-	VMOVUPS constant55<>+0(SB), Z17
-	VMOVUPS constant56<>+0(SB), Z18
-	MOVQ    tile_ahead+0(AX), CX
-
-loop1:
-	MOVQ tile_weights+0(AX), DX
-	ADDQ tile_passed+0(AX), DX
-	MOVQ tile_stride+0(AX), BX
-	LEAQ (BX)(BX*2), SI
-	MOVQ tile_unpacked+0(AX), DI
-	ADDQ tile_done+0(AX), DI
-	MOVQ tile_steps+0(AX), R8
 
 loop2:
 	VBROADCASTSS    106(DX)(SI*1), Z19
@@ -3664,27 +5111,31 @@ loop2:
 	VMOVUPS         constant26<>+0(SB), Z20
 	VPERMW          Z19, Z20, Z19
 	VCVTPH2PS       Y19, Z19
-	VBROADCASTF32X4 (DX), Z20
-	VINSERTF32X4    $0x01, (DX)(BX*1), Z20, Z20
-	VINSERTF32X4    $0x02, (DX)(BX*2), Z20, Z20
-	VINSERTF32X4    $0x03, (DX)(SI*1), Z20, Z20
-	VBROADCASTF32X4 16(DX), Z21
-	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z21, Z21
-	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z21, Z21
-	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z21, Z21
-	VBROADCASTF32X4 94(DX), Z22
-	VINSERTF32X4    $0x01, 94(DX)(BX*1), Z22, Z22
-	VINSERTF32X4    $0x02, 94(DX)(BX*2), Z22, Z22
-	VINSERTF32X4    $0x03, 94(DX)(SI*1), Z22, Z22
-	VPSHUFB         Z4, Z22, Z23
-	VPMULLW         Z17, Z23, Z23
-	VPSRLW          $0x0c, Z23, Z23
-	VPSHUFB         Z5, Z22, Z22
-	VPMULLW         Z18, Z22, Z22
-	VPSRLW          $0x0e, Z22, Z22
-	VPSLLW          $0x04, Z22, Z22
-	VORPS           Z22, Z23, Z22
-	VPADDB          Z14, Z22, Z22
+	VMULPS          Z9, Z19, Z19
+	VBROADCASTF32X4 94(DX), Z20
+	VINSERTF32X4    $0x01, 94(DX)(BX*1), Z20, Z20
+	VINSERTF32X4    $0x02, 94(DX)(BX*2), Z20, Z20
+	VINSERTF32X4    $0x03, 94(DX)(SI*1), Z20, Z20
+	VBROADCASTF32X4 (DX), Z21
+	VINSERTF32X4    $0x01, (DX)(BX*1), Z21, Z21
+	VINSERTF32X4    $0x02, (DX)(BX*2), Z21, Z21
+	VINSERTF32X4    $0x03, (DX)(SI*1), Z21, Z21
+	VBROADCASTF32X4 16(DX), Z22
+	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z22, Z22
+	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z22, Z22
+	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z22, Z22
+	VPSHUFB         Z10, Z20, Z23
+	VANDPS          Z13, Z23, Z24
+	VPSRLW          $0x04, Z23, Z23
+	VANDPS          Z8, Z23, Z23
+	VORPS           Z23, Z24, Z23
+	VPSHUFB         Z12, Z20, Z20
+	VPMULLW         Z15, Z20, Z20
+	VPSRLW          $0x02, Z20, Z20
+	VANDPS          Z14, Z20, Z20
+	VORPS           Z20, Z23, Z20
+	VPMULLW         Z11, Z20, Z20
+	VPADDB          constant62<>+0(SB), Z20, Z20
 	VBROADCASTF32X4 32(DX), Z23
 	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z23, Z23
 	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z23, Z23
@@ -3693,123 +5144,110 @@ loop2:
 	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z24, Z24
 	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z24, Z24
 	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z24, Z24
-	VANDPS          Z1, Z23, Z25
-	VPSLLW          $0x02, Z20, Z26
-	VANDPS          Z2, Z26, Z26
-	VORPS           Z26, Z25, Z25
-	VPSHUFB         Z6, Z22, Z26
-	VPADDB          Z3, Z25, Z25
-	VPSLLW          $0x08, Z25, Z27
-	VANDPS          Z0, Z25, Z25
-	VPMULHW         Z26, Z27, Z27
-	VPMULHW         Z26, Z25, Z25
+	VANDPS          Z3, Z21, Z25
+	VANDPS          Z3, Z22, Z26
+	VPSHUFB         Z16, Z20, Z27
+	VANDPS          Z1, Z23, Z28
+	VPSHUFB         Z25, Z6, Z29
+	VORPS           Z29, Z28, Z28
+	VPSLLW          $0x08, Z28, Z29
+	VANDPS          Z0, Z28, Z28
+	VPMULHW         Z27, Z29, Z29
+	VPMULHW         Z27, Z28, Z27
+	VBROADCASTF32X4 (DI), Z28
+	VPMADDWD        Z28, Z29, Z28
 	PREFETCHT1      (CX)
-	VMOVUPS         Z27, (DI)
-	VMOVUPS         Z25, 64(DI)
-	VANDPS          Z1, Z24, Z25
-	VPSLLW          $0x02, Z21, Z26
-	VANDPS          Z2, Z26, Z26
-	VORPS           Z26, Z25, Z25
-	VPSHUFB         Z7, Z22, Z26
-	VPADDB          Z3, Z25, Z25
-	VPSLLW          $0x08, Z25, Z27
-	VANDPS          Z0, Z25, Z25
-	VPMULHW         Z26, Z27, Z27
-	VPMULHW         Z26, Z25, Z25
-	VMOVUPS         Z27, 128(DI)
-	VMOVUPS         Z25, 192(DI)
-	VPSRLW          $0x02, Z23, Z25
-	VANDPS          Z1, Z25, Z25
-	VPSLLW          $0x01, Z20, Z26
-	VANDPS          Z2, Z26, Z26
-	VORPS           Z26, Z25, Z25
-	VPSHUFB         Z8, Z22, Z26
-	VPADDB          Z3, Z25, Z25
-	VPSLLW          $0x08, Z25, Z27
-	VANDPS          Z0, Z25, Z25
-	VPMULHW         Z26, Z27, Z27
-	VPMULHW         Z26, Z25, Z25
+	VBROADCASTF32X4 16(DI), Z29
+	VPMADDWD        Z29, Z27, Z27
+	VPSHUFB         Z17, Z20, Z29
+	VANDPS          Z1, Z24, Z30
+	VPSHUFB         Z26, Z6, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z0, Z30, Z30
+	VPMULHW         Z29, Z31, Z31
+	VPMULHW         Z29, Z30, Z29
+	VBROADCASTF32X4 32(DI), Z30
+	VPDPWSSD        Z30, Z31, Z28
+	VBROADCASTF32X4 48(DI), Z30
+	VPDPWSSD        Z30, Z29, Z27
+	VPSHUFB         constant37<>+0(SB), Z20, Z29
+	VANDPS          Z2, Z23, Z30
+	VPSHUFB         Z25, Z4, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z0, Z30, Z30
+	VPMULHW         Z29, Z31, Z31
+	VPMULHW         Z29, Z30, Z29
+	VBROADCASTF32X4 64(DI), Z30
+	VPDPWSSD        Z30, Z31, Z28
 	PREFETCHT1      64(CX)
-	VMOVUPS         Z27, 256(DI)
-	VMOVUPS         Z25, 320(DI)
-	VPSRLW          $0x02, Z24, Z25
-	VANDPS          Z1, Z25, Z25
-	VPSLLW          $0x01, Z21, Z26
-	VANDPS          Z2, Z26, Z26
-	VORPS           Z26, Z25, Z25
-	VPSHUFB         Z9, Z22, Z26
-	VPADDB          Z3, Z25, Z25
-	VPSLLW          $0x08, Z25, Z27
-	VANDPS          Z0, Z25, Z25
-	VPMULHW         Z26, Z27, Z27
-	VPMULHW         Z26, Z25, Z25
-	VMOVUPS         Z27, 384(DI)
-	VMOVUPS         Z25, 448(DI)
-	VPSRLW          $0x04, Z23, Z25
-	VANDPS          Z1, Z25, Z25
-	VANDPS          Z2, Z20, Z26
-	VORPS           Z26, Z25, Z25
-	VPSHUFB         Z10, Z22, Z26
-	VPADDB          Z3, Z25, Z25
-	VPSLLW          $0x08, Z25, Z27
-	VANDPS          Z0, Z25, Z25
-	VPMULHW         Z26, Z27, Z27
-	VPMULHW         Z26, Z25, Z25
-	VMOVUPS         Z27, 512(DI)
+	VBROADCASTF32X4 80(DI), Z30
+	VPDPWSSD        Z30, Z29, Z27
+	VPSHUFB         constant38<>+0(SB), Z20, Z29
+	VANDPS          Z2, Z24, Z30
+	VPSHUFB         Z26, Z4, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z0, Z30, Z30
+	VPMULHW         Z29, Z31, Z31
+	VPMULHW         Z29, Z30, Z29
+	VBROADCASTF32X4 96(DI), Z30
+	VPDPWSSD        Z30, Z31, Z28
+	VBROADCASTF32X4 112(DI), Z30
+	VPDPWSSD        Z30, Z29, Z27
+	VPSHUFB         constant39<>+0(SB), Z20, Z29
+	VPSRLW          $0x04, Z23, Z23
+	VANDPS          Z1, Z23, Z30
+	VPSHUFB         Z25, Z7, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z0, Z30, Z30
+	VPMULHW         Z29, Z31, Z31
+	VPMULHW         Z29, Z30, Z29
+	VBROADCASTF32X4 128(DI), Z30
+	VPDPWSSD        Z30, Z31, Z28
+	VBROADCASTF32X4 144(DI), Z30
+	VPDPWSSD        Z30, Z29, Z27
 	PREFETCHT1      128(CX)
-	VMOVUPS         Z25, 576(DI)
-	VPSRLW          $0x04, Z24, Z25
-	VANDPS          Z1, Z25, Z25
-	VANDPS          Z2, Z21, Z26
-	VORPS           Z26, Z25, Z25
-	VPSHUFB         Z11, Z22, Z26
-	VPADDB          Z3, Z25, Z25
-	VPSLLW          $0x08, Z25, Z27
-	VANDPS          Z0, Z25, Z25
-	VPMULHW         Z26, Z27, Z27
-	VPMULHW         Z26, Z25, Z25
-	VMOVUPS         Z27, 640(DI)
-	VMOVUPS         Z25, 704(DI)
-	VPSRLW          $0x06, Z23, Z23
-	VANDPS          Z1, Z23, Z23
-	VPSRLW          $0x01, Z20, Z25
-	VANDPS          Z2, Z25, Z25
+	VPSHUFB         constant40<>+0(SB), Z20, Z29
+	VPSRLW          $0x04, Z24, Z24
+	VANDPS          Z1, Z24, Z30
+	VPSHUFB         Z26, Z7, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z0, Z30, Z30
+	VPMULHW         Z29, Z31, Z31
+	VPMULHW         Z29, Z30, Z29
+	VBROADCASTF32X4 160(DI), Z30
+	VPDPWSSD        Z30, Z31, Z28
+	VBROADCASTF32X4 176(DI), Z30
+	VPDPWSSD        Z30, Z29, Z27
+	VPSHUFB         constant41<>+0(SB), Z20, Z29
+	VANDPS          Z2, Z23, Z23
+	VPSHUFB         Z25, Z5, Z25
 	VORPS           Z25, Z23, Z23
-	VPSHUFB         Z12, Z22, Z25
-	VPADDB          Z3, Z23, Z23
-	VPSLLW          $0x08, Z23, Z26
+	VPSLLW          $0x08, Z23, Z25
 	VANDPS          Z0, Z23, Z23
-	VPMULHW         Z25, Z26, Z26
-	VPMULHW         Z25, Z23, Z23
-	VMOVUPS         Z26, 768(DI)
+	VPMULHW         Z29, Z25, Z25
+	VPMULHW         Z29, Z23, Z23
+	VBROADCASTF32X4 192(DI), Z29
+	VPDPWSSD        Z29, Z25, Z28
+	VBROADCASTF32X4 208(DI), Z25
+	VPDPWSSD        Z25, Z23, Z27
 	PREFETCHT1      192(CX)
-	VMOVUPS         Z23, 832(DI)
-	VPSRLW          $0x06, Z24, Z23
-	VANDPS          Z1, Z23, Z23
-	VPSRLW          $0x01, Z21, Z24
+	VPSHUFB         constant42<>+0(SB), Z20, Z23
 	VANDPS          Z2, Z24, Z24
-	VORPS           Z24, Z23, Z23
-	VPSHUFB         Z13, Z22, Z22
-	VPADDB          Z3, Z23, Z23
-	VPSLLW          $0x08, Z23, Z24
-	VANDPS          Z0, Z23, Z23
-	VPMULHW         Z22, Z24, Z24
-	VPMULHW         Z22, Z23, Z22
-	VMOVUPS         Z24, 896(DI)
-	VMOVUPS         Z22, 960(DI)
-	VBROADCASTF32X4 94(DX), Z22
-	VINSERTF32X4    $0x01, 94(DX)(BX*1), Z22, Z22
-	VINSERTF32X4    $0x02, 94(DX)(BX*2), Z22, Z22
-	VINSERTF32X4    $0x03, 94(DX)(SI*1), Z22, Z22
-	VPSHUFB         Z4, Z22, Z23
-	VPMULLW         Z15, Z23, Z23
-	VPSRLW          $0x0c, Z23, Z23
-	VPSHUFB         Z5, Z22, Z22
-	VPMULLW         Z16, Z22, Z22
-	VPSRLW          $0x0e, Z22, Z22
-	VPSLLW          $0x04, Z22, Z22
-	VORPS           Z22, Z23, Z22
-	VPADDB          Z14, Z22, Z22
+	VPSHUFB         Z26, Z5, Z25
+	VORPS           Z25, Z24, Z24
+	VPSLLW          $0x08, Z24, Z25
+	VANDPS          Z0, Z24, Z24
+	VPMULHW         Z23, Z25, Z25
+	VPMULHW         Z23, Z24, Z23
+	VBROADCASTF32X4 224(DI), Z24
+	VPDPWSSD        Z24, Z25, Z28
+	VBROADCASTF32X4 240(DI), Z24
+	VPDPWSSD        Z24, Z23, Z27
 	VBROADCASTF32X4 64(DX), Z23
 	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z23, Z23
 	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z23, Z23
@@ -3818,119 +5256,536 @@ loop2:
 	VINSERTF32X4    $0x01, 80(DX)(BX*1), Z24, Z24
 	VINSERTF32X4    $0x02, 80(DX)(BX*2), Z24, Z24
 	VINSERTF32X4    $0x03, 80(DX)(SI*1), Z24, Z24
-	VANDPS          Z1, Z23, Z25
-	VPSRLW          $0x02, Z20, Z26
-	VANDPS          Z2, Z26, Z26
-	VORPS           Z26, Z25, Z25
-	VPSHUFB         Z6, Z22, Z26
-	VPADDB          Z3, Z25, Z25
-	VPSLLW          $0x08, Z25, Z27
-	VANDPS          Z0, Z25, Z25
-	VPMULHW         Z26, Z27, Z27
-	VPMULHW         Z26, Z25, Z25
-	VMOVUPS         Z27, 1024(DI)
-	VMOVUPS         Z25, 1088(DI)
-	VANDPS          Z1, Z24, Z25
-	VPSRLW          $0x02, Z21, Z26
-	VANDPS          Z2, Z26, Z26
-	VORPS           Z26, Z25, Z25
-	VPSHUFB         Z7, Z22, Z26
-	VPADDB          Z3, Z25, Z25
-	VPSLLW          $0x08, Z25, Z27
-	VANDPS          Z0, Z25, Z25
-	VPMULHW         Z26, Z27, Z27
-	VPMULHW         Z26, Z25, Z25
+	VPSRLW          $0x04, Z21, Z21
+	VANDPS          Z3, Z21, Z21
+	VPSRLW          $0x04, Z22, Z22
+	VANDPS          Z3, Z22, Z22
+	VPSHUFB         constant43<>+0(SB), Z20, Z25
+	VANDPS          Z1, Z23, Z26
+	VPSHUFB         Z21, Z6, Z29
+	VORPS           Z29, Z26, Z26
+	VPSLLW          $0x08, Z26, Z29
+	VANDPS          Z0, Z26, Z26
+	VPMULHW         Z25, Z29, Z29
+	VPMULHW         Z25, Z26, Z25
+	VBROADCASTF32X4 256(DI), Z26
+	VPDPWSSD        Z26, Z29, Z28
+	VBROADCASTF32X4 272(DI), Z26
+	VPDPWSSD        Z26, Z25, Z27
+	VPSHUFB         constant44<>+0(SB), Z20, Z25
+	VANDPS          Z1, Z24, Z26
+	VPSHUFB         Z22, Z6, Z29
+	VORPS           Z29, Z26, Z26
+	VPSLLW          $0x08, Z26, Z29
+	VANDPS          Z0, Z26, Z26
+	VPMULHW         Z25, Z29, Z29
+	VPMULHW         Z25, Z26, Z25
+	VBROADCASTF32X4 288(DI), Z26
+	VPDPWSSD        Z26, Z29, Z28
 	PREFETCHT1      256(CX)
-	VMOVUPS         Z27, 1152(DI)
-	VMOVUPS         Z25, 1216(DI)
-	VPSRLW          $0x02, Z23, Z25
-	VANDPS          Z1, Z25, Z25
-	VPSRLW          $0x03, Z20, Z26
-	VANDPS          Z2, Z26, Z26
-	VORPS           Z26, Z25, Z25
-	VPSHUFB         Z8, Z22, Z26
-	VPADDB          Z3, Z25, Z25
-	VPSLLW          $0x08, Z25, Z27
-	VANDPS          Z0, Z25, Z25
-	VPMULHW         Z26, Z27, Z27
-	VPMULHW         Z26, Z25, Z25
-	VMOVUPS         Z27, 1280(DI)
-	VMOVUPS         Z25, 1344(DI)
-	VPSRLW          $0x02, Z24, Z25
-	VANDPS          Z1, Z25, Z25
-	VPSRLW          $0x03, Z21, Z26
-	VANDPS          Z2, Z26, Z26
-	VORPS           Z26, Z25, Z25
-	VPSHUFB         Z9, Z22, Z26
-	VPADDB          Z3, Z25, Z25
-	VPSLLW          $0x08, Z25, Z27
-	VANDPS          Z0, Z25, Z25
-	VPMULHW         Z26, Z27, Z27
-	VPMULHW         Z26, Z25, Z25
+	VBROADCASTF32X4 304(DI), Z26
+	VPDPWSSD        Z26, Z25, Z27
+	VPSHUFB         constant45<>+0(SB), Z20, Z25
+	VANDPS          Z2, Z23, Z26
+	VPSHUFB         Z21, Z4, Z29
+	VORPS           Z29, Z26, Z26
+	VPSLLW          $0x08, Z26, Z29
+	VANDPS          Z0, Z26, Z26
+	VPMULHW         Z25, Z29, Z29
+	VPMULHW         Z25, Z26, Z25
+	VBROADCASTF32X4 320(DI), Z26
+	VPDPWSSD        Z26, Z29, Z28
+	VBROADCASTF32X4 336(DI), Z26
+	VPDPWSSD        Z26, Z25, Z27
+	VPSHUFB         constant46<>+0(SB), Z20, Z25
+	VANDPS          Z2, Z24, Z26
+	VPSHUFB         Z22, Z4, Z29
+	VORPS           Z29, Z26, Z26
+	VPSLLW          $0x08, Z26, Z29
+	VANDPS          Z0, Z26, Z26
+	VPMULHW         Z25, Z29, Z29
+	VPMULHW         Z25, Z26, Z25
+	VBROADCASTF32X4 352(DI), Z26
+	VPDPWSSD        Z26, Z29, Z28
 	PREFETCHT1      320(CX)
-	VMOVUPS         Z27, 1408(DI)
-	VMOVUPS         Z25, 1472(DI)
-	VPSRLW          $0x04, Z23, Z25
-	VANDPS          Z1, Z25, Z25
-	VPSRLW          $0x04, Z20, Z26
-	VANDPS          Z2, Z26, Z26
-	VORPS           Z26, Z25, Z25
-	VPSHUFB         Z10, Z22, Z26
-	VPADDB          Z3, Z25, Z25
-	VPSLLW          $0x08, Z25, Z27
-	VANDPS          Z0, Z25, Z25
-	VPMULHW         Z26, Z27, Z27
-	VPMULHW         Z26, Z25, Z25
-	VMOVUPS         Z27, 1536(DI)
-	VMOVUPS         Z25, 1600(DI)
-	VPSRLW          $0x04, Z24, Z25
-	VANDPS          Z1, Z25, Z25
-	VPSRLW          $0x04, Z21, Z26
-	VANDPS          Z2, Z26, Z26
-	VORPS           Z26, Z25, Z25
-	VPSHUFB         Z11, Z22, Z26
-	VPADDB          Z3, Z25, Z25
-	VPSLLW          $0x08, Z25, Z27
-	VANDPS          Z0, Z25, Z25
-	VPMULHW         Z26, Z27, Z27
-	VPMULHW         Z26, Z25, Z25
-	VMOVUPS         Z27, 1664(DI)
+	VBROADCASTF32X4 368(DI), Z26
+	VPDPWSSD        Z26, Z25, Z27
+	VPSHUFB         constant47<>+0(SB), Z20, Z25
+	VPSRLW          $0x04, Z23, Z23
+	VANDPS          Z1, Z23, Z26
+	VPSHUFB         Z21, Z7, Z29
+	VORPS           Z29, Z26, Z26
+	VPSLLW          $0x08, Z26, Z29
+	VANDPS          Z0, Z26, Z26
+	VPMULHW         Z25, Z29, Z29
+	VPMULHW         Z25, Z26, Z25
+	VBROADCASTF32X4 384(DI), Z26
+	VPDPWSSD        Z26, Z29, Z28
+	VBROADCASTF32X4 400(DI), Z26
+	VPDPWSSD        Z26, Z25, Z27
+	VPSHUFB         constant48<>+0(SB), Z20, Z25
+	VPSRLW          $0x04, Z24, Z24
+	VANDPS          Z1, Z24, Z26
+	VPSHUFB         Z22, Z7, Z29
+	VORPS           Z29, Z26, Z26
+	VPSLLW          $0x08, Z26, Z29
+	VANDPS          Z0, Z26, Z26
+	VPMULHW         Z25, Z29, Z29
+	VPMULHW         Z25, Z26, Z25
+	VBROADCASTF32X4 416(DI), Z26
+	VPDPWSSD        Z26, Z29, Z28
+	VBROADCASTF32X4 432(DI), Z26
+	VPDPWSSD        Z26, Z25, Z27
 	PREFETCHT1      384(CX)
-	VMOVUPS         Z25, 1728(DI)
-	VPSRLW          $0x06, Z23, Z23
-	VANDPS          Z1, Z23, Z23
-	VPSRLW          $0x05, Z20, Z20
-	VANDPS          Z2, Z20, Z20
-	VORPS           Z20, Z23, Z20
-	VPSHUFB         Z12, Z22, Z23
-	VPADDB          Z3, Z20, Z20
-	VPSLLW          $0x08, Z20, Z25
-	VANDPS          Z0, Z20, Z20
-	VPMULHW         Z23, Z25, Z25
-	VPMULHW         Z23, Z20, Z20
+	VPSHUFB         constant49<>+0(SB), Z20, Z25
+	VANDPS          Z2, Z23, Z23
+	VPSHUFB         Z21, Z5, Z21
+	VORPS           Z21, Z23, Z21
+	VPSLLW          $0x08, Z21, Z23
+	VANDPS          Z0, Z21, Z21
+	VPMULHW         Z25, Z23, Z23
+	VPMULHW         Z25, Z21, Z21
+	VBROADCASTF32X4 448(DI), Z25
+	VPDPWSSD        Z25, Z23, Z28
+	VBROADCASTF32X4 464(DI), Z23
+	VPDPWSSD        Z23, Z21, Z27
+	VPSHUFB         constant50<>+0(SB), Z20, Z20
+	VANDPS          Z2, Z24, Z21
+	VPSHUFB         Z22, Z5, Z22
+	VORPS           Z22, Z21, Z21
+	VPSLLW          $0x08, Z21, Z22
+	VANDPS          Z0, Z21, Z21
+	VPMULHW         Z20, Z22, Z22
+	VPMULHW         Z20, Z21, Z20
+	VBROADCASTF32X4 480(DI), Z21
+	VPDPWSSD        Z21, Z22, Z28
+	VBROADCASTF32X4 496(DI), Z21
+	VPDPWSSD        Z21, Z20, Z27
+	VPADDD          Z27, Z28, Z28
+	VCVTDQ2PS       Z28, Z20
+	VFMADD231PS     Z19, Z20, Z18
+	ADDQ            $0x00000200, DI
+	ADDQ            $0x0000006e, DX
+	ADDQ            tile_pace+0(AX), CX
+	DECQ            R8
+	JNZ             loop2
+	MOVQ            tile_from+0(AX), DX
+	ADDQ            tile_done+0(AX), DX
+	MOVQ            tile_to+0(AX), BX
+	ADDQ            tile_done+0(AX), BX
+	VBROADCASTSS    tile_scale+0(AX), Z19
+	VPERMILPS       $0xb1, Z18, Z20
+	VADDPS          Z20, Z18, Z18
+	VPERMILPS       $0x4e, Z18, Z20
+	VADDPS          Z20, Z18, Z18
+	VMOVUPS         constant4<>+0(SB), Z20
+	VPERMPS         Z18, Z20, Z18
+	VMOVUPS         (DX), X20
+	VFMADD231PS     X18, X19, X20
+	VMOVUPS         X20, (BX)
+	MOVQ            tile_done+0(AX), DX
+	ADDQ            $0x00000010, DX
+	MOVQ            DX, tile_done+0(AX)
+	MOVQ            tile_passed+0(AX), DX
+	ADDQ            tile_jump+0(AX), DX
+	MOVQ            DX, tile_passed+0(AX)
+	DECQ            tile_tiles+0(AX)
+	JNZ             loop1
+	VZEROUPPER
+	RET
+
+DATA constant51<>+0(SB)/8, $0xff00ff00ff00ff00
+DATA constant51<>+8(SB)/8, $0xff00ff00ff00ff00
+DATA constant51<>+16(SB)/8, $0xff00ff00ff00ff00
+DATA constant51<>+24(SB)/8, $0xff00ff00ff00ff00
+DATA constant51<>+32(SB)/8, $0xff00ff00ff00ff00
+DATA constant51<>+40(SB)/8, $0xff00ff00ff00ff00
+DATA constant51<>+48(SB)/8, $0xff00ff00ff00ff00
+DATA constant51<>+56(SB)/8, $0xff00ff00ff00ff00
+GLOBL constant51<>(SB), RODATA|NOPTR, $64
+
+DATA constant52<>+0(SB)/8, $0x0000f0f00000f0f0
+DATA constant52<>+8(SB)/8, $0x0000f0f00000f0f0
+DATA constant52<>+16(SB)/8, $0x0000f0f00000f0f0
+DATA constant52<>+24(SB)/8, $0x0000f0f00000f0f0
+DATA constant52<>+32(SB)/8, $0x0000f0f00000f0f0
+DATA constant52<>+40(SB)/8, $0x0000f0f00000f0f0
+DATA constant52<>+48(SB)/8, $0x0000f0f00000f0f0
+DATA constant52<>+56(SB)/8, $0x0000f0f00000f0f0
+GLOBL constant52<>(SB), RODATA|NOPTR, $64
+
+DATA constant53<>+0(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant53<>+8(SB)/8, $0x0000000000000000
+DATA constant53<>+16(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant53<>+24(SB)/8, $0x0000000000000000
+DATA constant53<>+32(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant53<>+40(SB)/8, $0x0000000000000000
+DATA constant53<>+48(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant53<>+56(SB)/8, $0x0000000000000000
+GLOBL constant53<>(SB), RODATA|NOPTR, $64
+
+DATA constant54<>+0(SB)/8, $0x00fc00fc00fc00fc
+DATA constant54<>+8(SB)/8, $0x00fc00fc00fc00fc
+DATA constant54<>+16(SB)/8, $0x00fc00fc00fc00fc
+DATA constant54<>+24(SB)/8, $0x00fc00fc00fc00fc
+DATA constant54<>+32(SB)/8, $0x00fc00fc00fc00fc
+DATA constant54<>+40(SB)/8, $0x00fc00fc00fc00fc
+DATA constant54<>+48(SB)/8, $0x00fc00fc00fc00fc
+DATA constant54<>+56(SB)/8, $0x00fc00fc00fc00fc
+GLOBL constant54<>(SB), RODATA|NOPTR, $64
+
+DATA constant55<>+0(SB)/8, $0x00000000fcfcfcfc
+DATA constant55<>+8(SB)/8, $0x00000000fcfcfcfc
+DATA constant55<>+16(SB)/8, $0x00000000fcfcfcfc
+DATA constant55<>+24(SB)/8, $0x00000000fcfcfcfc
+DATA constant55<>+32(SB)/8, $0x00000000fcfcfcfc
+DATA constant55<>+40(SB)/8, $0x00000000fcfcfcfc
+DATA constant55<>+48(SB)/8, $0x00000000fcfcfcfc
+DATA constant55<>+56(SB)/8, $0x00000000fcfcfcfc
+GLOBL constant55<>(SB), RODATA|NOPTR, $64
+
+DATA constant56<>+0(SB)/8, $0x0000000000000000
+DATA constant56<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant56<>+16(SB)/8, $0x0000000000000000
+DATA constant56<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant56<>+32(SB)/8, $0x0000000000000000
+DATA constant56<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant56<>+48(SB)/8, $0x0000000000000000
+DATA constant56<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant56<>(SB), RODATA|NOPTR, $64
+
+DATA constant57<>+0(SB)/8, $0x0908070605040302
+DATA constant57<>+8(SB)/8, $0x0908070605040302
+DATA constant57<>+16(SB)/8, $0x0908070605040302
+DATA constant57<>+24(SB)/8, $0x0908070605040302
+DATA constant57<>+32(SB)/8, $0x0908070605040302
+DATA constant57<>+40(SB)/8, $0x0908070605040302
+DATA constant57<>+48(SB)/8, $0x0908070605040302
+DATA constant57<>+56(SB)/8, $0x0908070605040302
+GLOBL constant57<>(SB), RODATA|NOPTR, $64
+
+DATA constant58<>+0(SB)/8, $0x0d0c0b0a0d0c0b0a
+DATA constant58<>+8(SB)/8, $0x0d0c0b0a0d0c0b0a
+DATA constant58<>+16(SB)/8, $0x0d0c0b0a0d0c0b0a
+DATA constant58<>+24(SB)/8, $0x0d0c0b0a0d0c0b0a
+DATA constant58<>+32(SB)/8, $0x0d0c0b0a0d0c0b0a
+DATA constant58<>+40(SB)/8, $0x0d0c0b0a0d0c0b0a
+DATA constant58<>+48(SB)/8, $0x0d0c0b0a0d0c0b0a
+DATA constant58<>+56(SB)/8, $0x0d0c0b0a0d0c0b0a
+GLOBL constant58<>(SB), RODATA|NOPTR, $64
+
+DATA constant59<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant59<>+8(SB)/8, $0x0000000000000000
+DATA constant59<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant59<>+24(SB)/8, $0x0000000000000000
+DATA constant59<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant59<>+40(SB)/8, $0x0000000000000000
+DATA constant59<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant59<>+56(SB)/8, $0x0000000000000000
+GLOBL constant59<>(SB), RODATA|NOPTR, $64
+
+DATA constant60<>+0(SB)/8, $0x3030303030303030
+DATA constant60<>+8(SB)/8, $0x3030303030303030
+DATA constant60<>+16(SB)/8, $0x3030303030303030
+DATA constant60<>+24(SB)/8, $0x3030303030303030
+DATA constant60<>+32(SB)/8, $0x3030303030303030
+DATA constant60<>+40(SB)/8, $0x3030303030303030
+DATA constant60<>+48(SB)/8, $0x3030303030303030
+DATA constant60<>+56(SB)/8, $0x3030303030303030
+GLOBL constant60<>(SB), RODATA|NOPTR, $64
+
+DATA constant61<>+0(SB)/8, $0x0010001000400040
+DATA constant61<>+8(SB)/8, $0x0001000100040004
+DATA constant61<>+16(SB)/8, $0x0010001000400040
+DATA constant61<>+24(SB)/8, $0x0001000100040004
+DATA constant61<>+32(SB)/8, $0x0010001000400040
+DATA constant61<>+40(SB)/8, $0x0001000100040004
+DATA constant61<>+48(SB)/8, $0x0010001000400040
+DATA constant61<>+56(SB)/8, $0x0001000100040004
+GLOBL constant61<>(SB), RODATA|NOPTR, $64
+
+DATA constant62<>+0(SB)/8, $0xe0e08080e0e08080
+DATA constant62<>+8(SB)/8, $0xe0e08080e0e08080
+DATA constant62<>+16(SB)/8, $0xe0e08080e0e08080
+DATA constant62<>+24(SB)/8, $0xe0e08080e0e08080
+DATA constant62<>+32(SB)/8, $0xe0e08080e0e08080
+DATA constant62<>+40(SB)/8, $0xe0e08080e0e08080
+DATA constant62<>+48(SB)/8, $0xe0e08080e0e08080
+DATA constant62<>+56(SB)/8, $0xe0e08080e0e08080
+GLOBL constant62<>(SB), RODATA|NOPTR, $64
+
+// func avx512BlocksQ3_KUnpack(arg *tile)
+TEXT ·avx512BlocksQ3_KUnpack(SB), NOSPLIT, $0-8
+	MOVQ    arg+0(FP), AX
+	VMOVUPS constant51<>+0(SB), Z0
+	VMOVUPS constant20<>+0(SB), Z1
+	VMOVUPS constant27<>+0(SB), Z2
+	VMOVUPS constant1<>+0(SB), Z3
+	VMOVUPS constant52<>+0(SB), Z4
+	VMOVUPS constant53<>+0(SB), Z5
+	VMOVUPS constant54<>+0(SB), Z6
+	VMOVUPS constant55<>+0(SB), Z7
+	VMOVUPS constant56<>+0(SB), Z8
+	VMOVUPS constant28<>+0(SB), Z9
+	VMOVUPS constant57<>+0(SB), Z10
+	VMOVUPS constant31<>+0(SB), Z11
+	VMOVUPS constant58<>+0(SB), Z12
+	VMOVUPS constant59<>+0(SB), Z13
+	VMOVUPS constant60<>+0(SB), Z14
+	VMOVUPS constant61<>+0(SB), Z15
+	VMOVUPS constant35<>+0(SB), Z16
+	VMOVUPS constant36<>+0(SB), Z17
+	VMOVUPS constant37<>+0(SB), Z18
+	VMOVUPS constant38<>+0(SB), Z19
+	VMOVUPS constant39<>+0(SB), Z20
+	MOVQ    tile_ahead+0(AX), CX
+
+loop1:
+	MOVQ tile_weights+0(AX), DX
+	ADDQ tile_passed+0(AX), DX
+	MOVQ tile_stride+0(AX), BX
+	LEAQ (BX)(BX*2), SI
+	MOVQ tile_unpacked+0(AX), DI
+	ADDQ tile_done+0(AX), DI
+	MOVQ tile_steps+0(AX), R8
+
+loop2:
+	VBROADCASTSS    106(DX)(SI*1), Z21
+	VBROADCASTSS    106(DX)(BX*2), Z22
+	VSHUFF32X4      $0x00, Z21, Z22, Z21
+	VBROADCASTSS    106(DX)(BX*1), Z22
+	VBROADCASTSS    106(DX), Z23
+	VSHUFF32X4      $0x00, Z22, Z23, Z22
+	VSHUFF32X4      $0x88, Z21, Z22, Z21
+	VMOVUPS         constant26<>+0(SB), Z22
+	VPERMW          Z21, Z22, Z21
+	VCVTPH2PS       Y21, Z21
+	VMULPS          Z9, Z21, Z21
+	VBROADCASTF32X4 94(DX), Z22
+	VINSERTF32X4    $0x01, 94(DX)(BX*1), Z22, Z22
+	VINSERTF32X4    $0x02, 94(DX)(BX*2), Z22, Z22
+	VINSERTF32X4    $0x03, 94(DX)(SI*1), Z22, Z22
+	VBROADCASTF32X4 (DX), Z23
+	VINSERTF32X4    $0x01, (DX)(BX*1), Z23, Z23
+	VINSERTF32X4    $0x02, (DX)(BX*2), Z23, Z23
+	VINSERTF32X4    $0x03, (DX)(SI*1), Z23, Z23
+	VBROADCASTF32X4 16(DX), Z24
+	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z24, Z24
+	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z24, Z24
+	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z24, Z24
+	VPSHUFB         Z10, Z22, Z25
+	VANDPS          Z13, Z25, Z26
+	VPSRLW          $0x04, Z25, Z25
+	VANDPS          Z8, Z25, Z25
+	VORPS           Z25, Z26, Z25
+	VPSHUFB         Z12, Z22, Z22
+	VPMULLW         Z15, Z22, Z22
+	VPSRLW          $0x02, Z22, Z22
+	VANDPS          Z14, Z22, Z22
+	VORPS           Z22, Z25, Z22
+	VPMULLW         Z11, Z22, Z22
+	VPADDB          constant62<>+0(SB), Z22, Z22
+	VBROADCASTF32X4 32(DX), Z25
+	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z25, Z25
+	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z25, Z25
+	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z25, Z25
+	VBROADCASTF32X4 48(DX), Z26
+	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z26, Z26
+	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z26, Z26
+	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z26, Z26
+	VANDPS          Z3, Z23, Z27
+	VANDPS          Z3, Z24, Z28
+	VPSHUFB         Z16, Z22, Z29
+	VANDPS          Z1, Z25, Z30
+	VPSHUFB         Z27, Z6, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z0, Z30, Z30
+	VPMULHW         Z29, Z31, Z31
+	VPMULHW         Z29, Z30, Z29
+	VMOVUPS         Z31, (DI)
+	PREFETCHT1      (CX)
+	VMOVUPS         Z29, 64(DI)
+	VPSHUFB         Z17, Z22, Z29
+	VANDPS          Z1, Z26, Z30
+	VPSHUFB         Z28, Z6, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z0, Z30, Z30
+	VPMULHW         Z29, Z31, Z31
+	VPMULHW         Z29, Z30, Z29
+	VMOVUPS         Z31, 128(DI)
+	VMOVUPS         Z29, 192(DI)
+	VPSHUFB         Z18, Z22, Z29
+	VANDPS          Z2, Z25, Z30
+	VPSHUFB         Z27, Z4, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z0, Z30, Z30
+	VPMULHW         Z29, Z31, Z31
+	VPMULHW         Z29, Z30, Z29
+	VMOVUPS         Z31, 256(DI)
+	PREFETCHT1      64(CX)
+	VMOVUPS         Z29, 320(DI)
+	VPSHUFB         Z19, Z22, Z29
+	VANDPS          Z2, Z26, Z30
+	VPSHUFB         Z28, Z4, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z0, Z30, Z30
+	VPMULHW         Z29, Z31, Z31
+	VPMULHW         Z29, Z30, Z29
+	VMOVUPS         Z31, 384(DI)
+	VMOVUPS         Z29, 448(DI)
+	VPSHUFB         Z20, Z22, Z29
+	VPSRLW          $0x04, Z25, Z25
+	VANDPS          Z1, Z25, Z30
+	VPSHUFB         Z27, Z7, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z0, Z30, Z30
+	VPMULHW         Z29, Z31, Z31
+	VPMULHW         Z29, Z30, Z29
+	VMOVUPS         Z31, 512(DI)
+	VMOVUPS         Z29, 576(DI)
+	PREFETCHT1      128(CX)
+	VPSHUFB         constant40<>+0(SB), Z22, Z29
+	VPSRLW          $0x04, Z26, Z26
+	VANDPS          Z1, Z26, Z30
+	VPSHUFB         Z28, Z7, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z0, Z30, Z30
+	VPMULHW         Z29, Z31, Z31
+	VPMULHW         Z29, Z30, Z29
+	VMOVUPS         Z31, 640(DI)
+	VMOVUPS         Z29, 704(DI)
+	VPSHUFB         constant41<>+0(SB), Z22, Z29
+	VANDPS          Z2, Z25, Z25
+	VPSHUFB         Z27, Z5, Z27
+	VORPS           Z27, Z25, Z25
+	VPSLLW          $0x08, Z25, Z27
+	VANDPS          Z0, Z25, Z25
+	VPMULHW         Z29, Z27, Z27
+	VPMULHW         Z29, Z25, Z25
+	VMOVUPS         Z27, 768(DI)
+	VMOVUPS         Z25, 832(DI)
+	PREFETCHT1      192(CX)
+	VPSHUFB         constant42<>+0(SB), Z22, Z25
+	VANDPS          Z2, Z26, Z26
+	VPSHUFB         Z28, Z5, Z27
+	VORPS           Z27, Z26, Z26
+	VPSLLW          $0x08, Z26, Z27
+	VANDPS          Z0, Z26, Z26
+	VPMULHW         Z25, Z27, Z27
+	VPMULHW         Z25, Z26, Z25
+	VMOVUPS         Z27, 896(DI)
+	VMOVUPS         Z25, 960(DI)
+	VBROADCASTF32X4 64(DX), Z25
+	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z25, Z25
+	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z25, Z25
+	VINSERTF32X4    $0x03, 64(DX)(SI*1), Z25, Z25
+	VBROADCASTF32X4 80(DX), Z26
+	VINSERTF32X4    $0x01, 80(DX)(BX*1), Z26, Z26
+	VINSERTF32X4    $0x02, 80(DX)(BX*2), Z26, Z26
+	VINSERTF32X4    $0x03, 80(DX)(SI*1), Z26, Z26
+	VPSRLW          $0x04, Z23, Z23
+	VANDPS          Z3, Z23, Z23
+	VPSRLW          $0x04, Z24, Z24
+	VANDPS          Z3, Z24, Z24
+	VPSHUFB         constant43<>+0(SB), Z22, Z27
+	VANDPS          Z1, Z25, Z28
+	VPSHUFB         Z23, Z6, Z29
+	VORPS           Z29, Z28, Z28
+	VPSLLW          $0x08, Z28, Z29
+	VANDPS          Z0, Z28, Z28
+	VPMULHW         Z27, Z29, Z29
+	VPMULHW         Z27, Z28, Z27
+	VMOVUPS         Z29, 1024(DI)
+	VMOVUPS         Z27, 1088(DI)
+	VPSHUFB         constant44<>+0(SB), Z22, Z27
+	VANDPS          Z1, Z26, Z28
+	VPSHUFB         Z24, Z6, Z29
+	VORPS           Z29, Z28, Z28
+	VPSLLW          $0x08, Z28, Z29
+	VANDPS          Z0, Z28, Z28
+	VPMULHW         Z27, Z29, Z29
+	VPMULHW         Z27, Z28, Z27
+	VMOVUPS         Z29, 1152(DI)
+	PREFETCHT1      256(CX)
+	VMOVUPS         Z27, 1216(DI)
+	VPSHUFB         constant45<>+0(SB), Z22, Z27
+	VANDPS          Z2, Z25, Z28
+	VPSHUFB         Z23, Z4, Z29
+	VORPS           Z29, Z28, Z28
+	VPSLLW          $0x08, Z28, Z29
+	VANDPS          Z0, Z28, Z28
+	VPMULHW         Z27, Z29, Z29
+	VPMULHW         Z27, Z28, Z27
+	VMOVUPS         Z29, 1280(DI)
+	VMOVUPS         Z27, 1344(DI)
+	VPSHUFB         constant46<>+0(SB), Z22, Z27
+	VANDPS          Z2, Z26, Z28
+	VPSHUFB         Z24, Z4, Z29
+	VORPS           Z29, Z28, Z28
+	VPSLLW          $0x08, Z28, Z29
+	VANDPS          Z0, Z28, Z28
+	VPMULHW         Z27, Z29, Z29
+	VPMULHW         Z27, Z28, Z27
+	VMOVUPS         Z29, 1408(DI)
+	PREFETCHT1      320(CX)
+	VMOVUPS         Z27, 1472(DI)
+	VPSHUFB         constant47<>+0(SB), Z22, Z27
+	VPSRLW          $0x04, Z25, Z25
+	VANDPS          Z1, Z25, Z28
+	VPSHUFB         Z23, Z7, Z29
+	VORPS           Z29, Z28, Z28
+	VPSLLW          $0x08, Z28, Z29
+	VANDPS          Z0, Z28, Z28
+	VPMULHW         Z27, Z29, Z29
+	VPMULHW         Z27, Z28, Z27
+	VMOVUPS         Z29, 1536(DI)
+	VMOVUPS         Z27, 1600(DI)
+	VPSHUFB         constant48<>+0(SB), Z22, Z27
+	VPSRLW          $0x04, Z26, Z26
+	VANDPS          Z1, Z26, Z28
+	VPSHUFB         Z24, Z7, Z29
+	VORPS           Z29, Z28, Z28
+	VPSLLW          $0x08, Z28, Z29
+	VANDPS          Z0, Z28, Z28
+	VPMULHW         Z27, Z29, Z29
+	VPMULHW         Z27, Z28, Z27
+	VMOVUPS         Z29, 1664(DI)
+	VMOVUPS         Z27, 1728(DI)
+	PREFETCHT1      384(CX)
+	VPSHUFB         constant49<>+0(SB), Z22, Z27
+	VANDPS          Z2, Z25, Z25
+	VPSHUFB         Z23, Z5, Z23
+	VORPS           Z23, Z25, Z23
+	VPSLLW          $0x08, Z23, Z25
+	VANDPS          Z0, Z23, Z23
+	VPMULHW         Z27, Z25, Z25
+	VPMULHW         Z27, Z23, Z23
 	VMOVUPS         Z25, 1792(DI)
-	VMOVUPS         Z20, 1856(DI)
-	VPSRLW          $0x06, Z24, Z20
-	VANDPS          Z1, Z20, Z20
-	VPSRLW          $0x05, Z21, Z21
-	VANDPS          Z2, Z21, Z21
-	VORPS           Z21, Z20, Z20
-	VPSHUFB         Z13, Z22, Z21
-	VPADDB          Z3, Z20, Z20
-	VPSLLW          $0x08, Z20, Z22
-	VANDPS          Z0, Z20, Z20
-	VPMULHW         Z21, Z22, Z22
-	VPMULHW         Z21, Z20, Z20
-	VMOVUPS         Z22, 1920(DI)
-	VMOVUPS         Z20, 1984(DI)
-	VMOVUPS         Z19, 2048(DI)
+	VMOVUPS         Z23, 1856(DI)
+	VPSHUFB         constant50<>+0(SB), Z22, Z22
+	VANDPS          Z2, Z26, Z23
+	VPSHUFB         Z24, Z5, Z24
+	VORPS           Z24, Z23, Z23
+	VPSLLW          $0x08, Z23, Z24
+	VANDPS          Z0, Z23, Z23
+	VPMULHW         Z22, Z24, Z24
+	VPMULHW         Z22, Z23, Z22
+	VMOVUPS         Z24, 1920(DI)
+	VMOVUPS         Z22, 1984(DI)
+	VMOVUPS         Z21, 2048(DI)
 	ADDQ            $0x00000840, DI
 	ADDQ            $0x0000006e, DX
 	ADDQ            tile_pace+0(AX), CX
 	DECQ            R8
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
+	ADDQ            $0x00004640, DX
 	MOVQ            DX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), DX
 	ADDQ            tile_jump+0(AX), DX
@@ -3944,23 +5799,23 @@ loop2:
 TEXT ·avx512BlocksQ4_K(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant1<>+0(SB), Z0
-	VMOVUPS constant57<>+0(SB), Z1
-	VMOVUPS constant58<>+0(SB), Z2
-	VMOVUPS constant59<>+0(SB), Z3
-	VMOVUPS constant27<>+0(SB), Z4
-	VMOVUPS constant60<>+0(SB), Z5
-	VMOVUPS constant30<>+0(SB), Z6
-	VMOVUPS constant61<>+0(SB), Z7
-	VMOVUPS constant31<>+0(SB), Z8
-	VMOVUPS constant62<>+0(SB), Z9
-	VMOVUPS constant32<>+0(SB), Z10
-	VMOVUPS constant33<>+0(SB), Z11
-	VMOVUPS constant34<>+0(SB), Z12
-	VMOVUPS constant35<>+0(SB), Z13
-	VMOVUPS constant36<>+0(SB), Z14
-	VMOVUPS constant37<>+0(SB), Z15
-	VMOVUPS constant38<>+0(SB), Z16
-	VMOVUPS constant39<>+0(SB), Z17
+	VMOVUPS constant63<>+0(SB), Z1
+	VMOVUPS constant64<>+0(SB), Z2
+	VMOVUPS constant65<>+0(SB), Z3
+	VMOVUPS constant29<>+0(SB), Z4
+	VMOVUPS constant66<>+0(SB), Z5
+	VMOVUPS constant33<>+0(SB), Z6
+	VMOVUPS constant67<>+0(SB), Z7
+	VMOVUPS constant34<>+0(SB), Z8
+	VMOVUPS constant68<>+0(SB), Z9
+	VMOVUPS constant35<>+0(SB), Z10
+	VMOVUPS constant36<>+0(SB), Z11
+	VMOVUPS constant37<>+0(SB), Z12
+	VMOVUPS constant38<>+0(SB), Z13
+	VMOVUPS constant39<>+0(SB), Z14
+	VMOVUPS constant40<>+0(SB), Z15
+	VMOVUPS constant41<>+0(SB), Z16
+	VMOVUPS constant42<>+0(SB), Z17
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -4034,9 +5889,9 @@ loop2:
 	VANDPS          Z0, Z22, Z26
 	VPMADDUBSW      Z25, Z26, Z27
 	VPMADDUBSW      Z24, Z26, Z26
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (DI), Z28
 	VPMADDWD        Z28, Z27, Z27
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(DI), Z28
 	VPMADDWD        Z28, Z26, Z26
 	VANDPS          Z0, Z23, Z28
@@ -4044,9 +5899,9 @@ loop2:
 	VPMADDUBSW      Z24, Z28, Z24
 	VBROADCASTF32X4 32(DI), Z28
 	VPDPWSSD        Z28, Z25, Z27
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 48(DI), Z25
 	VPDPWSSD        Z25, Z24, Z26
+	PREFETCHT1      64(CX)
 	VPSHUFB         Z11, Z21, Z24
 	VPSRLW          $0x08, Z24, Z25
 	VPSRLW          $0x04, Z22, Z22
@@ -4063,9 +5918,9 @@ loop2:
 	VPMADDUBSW      Z24, Z22, Z22
 	VBROADCASTF32X4 96(DI), Z24
 	VPDPWSSD        Z24, Z23, Z27
-	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 112(DI), Z23
 	VPDPWSSD        Z23, Z22, Z26
+	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 48(DX), Z22
 	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z22, Z22
 	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z22, Z22
@@ -4086,9 +5941,9 @@ loop2:
 	VANDPS          Z0, Z23, Z28
 	VPMADDUBSW      Z25, Z28, Z25
 	VPMADDUBSW      Z24, Z28, Z24
-	PREFETCHT1      192(CX)
 	VBROADCASTF32X4 160(DI), Z28
 	VPDPWSSD        Z28, Z25, Z27
+	PREFETCHT1      192(CX)
 	VBROADCASTF32X4 176(DI), Z25
 	VPDPWSSD        Z25, Z24, Z26
 	VPSHUFB         Z13, Z21, Z24
@@ -4105,9 +5960,9 @@ loop2:
 	VANDPS          Z0, Z22, Z22
 	VPMADDUBSW      Z25, Z22, Z23
 	VPMADDUBSW      Z24, Z22, Z22
-	PREFETCHT1      256(CX)
 	VBROADCASTF32X4 224(DI), Z24
 	VPDPWSSD        Z24, Z23, Z27
+	PREFETCHT1      256(CX)
 	VBROADCASTF32X4 240(DI), Z23
 	VPDPWSSD        Z23, Z22, Z26
 	VBROADCASTF32X4 80(DX), Z22
@@ -4125,9 +5980,9 @@ loop2:
 	VPMADDUBSW      Z24, Z28, Z28
 	VBROADCASTF32X4 256(DI), Z30
 	VPDPWSSD        Z30, Z29, Z27
-	PREFETCHT1      320(CX)
 	VBROADCASTF32X4 272(DI), Z29
 	VPDPWSSD        Z29, Z28, Z26
+	PREFETCHT1      320(CX)
 	VANDPS          Z0, Z23, Z28
 	VPMADDUBSW      Z25, Z28, Z25
 	VPMADDUBSW      Z24, Z28, Z24
@@ -4143,9 +5998,9 @@ loop2:
 	VPMADDUBSW      Z24, Z22, Z22
 	VBROADCASTF32X4 320(DI), Z29
 	VPDPWSSD        Z29, Z28, Z27
-	PREFETCHT1      384(CX)
 	VBROADCASTF32X4 336(DI), Z28
 	VPDPWSSD        Z28, Z22, Z26
+	PREFETCHT1      384(CX)
 	VPSRLW          $0x04, Z23, Z22
 	VANDPS          Z0, Z22, Z22
 	VPMADDUBSW      Z25, Z22, Z23
@@ -4167,9 +6022,9 @@ loop2:
 	VANDPS          Z0, Z22, Z28
 	VPMADDUBSW      Z25, Z28, Z29
 	VPMADDUBSW      Z24, Z28, Z28
-	PREFETCHT1      448(CX)
 	VBROADCASTF32X4 384(DI), Z30
 	VPDPWSSD        Z30, Z29, Z27
+	PREFETCHT1      448(CX)
 	VBROADCASTF32X4 400(DI), Z29
 	VPDPWSSD        Z29, Z28, Z26
 	VANDPS          Z0, Z23, Z28
@@ -4185,9 +6040,9 @@ loop2:
 	VANDPS          Z0, Z22, Z22
 	VPMADDUBSW      Z24, Z22, Z25
 	VPMADDUBSW      Z21, Z22, Z22
-	PREFETCHT1      512(CX)
 	VBROADCASTF32X4 448(DI), Z28
 	VPDPWSSD        Z28, Z25, Z27
+	PREFETCHT1      512(CX)
 	VBROADCASTF32X4 464(DI), Z25
 	VPDPWSSD        Z25, Z22, Z26
 	VPSRLW          $0x04, Z23, Z22
@@ -4233,87 +6088,87 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant57<>+0(SB)/8, $0x0000000000000000
-DATA constant57<>+8(SB)/8, $0x0f0f0f0f00000000
-DATA constant57<>+16(SB)/8, $0x0000000000000000
-DATA constant57<>+24(SB)/8, $0x0f0f0f0f00000000
-DATA constant57<>+32(SB)/8, $0x0000000000000000
-DATA constant57<>+40(SB)/8, $0x0f0f0f0f00000000
-DATA constant57<>+48(SB)/8, $0x0000000000000000
-DATA constant57<>+56(SB)/8, $0x0f0f0f0f00000000
-GLOBL constant57<>(SB), RODATA|NOPTR, $64
+DATA constant63<>+0(SB)/8, $0x0000000000000000
+DATA constant63<>+8(SB)/8, $0x0f0f0f0f00000000
+DATA constant63<>+16(SB)/8, $0x0000000000000000
+DATA constant63<>+24(SB)/8, $0x0f0f0f0f00000000
+DATA constant63<>+32(SB)/8, $0x0000000000000000
+DATA constant63<>+40(SB)/8, $0x0f0f0f0f00000000
+DATA constant63<>+48(SB)/8, $0x0000000000000000
+DATA constant63<>+56(SB)/8, $0x0f0f0f0f00000000
+GLOBL constant63<>(SB), RODATA|NOPTR, $64
 
-DATA constant58<>+0(SB)/8, $0x0f0f0f0f00000000
-DATA constant58<>+8(SB)/8, $0x0000000000000000
-DATA constant58<>+16(SB)/8, $0x0f0f0f0f00000000
-DATA constant58<>+24(SB)/8, $0x0000000000000000
-DATA constant58<>+32(SB)/8, $0x0f0f0f0f00000000
-DATA constant58<>+40(SB)/8, $0x0000000000000000
-DATA constant58<>+48(SB)/8, $0x0f0f0f0f00000000
-DATA constant58<>+56(SB)/8, $0x0000000000000000
-GLOBL constant58<>(SB), RODATA|NOPTR, $64
+DATA constant64<>+0(SB)/8, $0x0f0f0f0f00000000
+DATA constant64<>+8(SB)/8, $0x0000000000000000
+DATA constant64<>+16(SB)/8, $0x0f0f0f0f00000000
+DATA constant64<>+24(SB)/8, $0x0000000000000000
+DATA constant64<>+32(SB)/8, $0x0f0f0f0f00000000
+DATA constant64<>+40(SB)/8, $0x0000000000000000
+DATA constant64<>+48(SB)/8, $0x0f0f0f0f00000000
+DATA constant64<>+56(SB)/8, $0x0000000000000000
+GLOBL constant64<>(SB), RODATA|NOPTR, $64
 
-DATA constant59<>+0(SB)/8, $0x3030303000000000
-DATA constant59<>+8(SB)/8, $0x3030303000000000
-DATA constant59<>+16(SB)/8, $0x3030303000000000
-DATA constant59<>+24(SB)/8, $0x3030303000000000
-DATA constant59<>+32(SB)/8, $0x3030303000000000
-DATA constant59<>+40(SB)/8, $0x3030303000000000
-DATA constant59<>+48(SB)/8, $0x3030303000000000
-DATA constant59<>+56(SB)/8, $0x3030303000000000
-GLOBL constant59<>(SB), RODATA|NOPTR, $64
+DATA constant65<>+0(SB)/8, $0x3030303000000000
+DATA constant65<>+8(SB)/8, $0x3030303000000000
+DATA constant65<>+16(SB)/8, $0x3030303000000000
+DATA constant65<>+24(SB)/8, $0x3030303000000000
+DATA constant65<>+32(SB)/8, $0x3030303000000000
+DATA constant65<>+40(SB)/8, $0x3030303000000000
+DATA constant65<>+48(SB)/8, $0x3030303000000000
+DATA constant65<>+56(SB)/8, $0x3030303000000000
+GLOBL constant65<>(SB), RODATA|NOPTR, $64
 
-DATA constant60<>+0(SB)/8, $0x0706050407060504
-DATA constant60<>+8(SB)/8, $0x0b0a09080b0a0908
-DATA constant60<>+16(SB)/8, $0x0706050407060504
-DATA constant60<>+24(SB)/8, $0x0b0a09080b0a0908
-DATA constant60<>+32(SB)/8, $0x0706050407060504
-DATA constant60<>+40(SB)/8, $0x0b0a09080b0a0908
-DATA constant60<>+48(SB)/8, $0x0706050407060504
-DATA constant60<>+56(SB)/8, $0x0b0a09080b0a0908
-GLOBL constant60<>(SB), RODATA|NOPTR, $64
+DATA constant66<>+0(SB)/8, $0x0706050407060504
+DATA constant66<>+8(SB)/8, $0x0b0a09080b0a0908
+DATA constant66<>+16(SB)/8, $0x0706050407060504
+DATA constant66<>+24(SB)/8, $0x0b0a09080b0a0908
+DATA constant66<>+32(SB)/8, $0x0706050407060504
+DATA constant66<>+40(SB)/8, $0x0b0a09080b0a0908
+DATA constant66<>+48(SB)/8, $0x0706050407060504
+DATA constant66<>+56(SB)/8, $0x0b0a09080b0a0908
+GLOBL constant66<>(SB), RODATA|NOPTR, $64
 
-DATA constant61<>+0(SB)/8, $0x0f0e0d0c0f0e0d0c
-DATA constant61<>+8(SB)/8, $0x0f0e0d0c0f0e0d0c
-DATA constant61<>+16(SB)/8, $0x0f0e0d0c0f0e0d0c
-DATA constant61<>+24(SB)/8, $0x0f0e0d0c0f0e0d0c
-DATA constant61<>+32(SB)/8, $0x0f0e0d0c0f0e0d0c
-DATA constant61<>+40(SB)/8, $0x0f0e0d0c0f0e0d0c
-DATA constant61<>+48(SB)/8, $0x0f0e0d0c0f0e0d0c
-DATA constant61<>+56(SB)/8, $0x0f0e0d0c0f0e0d0c
-GLOBL constant61<>(SB), RODATA|NOPTR, $64
+DATA constant67<>+0(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant67<>+8(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant67<>+16(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant67<>+24(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant67<>+32(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant67<>+40(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant67<>+48(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant67<>+56(SB)/8, $0x0f0e0d0c0f0e0d0c
+GLOBL constant67<>(SB), RODATA|NOPTR, $64
 
-DATA constant62<>+0(SB)/8, $0x000000003f3f3f3f
-DATA constant62<>+8(SB)/8, $0x000000003f3f3f3f
-DATA constant62<>+16(SB)/8, $0x000000003f3f3f3f
-DATA constant62<>+24(SB)/8, $0x000000003f3f3f3f
-DATA constant62<>+32(SB)/8, $0x000000003f3f3f3f
-DATA constant62<>+40(SB)/8, $0x000000003f3f3f3f
-DATA constant62<>+48(SB)/8, $0x000000003f3f3f3f
-DATA constant62<>+56(SB)/8, $0x000000003f3f3f3f
-GLOBL constant62<>(SB), RODATA|NOPTR, $64
+DATA constant68<>+0(SB)/8, $0x000000003f3f3f3f
+DATA constant68<>+8(SB)/8, $0x000000003f3f3f3f
+DATA constant68<>+16(SB)/8, $0x000000003f3f3f3f
+DATA constant68<>+24(SB)/8, $0x000000003f3f3f3f
+DATA constant68<>+32(SB)/8, $0x000000003f3f3f3f
+DATA constant68<>+40(SB)/8, $0x000000003f3f3f3f
+DATA constant68<>+48(SB)/8, $0x000000003f3f3f3f
+DATA constant68<>+56(SB)/8, $0x000000003f3f3f3f
+GLOBL constant68<>(SB), RODATA|NOPTR, $64
 
 // func avx512BlocksQ4_KUnpack(arg *tile)
 TEXT ·avx512BlocksQ4_KUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant1<>+0(SB), Z0
-	VMOVUPS constant57<>+0(SB), Z1
-	VMOVUPS constant58<>+0(SB), Z2
-	VMOVUPS constant59<>+0(SB), Z3
-	VMOVUPS constant27<>+0(SB), Z4
-	VMOVUPS constant60<>+0(SB), Z5
-	VMOVUPS constant30<>+0(SB), Z6
-	VMOVUPS constant61<>+0(SB), Z7
-	VMOVUPS constant31<>+0(SB), Z8
-	VMOVUPS constant62<>+0(SB), Z9
-	VMOVUPS constant32<>+0(SB), Z10
-	VMOVUPS constant33<>+0(SB), Z11
-	VMOVUPS constant34<>+0(SB), Z12
-	VMOVUPS constant35<>+0(SB), Z13
-	VMOVUPS constant36<>+0(SB), Z14
-	VMOVUPS constant37<>+0(SB), Z15
-	VMOVUPS constant38<>+0(SB), Z16
-	VMOVUPS constant39<>+0(SB), Z17
+	VMOVUPS constant63<>+0(SB), Z1
+	VMOVUPS constant64<>+0(SB), Z2
+	VMOVUPS constant65<>+0(SB), Z3
+	VMOVUPS constant29<>+0(SB), Z4
+	VMOVUPS constant66<>+0(SB), Z5
+	VMOVUPS constant33<>+0(SB), Z6
+	VMOVUPS constant67<>+0(SB), Z7
+	VMOVUPS constant34<>+0(SB), Z8
+	VMOVUPS constant68<>+0(SB), Z9
+	VMOVUPS constant35<>+0(SB), Z10
+	VMOVUPS constant36<>+0(SB), Z11
+	VMOVUPS constant37<>+0(SB), Z12
+	VMOVUPS constant38<>+0(SB), Z13
+	VMOVUPS constant39<>+0(SB), Z14
+	VMOVUPS constant40<>+0(SB), Z15
+	VMOVUPS constant41<>+0(SB), Z16
+	VMOVUPS constant42<>+0(SB), Z17
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -4325,7 +6180,7 @@ loop1:
 	ADDQ tile_done+0(AX), DI
 	MOVQ tile_unpacked+0(AX), R8
 	ADDQ tile_done+0(AX), R8
-	ADDQ $0x00001800, R8
+	ADDQ $0x00003c00, R8
 	MOVQ tile_steps+0(AX), R9
 
 loop2:
@@ -4386,15 +6241,15 @@ loop2:
 	VANDPS          Z0, Z20, Z24
 	VPMADDUBSW      Z23, Z24, Z25
 	VPMADDUBSW      Z22, Z24, Z24
-	PREFETCHT1      (CX)
 	VMOVUPS         Z25, (DI)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z24, 64(DI)
 	VANDPS          Z0, Z21, Z24
 	VPMADDUBSW      Z23, Z24, Z23
 	VPMADDUBSW      Z22, Z24, Z22
 	VMOVUPS         Z23, 128(DI)
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z22, 192(DI)
+	PREFETCHT1      64(CX)
 	VPSHUFB         Z11, Z19, Z22
 	VPSRLW          $0x08, Z22, Z23
 	VPSRLW          $0x04, Z20, Z20
@@ -4408,8 +6263,8 @@ loop2:
 	VPMADDUBSW      Z23, Z20, Z21
 	VPMADDUBSW      Z22, Z20, Z20
 	VMOVUPS         Z21, 384(DI)
-	PREFETCHT1      128(CX)
 	VMOVUPS         Z20, 448(DI)
+	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 48(DX), Z20
 	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z20, Z20
 	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z20, Z20
@@ -4428,8 +6283,8 @@ loop2:
 	VANDPS          Z0, Z21, Z24
 	VPMADDUBSW      Z23, Z24, Z23
 	VPMADDUBSW      Z22, Z24, Z22
-	PREFETCHT1      192(CX)
 	VMOVUPS         Z23, 640(DI)
+	PREFETCHT1      192(CX)
 	VMOVUPS         Z22, 704(DI)
 	VPSHUFB         Z13, Z19, Z22
 	VPSRLW          $0x08, Z22, Z23
@@ -4443,8 +6298,8 @@ loop2:
 	VANDPS          Z0, Z20, Z20
 	VPMADDUBSW      Z23, Z20, Z21
 	VPMADDUBSW      Z22, Z20, Z20
-	PREFETCHT1      256(CX)
 	VMOVUPS         Z21, 896(DI)
+	PREFETCHT1      256(CX)
 	VMOVUPS         Z20, 960(DI)
 	VBROADCASTF32X4 80(DX), Z20
 	VINSERTF32X4    $0x01, 80(DX)(BX*1), Z20, Z20
@@ -4460,8 +6315,8 @@ loop2:
 	VPMADDUBSW      Z23, Z24, Z25
 	VPMADDUBSW      Z22, Z24, Z24
 	VMOVUPS         Z25, 1024(DI)
-	PREFETCHT1      320(CX)
 	VMOVUPS         Z24, 1088(DI)
+	PREFETCHT1      320(CX)
 	VANDPS          Z0, Z21, Z24
 	VPMADDUBSW      Z23, Z24, Z23
 	VPMADDUBSW      Z22, Z24, Z22
@@ -4474,8 +6329,8 @@ loop2:
 	VPMADDUBSW      Z23, Z20, Z24
 	VPMADDUBSW      Z22, Z20, Z20
 	VMOVUPS         Z24, 1280(DI)
-	PREFETCHT1      384(CX)
 	VMOVUPS         Z20, 1344(DI)
+	PREFETCHT1      384(CX)
 	VPSRLW          $0x04, Z21, Z20
 	VANDPS          Z0, Z20, Z20
 	VPMADDUBSW      Z23, Z20, Z21
@@ -4495,8 +6350,8 @@ loop2:
 	VANDPS          Z0, Z20, Z24
 	VPMADDUBSW      Z23, Z24, Z25
 	VPMADDUBSW      Z22, Z24, Z24
-	PREFETCHT1      448(CX)
 	VMOVUPS         Z25, 1536(DI)
+	PREFETCHT1      448(CX)
 	VMOVUPS         Z24, 1600(DI)
 	VANDPS          Z0, Z21, Z24
 	VPMADDUBSW      Z23, Z24, Z23
@@ -4509,8 +6364,8 @@ loop2:
 	VANDPS          Z0, Z20, Z20
 	VPMADDUBSW      Z22, Z20, Z23
 	VPMADDUBSW      Z19, Z20, Z20
-	PREFETCHT1      512(CX)
 	VMOVUPS         Z23, 1792(DI)
+	PREFETCHT1      512(CX)
 	VMOVUPS         Z20, 1856(DI)
 	VPSRLW          $0x04, Z21, Z20
 	VANDPS          Z0, Z20, Z20
@@ -4526,7 +6381,7 @@ loop2:
 	DECQ            R9
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
+	ADDQ            $0x00004640, DX
 	MOVQ            DX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), DX
 	ADDQ            tile_jump+0(AX), DX
@@ -4540,22 +6395,22 @@ loop2:
 TEXT ·avx512BlocksQ5_K(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant1<>+0(SB), Z0
-	VMOVUPS constant63<>+0(SB), Z1
-	VMOVUPS constant57<>+0(SB), Z2
-	VMOVUPS constant58<>+0(SB), Z3
-	VMOVUPS constant59<>+0(SB), Z4
-	VMOVUPS constant27<>+0(SB), Z5
-	VMOVUPS constant60<>+0(SB), Z6
-	VMOVUPS constant30<>+0(SB), Z7
-	VMOVUPS constant61<>+0(SB), Z8
-	VMOVUPS constant31<>+0(SB), Z9
-	VMOVUPS constant62<>+0(SB), Z10
-	VMOVUPS constant32<>+0(SB), Z11
-	VMOVUPS constant33<>+0(SB), Z12
-	VMOVUPS constant34<>+0(SB), Z13
-	VMOVUPS constant35<>+0(SB), Z14
-	VMOVUPS constant36<>+0(SB), Z15
-	VMOVUPS constant37<>+0(SB), Z16
+	VMOVUPS constant69<>+0(SB), Z1
+	VMOVUPS constant63<>+0(SB), Z2
+	VMOVUPS constant64<>+0(SB), Z3
+	VMOVUPS constant65<>+0(SB), Z4
+	VMOVUPS constant29<>+0(SB), Z5
+	VMOVUPS constant66<>+0(SB), Z6
+	VMOVUPS constant33<>+0(SB), Z7
+	VMOVUPS constant67<>+0(SB), Z8
+	VMOVUPS constant34<>+0(SB), Z9
+	VMOVUPS constant68<>+0(SB), Z10
+	VMOVUPS constant35<>+0(SB), Z11
+	VMOVUPS constant36<>+0(SB), Z12
+	VMOVUPS constant37<>+0(SB), Z13
+	VMOVUPS constant38<>+0(SB), Z14
+	VMOVUPS constant39<>+0(SB), Z15
+	VMOVUPS constant40<>+0(SB), Z16
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -4640,9 +6495,9 @@ loop2:
 	VORPS           Z28, Z27, Z27
 	VPMADDUBSW      Z26, Z27, Z28
 	VPMADDUBSW      Z25, Z27, Z27
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (DI), Z29
 	VPMADDWD        Z29, Z28, Z28
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(DI), Z29
 	VPMADDWD        Z29, Z27, Z27
 	VANDPS          Z0, Z24, Z29
@@ -4651,9 +6506,9 @@ loop2:
 	VORPS           Z30, Z29, Z29
 	VPMADDUBSW      Z26, Z29, Z26
 	VPMADDUBSW      Z25, Z29, Z25
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 32(DI), Z29
 	VPDPWSSD        Z29, Z26, Z28
+	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 48(DI), Z26
 	VPDPWSSD        Z26, Z25, Z27
 	VPSHUFB         Z12, Z20, Z25
@@ -4667,9 +6522,9 @@ loop2:
 	VPMADDUBSW      Z25, Z23, Z23
 	VBROADCASTF32X4 64(DI), Z30
 	VPDPWSSD        Z30, Z29, Z28
-	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 80(DI), Z29
 	VPDPWSSD        Z29, Z23, Z27
+	PREFETCHT1      128(CX)
 	VPSRLW          $0x04, Z24, Z23
 	VANDPS          Z0, Z23, Z23
 	VPSLLW          $0x03, Z22, Z24
@@ -4697,9 +6552,9 @@ loop2:
 	VORPS           Z30, Z29, Z29
 	VPMADDUBSW      Z26, Z29, Z30
 	VPMADDUBSW      Z25, Z29, Z29
-	PREFETCHT1      192(CX)
 	VBROADCASTF32X4 128(DI), Z31
 	VPDPWSSD        Z31, Z30, Z28
+	PREFETCHT1      192(CX)
 	VBROADCASTF32X4 144(DI), Z30
 	VPDPWSSD        Z30, Z29, Z27
 	VANDPS          Z0, Z24, Z29
@@ -4710,9 +6565,9 @@ loop2:
 	VPMADDUBSW      Z25, Z29, Z25
 	VBROADCASTF32X4 160(DI), Z29
 	VPDPWSSD        Z29, Z26, Z28
-	PREFETCHT1      256(CX)
 	VBROADCASTF32X4 176(DI), Z26
 	VPDPWSSD        Z26, Z25, Z27
+	PREFETCHT1      256(CX)
 	VPSHUFB         Z14, Z20, Z25
 	VPSRLW          $0x08, Z25, Z26
 	VPSRLW          $0x04, Z23, Z23
@@ -4733,9 +6588,9 @@ loop2:
 	VORPS           Z24, Z23, Z23
 	VPMADDUBSW      Z26, Z23, Z24
 	VPMADDUBSW      Z25, Z23, Z23
-	PREFETCHT1      320(CX)
 	VBROADCASTF32X4 224(DI), Z25
 	VPDPWSSD        Z25, Z24, Z28
+	PREFETCHT1      320(CX)
 	VBROADCASTF32X4 240(DI), Z24
 	VPDPWSSD        Z24, Z23, Z27
 	VPADDD          Z27, Z28, Z28
@@ -4758,9 +6613,9 @@ loop2:
 	VPMADDUBSW      Z25, Z27, Z27
 	VBROADCASTF32X4 256(DI), Z29
 	VPMADDWD        Z29, Z28, Z28
-	PREFETCHT1      384(CX)
 	VBROADCASTF32X4 272(DI), Z29
 	VPMADDWD        Z29, Z27, Z27
+	PREFETCHT1      384(CX)
 	VANDPS          Z0, Z24, Z29
 	VANDPS          Z1, Z22, Z30
 	VORPS           Z30, Z29, Z29
@@ -4779,9 +6634,9 @@ loop2:
 	VORPS           Z29, Z23, Z23
 	VPMADDUBSW      Z26, Z23, Z29
 	VPMADDUBSW      Z25, Z23, Z23
-	PREFETCHT1      448(CX)
 	VBROADCASTF32X4 320(DI), Z30
 	VPDPWSSD        Z30, Z29, Z28
+	PREFETCHT1      448(CX)
 	VBROADCASTF32X4 336(DI), Z29
 	VPDPWSSD        Z29, Z23, Z27
 	VPSRLW          $0x04, Z24, Z23
@@ -4793,9 +6648,9 @@ loop2:
 	VPMADDUBSW      Z25, Z23, Z23
 	VBROADCASTF32X4 352(DI), Z25
 	VPDPWSSD        Z25, Z24, Z28
-	PREFETCHT1      512(CX)
 	VBROADCASTF32X4 368(DI), Z24
 	VPDPWSSD        Z24, Z23, Z27
+	PREFETCHT1      512(CX)
 	VBROADCASTF32X4 144(DX), Z23
 	VINSERTF32X4    $0x01, 144(DX)(BX*1), Z23, Z23
 	VINSERTF32X4    $0x02, 144(DX)(BX*2), Z23, Z23
@@ -4804,7 +6659,7 @@ loop2:
 	VINSERTF32X4    $0x01, 160(DX)(BX*1), Z24, Z24
 	VINSERTF32X4    $0x02, 160(DX)(BX*2), Z24, Z24
 	VINSERTF32X4    $0x03, 160(DX)(SI*1), Z24, Z24
-	VPSHUFB         constant38<>+0(SB), Z20, Z25
+	VPSHUFB         constant41<>+0(SB), Z20, Z25
 	VPSRLW          $0x08, Z25, Z26
 	VANDPS          Z0, Z23, Z29
 	VPSRLW          $0x02, Z21, Z30
@@ -4822,12 +6677,12 @@ loop2:
 	VORPS           Z30, Z29, Z29
 	VPMADDUBSW      Z26, Z29, Z26
 	VPMADDUBSW      Z25, Z29, Z25
-	PREFETCHT1      576(CX)
 	VBROADCASTF32X4 416(DI), Z29
 	VPDPWSSD        Z29, Z26, Z28
+	PREFETCHT1      576(CX)
 	VBROADCASTF32X4 432(DI), Z26
 	VPDPWSSD        Z26, Z25, Z27
-	VPSHUFB         constant39<>+0(SB), Z20, Z20
+	VPSHUFB         constant42<>+0(SB), Z20, Z20
 	VPSRLW          $0x08, Z20, Z25
 	VPSRLW          $0x04, Z23, Z23
 	VANDPS          Z0, Z23, Z23
@@ -4838,9 +6693,9 @@ loop2:
 	VPMADDUBSW      Z20, Z21, Z21
 	VBROADCASTF32X4 448(DI), Z26
 	VPDPWSSD        Z26, Z23, Z28
-	PREFETCHT1      640(CX)
 	VBROADCASTF32X4 464(DI), Z23
 	VPDPWSSD        Z23, Z21, Z27
+	PREFETCHT1      640(CX)
 	VPSRLW          $0x04, Z24, Z21
 	VANDPS          Z0, Z21, Z21
 	VPSRLW          $0x03, Z22, Z22
@@ -4887,38 +6742,38 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant63<>+0(SB)/8, $0x1010101010101010
-DATA constant63<>+8(SB)/8, $0x1010101010101010
-DATA constant63<>+16(SB)/8, $0x1010101010101010
-DATA constant63<>+24(SB)/8, $0x1010101010101010
-DATA constant63<>+32(SB)/8, $0x1010101010101010
-DATA constant63<>+40(SB)/8, $0x1010101010101010
-DATA constant63<>+48(SB)/8, $0x1010101010101010
-DATA constant63<>+56(SB)/8, $0x1010101010101010
-GLOBL constant63<>(SB), RODATA|NOPTR, $64
+DATA constant69<>+0(SB)/8, $0x1010101010101010
+DATA constant69<>+8(SB)/8, $0x1010101010101010
+DATA constant69<>+16(SB)/8, $0x1010101010101010
+DATA constant69<>+24(SB)/8, $0x1010101010101010
+DATA constant69<>+32(SB)/8, $0x1010101010101010
+DATA constant69<>+40(SB)/8, $0x1010101010101010
+DATA constant69<>+48(SB)/8, $0x1010101010101010
+DATA constant69<>+56(SB)/8, $0x1010101010101010
+GLOBL constant69<>(SB), RODATA|NOPTR, $64
 
 // func avx512BlocksQ5_KUnpack(arg *tile)
 TEXT ·avx512BlocksQ5_KUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant1<>+0(SB), Z0
-	VMOVUPS constant63<>+0(SB), Z1
-	VMOVUPS constant57<>+0(SB), Z2
-	VMOVUPS constant58<>+0(SB), Z3
-	VMOVUPS constant59<>+0(SB), Z4
-	VMOVUPS constant27<>+0(SB), Z5
-	VMOVUPS constant60<>+0(SB), Z6
-	VMOVUPS constant30<>+0(SB), Z7
-	VMOVUPS constant61<>+0(SB), Z8
-	VMOVUPS constant31<>+0(SB), Z9
-	VMOVUPS constant62<>+0(SB), Z10
-	VMOVUPS constant32<>+0(SB), Z11
-	VMOVUPS constant33<>+0(SB), Z12
-	VMOVUPS constant34<>+0(SB), Z13
-	VMOVUPS constant35<>+0(SB), Z14
-	VMOVUPS constant36<>+0(SB), Z15
-	VMOVUPS constant37<>+0(SB), Z16
-	VMOVUPS constant38<>+0(SB), Z17
-	VMOVUPS constant39<>+0(SB), Z18
+	VMOVUPS constant69<>+0(SB), Z1
+	VMOVUPS constant63<>+0(SB), Z2
+	VMOVUPS constant64<>+0(SB), Z3
+	VMOVUPS constant65<>+0(SB), Z4
+	VMOVUPS constant29<>+0(SB), Z5
+	VMOVUPS constant66<>+0(SB), Z6
+	VMOVUPS constant33<>+0(SB), Z7
+	VMOVUPS constant67<>+0(SB), Z8
+	VMOVUPS constant34<>+0(SB), Z9
+	VMOVUPS constant68<>+0(SB), Z10
+	VMOVUPS constant35<>+0(SB), Z11
+	VMOVUPS constant36<>+0(SB), Z12
+	VMOVUPS constant37<>+0(SB), Z13
+	VMOVUPS constant38<>+0(SB), Z14
+	VMOVUPS constant39<>+0(SB), Z15
+	VMOVUPS constant40<>+0(SB), Z16
+	VMOVUPS constant41<>+0(SB), Z17
+	VMOVUPS constant42<>+0(SB), Z18
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -4930,7 +6785,7 @@ loop1:
 	ADDQ tile_done+0(AX), DI
 	MOVQ tile_unpacked+0(AX), R8
 	ADDQ tile_done+0(AX), R8
-	ADDQ $0x00001800, R8
+	ADDQ $0x00003c00, R8
 	MOVQ tile_steps+0(AX), R9
 
 loop2:
@@ -5002,8 +6857,8 @@ loop2:
 	VORPS           Z28, Z27, Z27
 	VPMADDUBSW      Z26, Z27, Z28
 	VPMADDUBSW      Z25, Z27, Z27
-	PREFETCHT1      (CX)
 	VMOVUPS         Z28, (DI)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z27, 64(DI)
 	VANDPS          Z0, Z24, Z27
 	VPSLLW          $0x04, Z22, Z28
@@ -5011,8 +6866,8 @@ loop2:
 	VORPS           Z28, Z27, Z27
 	VPMADDUBSW      Z26, Z27, Z26
 	VPMADDUBSW      Z25, Z27, Z25
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z26, 128(DI)
+	PREFETCHT1      64(CX)
 	VMOVUPS         Z25, 192(DI)
 	VPSHUFB         Z12, Z20, Z25
 	VPSRLW          $0x08, Z25, Z26
@@ -5024,8 +6879,8 @@ loop2:
 	VPMADDUBSW      Z26, Z23, Z27
 	VPMADDUBSW      Z25, Z23, Z23
 	VMOVUPS         Z27, 256(DI)
-	PREFETCHT1      128(CX)
 	VMOVUPS         Z23, 320(DI)
+	PREFETCHT1      128(CX)
 	VPSRLW          $0x04, Z24, Z23
 	VANDPS          Z0, Z23, Z23
 	VPSLLW          $0x03, Z22, Z24
@@ -5051,8 +6906,8 @@ loop2:
 	VORPS           Z28, Z27, Z27
 	VPMADDUBSW      Z26, Z27, Z28
 	VPMADDUBSW      Z25, Z27, Z27
-	PREFETCHT1      192(CX)
 	VMOVUPS         Z28, 512(DI)
+	PREFETCHT1      192(CX)
 	VMOVUPS         Z27, 576(DI)
 	VANDPS          Z0, Z24, Z27
 	VPSLLW          $0x02, Z22, Z28
@@ -5061,8 +6916,8 @@ loop2:
 	VPMADDUBSW      Z26, Z27, Z26
 	VPMADDUBSW      Z25, Z27, Z25
 	VMOVUPS         Z26, 640(DI)
-	PREFETCHT1      256(CX)
 	VMOVUPS         Z25, 704(DI)
+	PREFETCHT1      256(CX)
 	VPSHUFB         Z14, Z20, Z25
 	VPSRLW          $0x08, Z25, Z26
 	VPSRLW          $0x04, Z23, Z23
@@ -5081,8 +6936,8 @@ loop2:
 	VORPS           Z24, Z23, Z23
 	VPMADDUBSW      Z26, Z23, Z24
 	VPMADDUBSW      Z25, Z23, Z23
-	PREFETCHT1      320(CX)
 	VMOVUPS         Z24, 896(DI)
+	PREFETCHT1      320(CX)
 	VMOVUPS         Z23, 960(DI)
 	VMOVUPS         Z19, 1024(DI)
 	VBROADCASTF32X4 112(DX), Z23
@@ -5101,8 +6956,8 @@ loop2:
 	VPMADDUBSW      Z26, Z27, Z28
 	VPMADDUBSW      Z25, Z27, Z27
 	VMOVUPS         Z28, 1088(DI)
-	PREFETCHT1      384(CX)
 	VMOVUPS         Z27, 1152(DI)
+	PREFETCHT1      384(CX)
 	VANDPS          Z0, Z24, Z27
 	VANDPS          Z1, Z22, Z28
 	VORPS           Z28, Z27, Z27
@@ -5119,8 +6974,8 @@ loop2:
 	VORPS           Z27, Z23, Z23
 	VPMADDUBSW      Z26, Z23, Z27
 	VPMADDUBSW      Z25, Z23, Z23
-	PREFETCHT1      448(CX)
 	VMOVUPS         Z27, 1344(DI)
+	PREFETCHT1      448(CX)
 	VMOVUPS         Z23, 1408(DI)
 	VPSRLW          $0x04, Z24, Z23
 	VANDPS          Z0, Z23, Z23
@@ -5130,8 +6985,8 @@ loop2:
 	VPMADDUBSW      Z26, Z23, Z24
 	VPMADDUBSW      Z25, Z23, Z23
 	VMOVUPS         Z24, 1472(DI)
-	PREFETCHT1      512(CX)
 	VMOVUPS         Z23, 1536(DI)
+	PREFETCHT1      512(CX)
 	VBROADCASTF32X4 144(DX), Z23
 	VINSERTF32X4    $0x01, 144(DX)(BX*1), Z23, Z23
 	VINSERTF32X4    $0x02, 144(DX)(BX*2), Z23, Z23
@@ -5156,8 +7011,8 @@ loop2:
 	VORPS           Z28, Z27, Z27
 	VPMADDUBSW      Z26, Z27, Z26
 	VPMADDUBSW      Z25, Z27, Z25
-	PREFETCHT1      576(CX)
 	VMOVUPS         Z26, 1728(DI)
+	PREFETCHT1      576(CX)
 	VMOVUPS         Z25, 1792(DI)
 	VPSHUFB         Z18, Z20, Z20
 	VPSRLW          $0x08, Z20, Z25
@@ -5169,8 +7024,8 @@ loop2:
 	VPMADDUBSW      Z25, Z21, Z23
 	VPMADDUBSW      Z20, Z21, Z21
 	VMOVUPS         Z23, 1856(DI)
-	PREFETCHT1      640(CX)
 	VMOVUPS         Z21, 1920(DI)
+	PREFETCHT1      640(CX)
 	VPSRLW          $0x04, Z24, Z21
 	VANDPS          Z0, Z21, Z21
 	VPSRLW          $0x03, Z22, Z22
@@ -5188,7 +7043,7 @@ loop2:
 	DECQ            R9
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
+	ADDQ            $0x00004640, DX
 	MOVQ            DX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), DX
 	ADDQ            tile_jump+0(AX), DX
@@ -5201,25 +7056,23 @@ loop2:
 // func avx512BlocksQ6_K(arg *tile)
 TEXT ·avx512BlocksQ6_K(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant48<>+0(SB), Z0
-	VMOVUPS constant1<>+0(SB), Z1
-	VMOVUPS constant64<>+0(SB), Z2
-	VMOVUPS constant52<>+0(SB), Z3
-	VMOVUPS constant32<>+0(SB), Z4
-	VMOVUPS constant33<>+0(SB), Z5
-	VMOVUPS constant34<>+0(SB), Z6
-	VMOVUPS constant35<>+0(SB), Z7
-	VMOVUPS constant36<>+0(SB), Z8
-	VMOVUPS constant37<>+0(SB), Z9
-	VMOVUPS constant38<>+0(SB), Z10
-	VMOVUPS constant39<>+0(SB), Z11
-	VMOVUPS constant40<>+0(SB), Z12
-	VMOVUPS constant41<>+0(SB), Z13
-	VMOVUPS constant42<>+0(SB), Z14
-	VMOVUPS constant43<>+0(SB), Z15
-	VMOVUPS constant44<>+0(SB), Z16
-	VMOVUPS constant45<>+0(SB), Z17
-	VMOVUPS constant46<>+0(SB), Z18
+	VMOVUPS constant1<>+0(SB), Z0
+	VMOVUPS constant51<>+0(SB), Z1
+	VMOVUPS constant70<>+0(SB), Z2
+	VMOVUPS constant71<>+0(SB), Z3
+	VMOVUPS constant35<>+0(SB), Z4
+	VMOVUPS constant36<>+0(SB), Z5
+	VMOVUPS constant37<>+0(SB), Z6
+	VMOVUPS constant38<>+0(SB), Z7
+	VMOVUPS constant39<>+0(SB), Z8
+	VMOVUPS constant40<>+0(SB), Z9
+	VMOVUPS constant41<>+0(SB), Z10
+	VMOVUPS constant42<>+0(SB), Z11
+	VMOVUPS constant43<>+0(SB), Z12
+	VMOVUPS constant44<>+0(SB), Z13
+	VMOVUPS constant45<>+0(SB), Z14
+	VMOVUPS constant46<>+0(SB), Z15
+	VMOVUPS constant47<>+0(SB), Z16
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -5228,322 +7081,306 @@ loop1:
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
 	MOVQ   tile_x+0(AX), DI
-	VXORPS Z19, Z19, Z19
+	VXORPS Z17, Z17, Z17
 	MOVQ   tile_steps+0(AX), R8
 
 loop2:
-	VBROADCASTSS    206(DX)(SI*1), Z20
-	VBROADCASTSS    206(DX)(BX*2), Z21
-	VSHUFF32X4      $0x00, Z20, Z21, Z20
-	VBROADCASTSS    206(DX)(BX*1), Z21
-	VBROADCASTSS    206(DX), Z22
-	VSHUFF32X4      $0x00, Z21, Z22, Z21
-	VSHUFF32X4      $0x88, Z20, Z21, Z20
-	VMOVUPS         constant26<>+0(SB), Z21
-	VPERMW          Z20, Z21, Z20
-	VCVTPH2PS       Y20, Z20
-	VBROADCASTF32X4 192(DX), Z21
-	VINSERTF32X4    $0x01, 192(DX)(BX*1), Z21, Z21
-	VINSERTF32X4    $0x02, 192(DX)(BX*2), Z21, Z21
-	VINSERTF32X4    $0x03, 192(DX)(SI*1), Z21, Z21
-	VBROADCASTF32X4 128(DX), Z22
-	VINSERTF32X4    $0x01, 128(DX)(BX*1), Z22, Z22
-	VINSERTF32X4    $0x02, 128(DX)(BX*2), Z22, Z22
-	VINSERTF32X4    $0x03, 128(DX)(SI*1), Z22, Z22
-	VBROADCASTF32X4 144(DX), Z23
-	VINSERTF32X4    $0x01, 144(DX)(BX*1), Z23, Z23
-	VINSERTF32X4    $0x02, 144(DX)(BX*2), Z23, Z23
-	VINSERTF32X4    $0x03, 144(DX)(SI*1), Z23, Z23
-	VBROADCASTF32X4 (DX), Z24
-	VINSERTF32X4    $0x01, (DX)(BX*1), Z24, Z24
-	VINSERTF32X4    $0x02, (DX)(BX*2), Z24, Z24
-	VINSERTF32X4    $0x03, (DX)(SI*1), Z24, Z24
-	VBROADCASTF32X4 16(DX), Z25
-	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z25, Z25
-	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z25, Z25
-	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z25, Z25
-	VBROADCASTF32X4 32(DX), Z26
-	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z26, Z26
-	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z26, Z26
-	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z26, Z26
-	VBROADCASTF32X4 48(DX), Z27
-	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z27, Z27
-	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z27, Z27
-	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z27, Z27
-	VANDPS          Z1, Z24, Z28
-	VPSLLW          $0x04, Z22, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z4, Z21, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	PREFETCHT1      (CX)
+	VBROADCASTSS    206(DX)(SI*1), Z18
+	VBROADCASTSS    206(DX)(BX*2), Z19
+	VSHUFF32X4      $0x00, Z18, Z19, Z18
+	VBROADCASTSS    206(DX)(BX*1), Z19
+	VBROADCASTSS    206(DX), Z20
+	VSHUFF32X4      $0x00, Z19, Z20, Z19
+	VSHUFF32X4      $0x88, Z18, Z19, Z18
+	VMOVUPS         constant26<>+0(SB), Z19
+	VPERMW          Z18, Z19, Z18
+	VCVTPH2PS       Y18, Z18
+	VBROADCASTF32X4 192(DX), Z19
+	VINSERTF32X4    $0x01, 192(DX)(BX*1), Z19, Z19
+	VINSERTF32X4    $0x02, 192(DX)(BX*2), Z19, Z19
+	VINSERTF32X4    $0x03, 192(DX)(SI*1), Z19, Z19
+	VBROADCASTF32X4 128(DX), Z20
+	VINSERTF32X4    $0x01, 128(DX)(BX*1), Z20, Z20
+	VINSERTF32X4    $0x02, 128(DX)(BX*2), Z20, Z20
+	VINSERTF32X4    $0x03, 128(DX)(SI*1), Z20, Z20
+	VBROADCASTF32X4 144(DX), Z21
+	VINSERTF32X4    $0x01, 144(DX)(BX*1), Z21, Z21
+	VINSERTF32X4    $0x02, 144(DX)(BX*2), Z21, Z21
+	VINSERTF32X4    $0x03, 144(DX)(SI*1), Z21, Z21
+	VBROADCASTF32X4 (DX), Z22
+	VINSERTF32X4    $0x01, (DX)(BX*1), Z22, Z22
+	VINSERTF32X4    $0x02, (DX)(BX*2), Z22, Z22
+	VINSERTF32X4    $0x03, (DX)(SI*1), Z22, Z22
+	VBROADCASTF32X4 16(DX), Z23
+	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z23, Z23
+	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z23, Z23
+	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z23, Z23
+	VBROADCASTF32X4 32(DX), Z24
+	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z24, Z24
+	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z24, Z24
+	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z24, Z24
+	VBROADCASTF32X4 48(DX), Z25
+	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z25, Z25
+	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z25, Z25
+	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z25, Z25
+	VANDPS          Z0, Z20, Z26
+	VANDPS          Z0, Z21, Z27
+	VPSHUFB         Z4, Z19, Z28
+	VANDPS          Z0, Z22, Z29
+	VPSHUFB         Z26, Z3, Z30
+	VORPS           Z30, Z29, Z29
+	VPSLLW          $0x08, Z29, Z30
+	VANDPS          Z1, Z29, Z29
+	VPMULHW         Z28, Z30, Z30
+	VPMULHW         Z28, Z29, Z28
 	VBROADCASTF32X4 (DI), Z29
 	VPMADDWD        Z29, Z30, Z29
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(DI), Z30
 	VPDPWSSD        Z30, Z28, Z29
-	VANDPS          Z1, Z25, Z28
-	VPSLLW          $0x04, Z23, Z30
-	VANDPS          Z2, Z30, Z30
-	VORPS           Z30, Z28, Z28
-	VPSHUFB         Z5, Z21, Z30
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z31
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z30, Z31, Z31
-	VPMULHW         Z30, Z28, Z28
-	PREFETCHT1      64(CX)
+	VPSHUFB         Z5, Z19, Z28
+	VANDPS          Z0, Z23, Z30
+	VPSHUFB         Z27, Z3, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z1, Z30, Z30
+	VPMULHW         Z28, Z31, Z31
+	VPMULHW         Z28, Z30, Z28
 	VBROADCASTF32X4 32(DI), Z30
 	VPDPWSSD        Z30, Z31, Z29
+	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 48(DI), Z30
 	VPDPWSSD        Z30, Z28, Z29
-	VANDPS          Z1, Z26, Z28
-	VPSLLW          $0x02, Z22, Z30
-	VANDPS          Z2, Z30, Z30
-	VORPS           Z30, Z28, Z28
-	VPSHUFB         Z6, Z21, Z30
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z31
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z30, Z31, Z31
-	VPMULHW         Z30, Z28, Z28
+	VPSHUFB         Z6, Z19, Z28
+	VANDPS          Z0, Z24, Z30
+	VPSHUFB         Z26, Z2, Z26
+	VORPS           Z26, Z30, Z26
+	VPSLLW          $0x08, Z26, Z30
+	VANDPS          Z1, Z26, Z26
+	VPMULHW         Z28, Z30, Z30
+	VPMULHW         Z28, Z26, Z26
+	VBROADCASTF32X4 64(DI), Z28
+	VPDPWSSD        Z28, Z30, Z29
 	PREFETCHT1      128(CX)
-	VBROADCASTF32X4 64(DI), Z30
-	VPDPWSSD        Z30, Z31, Z29
-	VBROADCASTF32X4 80(DI), Z30
-	VPDPWSSD        Z30, Z28, Z29
-	VANDPS          Z1, Z27, Z28
-	VPSLLW          $0x02, Z23, Z30
-	VANDPS          Z2, Z30, Z30
-	VORPS           Z30, Z28, Z28
-	VPSHUFB         Z7, Z21, Z30
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z31
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z30, Z31, Z31
-	VPMULHW         Z30, Z28, Z28
-	VBROADCASTF32X4 96(DI), Z30
-	VPDPWSSD        Z30, Z31, Z29
+	VBROADCASTF32X4 80(DI), Z28
+	VPDPWSSD        Z28, Z26, Z29
+	VPSHUFB         Z7, Z19, Z26
+	VANDPS          Z0, Z25, Z28
+	VPSHUFB         Z27, Z2, Z27
+	VORPS           Z27, Z28, Z27
+	VPSLLW          $0x08, Z27, Z28
+	VANDPS          Z1, Z27, Z27
+	VPMULHW         Z26, Z28, Z28
+	VPMULHW         Z26, Z27, Z26
+	VBROADCASTF32X4 96(DI), Z27
+	VPDPWSSD        Z27, Z28, Z29
+	VBROADCASTF32X4 112(DI), Z27
+	VPDPWSSD        Z27, Z26, Z29
 	PREFETCHT1      192(CX)
-	VBROADCASTF32X4 112(DI), Z30
-	VPDPWSSD        Z30, Z28, Z29
-	VCVTDQ2PS       Z29, Z28
-	VFMADD231PS     Z20, Z28, Z19
-	VPSRLW          $0x04, Z24, Z24
-	VANDPS          Z1, Z24, Z24
-	VANDPS          Z2, Z22, Z28
-	VORPS           Z28, Z24, Z24
-	VPSHUFB         Z8, Z21, Z28
-	VPADDB          Z3, Z24, Z24
-	VPSLLW          $0x08, Z24, Z29
-	VANDPS          Z0, Z24, Z24
-	VPMULHW         Z28, Z29, Z29
-	VPMULHW         Z28, Z24, Z24
-	VBROADCASTF32X4 128(DI), Z28
-	VPMADDWD        Z28, Z29, Z28
-	PREFETCHT1      256(CX)
-	VBROADCASTF32X4 144(DI), Z29
-	VPDPWSSD        Z29, Z24, Z28
-	VPSRLW          $0x04, Z25, Z24
-	VANDPS          Z1, Z24, Z24
-	VANDPS          Z2, Z23, Z25
-	VORPS           Z25, Z24, Z24
-	VPSHUFB         Z9, Z21, Z25
-	VPADDB          Z3, Z24, Z24
-	VPSLLW          $0x08, Z24, Z29
-	VANDPS          Z0, Z24, Z24
-	VPMULHW         Z25, Z29, Z29
-	VPMULHW         Z25, Z24, Z24
-	VBROADCASTF32X4 160(DI), Z25
-	VPDPWSSD        Z25, Z29, Z28
-	PREFETCHT1      320(CX)
-	VBROADCASTF32X4 176(DI), Z25
-	VPDPWSSD        Z25, Z24, Z28
-	VPSRLW          $0x04, Z26, Z24
-	VANDPS          Z1, Z24, Z24
-	VPSRLW          $0x02, Z22, Z22
-	VANDPS          Z2, Z22, Z22
-	VORPS           Z22, Z24, Z22
-	VPSHUFB         Z10, Z21, Z24
-	VPADDB          Z3, Z22, Z22
-	VPSLLW          $0x08, Z22, Z25
+	VCVTDQ2PS       Z29, Z26
+	VFMADD231PS     Z18, Z26, Z17
+	VPSRLW          $0x04, Z20, Z20
+	VANDPS          Z0, Z20, Z20
+	VPSRLW          $0x04, Z21, Z21
+	VANDPS          Z0, Z21, Z21
+	VPSHUFB         Z8, Z19, Z26
+	VPSRLW          $0x04, Z22, Z22
 	VANDPS          Z0, Z22, Z22
-	VPMULHW         Z24, Z25, Z25
-	VPMULHW         Z24, Z22, Z22
-	VBROADCASTF32X4 192(DI), Z24
-	VPDPWSSD        Z24, Z25, Z28
-	VBROADCASTF32X4 208(DI), Z24
-	VPDPWSSD        Z24, Z22, Z28
-	VPSRLW          $0x04, Z27, Z22
+	VPSHUFB         Z20, Z3, Z27
+	VORPS           Z27, Z22, Z22
+	VPSLLW          $0x08, Z22, Z27
 	VANDPS          Z1, Z22, Z22
-	VPSRLW          $0x02, Z23, Z23
-	VANDPS          Z2, Z23, Z23
-	VORPS           Z23, Z22, Z22
-	VPSHUFB         Z11, Z21, Z23
-	VPADDB          Z3, Z22, Z22
-	VPSLLW          $0x08, Z22, Z24
+	VPMULHW         Z26, Z27, Z27
+	VPMULHW         Z26, Z22, Z22
+	VBROADCASTF32X4 128(DI), Z26
+	VPMADDWD        Z26, Z27, Z26
+	VBROADCASTF32X4 144(DI), Z27
+	VPDPWSSD        Z27, Z22, Z26
+	PREFETCHT1      256(CX)
+	VPSHUFB         Z9, Z19, Z22
+	VPSRLW          $0x04, Z23, Z23
+	VANDPS          Z0, Z23, Z23
+	VPSHUFB         Z21, Z3, Z27
+	VORPS           Z27, Z23, Z23
+	VPSLLW          $0x08, Z23, Z27
+	VANDPS          Z1, Z23, Z23
+	VPMULHW         Z22, Z27, Z27
+	VPMULHW         Z22, Z23, Z22
+	VBROADCASTF32X4 160(DI), Z23
+	VPDPWSSD        Z23, Z27, Z26
+	VBROADCASTF32X4 176(DI), Z23
+	VPDPWSSD        Z23, Z22, Z26
+	PREFETCHT1      320(CX)
+	VPSHUFB         Z10, Z19, Z22
+	VPSRLW          $0x04, Z24, Z23
+	VANDPS          Z0, Z23, Z23
+	VPSHUFB         Z20, Z2, Z20
+	VORPS           Z20, Z23, Z20
+	VPSLLW          $0x08, Z20, Z23
+	VANDPS          Z1, Z20, Z20
+	VPMULHW         Z22, Z23, Z23
+	VPMULHW         Z22, Z20, Z20
+	VBROADCASTF32X4 192(DI), Z22
+	VPDPWSSD        Z22, Z23, Z26
+	VBROADCASTF32X4 208(DI), Z22
+	VPDPWSSD        Z22, Z20, Z26
+	VPSHUFB         Z11, Z19, Z20
+	VPSRLW          $0x04, Z25, Z22
 	VANDPS          Z0, Z22, Z22
-	VPMULHW         Z23, Z24, Z24
-	VPMULHW         Z23, Z22, Z22
+	VPSHUFB         Z21, Z2, Z21
+	VORPS           Z21, Z22, Z21
+	VPSLLW          $0x08, Z21, Z22
+	VANDPS          Z1, Z21, Z21
+	VPMULHW         Z20, Z22, Z22
+	VPMULHW         Z20, Z21, Z20
+	VBROADCASTF32X4 224(DI), Z21
+	VPDPWSSD        Z21, Z22, Z26
 	PREFETCHT1      384(CX)
-	VBROADCASTF32X4 224(DI), Z23
-	VPDPWSSD        Z23, Z24, Z28
-	VBROADCASTF32X4 240(DI), Z23
-	VPDPWSSD        Z23, Z22, Z28
-	VCVTDQ2PS       Z28, Z22
-	VFMADD231PS     Z20, Z22, Z19
-	VBROADCASTF32X4 160(DX), Z22
-	VINSERTF32X4    $0x01, 160(DX)(BX*1), Z22, Z22
-	VINSERTF32X4    $0x02, 160(DX)(BX*2), Z22, Z22
-	VINSERTF32X4    $0x03, 160(DX)(SI*1), Z22, Z22
-	VBROADCASTF32X4 176(DX), Z23
-	VINSERTF32X4    $0x01, 176(DX)(BX*1), Z23, Z23
-	VINSERTF32X4    $0x02, 176(DX)(BX*2), Z23, Z23
-	VINSERTF32X4    $0x03, 176(DX)(SI*1), Z23, Z23
-	VBROADCASTF32X4 64(DX), Z24
-	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z24, Z24
-	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z24, Z24
-	VINSERTF32X4    $0x03, 64(DX)(SI*1), Z24, Z24
-	VBROADCASTF32X4 80(DX), Z25
-	VINSERTF32X4    $0x01, 80(DX)(BX*1), Z25, Z25
-	VINSERTF32X4    $0x02, 80(DX)(BX*2), Z25, Z25
-	VINSERTF32X4    $0x03, 80(DX)(SI*1), Z25, Z25
-	VBROADCASTF32X4 96(DX), Z26
-	VINSERTF32X4    $0x01, 96(DX)(BX*1), Z26, Z26
-	VINSERTF32X4    $0x02, 96(DX)(BX*2), Z26, Z26
-	VINSERTF32X4    $0x03, 96(DX)(SI*1), Z26, Z26
-	VBROADCASTF32X4 112(DX), Z27
-	VINSERTF32X4    $0x01, 112(DX)(BX*1), Z27, Z27
-	VINSERTF32X4    $0x02, 112(DX)(BX*2), Z27, Z27
-	VINSERTF32X4    $0x03, 112(DX)(SI*1), Z27, Z27
-	VANDPS          Z1, Z24, Z28
-	VPSLLW          $0x04, Z22, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z12, Z21, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	PREFETCHT1      448(CX)
+	VBROADCASTF32X4 240(DI), Z21
+	VPDPWSSD        Z21, Z20, Z26
+	VCVTDQ2PS       Z26, Z20
+	VFMADD231PS     Z18, Z20, Z17
+	VBROADCASTF32X4 160(DX), Z20
+	VINSERTF32X4    $0x01, 160(DX)(BX*1), Z20, Z20
+	VINSERTF32X4    $0x02, 160(DX)(BX*2), Z20, Z20
+	VINSERTF32X4    $0x03, 160(DX)(SI*1), Z20, Z20
+	VBROADCASTF32X4 176(DX), Z21
+	VINSERTF32X4    $0x01, 176(DX)(BX*1), Z21, Z21
+	VINSERTF32X4    $0x02, 176(DX)(BX*2), Z21, Z21
+	VINSERTF32X4    $0x03, 176(DX)(SI*1), Z21, Z21
+	VBROADCASTF32X4 64(DX), Z22
+	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z22, Z22
+	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z22, Z22
+	VINSERTF32X4    $0x03, 64(DX)(SI*1), Z22, Z22
+	VBROADCASTF32X4 80(DX), Z23
+	VINSERTF32X4    $0x01, 80(DX)(BX*1), Z23, Z23
+	VINSERTF32X4    $0x02, 80(DX)(BX*2), Z23, Z23
+	VINSERTF32X4    $0x03, 80(DX)(SI*1), Z23, Z23
+	VBROADCASTF32X4 96(DX), Z24
+	VINSERTF32X4    $0x01, 96(DX)(BX*1), Z24, Z24
+	VINSERTF32X4    $0x02, 96(DX)(BX*2), Z24, Z24
+	VINSERTF32X4    $0x03, 96(DX)(SI*1), Z24, Z24
+	VBROADCASTF32X4 112(DX), Z25
+	VINSERTF32X4    $0x01, 112(DX)(BX*1), Z25, Z25
+	VINSERTF32X4    $0x02, 112(DX)(BX*2), Z25, Z25
+	VINSERTF32X4    $0x03, 112(DX)(SI*1), Z25, Z25
+	VANDPS          Z0, Z20, Z26
+	VANDPS          Z0, Z21, Z27
+	VPSHUFB         Z12, Z19, Z28
+	VANDPS          Z0, Z22, Z29
+	VPSHUFB         Z26, Z3, Z30
+	VORPS           Z30, Z29, Z29
+	VPSLLW          $0x08, Z29, Z30
+	VANDPS          Z1, Z29, Z29
+	VPMULHW         Z28, Z30, Z30
+	VPMULHW         Z28, Z29, Z28
 	VBROADCASTF32X4 256(DI), Z29
 	VPMADDWD        Z29, Z30, Z29
+	PREFETCHT1      448(CX)
 	VBROADCASTF32X4 272(DI), Z30
 	VPDPWSSD        Z30, Z28, Z29
-	VANDPS          Z1, Z25, Z28
-	VPSLLW          $0x04, Z23, Z30
-	VANDPS          Z2, Z30, Z30
-	VORPS           Z30, Z28, Z28
-	VPSHUFB         Z13, Z21, Z30
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z31
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z30, Z31, Z31
-	VPMULHW         Z30, Z28, Z28
-	PREFETCHT1      512(CX)
+	VPSHUFB         Z13, Z19, Z28
+	VANDPS          Z0, Z23, Z30
+	VPSHUFB         Z27, Z3, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z1, Z30, Z30
+	VPMULHW         Z28, Z31, Z31
+	VPMULHW         Z28, Z30, Z28
 	VBROADCASTF32X4 288(DI), Z30
 	VPDPWSSD        Z30, Z31, Z29
+	PREFETCHT1      512(CX)
 	VBROADCASTF32X4 304(DI), Z30
 	VPDPWSSD        Z30, Z28, Z29
-	VANDPS          Z1, Z26, Z28
-	VPSLLW          $0x02, Z22, Z30
-	VANDPS          Z2, Z30, Z30
-	VORPS           Z30, Z28, Z28
-	VPSHUFB         Z14, Z21, Z30
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z31
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z30, Z31, Z31
-	VPMULHW         Z30, Z28, Z28
-	VBROADCASTF32X4 320(DI), Z30
-	VPDPWSSD        Z30, Z31, Z29
+	VPSHUFB         Z14, Z19, Z28
+	VANDPS          Z0, Z24, Z30
+	VPSHUFB         Z26, Z2, Z26
+	VORPS           Z26, Z30, Z26
+	VPSLLW          $0x08, Z26, Z30
+	VANDPS          Z1, Z26, Z26
+	VPMULHW         Z28, Z30, Z30
+	VPMULHW         Z28, Z26, Z26
+	VBROADCASTF32X4 320(DI), Z28
+	VPDPWSSD        Z28, Z30, Z29
+	VBROADCASTF32X4 336(DI), Z28
+	VPDPWSSD        Z28, Z26, Z29
 	PREFETCHT1      576(CX)
-	VBROADCASTF32X4 336(DI), Z30
-	VPDPWSSD        Z30, Z28, Z29
-	VANDPS          Z1, Z27, Z28
-	VPSLLW          $0x02, Z23, Z30
-	VANDPS          Z2, Z30, Z30
-	VORPS           Z30, Z28, Z28
-	VPSHUFB         Z15, Z21, Z30
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z31
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z30, Z31, Z31
-	VPMULHW         Z30, Z28, Z28
-	VBROADCASTF32X4 352(DI), Z30
-	VPDPWSSD        Z30, Z31, Z29
+	VPSHUFB         Z15, Z19, Z26
+	VANDPS          Z0, Z25, Z28
+	VPSHUFB         Z27, Z2, Z27
+	VORPS           Z27, Z28, Z27
+	VPSLLW          $0x08, Z27, Z28
+	VANDPS          Z1, Z27, Z27
+	VPMULHW         Z26, Z28, Z28
+	VPMULHW         Z26, Z27, Z26
+	VBROADCASTF32X4 352(DI), Z27
+	VPDPWSSD        Z27, Z28, Z29
+	VBROADCASTF32X4 368(DI), Z27
+	VPDPWSSD        Z27, Z26, Z29
 	PREFETCHT1      640(CX)
-	VBROADCASTF32X4 368(DI), Z30
-	VPDPWSSD        Z30, Z28, Z29
-	VCVTDQ2PS       Z29, Z28
-	VFMADD231PS     Z20, Z28, Z19
-	VPSRLW          $0x04, Z24, Z24
-	VANDPS          Z1, Z24, Z24
-	VANDPS          Z2, Z22, Z28
-	VORPS           Z28, Z24, Z24
-	VPSHUFB         Z16, Z21, Z28
-	VPADDB          Z3, Z24, Z24
-	VPSLLW          $0x08, Z24, Z29
-	VANDPS          Z0, Z24, Z24
-	VPMULHW         Z28, Z29, Z29
-	VPMULHW         Z28, Z24, Z24
-	VBROADCASTF32X4 384(DI), Z28
-	VPMADDWD        Z28, Z29, Z28
-	VBROADCASTF32X4 400(DI), Z29
-	VPDPWSSD        Z29, Z24, Z28
-	VPSRLW          $0x04, Z25, Z24
-	VANDPS          Z1, Z24, Z24
-	VANDPS          Z2, Z23, Z25
-	VORPS           Z25, Z24, Z24
-	VPSHUFB         Z17, Z21, Z25
-	VPADDB          Z3, Z24, Z24
-	VPSLLW          $0x08, Z24, Z29
-	VANDPS          Z0, Z24, Z24
-	VPMULHW         Z25, Z29, Z29
-	VPMULHW         Z25, Z24, Z24
-	PREFETCHT1      704(CX)
-	VBROADCASTF32X4 416(DI), Z25
-	VPDPWSSD        Z25, Z29, Z28
-	VBROADCASTF32X4 432(DI), Z25
-	VPDPWSSD        Z25, Z24, Z28
-	VPSRLW          $0x04, Z26, Z24
-	VANDPS          Z1, Z24, Z24
-	VPSRLW          $0x02, Z22, Z22
-	VANDPS          Z2, Z22, Z22
-	VORPS           Z22, Z24, Z22
-	VPSHUFB         Z18, Z21, Z24
-	VPADDB          Z3, Z22, Z22
-	VPSLLW          $0x08, Z22, Z25
+	VCVTDQ2PS       Z29, Z26
+	VFMADD231PS     Z18, Z26, Z17
+	VPSRLW          $0x04, Z20, Z20
+	VANDPS          Z0, Z20, Z20
+	VPSRLW          $0x04, Z21, Z21
+	VANDPS          Z0, Z21, Z21
+	VPSHUFB         Z16, Z19, Z26
+	VPSRLW          $0x04, Z22, Z22
 	VANDPS          Z0, Z22, Z22
-	VPMULHW         Z24, Z25, Z25
-	VPMULHW         Z24, Z22, Z22
-	PREFETCHT1      768(CX)
-	VBROADCASTF32X4 448(DI), Z24
-	VPDPWSSD        Z24, Z25, Z28
-	VBROADCASTF32X4 464(DI), Z24
-	VPDPWSSD        Z24, Z22, Z28
-	VPSRLW          $0x04, Z27, Z22
+	VPSHUFB         Z20, Z3, Z27
+	VORPS           Z27, Z22, Z22
+	VPSLLW          $0x08, Z22, Z27
 	VANDPS          Z1, Z22, Z22
-	VPSRLW          $0x02, Z23, Z23
-	VANDPS          Z2, Z23, Z23
-	VORPS           Z23, Z22, Z22
-	VPSHUFB         constant47<>+0(SB), Z21, Z21
-	VPADDB          Z3, Z22, Z22
-	VPSLLW          $0x08, Z22, Z23
-	VANDPS          Z0, Z22, Z22
-	VPMULHW         Z21, Z23, Z23
-	VPMULHW         Z21, Z22, Z21
+	VPMULHW         Z26, Z27, Z27
+	VPMULHW         Z26, Z22, Z22
+	VBROADCASTF32X4 384(DI), Z26
+	VPMADDWD        Z26, Z27, Z26
+	VBROADCASTF32X4 400(DI), Z27
+	VPDPWSSD        Z27, Z22, Z26
+	VPSHUFB         constant48<>+0(SB), Z19, Z22
+	VPSRLW          $0x04, Z23, Z23
+	VANDPS          Z0, Z23, Z23
+	VPSHUFB         Z21, Z3, Z27
+	VORPS           Z27, Z23, Z23
+	VPSLLW          $0x08, Z23, Z27
+	VANDPS          Z1, Z23, Z23
+	VPMULHW         Z22, Z27, Z27
+	VPMULHW         Z22, Z23, Z22
+	VBROADCASTF32X4 416(DI), Z23
+	VPDPWSSD        Z23, Z27, Z26
+	PREFETCHT1      704(CX)
+	VBROADCASTF32X4 432(DI), Z23
+	VPDPWSSD        Z23, Z22, Z26
+	VPSHUFB         constant49<>+0(SB), Z19, Z22
+	VPSRLW          $0x04, Z24, Z23
+	VANDPS          Z0, Z23, Z23
+	VPSHUFB         Z20, Z2, Z20
+	VORPS           Z20, Z23, Z20
+	VPSLLW          $0x08, Z20, Z23
+	VANDPS          Z1, Z20, Z20
+	VPMULHW         Z22, Z23, Z23
+	VPMULHW         Z22, Z20, Z20
+	VBROADCASTF32X4 448(DI), Z22
+	VPDPWSSD        Z22, Z23, Z26
+	PREFETCHT1      768(CX)
+	VBROADCASTF32X4 464(DI), Z22
+	VPDPWSSD        Z22, Z20, Z26
+	VPSHUFB         constant50<>+0(SB), Z19, Z19
+	VPSRLW          $0x04, Z25, Z20
+	VANDPS          Z0, Z20, Z20
+	VPSHUFB         Z21, Z2, Z21
+	VORPS           Z21, Z20, Z20
+	VPSLLW          $0x08, Z20, Z21
+	VANDPS          Z1, Z20, Z20
+	VPMULHW         Z19, Z21, Z21
+	VPMULHW         Z19, Z20, Z19
+	VBROADCASTF32X4 480(DI), Z20
+	VPDPWSSD        Z20, Z21, Z26
 	PREFETCHT1      832(CX)
-	VBROADCASTF32X4 480(DI), Z22
-	VPDPWSSD        Z22, Z23, Z28
-	VBROADCASTF32X4 496(DI), Z22
-	VPDPWSSD        Z22, Z21, Z28
-	VCVTDQ2PS       Z28, Z21
-	VFMADD231PS     Z20, Z21, Z19
+	VBROADCASTF32X4 496(DI), Z20
+	VPDPWSSD        Z20, Z19, Z26
+	VCVTDQ2PS       Z26, Z19
+	VFMADD231PS     Z18, Z19, Z17
 	ADDQ            $0x00000200, DI
 	ADDQ            $0x000000d2, DX
 	ADDQ            tile_pace+0(AX), CX
@@ -5553,16 +7390,16 @@ loop2:
 	ADDQ            tile_done+0(AX), DX
 	MOVQ            tile_to+0(AX), BX
 	ADDQ            tile_done+0(AX), BX
-	VBROADCASTSS    tile_scale+0(AX), Z20
-	VPERMILPS       $0xb1, Z19, Z21
-	VADDPS          Z21, Z19, Z19
-	VPERMILPS       $0x4e, Z19, Z21
-	VADDPS          Z21, Z19, Z19
-	VMOVUPS         constant4<>+0(SB), Z21
-	VPERMPS         Z19, Z21, Z19
-	VMOVUPS         (DX), X21
-	VFMADD231PS     X19, X20, X21
-	VMOVUPS         X21, (BX)
+	VBROADCASTSS    tile_scale+0(AX), Z18
+	VPERMILPS       $0xb1, Z17, Z19
+	VADDPS          Z19, Z17, Z17
+	VPERMILPS       $0x4e, Z17, Z19
+	VADDPS          Z19, Z17, Z17
+	VMOVUPS         constant4<>+0(SB), Z19
+	VPERMPS         Z17, Z19, Z17
+	VMOVUPS         (DX), X19
+	VFMADD231PS     X17, X18, X19
+	VMOVUPS         X19, (BX)
 	MOVQ            tile_done+0(AX), DX
 	ADDQ            $0x00000010, DX
 	MOVQ            DX, tile_done+0(AX)
@@ -5574,39 +7411,48 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant64<>+0(SB)/8, $0x3030303030303030
-DATA constant64<>+8(SB)/8, $0x3030303030303030
-DATA constant64<>+16(SB)/8, $0x3030303030303030
-DATA constant64<>+24(SB)/8, $0x3030303030303030
-DATA constant64<>+32(SB)/8, $0x3030303030303030
-DATA constant64<>+40(SB)/8, $0x3030303030303030
-DATA constant64<>+48(SB)/8, $0x3030303030303030
-DATA constant64<>+56(SB)/8, $0x3030303030303030
-GLOBL constant64<>(SB), RODATA|NOPTR, $64
+DATA constant70<>+0(SB)/8, $0xf0f0f0f0e0e0e0e0
+DATA constant70<>+8(SB)/8, $0x1010101000000000
+DATA constant70<>+16(SB)/8, $0xf0f0f0f0e0e0e0e0
+DATA constant70<>+24(SB)/8, $0x1010101000000000
+DATA constant70<>+32(SB)/8, $0xf0f0f0f0e0e0e0e0
+DATA constant70<>+40(SB)/8, $0x1010101000000000
+DATA constant70<>+48(SB)/8, $0xf0f0f0f0e0e0e0e0
+DATA constant70<>+56(SB)/8, $0x1010101000000000
+GLOBL constant70<>(SB), RODATA|NOPTR, $64
+
+DATA constant71<>+0(SB)/8, $0x1000f0e01000f0e0
+DATA constant71<>+8(SB)/8, $0x1000f0e01000f0e0
+DATA constant71<>+16(SB)/8, $0x1000f0e01000f0e0
+DATA constant71<>+24(SB)/8, $0x1000f0e01000f0e0
+DATA constant71<>+32(SB)/8, $0x1000f0e01000f0e0
+DATA constant71<>+40(SB)/8, $0x1000f0e01000f0e0
+DATA constant71<>+48(SB)/8, $0x1000f0e01000f0e0
+DATA constant71<>+56(SB)/8, $0x1000f0e01000f0e0
+GLOBL constant71<>(SB), RODATA|NOPTR, $64
 
 // func avx512BlocksQ6_KUnpack(arg *tile)
 TEXT ·avx512BlocksQ6_KUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant48<>+0(SB), Z0
-	VMOVUPS constant1<>+0(SB), Z1
-	VMOVUPS constant64<>+0(SB), Z2
-	VMOVUPS constant52<>+0(SB), Z3
-	VMOVUPS constant32<>+0(SB), Z4
-	VMOVUPS constant33<>+0(SB), Z5
-	VMOVUPS constant34<>+0(SB), Z6
-	VMOVUPS constant35<>+0(SB), Z7
-	VMOVUPS constant36<>+0(SB), Z8
-	VMOVUPS constant37<>+0(SB), Z9
-	VMOVUPS constant38<>+0(SB), Z10
-	VMOVUPS constant39<>+0(SB), Z11
-	VMOVUPS constant40<>+0(SB), Z12
-	VMOVUPS constant41<>+0(SB), Z13
-	VMOVUPS constant42<>+0(SB), Z14
-	VMOVUPS constant43<>+0(SB), Z15
-	VMOVUPS constant44<>+0(SB), Z16
-	VMOVUPS constant45<>+0(SB), Z17
-	VMOVUPS constant46<>+0(SB), Z18
-	VMOVUPS constant47<>+0(SB), Z19
+	VMOVUPS constant1<>+0(SB), Z0
+	VMOVUPS constant51<>+0(SB), Z1
+	VMOVUPS constant70<>+0(SB), Z2
+	VMOVUPS constant71<>+0(SB), Z3
+	VMOVUPS constant35<>+0(SB), Z4
+	VMOVUPS constant36<>+0(SB), Z5
+	VMOVUPS constant37<>+0(SB), Z6
+	VMOVUPS constant38<>+0(SB), Z7
+	VMOVUPS constant39<>+0(SB), Z8
+	VMOVUPS constant40<>+0(SB), Z9
+	VMOVUPS constant41<>+0(SB), Z10
+	VMOVUPS constant42<>+0(SB), Z11
+	VMOVUPS constant43<>+0(SB), Z12
+	VMOVUPS constant44<>+0(SB), Z13
+	VMOVUPS constant45<>+0(SB), Z14
+	VMOVUPS constant46<>+0(SB), Z15
+	VMOVUPS constant47<>+0(SB), Z16
+	VMOVUPS constant48<>+0(SB), Z17
+	VMOVUPS constant49<>+0(SB), Z18
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -5619,289 +7465,273 @@ loop1:
 	MOVQ tile_steps+0(AX), R8
 
 loop2:
-	VBROADCASTSS    206(DX)(SI*1), Z20
-	VBROADCASTSS    206(DX)(BX*2), Z21
+	VBROADCASTSS    206(DX)(SI*1), Z19
+	VBROADCASTSS    206(DX)(BX*2), Z20
+	VSHUFF32X4      $0x00, Z19, Z20, Z19
+	VBROADCASTSS    206(DX)(BX*1), Z20
+	VBROADCASTSS    206(DX), Z21
 	VSHUFF32X4      $0x00, Z20, Z21, Z20
-	VBROADCASTSS    206(DX)(BX*1), Z21
-	VBROADCASTSS    206(DX), Z22
-	VSHUFF32X4      $0x00, Z21, Z22, Z21
-	VSHUFF32X4      $0x88, Z20, Z21, Z20
-	VMOVUPS         constant26<>+0(SB), Z21
-	VPERMW          Z20, Z21, Z20
-	VCVTPH2PS       Y20, Z20
-	VBROADCASTF32X4 192(DX), Z21
-	VINSERTF32X4    $0x01, 192(DX)(BX*1), Z21, Z21
-	VINSERTF32X4    $0x02, 192(DX)(BX*2), Z21, Z21
-	VINSERTF32X4    $0x03, 192(DX)(SI*1), Z21, Z21
-	VBROADCASTF32X4 128(DX), Z22
-	VINSERTF32X4    $0x01, 128(DX)(BX*1), Z22, Z22
-	VINSERTF32X4    $0x02, 128(DX)(BX*2), Z22, Z22
-	VINSERTF32X4    $0x03, 128(DX)(SI*1), Z22, Z22
-	VBROADCASTF32X4 144(DX), Z23
-	VINSERTF32X4    $0x01, 144(DX)(BX*1), Z23, Z23
-	VINSERTF32X4    $0x02, 144(DX)(BX*2), Z23, Z23
-	VINSERTF32X4    $0x03, 144(DX)(SI*1), Z23, Z23
-	VBROADCASTF32X4 (DX), Z24
-	VINSERTF32X4    $0x01, (DX)(BX*1), Z24, Z24
-	VINSERTF32X4    $0x02, (DX)(BX*2), Z24, Z24
-	VINSERTF32X4    $0x03, (DX)(SI*1), Z24, Z24
-	VBROADCASTF32X4 16(DX), Z25
-	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z25, Z25
-	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z25, Z25
-	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z25, Z25
-	VBROADCASTF32X4 32(DX), Z26
-	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z26, Z26
-	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z26, Z26
-	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z26, Z26
-	VBROADCASTF32X4 48(DX), Z27
-	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z27, Z27
-	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z27, Z27
-	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z27, Z27
-	VANDPS          Z1, Z24, Z28
-	VPSLLW          $0x04, Z22, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z4, Z21, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
+	VSHUFF32X4      $0x88, Z19, Z20, Z19
+	VMOVUPS         constant26<>+0(SB), Z20
+	VPERMW          Z19, Z20, Z19
+	VCVTPH2PS       Y19, Z19
+	VBROADCASTF32X4 192(DX), Z20
+	VINSERTF32X4    $0x01, 192(DX)(BX*1), Z20, Z20
+	VINSERTF32X4    $0x02, 192(DX)(BX*2), Z20, Z20
+	VINSERTF32X4    $0x03, 192(DX)(SI*1), Z20, Z20
+	VBROADCASTF32X4 128(DX), Z21
+	VINSERTF32X4    $0x01, 128(DX)(BX*1), Z21, Z21
+	VINSERTF32X4    $0x02, 128(DX)(BX*2), Z21, Z21
+	VINSERTF32X4    $0x03, 128(DX)(SI*1), Z21, Z21
+	VBROADCASTF32X4 144(DX), Z22
+	VINSERTF32X4    $0x01, 144(DX)(BX*1), Z22, Z22
+	VINSERTF32X4    $0x02, 144(DX)(BX*2), Z22, Z22
+	VINSERTF32X4    $0x03, 144(DX)(SI*1), Z22, Z22
+	VBROADCASTF32X4 (DX), Z23
+	VINSERTF32X4    $0x01, (DX)(BX*1), Z23, Z23
+	VINSERTF32X4    $0x02, (DX)(BX*2), Z23, Z23
+	VINSERTF32X4    $0x03, (DX)(SI*1), Z23, Z23
+	VBROADCASTF32X4 16(DX), Z24
+	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z24, Z24
+	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z24, Z24
+	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z24, Z24
+	VBROADCASTF32X4 32(DX), Z25
+	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z25, Z25
+	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z25, Z25
+	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z25, Z25
+	VBROADCASTF32X4 48(DX), Z26
+	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z26, Z26
+	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z26, Z26
+	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z26, Z26
+	VANDPS          Z0, Z21, Z27
+	VANDPS          Z0, Z22, Z28
+	VPSHUFB         Z4, Z20, Z29
+	VANDPS          Z0, Z23, Z30
+	VPSHUFB         Z27, Z3, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z1, Z30, Z30
+	VPMULHW         Z29, Z31, Z31
+	VPMULHW         Z29, Z30, Z29
+	VMOVUPS         Z31, (DI)
 	PREFETCHT1      (CX)
-	VMOVUPS         Z30, (DI)
-	VMOVUPS         Z28, 64(DI)
-	VANDPS          Z1, Z25, Z28
-	VPSLLW          $0x04, Z23, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z5, Z21, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
+	VMOVUPS         Z29, 64(DI)
+	VPSHUFB         Z5, Z20, Z29
+	VANDPS          Z0, Z24, Z30
+	VPSHUFB         Z28, Z3, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z1, Z30, Z30
+	VPMULHW         Z29, Z31, Z31
+	VPMULHW         Z29, Z30, Z29
+	VMOVUPS         Z31, 128(DI)
 	PREFETCHT1      64(CX)
-	VMOVUPS         Z30, 128(DI)
-	VMOVUPS         Z28, 192(DI)
-	VANDPS          Z1, Z26, Z28
-	VPSLLW          $0x02, Z22, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z6, Z21, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
+	VMOVUPS         Z29, 192(DI)
+	VPSHUFB         Z6, Z20, Z29
+	VANDPS          Z0, Z25, Z30
+	VPSHUFB         Z27, Z2, Z27
+	VORPS           Z27, Z30, Z27
+	VPSLLW          $0x08, Z27, Z30
+	VANDPS          Z1, Z27, Z27
 	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	PREFETCHT1      128(CX)
+	VPMULHW         Z29, Z27, Z27
 	VMOVUPS         Z30, 256(DI)
-	VMOVUPS         Z28, 320(DI)
-	VANDPS          Z1, Z27, Z28
-	VPSLLW          $0x02, Z23, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z7, Z21, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	VMOVUPS         Z30, 384(DI)
+	PREFETCHT1      128(CX)
+	VMOVUPS         Z27, 320(DI)
+	VPSHUFB         Z7, Z20, Z27
+	VANDPS          Z0, Z26, Z29
+	VPSHUFB         Z28, Z2, Z28
+	VORPS           Z28, Z29, Z28
+	VPSLLW          $0x08, Z28, Z29
+	VANDPS          Z1, Z28, Z28
+	VPMULHW         Z27, Z29, Z29
+	VPMULHW         Z27, Z28, Z27
+	VMOVUPS         Z29, 384(DI)
+	VMOVUPS         Z27, 448(DI)
 	PREFETCHT1      192(CX)
-	VMOVUPS         Z28, 448(DI)
-	VMOVUPS         Z20, 512(DI)
-	VPSRLW          $0x04, Z24, Z24
-	VANDPS          Z1, Z24, Z24
-	VANDPS          Z2, Z22, Z28
-	VORPS           Z28, Z24, Z24
-	VPSHUFB         Z8, Z21, Z28
-	VPADDB          Z3, Z24, Z24
-	VPSLLW          $0x08, Z24, Z29
-	VANDPS          Z0, Z24, Z24
-	VPMULHW         Z28, Z29, Z29
-	VPMULHW         Z28, Z24, Z24
-	VMOVUPS         Z29, 576(DI)
+	VMOVUPS         Z19, 512(DI)
+	VPSRLW          $0x04, Z21, Z21
+	VANDPS          Z0, Z21, Z21
+	VPSRLW          $0x04, Z22, Z22
+	VANDPS          Z0, Z22, Z22
+	VPSHUFB         Z8, Z20, Z27
+	VPSRLW          $0x04, Z23, Z23
+	VANDPS          Z0, Z23, Z23
+	VPSHUFB         Z21, Z3, Z28
+	VORPS           Z28, Z23, Z23
+	VPSLLW          $0x08, Z23, Z28
+	VANDPS          Z1, Z23, Z23
+	VPMULHW         Z27, Z28, Z28
+	VPMULHW         Z27, Z23, Z23
+	VMOVUPS         Z28, 576(DI)
+	VMOVUPS         Z23, 640(DI)
 	PREFETCHT1      256(CX)
-	VMOVUPS         Z24, 640(DI)
-	VPSRLW          $0x04, Z25, Z24
-	VANDPS          Z1, Z24, Z24
-	VANDPS          Z2, Z23, Z25
-	VORPS           Z25, Z24, Z24
-	VPSHUFB         Z9, Z21, Z25
-	VPADDB          Z3, Z24, Z24
-	VPSLLW          $0x08, Z24, Z28
-	VANDPS          Z0, Z24, Z24
-	VPMULHW         Z25, Z28, Z28
-	VPMULHW         Z25, Z24, Z24
-	VMOVUPS         Z28, 704(DI)
-	PREFETCHT1      320(CX)
-	VMOVUPS         Z24, 768(DI)
-	VPSRLW          $0x04, Z26, Z24
-	VANDPS          Z1, Z24, Z24
-	VPSRLW          $0x02, Z22, Z22
-	VANDPS          Z2, Z22, Z22
-	VORPS           Z22, Z24, Z22
-	VPSHUFB         Z10, Z21, Z24
-	VPADDB          Z3, Z22, Z22
-	VPSLLW          $0x08, Z22, Z25
-	VANDPS          Z0, Z22, Z22
-	VPMULHW         Z24, Z25, Z25
-	VPMULHW         Z24, Z22, Z22
-	VMOVUPS         Z25, 832(DI)
-	VMOVUPS         Z22, 896(DI)
-	VPSRLW          $0x04, Z27, Z22
-	VANDPS          Z1, Z22, Z22
-	VPSRLW          $0x02, Z23, Z23
-	VANDPS          Z2, Z23, Z23
-	VORPS           Z23, Z22, Z22
-	VPSHUFB         Z11, Z21, Z23
-	VPADDB          Z3, Z22, Z22
-	VPSLLW          $0x08, Z22, Z24
-	VANDPS          Z0, Z22, Z22
-	VPMULHW         Z23, Z24, Z24
-	VPMULHW         Z23, Z22, Z22
-	PREFETCHT1      384(CX)
-	VMOVUPS         Z24, 960(DI)
-	VMOVUPS         Z22, 1024(DI)
-	VMOVUPS         Z20, 1088(DI)
-	VBROADCASTF32X4 160(DX), Z22
-	VINSERTF32X4    $0x01, 160(DX)(BX*1), Z22, Z22
-	VINSERTF32X4    $0x02, 160(DX)(BX*2), Z22, Z22
-	VINSERTF32X4    $0x03, 160(DX)(SI*1), Z22, Z22
-	VBROADCASTF32X4 176(DX), Z23
-	VINSERTF32X4    $0x01, 176(DX)(BX*1), Z23, Z23
-	VINSERTF32X4    $0x02, 176(DX)(BX*2), Z23, Z23
-	VINSERTF32X4    $0x03, 176(DX)(SI*1), Z23, Z23
-	VBROADCASTF32X4 64(DX), Z24
-	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z24, Z24
-	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z24, Z24
-	VINSERTF32X4    $0x03, 64(DX)(SI*1), Z24, Z24
-	VBROADCASTF32X4 80(DX), Z25
-	VINSERTF32X4    $0x01, 80(DX)(BX*1), Z25, Z25
-	VINSERTF32X4    $0x02, 80(DX)(BX*2), Z25, Z25
-	VINSERTF32X4    $0x03, 80(DX)(SI*1), Z25, Z25
-	VBROADCASTF32X4 96(DX), Z26
-	VINSERTF32X4    $0x01, 96(DX)(BX*1), Z26, Z26
-	VINSERTF32X4    $0x02, 96(DX)(BX*2), Z26, Z26
-	VINSERTF32X4    $0x03, 96(DX)(SI*1), Z26, Z26
-	VBROADCASTF32X4 112(DX), Z27
-	VINSERTF32X4    $0x01, 112(DX)(BX*1), Z27, Z27
-	VINSERTF32X4    $0x02, 112(DX)(BX*2), Z27, Z27
-	VINSERTF32X4    $0x03, 112(DX)(SI*1), Z27, Z27
-	VANDPS          Z1, Z24, Z28
-	VPSLLW          $0x04, Z22, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z12, Z21, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	PREFETCHT1      448(CX)
-	VMOVUPS         Z30, 1152(DI)
-	VMOVUPS         Z28, 1216(DI)
-	VANDPS          Z1, Z25, Z28
-	VPSLLW          $0x04, Z23, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z13, Z21, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	PREFETCHT1      512(CX)
-	VMOVUPS         Z30, 1280(DI)
-	VMOVUPS         Z28, 1344(DI)
-	VANDPS          Z1, Z26, Z28
-	VPSLLW          $0x02, Z22, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z14, Z21, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	VMOVUPS         Z30, 1408(DI)
-	PREFETCHT1      576(CX)
-	VMOVUPS         Z28, 1472(DI)
-	VANDPS          Z1, Z27, Z28
-	VPSLLW          $0x02, Z23, Z29
-	VANDPS          Z2, Z29, Z29
-	VORPS           Z29, Z28, Z28
-	VPSHUFB         Z15, Z21, Z29
-	VPADDB          Z3, Z28, Z28
-	VPSLLW          $0x08, Z28, Z30
-	VANDPS          Z0, Z28, Z28
-	VPMULHW         Z29, Z30, Z30
-	VPMULHW         Z29, Z28, Z28
-	VMOVUPS         Z30, 1536(DI)
-	PREFETCHT1      640(CX)
-	VMOVUPS         Z28, 1600(DI)
-	VMOVUPS         Z20, 1664(DI)
+	VPSHUFB         Z9, Z20, Z23
 	VPSRLW          $0x04, Z24, Z24
-	VANDPS          Z1, Z24, Z24
-	VANDPS          Z2, Z22, Z28
-	VORPS           Z28, Z24, Z24
-	VPSHUFB         Z16, Z21, Z28
-	VPADDB          Z3, Z24, Z24
-	VPSLLW          $0x08, Z24, Z29
 	VANDPS          Z0, Z24, Z24
-	VPMULHW         Z28, Z29, Z29
-	VPMULHW         Z28, Z24, Z24
-	VMOVUPS         Z29, 1728(DI)
-	VMOVUPS         Z24, 1792(DI)
+	VPSHUFB         Z22, Z3, Z27
+	VORPS           Z27, Z24, Z24
+	VPSLLW          $0x08, Z24, Z27
+	VANDPS          Z1, Z24, Z24
+	VPMULHW         Z23, Z27, Z27
+	VPMULHW         Z23, Z24, Z23
+	VMOVUPS         Z27, 704(DI)
+	VMOVUPS         Z23, 768(DI)
+	PREFETCHT1      320(CX)
+	VPSHUFB         Z10, Z20, Z23
 	VPSRLW          $0x04, Z25, Z24
-	VANDPS          Z1, Z24, Z24
-	VANDPS          Z2, Z23, Z25
-	VORPS           Z25, Z24, Z24
-	VPSHUFB         Z17, Z21, Z25
-	VPADDB          Z3, Z24, Z24
-	VPSLLW          $0x08, Z24, Z28
 	VANDPS          Z0, Z24, Z24
-	VPMULHW         Z25, Z28, Z28
-	VPMULHW         Z25, Z24, Z24
-	PREFETCHT1      704(CX)
-	VMOVUPS         Z28, 1856(DI)
-	VMOVUPS         Z24, 1920(DI)
-	VPSRLW          $0x04, Z26, Z24
-	VANDPS          Z1, Z24, Z24
-	VPSRLW          $0x02, Z22, Z22
-	VANDPS          Z2, Z22, Z22
-	VORPS           Z22, Z24, Z22
-	VPSHUFB         Z18, Z21, Z24
-	VPADDB          Z3, Z22, Z22
-	VPSLLW          $0x08, Z22, Z25
-	VANDPS          Z0, Z22, Z22
-	VPMULHW         Z24, Z25, Z25
-	VPMULHW         Z24, Z22, Z22
-	PREFETCHT1      768(CX)
-	VMOVUPS         Z25, 1984(DI)
-	VMOVUPS         Z22, 2048(DI)
-	VPSRLW          $0x04, Z27, Z22
-	VANDPS          Z1, Z22, Z22
-	VPSRLW          $0x02, Z23, Z23
-	VANDPS          Z2, Z23, Z23
-	VORPS           Z23, Z22, Z22
-	VPSHUFB         Z19, Z21, Z21
-	VPADDB          Z3, Z22, Z22
+	VPSHUFB         Z21, Z2, Z21
+	VORPS           Z21, Z24, Z21
+	VPSLLW          $0x08, Z21, Z24
+	VANDPS          Z1, Z21, Z21
+	VPMULHW         Z23, Z24, Z24
+	VPMULHW         Z23, Z21, Z21
+	VMOVUPS         Z24, 832(DI)
+	VMOVUPS         Z21, 896(DI)
+	VPSHUFB         Z11, Z20, Z21
+	VPSRLW          $0x04, Z26, Z23
+	VANDPS          Z0, Z23, Z23
+	VPSHUFB         Z22, Z2, Z22
+	VORPS           Z22, Z23, Z22
 	VPSLLW          $0x08, Z22, Z23
-	VANDPS          Z0, Z22, Z22
+	VANDPS          Z1, Z22, Z22
 	VPMULHW         Z21, Z23, Z23
 	VPMULHW         Z21, Z22, Z21
+	VMOVUPS         Z23, 960(DI)
+	PREFETCHT1      384(CX)
+	VMOVUPS         Z21, 1024(DI)
+	VMOVUPS         Z19, 1088(DI)
+	VBROADCASTF32X4 160(DX), Z21
+	VINSERTF32X4    $0x01, 160(DX)(BX*1), Z21, Z21
+	VINSERTF32X4    $0x02, 160(DX)(BX*2), Z21, Z21
+	VINSERTF32X4    $0x03, 160(DX)(SI*1), Z21, Z21
+	VBROADCASTF32X4 176(DX), Z22
+	VINSERTF32X4    $0x01, 176(DX)(BX*1), Z22, Z22
+	VINSERTF32X4    $0x02, 176(DX)(BX*2), Z22, Z22
+	VINSERTF32X4    $0x03, 176(DX)(SI*1), Z22, Z22
+	VBROADCASTF32X4 64(DX), Z23
+	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z23, Z23
+	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z23, Z23
+	VINSERTF32X4    $0x03, 64(DX)(SI*1), Z23, Z23
+	VBROADCASTF32X4 80(DX), Z24
+	VINSERTF32X4    $0x01, 80(DX)(BX*1), Z24, Z24
+	VINSERTF32X4    $0x02, 80(DX)(BX*2), Z24, Z24
+	VINSERTF32X4    $0x03, 80(DX)(SI*1), Z24, Z24
+	VBROADCASTF32X4 96(DX), Z25
+	VINSERTF32X4    $0x01, 96(DX)(BX*1), Z25, Z25
+	VINSERTF32X4    $0x02, 96(DX)(BX*2), Z25, Z25
+	VINSERTF32X4    $0x03, 96(DX)(SI*1), Z25, Z25
+	VBROADCASTF32X4 112(DX), Z26
+	VINSERTF32X4    $0x01, 112(DX)(BX*1), Z26, Z26
+	VINSERTF32X4    $0x02, 112(DX)(BX*2), Z26, Z26
+	VINSERTF32X4    $0x03, 112(DX)(SI*1), Z26, Z26
+	VANDPS          Z0, Z21, Z27
+	VANDPS          Z0, Z22, Z28
+	VPSHUFB         Z12, Z20, Z29
+	VANDPS          Z0, Z23, Z30
+	VPSHUFB         Z27, Z3, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z1, Z30, Z30
+	VPMULHW         Z29, Z31, Z31
+	VPMULHW         Z29, Z30, Z29
+	VMOVUPS         Z31, 1152(DI)
+	PREFETCHT1      448(CX)
+	VMOVUPS         Z29, 1216(DI)
+	VPSHUFB         Z13, Z20, Z29
+	VANDPS          Z0, Z24, Z30
+	VPSHUFB         Z28, Z3, Z31
+	VORPS           Z31, Z30, Z30
+	VPSLLW          $0x08, Z30, Z31
+	VANDPS          Z1, Z30, Z30
+	VPMULHW         Z29, Z31, Z31
+	VPMULHW         Z29, Z30, Z29
+	VMOVUPS         Z31, 1280(DI)
+	PREFETCHT1      512(CX)
+	VMOVUPS         Z29, 1344(DI)
+	VPSHUFB         Z14, Z20, Z29
+	VANDPS          Z0, Z25, Z30
+	VPSHUFB         Z27, Z2, Z27
+	VORPS           Z27, Z30, Z27
+	VPSLLW          $0x08, Z27, Z30
+	VANDPS          Z1, Z27, Z27
+	VPMULHW         Z29, Z30, Z30
+	VPMULHW         Z29, Z27, Z27
+	VMOVUPS         Z30, 1408(DI)
+	VMOVUPS         Z27, 1472(DI)
+	PREFETCHT1      576(CX)
+	VPSHUFB         Z15, Z20, Z27
+	VANDPS          Z0, Z26, Z29
+	VPSHUFB         Z28, Z2, Z28
+	VORPS           Z28, Z29, Z28
+	VPSLLW          $0x08, Z28, Z29
+	VANDPS          Z1, Z28, Z28
+	VPMULHW         Z27, Z29, Z29
+	VPMULHW         Z27, Z28, Z27
+	VMOVUPS         Z29, 1536(DI)
+	VMOVUPS         Z27, 1600(DI)
+	PREFETCHT1      640(CX)
+	VMOVUPS         Z19, 1664(DI)
+	VPSRLW          $0x04, Z21, Z21
+	VANDPS          Z0, Z21, Z21
+	VPSRLW          $0x04, Z22, Z22
+	VANDPS          Z0, Z22, Z22
+	VPSHUFB         Z16, Z20, Z27
+	VPSRLW          $0x04, Z23, Z23
+	VANDPS          Z0, Z23, Z23
+	VPSHUFB         Z21, Z3, Z28
+	VORPS           Z28, Z23, Z23
+	VPSLLW          $0x08, Z23, Z28
+	VANDPS          Z1, Z23, Z23
+	VPMULHW         Z27, Z28, Z28
+	VPMULHW         Z27, Z23, Z23
+	VMOVUPS         Z28, 1728(DI)
+	VMOVUPS         Z23, 1792(DI)
+	VPSHUFB         Z17, Z20, Z23
+	VPSRLW          $0x04, Z24, Z24
+	VANDPS          Z0, Z24, Z24
+	VPSHUFB         Z22, Z3, Z27
+	VORPS           Z27, Z24, Z24
+	VPSLLW          $0x08, Z24, Z27
+	VANDPS          Z1, Z24, Z24
+	VPMULHW         Z23, Z27, Z27
+	VPMULHW         Z23, Z24, Z23
+	VMOVUPS         Z27, 1856(DI)
+	PREFETCHT1      704(CX)
+	VMOVUPS         Z23, 1920(DI)
+	VPSHUFB         Z18, Z20, Z23
+	VPSRLW          $0x04, Z25, Z24
+	VANDPS          Z0, Z24, Z24
+	VPSHUFB         Z21, Z2, Z21
+	VORPS           Z21, Z24, Z21
+	VPSLLW          $0x08, Z21, Z24
+	VANDPS          Z1, Z21, Z21
+	VPMULHW         Z23, Z24, Z24
+	VPMULHW         Z23, Z21, Z21
+	VMOVUPS         Z24, 1984(DI)
+	PREFETCHT1      768(CX)
+	VMOVUPS         Z21, 2048(DI)
+	VPSHUFB         constant50<>+0(SB), Z20, Z20
+	VPSRLW          $0x04, Z26, Z21
+	VANDPS          Z0, Z21, Z21
+	VPSHUFB         Z22, Z2, Z22
+	VORPS           Z22, Z21, Z21
+	VPSLLW          $0x08, Z21, Z22
+	VANDPS          Z1, Z21, Z21
+	VPMULHW         Z20, Z22, Z22
+	VPMULHW         Z20, Z21, Z20
+	VMOVUPS         Z22, 2112(DI)
 	PREFETCHT1      832(CX)
-	VMOVUPS         Z23, 2112(DI)
-	VMOVUPS         Z21, 2176(DI)
-	VMOVUPS         Z20, 2240(DI)
+	VMOVUPS         Z20, 2176(DI)
+	VMOVUPS         Z19, 2240(DI)
 	ADDQ            $0x00000900, DI
 	ADDQ            $0x000000d2, DX
 	ADDQ            tile_pace+0(AX), CX
 	DECQ            R8
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
+	ADDQ            $0x00004640, DX
 	MOVQ            DX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), DX
 	ADDQ            tile_jump+0(AX), DX
@@ -5914,22 +7744,22 @@ loop2:
 // func avx512BlocksIQ1_S(arg *tile)
 TEXT ·avx512BlocksIQ1_S(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant65<>+0(SB), Z0
-	VMOVUPS constant66<>+0(SB), Z1
-	VMOVUPS constant67<>+0(SB), Z2
-	VMOVUPS constant68<>+0(SB), Z3
-	VMOVUPS constant69<>+0(SB), Z4
-	VMOVUPS constant70<>+0(SB), Z5
-	VMOVUPS constant71<>+0(SB), Z6
+	VMOVUPS constant72<>+0(SB), Z0
+	VMOVUPS constant73<>+0(SB), Z1
+	VMOVUPS constant74<>+0(SB), Z2
+	VMOVUPS constant75<>+0(SB), Z3
+	VMOVUPS constant76<>+0(SB), Z4
+	VMOVUPS constant77<>+0(SB), Z5
+	VMOVUPS constant78<>+0(SB), Z6
 	VMOVUPS constant7<>+0(SB), Z7
-	VMOVUPS constant72<>+0(SB), Z8
-	VMOVUPS constant73<>+0(SB), Z9
-	VMOVUPS constant74<>+0(SB), Z10
+	VMOVUPS constant79<>+0(SB), Z8
+	VMOVUPS constant80<>+0(SB), Z9
+	VMOVUPS constant81<>+0(SB), Z10
 	VMOVUPS constant0<>+0(SB), Z11
-	VMOVUPS constant75<>+0(SB), Z12
-	VMOVUPS constant76<>+0(SB), Z13
-	VMOVUPS constant77<>+0(SB), Z14
-	VMOVUPS constant49<>+0(SB), Z15
+	VMOVUPS constant82<>+0(SB), Z12
+	VMOVUPS constant83<>+0(SB), Z13
+	VMOVUPS constant84<>+0(SB), Z14
+	VMOVUPS constant85<>+0(SB), Z15
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -5962,7 +7792,7 @@ loop2:
 	VINSERTF32X4    $0x02, 2(BX)(SI*2), Z19, Z19
 	VINSERTF32X4    $0x03, 2(BX)(DI*1), Z19, Z19
 	VPSHUFB         Z6, Z19, Z19
-	VPSHUFB         constant78<>+0(SB), Z17, Z20
+	VPSHUFB         constant86<>+0(SB), Z17, Z20
 	VPMULLW         Z1, Z20, Z20
 	VPSRLW          $0x0d, Z20, Z20
 	VPSLLW          $0x08, Z20, Z20
@@ -5972,7 +7802,7 @@ loop2:
 	VINSERTF32X4    $0x02, 18(BX)(SI*2), Z20, Z20
 	VINSERTF32X4    $0x03, 18(BX)(DI*1), Z20, Z20
 	VPSHUFB         Z5, Z20, Z20
-	VPSHUFB         constant79<>+0(SB), Z17, Z21
+	VPSHUFB         constant87<>+0(SB), Z17, Z21
 	VPMULLW         Z1, Z21, Z21
 	VPSRLW          $0x0d, Z21, Z21
 	VPSLLW          $0x08, Z21, Z21
@@ -5982,7 +7812,7 @@ loop2:
 	VINSERTF32X4    $0x02, 18(BX)(SI*2), Z21, Z21
 	VINSERTF32X4    $0x03, 18(BX)(DI*1), Z21, Z21
 	VPSHUFB         Z6, Z21, Z21
-	VPSHUFB         constant80<>+0(SB), Z17, Z22
+	VPSHUFB         constant88<>+0(SB), Z17, Z22
 	VPMULLW         Z1, Z22, Z22
 	VPSRLW          $0x0d, Z22, Z22
 	VPSLLW          $0x08, Z22, Z22
@@ -6005,7 +7835,7 @@ loop2:
 	VORPS           Z11, Z23, Z23
 	VPSRLW          $0x0f, Z17, Z17
 	VPSHUFB         Z17, Z13, Z17
-	VPSHUFB         constant32<>+0(SB), Z23, Z24
+	VPSHUFB         constant35<>+0(SB), Z23, Z24
 	VPSRLW          $0x08, Z24, Z25
 	VPSHUFB         Z7, Z17, Z26
 	VPSHUFB         Z0, Z18, Z27
@@ -6015,9 +7845,9 @@ loop2:
 	VPADDB          Z26, Z28, Z27
 	VPMADDUBSW      Z27, Z25, Z28
 	VPMADDUBSW      Z27, Z24, Z27
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (R8), Z29
 	VPMADDWD        Z29, Z28, Z28
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(R8), Z29
 	VPMADDWD        Z29, Z27, Z27
 	VPSHUFB         Z2, Z18, Z29
@@ -6031,7 +7861,7 @@ loop2:
 	VPDPWSSD        Z26, Z25, Z28
 	VBROADCASTF32X4 48(R8), Z25
 	VPDPWSSD        Z25, Z24, Z27
-	VPSHUFB         constant34<>+0(SB), Z23, Z24
+	VPSHUFB         constant37<>+0(SB), Z23, Z24
 	VPSRLW          $0x08, Z24, Z25
 	VPSHUFB         Z14, Z17, Z26
 	VPSHUFB         Z3, Z18, Z29
@@ -6056,7 +7886,7 @@ loop2:
 	VPDPWSSD        Z24, Z25, Z28
 	VBROADCASTF32X4 112(R8), Z24
 	VPDPWSSD        Z24, Z18, Z27
-	VPSHUFB         constant36<>+0(SB), Z23, Z18
+	VPSHUFB         constant39<>+0(SB), Z23, Z18
 	VPSRLW          $0x08, Z18, Z24
 	VPSHUFB         Z15, Z17, Z25
 	VPSHUFB         Z0, Z19, Z26
@@ -6068,9 +7898,9 @@ loop2:
 	VPMADDUBSW      Z26, Z18, Z26
 	VBROADCASTF32X4 128(R8), Z30
 	VPDPWSSD        Z30, Z29, Z28
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 144(R8), Z29
 	VPDPWSSD        Z29, Z26, Z27
+	PREFETCHT1      64(CX)
 	VPSHUFB         Z2, Z19, Z26
 	KXNORW          K0, K0, K1
 	VXORPS          Z29, Z29, Z29
@@ -6082,9 +7912,9 @@ loop2:
 	VPDPWSSD        Z25, Z24, Z28
 	VBROADCASTF32X4 176(R8), Z24
 	VPDPWSSD        Z24, Z18, Z27
-	VPSHUFB         constant38<>+0(SB), Z23, Z18
+	VPSHUFB         constant41<>+0(SB), Z23, Z18
 	VPSRLW          $0x08, Z18, Z24
-	VPSHUFB         constant81<>+0(SB), Z17, Z25
+	VPSHUFB         constant89<>+0(SB), Z17, Z25
 	VPSHUFB         Z3, Z19, Z26
 	KXNORW          K0, K0, K1
 	VXORPS          Z29, Z29, Z29
@@ -6107,7 +7937,7 @@ loop2:
 	VPDPWSSD        Z19, Z24, Z28
 	VBROADCASTF32X4 240(R8), Z19
 	VPDPWSSD        Z19, Z18, Z27
-	VPSHUFB         constant40<>+0(SB), Z23, Z18
+	VPSHUFB         constant43<>+0(SB), Z23, Z18
 	VPSRLW          $0x08, Z18, Z19
 	VPSHUFB         constant11<>+0(SB), Z17, Z24
 	VPSHUFB         Z0, Z20, Z25
@@ -6128,14 +7958,14 @@ loop2:
 	VPADDB          Z24, Z26, Z24
 	VPMADDUBSW      Z24, Z19, Z19
 	VPMADDUBSW      Z24, Z18, Z18
-	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 288(R8), Z24
 	VPDPWSSD        Z24, Z19, Z28
+	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 304(R8), Z19
 	VPDPWSSD        Z19, Z18, Z27
-	VPSHUFB         constant42<>+0(SB), Z23, Z18
+	VPSHUFB         constant45<>+0(SB), Z23, Z18
 	VPSRLW          $0x08, Z18, Z19
-	VPSHUFB         constant82<>+0(SB), Z17, Z24
+	VPSHUFB         constant90<>+0(SB), Z17, Z24
 	VPSHUFB         Z3, Z20, Z25
 	KXNORW          K0, K0, K1
 	VXORPS          Z26, Z26, Z26
@@ -6158,9 +7988,9 @@ loop2:
 	VPDPWSSD        Z20, Z19, Z28
 	VBROADCASTF32X4 368(R8), Z19
 	VPDPWSSD        Z19, Z18, Z27
-	VPSHUFB         constant44<>+0(SB), Z23, Z18
+	VPSHUFB         constant47<>+0(SB), Z23, Z18
 	VPSRLW          $0x08, Z18, Z19
-	VPSHUFB         constant83<>+0(SB), Z17, Z20
+	VPSHUFB         constant27<>+0(SB), Z17, Z20
 	VPSHUFB         Z0, Z21, Z24
 	KXNORW          K0, K0, K1
 	VXORPS          Z25, Z25, Z25
@@ -6181,12 +8011,12 @@ loop2:
 	VPMADDUBSW      Z20, Z18, Z18
 	VBROADCASTF32X4 416(R8), Z20
 	VPDPWSSD        Z20, Z19, Z28
-	PREFETCHT1      192(CX)
 	VBROADCASTF32X4 432(R8), Z19
 	VPDPWSSD        Z19, Z18, Z27
-	VPSHUFB         constant46<>+0(SB), Z23, Z18
+	PREFETCHT1      192(CX)
+	VPSHUFB         constant49<>+0(SB), Z23, Z18
 	VPSRLW          $0x08, Z18, Z19
-	VPSHUFB         constant84<>+0(SB), Z17, Z17
+	VPSHUFB         constant91<>+0(SB), Z17, Z17
 	VPSHUFB         Z3, Z21, Z20
 	KXNORW          K0, K0, K1
 	VXORPS          Z23, Z23, Z23
@@ -6242,229 +8072,229 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant65<>+0(SB)/8, $0x8080808080800100
-DATA constant65<>+8(SB)/8, $0x8080808080800302
-DATA constant65<>+16(SB)/8, $0x8080808080800100
-DATA constant65<>+24(SB)/8, $0x8080808080800302
-DATA constant65<>+32(SB)/8, $0x8080808080800100
-DATA constant65<>+40(SB)/8, $0x8080808080800302
-DATA constant65<>+48(SB)/8, $0x8080808080800100
-DATA constant65<>+56(SB)/8, $0x8080808080800302
-GLOBL constant65<>(SB), RODATA|NOPTR, $64
-
-DATA constant66<>+0(SB)/8, $0x1000008004002000
-DATA constant66<>+8(SB)/8, $0x1000008004002000
-DATA constant66<>+16(SB)/8, $0x1000008004002000
-DATA constant66<>+24(SB)/8, $0x1000008004002000
-DATA constant66<>+32(SB)/8, $0x1000008004002000
-DATA constant66<>+40(SB)/8, $0x1000008004002000
-DATA constant66<>+48(SB)/8, $0x1000008004002000
-DATA constant66<>+56(SB)/8, $0x1000008004002000
-GLOBL constant66<>(SB), RODATA|NOPTR, $64
-
-DATA constant67<>+0(SB)/8, $0x8080808080800504
-DATA constant67<>+8(SB)/8, $0x8080808080800706
-DATA constant67<>+16(SB)/8, $0x8080808080800504
-DATA constant67<>+24(SB)/8, $0x8080808080800706
-DATA constant67<>+32(SB)/8, $0x8080808080800504
-DATA constant67<>+40(SB)/8, $0x8080808080800706
-DATA constant67<>+48(SB)/8, $0x8080808080800504
-DATA constant67<>+56(SB)/8, $0x8080808080800706
-GLOBL constant67<>(SB), RODATA|NOPTR, $64
-
-DATA constant68<>+0(SB)/8, $0x8080808080800908
-DATA constant68<>+8(SB)/8, $0x8080808080800b0a
-DATA constant68<>+16(SB)/8, $0x8080808080800908
-DATA constant68<>+24(SB)/8, $0x8080808080800b0a
-DATA constant68<>+32(SB)/8, $0x8080808080800908
-DATA constant68<>+40(SB)/8, $0x8080808080800b0a
-DATA constant68<>+48(SB)/8, $0x8080808080800908
-DATA constant68<>+56(SB)/8, $0x8080808080800b0a
-GLOBL constant68<>(SB), RODATA|NOPTR, $64
-
-DATA constant69<>+0(SB)/8, $0x8080808080800d0c
-DATA constant69<>+8(SB)/8, $0x8080808080800f0e
-DATA constant69<>+16(SB)/8, $0x8080808080800d0c
-DATA constant69<>+24(SB)/8, $0x8080808080800f0e
-DATA constant69<>+32(SB)/8, $0x8080808080800d0c
-DATA constant69<>+40(SB)/8, $0x8080808080800f0e
-DATA constant69<>+48(SB)/8, $0x8080808080800d0c
-DATA constant69<>+56(SB)/8, $0x8080808080800f0e
-GLOBL constant69<>(SB), RODATA|NOPTR, $64
-
-DATA constant70<>+0(SB)/8, $0x8003800280018000
-DATA constant70<>+8(SB)/8, $0x8007800680058004
-DATA constant70<>+16(SB)/8, $0x8003800280018000
-DATA constant70<>+24(SB)/8, $0x8007800680058004
-DATA constant70<>+32(SB)/8, $0x8003800280018000
-DATA constant70<>+40(SB)/8, $0x8007800680058004
-DATA constant70<>+48(SB)/8, $0x8003800280018000
-DATA constant70<>+56(SB)/8, $0x8007800680058004
-GLOBL constant70<>(SB), RODATA|NOPTR, $64
-
-DATA constant71<>+0(SB)/8, $0x800b800a80098008
-DATA constant71<>+8(SB)/8, $0x800f800e800d800c
-DATA constant71<>+16(SB)/8, $0x800b800a80098008
-DATA constant71<>+24(SB)/8, $0x800f800e800d800c
-DATA constant71<>+32(SB)/8, $0x800b800a80098008
-DATA constant71<>+40(SB)/8, $0x800f800e800d800c
-DATA constant71<>+48(SB)/8, $0x800b800a80098008
-DATA constant71<>+56(SB)/8, $0x800f800e800d800c
-GLOBL constant71<>(SB), RODATA|NOPTR, $64
-
-DATA constant72<>+0(SB)/8, $0x3e0000003e000000
-DATA constant72<>+8(SB)/8, $0x3e0000003e000000
-DATA constant72<>+16(SB)/8, $0x3e0000003e000000
-DATA constant72<>+24(SB)/8, $0x3e0000003e000000
-DATA constant72<>+32(SB)/8, $0x3e0000003e000000
-DATA constant72<>+40(SB)/8, $0x3e0000003e000000
-DATA constant72<>+48(SB)/8, $0x3e0000003e000000
-DATA constant72<>+56(SB)/8, $0x3e0000003e000000
+DATA constant72<>+0(SB)/8, $0x8080808080800100
+DATA constant72<>+8(SB)/8, $0x8080808080800302
+DATA constant72<>+16(SB)/8, $0x8080808080800100
+DATA constant72<>+24(SB)/8, $0x8080808080800302
+DATA constant72<>+32(SB)/8, $0x8080808080800100
+DATA constant72<>+40(SB)/8, $0x8080808080800302
+DATA constant72<>+48(SB)/8, $0x8080808080800100
+DATA constant72<>+56(SB)/8, $0x8080808080800302
 GLOBL constant72<>(SB), RODATA|NOPTR, $64
 
-DATA constant73<>+0(SB)/8, $0x0200020002000200
-DATA constant73<>+8(SB)/8, $0x0200020002000200
-DATA constant73<>+16(SB)/8, $0x0200020002000200
-DATA constant73<>+24(SB)/8, $0x0200020002000200
-DATA constant73<>+32(SB)/8, $0x0200020002000200
-DATA constant73<>+40(SB)/8, $0x0200020002000200
-DATA constant73<>+48(SB)/8, $0x0200020002000200
-DATA constant73<>+56(SB)/8, $0x0200020002000200
+DATA constant73<>+0(SB)/8, $0x1000008004002000
+DATA constant73<>+8(SB)/8, $0x1000008004002000
+DATA constant73<>+16(SB)/8, $0x1000008004002000
+DATA constant73<>+24(SB)/8, $0x1000008004002000
+DATA constant73<>+32(SB)/8, $0x1000008004002000
+DATA constant73<>+40(SB)/8, $0x1000008004002000
+DATA constant73<>+48(SB)/8, $0x1000008004002000
+DATA constant73<>+56(SB)/8, $0x1000008004002000
 GLOBL constant73<>(SB), RODATA|NOPTR, $64
 
-DATA constant74<>+0(SB)/8, $0x8001010080008000
-DATA constant74<>+8(SB)/8, $0x8003030280028002
-DATA constant74<>+16(SB)/8, $0x8001010080008000
-DATA constant74<>+24(SB)/8, $0x8003030280028002
-DATA constant74<>+32(SB)/8, $0x8001010080008000
-DATA constant74<>+40(SB)/8, $0x8003030280028002
-DATA constant74<>+48(SB)/8, $0x8001010080008000
-DATA constant74<>+56(SB)/8, $0x8003030280028002
+DATA constant74<>+0(SB)/8, $0x8080808080800504
+DATA constant74<>+8(SB)/8, $0x8080808080800706
+DATA constant74<>+16(SB)/8, $0x8080808080800504
+DATA constant74<>+24(SB)/8, $0x8080808080800706
+DATA constant74<>+32(SB)/8, $0x8080808080800504
+DATA constant74<>+40(SB)/8, $0x8080808080800706
+DATA constant74<>+48(SB)/8, $0x8080808080800504
+DATA constant74<>+56(SB)/8, $0x8080808080800706
 GLOBL constant74<>(SB), RODATA|NOPTR, $64
 
-DATA constant75<>+0(SB)/8, $0x8007800580038001
-DATA constant75<>+8(SB)/8, $0x800f800d800b8009
-DATA constant75<>+16(SB)/8, $0x8007800580038001
-DATA constant75<>+24(SB)/8, $0x800f800d800b8009
-DATA constant75<>+32(SB)/8, $0x8007800580038001
-DATA constant75<>+40(SB)/8, $0x800f800d800b8009
-DATA constant75<>+48(SB)/8, $0x8007800580038001
-DATA constant75<>+56(SB)/8, $0x800f800d800b8009
+DATA constant75<>+0(SB)/8, $0x8080808080800908
+DATA constant75<>+8(SB)/8, $0x8080808080800b0a
+DATA constant75<>+16(SB)/8, $0x8080808080800908
+DATA constant75<>+24(SB)/8, $0x8080808080800b0a
+DATA constant75<>+32(SB)/8, $0x8080808080800908
+DATA constant75<>+40(SB)/8, $0x8080808080800b0a
+DATA constant75<>+48(SB)/8, $0x8080808080800908
+DATA constant75<>+56(SB)/8, $0x8080808080800b0a
 GLOBL constant75<>(SB), RODATA|NOPTR, $64
 
-DATA constant76<>+0(SB)/8, $0x000000000000ff01
-DATA constant76<>+8(SB)/8, $0x0000000000000000
-DATA constant76<>+16(SB)/8, $0x000000000000ff01
-DATA constant76<>+24(SB)/8, $0x0000000000000000
-DATA constant76<>+32(SB)/8, $0x000000000000ff01
-DATA constant76<>+40(SB)/8, $0x0000000000000000
-DATA constant76<>+48(SB)/8, $0x000000000000ff01
-DATA constant76<>+56(SB)/8, $0x0000000000000000
+DATA constant76<>+0(SB)/8, $0x8080808080800d0c
+DATA constant76<>+8(SB)/8, $0x8080808080800f0e
+DATA constant76<>+16(SB)/8, $0x8080808080800d0c
+DATA constant76<>+24(SB)/8, $0x8080808080800f0e
+DATA constant76<>+32(SB)/8, $0x8080808080800d0c
+DATA constant76<>+40(SB)/8, $0x8080808080800f0e
+DATA constant76<>+48(SB)/8, $0x8080808080800d0c
+DATA constant76<>+56(SB)/8, $0x8080808080800f0e
 GLOBL constant76<>(SB), RODATA|NOPTR, $64
 
-DATA constant77<>+0(SB)/8, $0x0202020202020202
-DATA constant77<>+8(SB)/8, $0x0202020202020202
-DATA constant77<>+16(SB)/8, $0x0202020202020202
-DATA constant77<>+24(SB)/8, $0x0202020202020202
-DATA constant77<>+32(SB)/8, $0x0202020202020202
-DATA constant77<>+40(SB)/8, $0x0202020202020202
-DATA constant77<>+48(SB)/8, $0x0202020202020202
-DATA constant77<>+56(SB)/8, $0x0202020202020202
+DATA constant77<>+0(SB)/8, $0x8003800280018000
+DATA constant77<>+8(SB)/8, $0x8007800680058004
+DATA constant77<>+16(SB)/8, $0x8003800280018000
+DATA constant77<>+24(SB)/8, $0x8007800680058004
+DATA constant77<>+32(SB)/8, $0x8003800280018000
+DATA constant77<>+40(SB)/8, $0x8007800680058004
+DATA constant77<>+48(SB)/8, $0x8003800280018000
+DATA constant77<>+56(SB)/8, $0x8007800680058004
 GLOBL constant77<>(SB), RODATA|NOPTR, $64
 
-DATA constant78<>+0(SB)/8, $0x8005050480048004
-DATA constant78<>+8(SB)/8, $0x8007070680068006
-DATA constant78<>+16(SB)/8, $0x8005050480048004
-DATA constant78<>+24(SB)/8, $0x8007070680068006
-DATA constant78<>+32(SB)/8, $0x8005050480048004
-DATA constant78<>+40(SB)/8, $0x8007070680068006
-DATA constant78<>+48(SB)/8, $0x8005050480048004
-DATA constant78<>+56(SB)/8, $0x8007070680068006
+DATA constant78<>+0(SB)/8, $0x800b800a80098008
+DATA constant78<>+8(SB)/8, $0x800f800e800d800c
+DATA constant78<>+16(SB)/8, $0x800b800a80098008
+DATA constant78<>+24(SB)/8, $0x800f800e800d800c
+DATA constant78<>+32(SB)/8, $0x800b800a80098008
+DATA constant78<>+40(SB)/8, $0x800f800e800d800c
+DATA constant78<>+48(SB)/8, $0x800b800a80098008
+DATA constant78<>+56(SB)/8, $0x800f800e800d800c
 GLOBL constant78<>(SB), RODATA|NOPTR, $64
 
-DATA constant79<>+0(SB)/8, $0x8009090880088008
-DATA constant79<>+8(SB)/8, $0x800b0b0a800a800a
-DATA constant79<>+16(SB)/8, $0x8009090880088008
-DATA constant79<>+24(SB)/8, $0x800b0b0a800a800a
-DATA constant79<>+32(SB)/8, $0x8009090880088008
-DATA constant79<>+40(SB)/8, $0x800b0b0a800a800a
-DATA constant79<>+48(SB)/8, $0x8009090880088008
-DATA constant79<>+56(SB)/8, $0x800b0b0a800a800a
+DATA constant79<>+0(SB)/8, $0x3e0000003e000000
+DATA constant79<>+8(SB)/8, $0x3e0000003e000000
+DATA constant79<>+16(SB)/8, $0x3e0000003e000000
+DATA constant79<>+24(SB)/8, $0x3e0000003e000000
+DATA constant79<>+32(SB)/8, $0x3e0000003e000000
+DATA constant79<>+40(SB)/8, $0x3e0000003e000000
+DATA constant79<>+48(SB)/8, $0x3e0000003e000000
+DATA constant79<>+56(SB)/8, $0x3e0000003e000000
 GLOBL constant79<>(SB), RODATA|NOPTR, $64
 
-DATA constant80<>+0(SB)/8, $0x800d0d0c800c800c
-DATA constant80<>+8(SB)/8, $0x800f0f0e800e800e
-DATA constant80<>+16(SB)/8, $0x800d0d0c800c800c
-DATA constant80<>+24(SB)/8, $0x800f0f0e800e800e
-DATA constant80<>+32(SB)/8, $0x800d0d0c800c800c
-DATA constant80<>+40(SB)/8, $0x800f0f0e800e800e
-DATA constant80<>+48(SB)/8, $0x800d0d0c800c800c
-DATA constant80<>+56(SB)/8, $0x800f0f0e800e800e
+DATA constant80<>+0(SB)/8, $0x0200020002000200
+DATA constant80<>+8(SB)/8, $0x0200020002000200
+DATA constant80<>+16(SB)/8, $0x0200020002000200
+DATA constant80<>+24(SB)/8, $0x0200020002000200
+DATA constant80<>+32(SB)/8, $0x0200020002000200
+DATA constant80<>+40(SB)/8, $0x0200020002000200
+DATA constant80<>+48(SB)/8, $0x0200020002000200
+DATA constant80<>+56(SB)/8, $0x0200020002000200
 GLOBL constant80<>(SB), RODATA|NOPTR, $64
 
-DATA constant81<>+0(SB)/8, $0x0606060606060606
-DATA constant81<>+8(SB)/8, $0x0606060606060606
-DATA constant81<>+16(SB)/8, $0x0606060606060606
-DATA constant81<>+24(SB)/8, $0x0606060606060606
-DATA constant81<>+32(SB)/8, $0x0606060606060606
-DATA constant81<>+40(SB)/8, $0x0606060606060606
-DATA constant81<>+48(SB)/8, $0x0606060606060606
-DATA constant81<>+56(SB)/8, $0x0606060606060606
+DATA constant81<>+0(SB)/8, $0x8001010080008000
+DATA constant81<>+8(SB)/8, $0x8003030280028002
+DATA constant81<>+16(SB)/8, $0x8001010080008000
+DATA constant81<>+24(SB)/8, $0x8003030280028002
+DATA constant81<>+32(SB)/8, $0x8001010080008000
+DATA constant81<>+40(SB)/8, $0x8003030280028002
+DATA constant81<>+48(SB)/8, $0x8001010080008000
+DATA constant81<>+56(SB)/8, $0x8003030280028002
 GLOBL constant81<>(SB), RODATA|NOPTR, $64
 
-DATA constant82<>+0(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant82<>+8(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant82<>+16(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant82<>+24(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant82<>+32(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant82<>+40(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant82<>+48(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant82<>+56(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant82<>+0(SB)/8, $0x8007800580038001
+DATA constant82<>+8(SB)/8, $0x800f800d800b8009
+DATA constant82<>+16(SB)/8, $0x8007800580038001
+DATA constant82<>+24(SB)/8, $0x800f800d800b8009
+DATA constant82<>+32(SB)/8, $0x8007800580038001
+DATA constant82<>+40(SB)/8, $0x800f800d800b8009
+DATA constant82<>+48(SB)/8, $0x8007800580038001
+DATA constant82<>+56(SB)/8, $0x800f800d800b8009
 GLOBL constant82<>(SB), RODATA|NOPTR, $64
 
-DATA constant83<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant83<>+8(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant83<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant83<>+24(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant83<>+32(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant83<>+40(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant83<>+48(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant83<>+56(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant83<>+0(SB)/8, $0x000000000000ff01
+DATA constant83<>+8(SB)/8, $0x0000000000000000
+DATA constant83<>+16(SB)/8, $0x000000000000ff01
+DATA constant83<>+24(SB)/8, $0x0000000000000000
+DATA constant83<>+32(SB)/8, $0x000000000000ff01
+DATA constant83<>+40(SB)/8, $0x0000000000000000
+DATA constant83<>+48(SB)/8, $0x000000000000ff01
+DATA constant83<>+56(SB)/8, $0x0000000000000000
 GLOBL constant83<>(SB), RODATA|NOPTR, $64
 
-DATA constant84<>+0(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant84<>+8(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant84<>+16(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant84<>+24(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant84<>+32(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant84<>+40(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant84<>+48(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant84<>+56(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant84<>+0(SB)/8, $0x0202020202020202
+DATA constant84<>+8(SB)/8, $0x0202020202020202
+DATA constant84<>+16(SB)/8, $0x0202020202020202
+DATA constant84<>+24(SB)/8, $0x0202020202020202
+DATA constant84<>+32(SB)/8, $0x0202020202020202
+DATA constant84<>+40(SB)/8, $0x0202020202020202
+DATA constant84<>+48(SB)/8, $0x0202020202020202
+DATA constant84<>+56(SB)/8, $0x0202020202020202
 GLOBL constant84<>(SB), RODATA|NOPTR, $64
+
+DATA constant85<>+0(SB)/8, $0x0404040404040404
+DATA constant85<>+8(SB)/8, $0x0404040404040404
+DATA constant85<>+16(SB)/8, $0x0404040404040404
+DATA constant85<>+24(SB)/8, $0x0404040404040404
+DATA constant85<>+32(SB)/8, $0x0404040404040404
+DATA constant85<>+40(SB)/8, $0x0404040404040404
+DATA constant85<>+48(SB)/8, $0x0404040404040404
+DATA constant85<>+56(SB)/8, $0x0404040404040404
+GLOBL constant85<>(SB), RODATA|NOPTR, $64
+
+DATA constant86<>+0(SB)/8, $0x8005050480048004
+DATA constant86<>+8(SB)/8, $0x8007070680068006
+DATA constant86<>+16(SB)/8, $0x8005050480048004
+DATA constant86<>+24(SB)/8, $0x8007070680068006
+DATA constant86<>+32(SB)/8, $0x8005050480048004
+DATA constant86<>+40(SB)/8, $0x8007070680068006
+DATA constant86<>+48(SB)/8, $0x8005050480048004
+DATA constant86<>+56(SB)/8, $0x8007070680068006
+GLOBL constant86<>(SB), RODATA|NOPTR, $64
+
+DATA constant87<>+0(SB)/8, $0x8009090880088008
+DATA constant87<>+8(SB)/8, $0x800b0b0a800a800a
+DATA constant87<>+16(SB)/8, $0x8009090880088008
+DATA constant87<>+24(SB)/8, $0x800b0b0a800a800a
+DATA constant87<>+32(SB)/8, $0x8009090880088008
+DATA constant87<>+40(SB)/8, $0x800b0b0a800a800a
+DATA constant87<>+48(SB)/8, $0x8009090880088008
+DATA constant87<>+56(SB)/8, $0x800b0b0a800a800a
+GLOBL constant87<>(SB), RODATA|NOPTR, $64
+
+DATA constant88<>+0(SB)/8, $0x800d0d0c800c800c
+DATA constant88<>+8(SB)/8, $0x800f0f0e800e800e
+DATA constant88<>+16(SB)/8, $0x800d0d0c800c800c
+DATA constant88<>+24(SB)/8, $0x800f0f0e800e800e
+DATA constant88<>+32(SB)/8, $0x800d0d0c800c800c
+DATA constant88<>+40(SB)/8, $0x800f0f0e800e800e
+DATA constant88<>+48(SB)/8, $0x800d0d0c800c800c
+DATA constant88<>+56(SB)/8, $0x800f0f0e800e800e
+GLOBL constant88<>(SB), RODATA|NOPTR, $64
+
+DATA constant89<>+0(SB)/8, $0x0606060606060606
+DATA constant89<>+8(SB)/8, $0x0606060606060606
+DATA constant89<>+16(SB)/8, $0x0606060606060606
+DATA constant89<>+24(SB)/8, $0x0606060606060606
+DATA constant89<>+32(SB)/8, $0x0606060606060606
+DATA constant89<>+40(SB)/8, $0x0606060606060606
+DATA constant89<>+48(SB)/8, $0x0606060606060606
+DATA constant89<>+56(SB)/8, $0x0606060606060606
+GLOBL constant89<>(SB), RODATA|NOPTR, $64
+
+DATA constant90<>+0(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant90<>+8(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant90<>+16(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant90<>+24(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant90<>+32(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant90<>+40(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant90<>+48(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant90<>+56(SB)/8, $0x0a0a0a0a0a0a0a0a
+GLOBL constant90<>(SB), RODATA|NOPTR, $64
+
+DATA constant91<>+0(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant91<>+8(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant91<>+16(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant91<>+24(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant91<>+32(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant91<>+40(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant91<>+48(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant91<>+56(SB)/8, $0x0e0e0e0e0e0e0e0e
+GLOBL constant91<>(SB), RODATA|NOPTR, $64
 
 // func avx512BlocksIQ1_SUnpack(arg *tile)
 TEXT ·avx512BlocksIQ1_SUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant65<>+0(SB), Z0
-	VMOVUPS constant66<>+0(SB), Z1
-	VMOVUPS constant67<>+0(SB), Z2
-	VMOVUPS constant68<>+0(SB), Z3
-	VMOVUPS constant69<>+0(SB), Z4
-	VMOVUPS constant70<>+0(SB), Z5
-	VMOVUPS constant71<>+0(SB), Z6
+	VMOVUPS constant72<>+0(SB), Z0
+	VMOVUPS constant73<>+0(SB), Z1
+	VMOVUPS constant74<>+0(SB), Z2
+	VMOVUPS constant75<>+0(SB), Z3
+	VMOVUPS constant76<>+0(SB), Z4
+	VMOVUPS constant77<>+0(SB), Z5
+	VMOVUPS constant78<>+0(SB), Z6
 	VMOVUPS constant7<>+0(SB), Z7
-	VMOVUPS constant72<>+0(SB), Z8
-	VMOVUPS constant73<>+0(SB), Z9
-	VMOVUPS constant74<>+0(SB), Z10
+	VMOVUPS constant79<>+0(SB), Z8
+	VMOVUPS constant80<>+0(SB), Z9
+	VMOVUPS constant81<>+0(SB), Z10
 	VMOVUPS constant0<>+0(SB), Z11
-	VMOVUPS constant75<>+0(SB), Z12
-	VMOVUPS constant76<>+0(SB), Z13
-	VMOVUPS constant77<>+0(SB), Z14
-	VMOVUPS constant49<>+0(SB), Z15
-	VMOVUPS constant78<>+0(SB), Z16
-	VMOVUPS constant81<>+0(SB), Z17
+	VMOVUPS constant82<>+0(SB), Z12
+	VMOVUPS constant83<>+0(SB), Z13
+	VMOVUPS constant84<>+0(SB), Z14
+	VMOVUPS constant85<>+0(SB), Z15
+	VMOVUPS constant86<>+0(SB), Z16
+	VMOVUPS constant89<>+0(SB), Z17
 	VMOVUPS constant11<>+0(SB), Z18
-	VMOVUPS constant79<>+0(SB), Z19
+	VMOVUPS constant87<>+0(SB), Z19
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -6517,7 +8347,7 @@ loop2:
 	VINSERTF32X4    $0x02, 18(BX)(SI*2), Z24, Z24
 	VINSERTF32X4    $0x03, 18(BX)(DI*1), Z24, Z24
 	VPSHUFB         Z6, Z24, Z24
-	VPSHUFB         constant80<>+0(SB), Z20, Z25
+	VPSHUFB         constant88<>+0(SB), Z20, Z25
 	VPMULLW         Z1, Z25, Z25
 	VPSRLW          $0x0d, Z25, Z25
 	VPSLLW          $0x08, Z25, Z25
@@ -6540,7 +8370,7 @@ loop2:
 	VORPS           Z11, Z26, Z26
 	VPSRLW          $0x0f, Z20, Z20
 	VPSHUFB         Z20, Z13, Z20
-	VPSHUFB         constant32<>+0(SB), Z26, Z27
+	VPSHUFB         constant35<>+0(SB), Z26, Z27
 	VPSRLW          $0x08, Z27, Z28
 	VPSHUFB         Z7, Z20, Z29
 	VPSHUFB         Z0, Z21, Z30
@@ -6550,8 +8380,8 @@ loop2:
 	VPADDB          Z29, Z31, Z30
 	VPMADDUBSW      Z30, Z28, Z31
 	VPMADDUBSW      Z30, Z27, Z30
-	PREFETCHT1      (CX)
 	VMOVUPS         Z31, (R8)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z30, 64(R8)
 	VPSHUFB         Z2, Z21, Z30
 	KXNORW          K0, K0, K1
@@ -6562,7 +8392,7 @@ loop2:
 	VPMADDUBSW      Z29, Z27, Z27
 	VMOVUPS         Z28, 128(R8)
 	VMOVUPS         Z27, 192(R8)
-	VPSHUFB         constant34<>+0(SB), Z26, Z27
+	VPSHUFB         constant37<>+0(SB), Z26, Z27
 	VPSRLW          $0x08, Z27, Z28
 	VPSHUFB         Z14, Z20, Z29
 	VPSHUFB         Z3, Z21, Z30
@@ -6583,7 +8413,7 @@ loop2:
 	VPMADDUBSW      Z21, Z27, Z21
 	VMOVUPS         Z28, 384(R8)
 	VMOVUPS         Z21, 448(R8)
-	VPSHUFB         constant36<>+0(SB), Z26, Z21
+	VPSHUFB         constant39<>+0(SB), Z26, Z21
 	VPSRLW          $0x08, Z21, Z27
 	VPSHUFB         Z15, Z20, Z28
 	VPSHUFB         Z0, Z22, Z29
@@ -6594,8 +8424,8 @@ loop2:
 	VPMADDUBSW      Z29, Z27, Z30
 	VPMADDUBSW      Z29, Z21, Z29
 	VMOVUPS         Z30, 512(R8)
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z29, 576(R8)
+	PREFETCHT1      64(CX)
 	VPSHUFB         Z2, Z22, Z29
 	KXNORW          K0, K0, K1
 	VXORPS          Z30, Z30, Z30
@@ -6605,7 +8435,7 @@ loop2:
 	VPMADDUBSW      Z28, Z21, Z21
 	VMOVUPS         Z27, 640(R8)
 	VMOVUPS         Z21, 704(R8)
-	VPSHUFB         constant38<>+0(SB), Z26, Z21
+	VPSHUFB         constant41<>+0(SB), Z26, Z21
 	VPSRLW          $0x08, Z21, Z27
 	VPSHUFB         Z17, Z20, Z28
 	VPSHUFB         Z3, Z22, Z29
@@ -6626,7 +8456,7 @@ loop2:
 	VPMADDUBSW      Z22, Z21, Z21
 	VMOVUPS         Z27, 896(R8)
 	VMOVUPS         Z21, 960(R8)
-	VPSHUFB         constant40<>+0(SB), Z26, Z21
+	VPSHUFB         constant43<>+0(SB), Z26, Z21
 	VPSRLW          $0x08, Z21, Z22
 	VPSHUFB         Z18, Z20, Z27
 	VPSHUFB         Z0, Z23, Z28
@@ -6645,12 +8475,12 @@ loop2:
 	VPADDB          Z27, Z29, Z27
 	VPMADDUBSW      Z27, Z22, Z22
 	VPMADDUBSW      Z27, Z21, Z21
-	PREFETCHT1      128(CX)
 	VMOVUPS         Z22, 1152(R8)
+	PREFETCHT1      128(CX)
 	VMOVUPS         Z21, 1216(R8)
-	VPSHUFB         constant42<>+0(SB), Z26, Z21
+	VPSHUFB         constant45<>+0(SB), Z26, Z21
 	VPSRLW          $0x08, Z21, Z22
-	VPSHUFB         constant82<>+0(SB), Z20, Z27
+	VPSHUFB         constant90<>+0(SB), Z20, Z27
 	VPSHUFB         Z3, Z23, Z28
 	KXNORW          K0, K0, K1
 	VXORPS          Z29, Z29, Z29
@@ -6669,9 +8499,9 @@ loop2:
 	VPMADDUBSW      Z23, Z21, Z21
 	VMOVUPS         Z22, 1408(R8)
 	VMOVUPS         Z21, 1472(R8)
-	VPSHUFB         constant44<>+0(SB), Z26, Z21
+	VPSHUFB         constant47<>+0(SB), Z26, Z21
 	VPSRLW          $0x08, Z21, Z22
-	VPSHUFB         constant83<>+0(SB), Z20, Z23
+	VPSHUFB         constant27<>+0(SB), Z20, Z23
 	VPSHUFB         Z0, Z24, Z27
 	KXNORW          K0, K0, K1
 	VXORPS          Z28, Z28, Z28
@@ -6689,11 +8519,11 @@ loop2:
 	VPMADDUBSW      Z23, Z22, Z22
 	VPMADDUBSW      Z23, Z21, Z21
 	VMOVUPS         Z22, 1664(R8)
-	PREFETCHT1      192(CX)
 	VMOVUPS         Z21, 1728(R8)
-	VPSHUFB         constant46<>+0(SB), Z26, Z21
+	PREFETCHT1      192(CX)
+	VPSHUFB         constant49<>+0(SB), Z26, Z21
 	VPSRLW          $0x08, Z21, Z22
-	VPSHUFB         constant84<>+0(SB), Z20, Z20
+	VPSHUFB         constant91<>+0(SB), Z20, Z20
 	VPSHUFB         Z3, Z24, Z23
 	KXNORW          K0, K0, K1
 	VXORPS          Z26, Z26, Z26
@@ -6719,7 +8549,7 @@ loop2:
 	DECQ            R9
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), BX
-	ADDQ            $0x00001c40, BX
+	ADDQ            $0x00004640, BX
 	MOVQ            BX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), BX
 	ADDQ            tile_jump+0(AX), BX
@@ -6732,20 +8562,20 @@ loop2:
 // func avx512BlocksIQ1_M(arg *tile)
 TEXT ·avx512BlocksIQ1_M(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant85<>+0(SB), Z0
-	VMOVUPS constant65<>+0(SB), Z1
-	VMOVUPS constant86<>+0(SB), Z2
-	VMOVUPS constant87<>+0(SB), Z3
-	VMOVUPS constant76<>+0(SB), Z4
-	VMOVUPS constant88<>+0(SB), Z5
-	VMOVUPS constant67<>+0(SB), Z6
-	VMOVUPS constant89<>+0(SB), Z7
-	VMOVUPS constant68<>+0(SB), Z8
-	VMOVUPS constant90<>+0(SB), Z9
-	VMOVUPS constant69<>+0(SB), Z10
-	VMOVUPS constant66<>+0(SB), Z11
-	VMOVUPS constant91<>+0(SB), Z12
-	VMOVUPS constant70<>+0(SB), Z13
+	VMOVUPS constant92<>+0(SB), Z0
+	VMOVUPS constant72<>+0(SB), Z1
+	VMOVUPS constant93<>+0(SB), Z2
+	VMOVUPS constant94<>+0(SB), Z3
+	VMOVUPS constant83<>+0(SB), Z4
+	VMOVUPS constant95<>+0(SB), Z5
+	VMOVUPS constant74<>+0(SB), Z6
+	VMOVUPS constant96<>+0(SB), Z7
+	VMOVUPS constant75<>+0(SB), Z8
+	VMOVUPS constant97<>+0(SB), Z9
+	VMOVUPS constant76<>+0(SB), Z10
+	VMOVUPS constant73<>+0(SB), Z11
+	VMOVUPS constant98<>+0(SB), Z12
+	VMOVUPS constant77<>+0(SB), Z13
 	VMOVUPS constant0<>+0(SB), Z14
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
@@ -6782,8 +8612,8 @@ loop2:
 	VINSERTF32X4    $0x01, (BX)(SI*1), Z19, Z19
 	VINSERTF32X4    $0x02, (BX)(SI*2), Z19, Z19
 	VINSERTF32X4    $0x03, (BX)(DI*1), Z19, Z19
-	VPSHUFB         constant71<>+0(SB), Z19, Z19
-	VPSHUFB         constant92<>+0(SB), Z16, Z20
+	VPSHUFB         constant78<>+0(SB), Z19, Z19
+	VPSHUFB         constant99<>+0(SB), Z16, Z20
 	VPMULLW         Z3, Z20, Z20
 	VPSRLW          $0x0d, Z20, Z20
 	VPSLLW          $0x08, Z20, Z20
@@ -6793,7 +8623,7 @@ loop2:
 	VINSERTF32X4    $0x02, 16(BX)(SI*2), Z20, Z20
 	VINSERTF32X4    $0x03, 16(BX)(DI*1), Z20, Z20
 	VPSHUFB         Z13, Z20, Z20
-	VPSHUFB         constant93<>+0(SB), Z16, Z21
+	VPSHUFB         constant100<>+0(SB), Z16, Z21
 	VPMULLW         Z3, Z21, Z21
 	VPSRLW          $0x0d, Z21, Z21
 	VPSLLW          $0x08, Z21, Z21
@@ -6802,23 +8632,23 @@ loop2:
 	VINSERTF32X4    $0x01, 16(BX)(SI*1), Z21, Z21
 	VINSERTF32X4    $0x02, 16(BX)(SI*2), Z21, Z21
 	VINSERTF32X4    $0x03, 16(BX)(DI*1), Z21, Z21
-	VPSHUFB         constant71<>+0(SB), Z21, Z21
-	VPSHUFB         constant94<>+0(SB), Z16, Z22
+	VPSHUFB         constant78<>+0(SB), Z21, Z21
+	VPSHUFB         constant101<>+0(SB), Z16, Z22
 	VPMULLW         Z3, Z22, Z22
 	VPSRLW          $0x0d, Z22, Z22
 	VPSLLW          $0x08, Z22, Z22
 	VORPS           Z22, Z21, Z21
-	VPSHUFB         constant95<>+0(SB), Z17, Z22
-	VPSHUFB         constant96<>+0(SB), Z17, Z23
+	VPSHUFB         constant102<>+0(SB), Z17, Z22
+	VPSHUFB         constant103<>+0(SB), Z17, Z23
 	VPSRLW          $0x04, Z22, Z22
 	VANDPS          constant1<>+0(SB), Z22, Z22
-	VANDPS          constant97<>+0(SB), Z23, Z23
+	VANDPS          constant104<>+0(SB), Z23, Z23
 	VORPS           Z23, Z22, Z22
-	VMOVUPS         constant98<>+0(SB), Z23
+	VMOVUPS         constant105<>+0(SB), Z23
 	VPERMQ          Z22, Z23, Z22
 	VCVTPH2PS       Y22, Z22
-	VMULPS          constant72<>+0(SB), Z22, Z22
-	VPSHUFB         constant79<>+0(SB), Z17, Z23
+	VMULPS          constant79<>+0(SB), Z22, Z22
+	VPSHUFB         constant87<>+0(SB), Z17, Z23
 	VPMULLW         Z11, Z23, Z23
 	VPSRLW          $0x0d, Z23, Z23
 	VPADDB          Z23, Z23, Z23
@@ -6828,7 +8658,7 @@ loop2:
 	VPSRLW          $0x0f, Z24, Z24
 	VPSHUFB         Z24, Z4, Z24
 	VPSHUFB         Z0, Z24, Z25
-	VPSHUFB         constant32<>+0(SB), Z23, Z26
+	VPSHUFB         constant35<>+0(SB), Z23, Z26
 	VPSRLW          $0x08, Z26, Z27
 	VPSHUFB         Z1, Z18, Z28
 	KXNORW          K0, K0, K1
@@ -6837,13 +8667,13 @@ loop2:
 	VPADDB          Z25, Z29, Z25
 	VPMADDUBSW      Z25, Z27, Z27
 	VPMADDUBSW      Z25, Z26, Z25
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (R8), Z26
 	VPMADDWD        Z26, Z27, Z26
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(R8), Z27
 	VPMADDWD        Z27, Z25, Z25
 	VPSHUFB         Z5, Z24, Z27
-	VPSHUFB         constant34<>+0(SB), Z23, Z28
+	VPSHUFB         constant37<>+0(SB), Z23, Z28
 	VPSRLW          $0x08, Z28, Z29
 	VPSHUFB         Z6, Z18, Z30
 	KXNORW          K0, K0, K1
@@ -6857,7 +8687,7 @@ loop2:
 	VBROADCASTF32X4 48(R8), Z28
 	VPDPWSSD        Z28, Z27, Z25
 	VPSHUFB         Z7, Z24, Z27
-	VPSHUFB         constant36<>+0(SB), Z23, Z28
+	VPSHUFB         constant39<>+0(SB), Z23, Z28
 	VPSRLW          $0x08, Z28, Z29
 	VPSHUFB         Z8, Z18, Z30
 	KXNORW          K0, K0, K1
@@ -6871,7 +8701,7 @@ loop2:
 	VBROADCASTF32X4 80(R8), Z28
 	VPDPWSSD        Z28, Z27, Z25
 	VPSHUFB         Z9, Z24, Z24
-	VPSHUFB         constant38<>+0(SB), Z23, Z27
+	VPSHUFB         constant41<>+0(SB), Z23, Z27
 	VPSRLW          $0x08, Z27, Z28
 	VPSHUFB         Z10, Z18, Z18
 	KXNORW          K0, K0, K1
@@ -6884,12 +8714,12 @@ loop2:
 	VPDPWSSD        Z27, Z24, Z26
 	VBROADCASTF32X4 112(R8), Z24
 	VPDPWSSD        Z24, Z18, Z25
-	VPSHUFB         constant92<>+0(SB), Z16, Z18
+	VPSHUFB         constant99<>+0(SB), Z16, Z18
 	VPMULLW         Z2, Z18, Z18
 	VPSRLW          $0x0f, Z18, Z18
 	VPSHUFB         Z18, Z4, Z18
 	VPSHUFB         Z0, Z18, Z24
-	VPSHUFB         constant40<>+0(SB), Z23, Z27
+	VPSHUFB         constant43<>+0(SB), Z23, Z27
 	VPSRLW          $0x08, Z27, Z28
 	VPSHUFB         Z1, Z19, Z29
 	KXNORW          K0, K0, K1
@@ -6900,11 +8730,11 @@ loop2:
 	VPMADDUBSW      Z24, Z27, Z24
 	VBROADCASTF32X4 128(R8), Z27
 	VPDPWSSD        Z27, Z28, Z26
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 144(R8), Z27
 	VPDPWSSD        Z27, Z24, Z25
+	PREFETCHT1      64(CX)
 	VPSHUFB         Z5, Z18, Z24
-	VPSHUFB         constant42<>+0(SB), Z23, Z27
+	VPSHUFB         constant45<>+0(SB), Z23, Z27
 	VPSRLW          $0x08, Z27, Z28
 	VPSHUFB         Z6, Z19, Z29
 	KXNORW          K0, K0, K1
@@ -6918,7 +8748,7 @@ loop2:
 	VBROADCASTF32X4 176(R8), Z27
 	VPDPWSSD        Z27, Z24, Z25
 	VPSHUFB         Z7, Z18, Z24
-	VPSHUFB         constant44<>+0(SB), Z23, Z27
+	VPSHUFB         constant47<>+0(SB), Z23, Z27
 	VPSRLW          $0x08, Z27, Z28
 	VPSHUFB         Z8, Z19, Z29
 	KXNORW          K0, K0, K1
@@ -6932,7 +8762,7 @@ loop2:
 	VBROADCASTF32X4 208(R8), Z27
 	VPDPWSSD        Z27, Z24, Z25
 	VPSHUFB         Z9, Z18, Z18
-	VPSHUFB         constant46<>+0(SB), Z23, Z23
+	VPSHUFB         constant49<>+0(SB), Z23, Z23
 	VPSRLW          $0x08, Z23, Z24
 	VPSHUFB         Z10, Z19, Z19
 	KXNORW          K0, K0, K1
@@ -6945,17 +8775,17 @@ loop2:
 	VPDPWSSD        Z23, Z19, Z26
 	VBROADCASTF32X4 240(R8), Z19
 	VPDPWSSD        Z19, Z18, Z25
-	VPSHUFB         constant80<>+0(SB), Z17, Z17
+	VPSHUFB         constant88<>+0(SB), Z17, Z17
 	VPMULLW         Z11, Z17, Z17
 	VPSRLW          $0x0d, Z17, Z17
 	VPADDB          Z17, Z17, Z17
 	VORPS           Z14, Z17, Z17
-	VPSHUFB         constant93<>+0(SB), Z16, Z18
+	VPSHUFB         constant100<>+0(SB), Z16, Z18
 	VPMULLW         Z2, Z18, Z18
 	VPSRLW          $0x0f, Z18, Z18
 	VPSHUFB         Z18, Z4, Z18
 	VPSHUFB         Z0, Z18, Z19
-	VPSHUFB         constant32<>+0(SB), Z17, Z23
+	VPSHUFB         constant35<>+0(SB), Z17, Z23
 	VPSRLW          $0x08, Z23, Z24
 	VPSHUFB         Z1, Z20, Z27
 	KXNORW          K0, K0, K1
@@ -6969,7 +8799,7 @@ loop2:
 	VBROADCASTF32X4 272(R8), Z23
 	VPDPWSSD        Z23, Z19, Z25
 	VPSHUFB         Z5, Z18, Z19
-	VPSHUFB         constant34<>+0(SB), Z17, Z23
+	VPSHUFB         constant37<>+0(SB), Z17, Z23
 	VPSRLW          $0x08, Z23, Z24
 	VPSHUFB         Z6, Z20, Z27
 	KXNORW          K0, K0, K1
@@ -6978,13 +8808,13 @@ loop2:
 	VPADDB          Z19, Z28, Z19
 	VPMADDUBSW      Z19, Z24, Z24
 	VPMADDUBSW      Z19, Z23, Z19
-	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 288(R8), Z23
 	VPDPWSSD        Z23, Z24, Z26
+	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 304(R8), Z23
 	VPDPWSSD        Z23, Z19, Z25
 	VPSHUFB         Z7, Z18, Z19
-	VPSHUFB         constant36<>+0(SB), Z17, Z23
+	VPSHUFB         constant39<>+0(SB), Z17, Z23
 	VPSRLW          $0x08, Z23, Z24
 	VPSHUFB         Z8, Z20, Z27
 	KXNORW          K0, K0, K1
@@ -6998,7 +8828,7 @@ loop2:
 	VBROADCASTF32X4 336(R8), Z23
 	VPDPWSSD        Z23, Z19, Z25
 	VPSHUFB         Z9, Z18, Z18
-	VPSHUFB         constant38<>+0(SB), Z17, Z19
+	VPSHUFB         constant41<>+0(SB), Z17, Z19
 	VPSRLW          $0x08, Z19, Z23
 	VPSHUFB         Z10, Z20, Z20
 	KXNORW          K0, K0, K1
@@ -7011,12 +8841,12 @@ loop2:
 	VPDPWSSD        Z19, Z20, Z26
 	VBROADCASTF32X4 368(R8), Z19
 	VPDPWSSD        Z19, Z18, Z25
-	VPSHUFB         constant94<>+0(SB), Z16, Z16
+	VPSHUFB         constant101<>+0(SB), Z16, Z16
 	VPMULLW         Z2, Z16, Z16
 	VPSRLW          $0x0f, Z16, Z16
 	VPSHUFB         Z16, Z4, Z16
 	VPSHUFB         Z0, Z16, Z18
-	VPSHUFB         constant40<>+0(SB), Z17, Z19
+	VPSHUFB         constant43<>+0(SB), Z17, Z19
 	VPSRLW          $0x08, Z19, Z20
 	VPSHUFB         Z1, Z21, Z23
 	KXNORW          K0, K0, K1
@@ -7030,7 +8860,7 @@ loop2:
 	VBROADCASTF32X4 400(R8), Z19
 	VPDPWSSD        Z19, Z18, Z25
 	VPSHUFB         Z5, Z16, Z18
-	VPSHUFB         constant42<>+0(SB), Z17, Z19
+	VPSHUFB         constant45<>+0(SB), Z17, Z19
 	VPSRLW          $0x08, Z19, Z20
 	VPSHUFB         Z6, Z21, Z23
 	KXNORW          K0, K0, K1
@@ -7041,11 +8871,11 @@ loop2:
 	VPMADDUBSW      Z18, Z19, Z18
 	VBROADCASTF32X4 416(R8), Z19
 	VPDPWSSD        Z19, Z20, Z26
-	PREFETCHT1      192(CX)
 	VBROADCASTF32X4 432(R8), Z19
 	VPDPWSSD        Z19, Z18, Z25
+	PREFETCHT1      192(CX)
 	VPSHUFB         Z7, Z16, Z18
-	VPSHUFB         constant44<>+0(SB), Z17, Z19
+	VPSHUFB         constant47<>+0(SB), Z17, Z19
 	VPSRLW          $0x08, Z19, Z20
 	VPSHUFB         Z8, Z21, Z23
 	KXNORW          K0, K0, K1
@@ -7059,7 +8889,7 @@ loop2:
 	VBROADCASTF32X4 464(R8), Z19
 	VPDPWSSD        Z19, Z18, Z25
 	VPSHUFB         Z9, Z16, Z16
-	VPSHUFB         constant46<>+0(SB), Z17, Z17
+	VPSHUFB         constant49<>+0(SB), Z17, Z17
 	VPSRLW          $0x08, Z17, Z18
 	VPSHUFB         Z10, Z21, Z19
 	KXNORW          K0, K0, K1
@@ -7105,167 +8935,167 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant85<>+0(SB)/8, $0x0000000000000000
-DATA constant85<>+8(SB)/8, $0x0202020202020202
-DATA constant85<>+16(SB)/8, $0x0000000000000000
-DATA constant85<>+24(SB)/8, $0x0202020202020202
-DATA constant85<>+32(SB)/8, $0x0000000000000000
-DATA constant85<>+40(SB)/8, $0x0202020202020202
-DATA constant85<>+48(SB)/8, $0x0000000000000000
-DATA constant85<>+56(SB)/8, $0x0202020202020202
-GLOBL constant85<>(SB), RODATA|NOPTR, $64
-
-DATA constant86<>+0(SB)/8, $0x0100100001001000
-DATA constant86<>+8(SB)/8, $0x0100100001001000
-DATA constant86<>+16(SB)/8, $0x0100100001001000
-DATA constant86<>+24(SB)/8, $0x0100100001001000
-DATA constant86<>+32(SB)/8, $0x0100100001001000
-DATA constant86<>+40(SB)/8, $0x0100100001001000
-DATA constant86<>+48(SB)/8, $0x0100100001001000
-DATA constant86<>+56(SB)/8, $0x0100100001001000
-GLOBL constant86<>(SB), RODATA|NOPTR, $64
-
-DATA constant87<>+0(SB)/8, $0x0200200002002000
-DATA constant87<>+8(SB)/8, $0x0200200002002000
-DATA constant87<>+16(SB)/8, $0x0200200002002000
-DATA constant87<>+24(SB)/8, $0x0200200002002000
-DATA constant87<>+32(SB)/8, $0x0200200002002000
-DATA constant87<>+40(SB)/8, $0x0200200002002000
-DATA constant87<>+48(SB)/8, $0x0200200002002000
-DATA constant87<>+56(SB)/8, $0x0200200002002000
-GLOBL constant87<>(SB), RODATA|NOPTR, $64
-
-DATA constant88<>+0(SB)/8, $0x0404040404040404
-DATA constant88<>+8(SB)/8, $0x0606060606060606
-DATA constant88<>+16(SB)/8, $0x0404040404040404
-DATA constant88<>+24(SB)/8, $0x0606060606060606
-DATA constant88<>+32(SB)/8, $0x0404040404040404
-DATA constant88<>+40(SB)/8, $0x0606060606060606
-DATA constant88<>+48(SB)/8, $0x0404040404040404
-DATA constant88<>+56(SB)/8, $0x0606060606060606
-GLOBL constant88<>(SB), RODATA|NOPTR, $64
-
-DATA constant89<>+0(SB)/8, $0x0808080808080808
-DATA constant89<>+8(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant89<>+16(SB)/8, $0x0808080808080808
-DATA constant89<>+24(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant89<>+32(SB)/8, $0x0808080808080808
-DATA constant89<>+40(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant89<>+48(SB)/8, $0x0808080808080808
-DATA constant89<>+56(SB)/8, $0x0a0a0a0a0a0a0a0a
-GLOBL constant89<>(SB), RODATA|NOPTR, $64
-
-DATA constant90<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant90<>+8(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant90<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant90<>+24(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant90<>+32(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant90<>+40(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant90<>+48(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant90<>+56(SB)/8, $0x0e0e0e0e0e0e0e0e
-GLOBL constant90<>(SB), RODATA|NOPTR, $64
-
-DATA constant91<>+0(SB)/8, $0x8001800180008000
-DATA constant91<>+8(SB)/8, $0x8003800380028002
-DATA constant91<>+16(SB)/8, $0x8001800180008000
-DATA constant91<>+24(SB)/8, $0x8003800380028002
-DATA constant91<>+32(SB)/8, $0x8001800180008000
-DATA constant91<>+40(SB)/8, $0x8003800380028002
-DATA constant91<>+48(SB)/8, $0x8001800180008000
-DATA constant91<>+56(SB)/8, $0x8003800380028002
-GLOBL constant91<>(SB), RODATA|NOPTR, $64
-
-DATA constant92<>+0(SB)/8, $0x8005800580048004
-DATA constant92<>+8(SB)/8, $0x8007800780068006
-DATA constant92<>+16(SB)/8, $0x8005800580048004
-DATA constant92<>+24(SB)/8, $0x8007800780068006
-DATA constant92<>+32(SB)/8, $0x8005800580048004
-DATA constant92<>+40(SB)/8, $0x8007800780068006
-DATA constant92<>+48(SB)/8, $0x8005800580048004
-DATA constant92<>+56(SB)/8, $0x8007800780068006
+DATA constant92<>+0(SB)/8, $0x0000000000000000
+DATA constant92<>+8(SB)/8, $0x0202020202020202
+DATA constant92<>+16(SB)/8, $0x0000000000000000
+DATA constant92<>+24(SB)/8, $0x0202020202020202
+DATA constant92<>+32(SB)/8, $0x0000000000000000
+DATA constant92<>+40(SB)/8, $0x0202020202020202
+DATA constant92<>+48(SB)/8, $0x0000000000000000
+DATA constant92<>+56(SB)/8, $0x0202020202020202
 GLOBL constant92<>(SB), RODATA|NOPTR, $64
 
-DATA constant93<>+0(SB)/8, $0x8009800980088008
-DATA constant93<>+8(SB)/8, $0x800b800b800a800a
-DATA constant93<>+16(SB)/8, $0x8009800980088008
-DATA constant93<>+24(SB)/8, $0x800b800b800a800a
-DATA constant93<>+32(SB)/8, $0x8009800980088008
-DATA constant93<>+40(SB)/8, $0x800b800b800a800a
-DATA constant93<>+48(SB)/8, $0x8009800980088008
-DATA constant93<>+56(SB)/8, $0x800b800b800a800a
+DATA constant93<>+0(SB)/8, $0x0100100001001000
+DATA constant93<>+8(SB)/8, $0x0100100001001000
+DATA constant93<>+16(SB)/8, $0x0100100001001000
+DATA constant93<>+24(SB)/8, $0x0100100001001000
+DATA constant93<>+32(SB)/8, $0x0100100001001000
+DATA constant93<>+40(SB)/8, $0x0100100001001000
+DATA constant93<>+48(SB)/8, $0x0100100001001000
+DATA constant93<>+56(SB)/8, $0x0100100001001000
 GLOBL constant93<>(SB), RODATA|NOPTR, $64
 
-DATA constant94<>+0(SB)/8, $0x800d800d800c800c
-DATA constant94<>+8(SB)/8, $0x800f800f800e800e
-DATA constant94<>+16(SB)/8, $0x800d800d800c800c
-DATA constant94<>+24(SB)/8, $0x800f800f800e800e
-DATA constant94<>+32(SB)/8, $0x800d800d800c800c
-DATA constant94<>+40(SB)/8, $0x800f800f800e800e
-DATA constant94<>+48(SB)/8, $0x800d800d800c800c
-DATA constant94<>+56(SB)/8, $0x800f800f800e800e
+DATA constant94<>+0(SB)/8, $0x0200200002002000
+DATA constant94<>+8(SB)/8, $0x0200200002002000
+DATA constant94<>+16(SB)/8, $0x0200200002002000
+DATA constant94<>+24(SB)/8, $0x0200200002002000
+DATA constant94<>+32(SB)/8, $0x0200200002002000
+DATA constant94<>+40(SB)/8, $0x0200200002002000
+DATA constant94<>+48(SB)/8, $0x0200200002002000
+DATA constant94<>+56(SB)/8, $0x0200200002002000
 GLOBL constant94<>(SB), RODATA|NOPTR, $64
 
-DATA constant95<>+0(SB)/8, $0x0d090d090d090d09
-DATA constant95<>+8(SB)/8, $0x0d090d090d090d09
-DATA constant95<>+16(SB)/8, $0x0d090d090d090d09
-DATA constant95<>+24(SB)/8, $0x0d090d090d090d09
-DATA constant95<>+32(SB)/8, $0x0d090d090d090d09
-DATA constant95<>+40(SB)/8, $0x0d090d090d090d09
-DATA constant95<>+48(SB)/8, $0x0d090d090d090d09
-DATA constant95<>+56(SB)/8, $0x0d090d090d090d09
+DATA constant95<>+0(SB)/8, $0x0404040404040404
+DATA constant95<>+8(SB)/8, $0x0606060606060606
+DATA constant95<>+16(SB)/8, $0x0404040404040404
+DATA constant95<>+24(SB)/8, $0x0606060606060606
+DATA constant95<>+32(SB)/8, $0x0404040404040404
+DATA constant95<>+40(SB)/8, $0x0606060606060606
+DATA constant95<>+48(SB)/8, $0x0404040404040404
+DATA constant95<>+56(SB)/8, $0x0606060606060606
 GLOBL constant95<>(SB), RODATA|NOPTR, $64
 
-DATA constant96<>+0(SB)/8, $0x0f0b0f0b0f0b0f0b
-DATA constant96<>+8(SB)/8, $0x0f0b0f0b0f0b0f0b
-DATA constant96<>+16(SB)/8, $0x0f0b0f0b0f0b0f0b
-DATA constant96<>+24(SB)/8, $0x0f0b0f0b0f0b0f0b
-DATA constant96<>+32(SB)/8, $0x0f0b0f0b0f0b0f0b
-DATA constant96<>+40(SB)/8, $0x0f0b0f0b0f0b0f0b
-DATA constant96<>+48(SB)/8, $0x0f0b0f0b0f0b0f0b
-DATA constant96<>+56(SB)/8, $0x0f0b0f0b0f0b0f0b
+DATA constant96<>+0(SB)/8, $0x0808080808080808
+DATA constant96<>+8(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant96<>+16(SB)/8, $0x0808080808080808
+DATA constant96<>+24(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant96<>+32(SB)/8, $0x0808080808080808
+DATA constant96<>+40(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant96<>+48(SB)/8, $0x0808080808080808
+DATA constant96<>+56(SB)/8, $0x0a0a0a0a0a0a0a0a
 GLOBL constant96<>(SB), RODATA|NOPTR, $64
 
-DATA constant97<>+0(SB)/8, $0xf0f0f0f0f0f0f0f0
-DATA constant97<>+8(SB)/8, $0xf0f0f0f0f0f0f0f0
-DATA constant97<>+16(SB)/8, $0xf0f0f0f0f0f0f0f0
-DATA constant97<>+24(SB)/8, $0xf0f0f0f0f0f0f0f0
-DATA constant97<>+32(SB)/8, $0xf0f0f0f0f0f0f0f0
-DATA constant97<>+40(SB)/8, $0xf0f0f0f0f0f0f0f0
-DATA constant97<>+48(SB)/8, $0xf0f0f0f0f0f0f0f0
-DATA constant97<>+56(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant97<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant97<>+8(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant97<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant97<>+24(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant97<>+32(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant97<>+40(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant97<>+48(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant97<>+56(SB)/8, $0x0e0e0e0e0e0e0e0e
 GLOBL constant97<>(SB), RODATA|NOPTR, $64
 
-DATA constant98<>+0(SB)/8, $0x0000000000000000
-DATA constant98<>+8(SB)/8, $0x0000000000000002
-DATA constant98<>+16(SB)/8, $0x0000000000000004
-DATA constant98<>+24(SB)/8, $0x0000000000000006
-DATA constant98<>+32(SB)/8, $0x0000000000000001
-DATA constant98<>+40(SB)/8, $0x0000000000000003
-DATA constant98<>+48(SB)/8, $0x0000000000000005
-DATA constant98<>+56(SB)/8, $0x0000000000000007
+DATA constant98<>+0(SB)/8, $0x8001800180008000
+DATA constant98<>+8(SB)/8, $0x8003800380028002
+DATA constant98<>+16(SB)/8, $0x8001800180008000
+DATA constant98<>+24(SB)/8, $0x8003800380028002
+DATA constant98<>+32(SB)/8, $0x8001800180008000
+DATA constant98<>+40(SB)/8, $0x8003800380028002
+DATA constant98<>+48(SB)/8, $0x8001800180008000
+DATA constant98<>+56(SB)/8, $0x8003800380028002
 GLOBL constant98<>(SB), RODATA|NOPTR, $64
+
+DATA constant99<>+0(SB)/8, $0x8005800580048004
+DATA constant99<>+8(SB)/8, $0x8007800780068006
+DATA constant99<>+16(SB)/8, $0x8005800580048004
+DATA constant99<>+24(SB)/8, $0x8007800780068006
+DATA constant99<>+32(SB)/8, $0x8005800580048004
+DATA constant99<>+40(SB)/8, $0x8007800780068006
+DATA constant99<>+48(SB)/8, $0x8005800580048004
+DATA constant99<>+56(SB)/8, $0x8007800780068006
+GLOBL constant99<>(SB), RODATA|NOPTR, $64
+
+DATA constant100<>+0(SB)/8, $0x8009800980088008
+DATA constant100<>+8(SB)/8, $0x800b800b800a800a
+DATA constant100<>+16(SB)/8, $0x8009800980088008
+DATA constant100<>+24(SB)/8, $0x800b800b800a800a
+DATA constant100<>+32(SB)/8, $0x8009800980088008
+DATA constant100<>+40(SB)/8, $0x800b800b800a800a
+DATA constant100<>+48(SB)/8, $0x8009800980088008
+DATA constant100<>+56(SB)/8, $0x800b800b800a800a
+GLOBL constant100<>(SB), RODATA|NOPTR, $64
+
+DATA constant101<>+0(SB)/8, $0x800d800d800c800c
+DATA constant101<>+8(SB)/8, $0x800f800f800e800e
+DATA constant101<>+16(SB)/8, $0x800d800d800c800c
+DATA constant101<>+24(SB)/8, $0x800f800f800e800e
+DATA constant101<>+32(SB)/8, $0x800d800d800c800c
+DATA constant101<>+40(SB)/8, $0x800f800f800e800e
+DATA constant101<>+48(SB)/8, $0x800d800d800c800c
+DATA constant101<>+56(SB)/8, $0x800f800f800e800e
+GLOBL constant101<>(SB), RODATA|NOPTR, $64
+
+DATA constant102<>+0(SB)/8, $0x0d090d090d090d09
+DATA constant102<>+8(SB)/8, $0x0d090d090d090d09
+DATA constant102<>+16(SB)/8, $0x0d090d090d090d09
+DATA constant102<>+24(SB)/8, $0x0d090d090d090d09
+DATA constant102<>+32(SB)/8, $0x0d090d090d090d09
+DATA constant102<>+40(SB)/8, $0x0d090d090d090d09
+DATA constant102<>+48(SB)/8, $0x0d090d090d090d09
+DATA constant102<>+56(SB)/8, $0x0d090d090d090d09
+GLOBL constant102<>(SB), RODATA|NOPTR, $64
+
+DATA constant103<>+0(SB)/8, $0x0f0b0f0b0f0b0f0b
+DATA constant103<>+8(SB)/8, $0x0f0b0f0b0f0b0f0b
+DATA constant103<>+16(SB)/8, $0x0f0b0f0b0f0b0f0b
+DATA constant103<>+24(SB)/8, $0x0f0b0f0b0f0b0f0b
+DATA constant103<>+32(SB)/8, $0x0f0b0f0b0f0b0f0b
+DATA constant103<>+40(SB)/8, $0x0f0b0f0b0f0b0f0b
+DATA constant103<>+48(SB)/8, $0x0f0b0f0b0f0b0f0b
+DATA constant103<>+56(SB)/8, $0x0f0b0f0b0f0b0f0b
+GLOBL constant103<>(SB), RODATA|NOPTR, $64
+
+DATA constant104<>+0(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant104<>+8(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant104<>+16(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant104<>+24(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant104<>+32(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant104<>+40(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant104<>+48(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant104<>+56(SB)/8, $0xf0f0f0f0f0f0f0f0
+GLOBL constant104<>(SB), RODATA|NOPTR, $64
+
+DATA constant105<>+0(SB)/8, $0x0000000000000000
+DATA constant105<>+8(SB)/8, $0x0000000000000002
+DATA constant105<>+16(SB)/8, $0x0000000000000004
+DATA constant105<>+24(SB)/8, $0x0000000000000006
+DATA constant105<>+32(SB)/8, $0x0000000000000001
+DATA constant105<>+40(SB)/8, $0x0000000000000003
+DATA constant105<>+48(SB)/8, $0x0000000000000005
+DATA constant105<>+56(SB)/8, $0x0000000000000007
+GLOBL constant105<>(SB), RODATA|NOPTR, $64
 
 // func avx512BlocksIQ1_MUnpack(arg *tile)
 TEXT ·avx512BlocksIQ1_MUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant85<>+0(SB), Z0
-	VMOVUPS constant65<>+0(SB), Z1
-	VMOVUPS constant86<>+0(SB), Z2
-	VMOVUPS constant87<>+0(SB), Z3
-	VMOVUPS constant76<>+0(SB), Z4
-	VMOVUPS constant88<>+0(SB), Z5
-	VMOVUPS constant67<>+0(SB), Z6
-	VMOVUPS constant89<>+0(SB), Z7
-	VMOVUPS constant68<>+0(SB), Z8
-	VMOVUPS constant90<>+0(SB), Z9
-	VMOVUPS constant69<>+0(SB), Z10
-	VMOVUPS constant66<>+0(SB), Z11
-	VMOVUPS constant91<>+0(SB), Z12
-	VMOVUPS constant70<>+0(SB), Z13
+	VMOVUPS constant92<>+0(SB), Z0
+	VMOVUPS constant72<>+0(SB), Z1
+	VMOVUPS constant93<>+0(SB), Z2
+	VMOVUPS constant94<>+0(SB), Z3
+	VMOVUPS constant83<>+0(SB), Z4
+	VMOVUPS constant95<>+0(SB), Z5
+	VMOVUPS constant74<>+0(SB), Z6
+	VMOVUPS constant96<>+0(SB), Z7
+	VMOVUPS constant75<>+0(SB), Z8
+	VMOVUPS constant97<>+0(SB), Z9
+	VMOVUPS constant76<>+0(SB), Z10
+	VMOVUPS constant73<>+0(SB), Z11
+	VMOVUPS constant98<>+0(SB), Z12
+	VMOVUPS constant77<>+0(SB), Z13
 	VMOVUPS constant0<>+0(SB), Z14
-	VMOVUPS constant92<>+0(SB), Z15
-	VMOVUPS constant93<>+0(SB), Z16
-	VMOVUPS constant71<>+0(SB), Z17
+	VMOVUPS constant99<>+0(SB), Z15
+	VMOVUPS constant100<>+0(SB), Z16
+	VMOVUPS constant78<>+0(SB), Z17
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -7322,22 +9152,22 @@ loop2:
 	VINSERTF32X4    $0x02, 16(BX)(SI*2), Z23, Z23
 	VINSERTF32X4    $0x03, 16(BX)(DI*1), Z23, Z23
 	VPSHUFB         Z17, Z23, Z23
-	VPSHUFB         constant94<>+0(SB), Z18, Z24
+	VPSHUFB         constant101<>+0(SB), Z18, Z24
 	VPMULLW         Z3, Z24, Z24
 	VPSRLW          $0x0d, Z24, Z24
 	VPSLLW          $0x08, Z24, Z24
 	VORPS           Z24, Z23, Z23
-	VPSHUFB         constant95<>+0(SB), Z19, Z24
-	VPSHUFB         constant96<>+0(SB), Z19, Z25
+	VPSHUFB         constant102<>+0(SB), Z19, Z24
+	VPSHUFB         constant103<>+0(SB), Z19, Z25
 	VPSRLW          $0x04, Z24, Z24
 	VANDPS          constant1<>+0(SB), Z24, Z24
-	VANDPS          constant97<>+0(SB), Z25, Z25
+	VANDPS          constant104<>+0(SB), Z25, Z25
 	VORPS           Z25, Z24, Z24
-	VMOVUPS         constant98<>+0(SB), Z25
+	VMOVUPS         constant105<>+0(SB), Z25
 	VPERMQ          Z24, Z25, Z24
 	VCVTPH2PS       Y24, Z24
-	VMULPS          constant72<>+0(SB), Z24, Z24
-	VPSHUFB         constant79<>+0(SB), Z19, Z25
+	VMULPS          constant79<>+0(SB), Z24, Z24
+	VPSHUFB         constant87<>+0(SB), Z19, Z25
 	VPMULLW         Z11, Z25, Z25
 	VPSRLW          $0x0d, Z25, Z25
 	VPADDB          Z25, Z25, Z25
@@ -7347,7 +9177,7 @@ loop2:
 	VPSRLW          $0x0f, Z26, Z26
 	VPSHUFB         Z26, Z4, Z26
 	VPSHUFB         Z0, Z26, Z27
-	VPSHUFB         constant32<>+0(SB), Z25, Z28
+	VPSHUFB         constant35<>+0(SB), Z25, Z28
 	VPSRLW          $0x08, Z28, Z29
 	VPSHUFB         Z1, Z20, Z30
 	KXNORW          K0, K0, K1
@@ -7356,11 +9186,11 @@ loop2:
 	VPADDB          Z27, Z31, Z27
 	VPMADDUBSW      Z27, Z29, Z29
 	VPMADDUBSW      Z27, Z28, Z27
-	PREFETCHT1      (CX)
 	VMOVUPS         Z29, (R8)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z27, 64(R8)
 	VPSHUFB         Z5, Z26, Z27
-	VPSHUFB         constant34<>+0(SB), Z25, Z28
+	VPSHUFB         constant37<>+0(SB), Z25, Z28
 	VPSRLW          $0x08, Z28, Z29
 	VPSHUFB         Z6, Z20, Z30
 	KXNORW          K0, K0, K1
@@ -7372,7 +9202,7 @@ loop2:
 	VMOVUPS         Z29, 128(R8)
 	VMOVUPS         Z27, 192(R8)
 	VPSHUFB         Z7, Z26, Z27
-	VPSHUFB         constant36<>+0(SB), Z25, Z28
+	VPSHUFB         constant39<>+0(SB), Z25, Z28
 	VPSRLW          $0x08, Z28, Z29
 	VPSHUFB         Z8, Z20, Z30
 	KXNORW          K0, K0, K1
@@ -7384,7 +9214,7 @@ loop2:
 	VMOVUPS         Z29, 256(R8)
 	VMOVUPS         Z27, 320(R8)
 	VPSHUFB         Z9, Z26, Z26
-	VPSHUFB         constant38<>+0(SB), Z25, Z27
+	VPSHUFB         constant41<>+0(SB), Z25, Z27
 	VPSRLW          $0x08, Z27, Z28
 	VPSHUFB         Z10, Z20, Z20
 	KXNORW          K0, K0, K1
@@ -7400,7 +9230,7 @@ loop2:
 	VPSRLW          $0x0f, Z20, Z20
 	VPSHUFB         Z20, Z4, Z20
 	VPSHUFB         Z0, Z20, Z26
-	VPSHUFB         constant40<>+0(SB), Z25, Z27
+	VPSHUFB         constant43<>+0(SB), Z25, Z27
 	VPSRLW          $0x08, Z27, Z28
 	VPSHUFB         Z1, Z21, Z29
 	KXNORW          K0, K0, K1
@@ -7410,10 +9240,10 @@ loop2:
 	VPMADDUBSW      Z26, Z28, Z28
 	VPMADDUBSW      Z26, Z27, Z26
 	VMOVUPS         Z28, 512(R8)
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z26, 576(R8)
+	PREFETCHT1      64(CX)
 	VPSHUFB         Z5, Z20, Z26
-	VPSHUFB         constant42<>+0(SB), Z25, Z27
+	VPSHUFB         constant45<>+0(SB), Z25, Z27
 	VPSRLW          $0x08, Z27, Z28
 	VPSHUFB         Z6, Z21, Z29
 	KXNORW          K0, K0, K1
@@ -7425,7 +9255,7 @@ loop2:
 	VMOVUPS         Z28, 640(R8)
 	VMOVUPS         Z26, 704(R8)
 	VPSHUFB         Z7, Z20, Z26
-	VPSHUFB         constant44<>+0(SB), Z25, Z27
+	VPSHUFB         constant47<>+0(SB), Z25, Z27
 	VPSRLW          $0x08, Z27, Z28
 	VPSHUFB         Z8, Z21, Z29
 	KXNORW          K0, K0, K1
@@ -7437,7 +9267,7 @@ loop2:
 	VMOVUPS         Z28, 768(R8)
 	VMOVUPS         Z26, 832(R8)
 	VPSHUFB         Z9, Z20, Z20
-	VPSHUFB         constant46<>+0(SB), Z25, Z25
+	VPSHUFB         constant49<>+0(SB), Z25, Z25
 	VPSRLW          $0x08, Z25, Z26
 	VPSHUFB         Z10, Z21, Z21
 	KXNORW          K0, K0, K1
@@ -7448,7 +9278,7 @@ loop2:
 	VPMADDUBSW      Z20, Z25, Z20
 	VMOVUPS         Z21, 896(R8)
 	VMOVUPS         Z20, 960(R8)
-	VPSHUFB         constant80<>+0(SB), Z19, Z19
+	VPSHUFB         constant88<>+0(SB), Z19, Z19
 	VPMULLW         Z11, Z19, Z19
 	VPSRLW          $0x0d, Z19, Z19
 	VPADDB          Z19, Z19, Z19
@@ -7458,7 +9288,7 @@ loop2:
 	VPSRLW          $0x0f, Z20, Z20
 	VPSHUFB         Z20, Z4, Z20
 	VPSHUFB         Z0, Z20, Z21
-	VPSHUFB         constant32<>+0(SB), Z19, Z25
+	VPSHUFB         constant35<>+0(SB), Z19, Z25
 	VPSRLW          $0x08, Z25, Z26
 	VPSHUFB         Z1, Z22, Z27
 	KXNORW          K0, K0, K1
@@ -7470,7 +9300,7 @@ loop2:
 	VMOVUPS         Z26, 1024(R8)
 	VMOVUPS         Z21, 1088(R8)
 	VPSHUFB         Z5, Z20, Z21
-	VPSHUFB         constant34<>+0(SB), Z19, Z25
+	VPSHUFB         constant37<>+0(SB), Z19, Z25
 	VPSRLW          $0x08, Z25, Z26
 	VPSHUFB         Z6, Z22, Z27
 	KXNORW          K0, K0, K1
@@ -7479,11 +9309,11 @@ loop2:
 	VPADDB          Z21, Z28, Z21
 	VPMADDUBSW      Z21, Z26, Z26
 	VPMADDUBSW      Z21, Z25, Z21
-	PREFETCHT1      128(CX)
 	VMOVUPS         Z26, 1152(R8)
+	PREFETCHT1      128(CX)
 	VMOVUPS         Z21, 1216(R8)
 	VPSHUFB         Z7, Z20, Z21
-	VPSHUFB         constant36<>+0(SB), Z19, Z25
+	VPSHUFB         constant39<>+0(SB), Z19, Z25
 	VPSRLW          $0x08, Z25, Z26
 	VPSHUFB         Z8, Z22, Z27
 	KXNORW          K0, K0, K1
@@ -7495,7 +9325,7 @@ loop2:
 	VMOVUPS         Z26, 1280(R8)
 	VMOVUPS         Z21, 1344(R8)
 	VPSHUFB         Z9, Z20, Z20
-	VPSHUFB         constant38<>+0(SB), Z19, Z21
+	VPSHUFB         constant41<>+0(SB), Z19, Z21
 	VPSRLW          $0x08, Z21, Z25
 	VPSHUFB         Z10, Z22, Z22
 	KXNORW          K0, K0, K1
@@ -7506,12 +9336,12 @@ loop2:
 	VPMADDUBSW      Z20, Z21, Z20
 	VMOVUPS         Z22, 1408(R8)
 	VMOVUPS         Z20, 1472(R8)
-	VPSHUFB         constant94<>+0(SB), Z18, Z18
+	VPSHUFB         constant101<>+0(SB), Z18, Z18
 	VPMULLW         Z2, Z18, Z18
 	VPSRLW          $0x0f, Z18, Z18
 	VPSHUFB         Z18, Z4, Z18
 	VPSHUFB         Z0, Z18, Z20
-	VPSHUFB         constant40<>+0(SB), Z19, Z21
+	VPSHUFB         constant43<>+0(SB), Z19, Z21
 	VPSRLW          $0x08, Z21, Z22
 	VPSHUFB         Z1, Z23, Z25
 	KXNORW          K0, K0, K1
@@ -7523,7 +9353,7 @@ loop2:
 	VMOVUPS         Z22, 1536(R8)
 	VMOVUPS         Z20, 1600(R8)
 	VPSHUFB         Z5, Z18, Z20
-	VPSHUFB         constant42<>+0(SB), Z19, Z21
+	VPSHUFB         constant45<>+0(SB), Z19, Z21
 	VPSRLW          $0x08, Z21, Z22
 	VPSHUFB         Z6, Z23, Z25
 	KXNORW          K0, K0, K1
@@ -7533,10 +9363,10 @@ loop2:
 	VPMADDUBSW      Z20, Z22, Z22
 	VPMADDUBSW      Z20, Z21, Z20
 	VMOVUPS         Z22, 1664(R8)
-	PREFETCHT1      192(CX)
 	VMOVUPS         Z20, 1728(R8)
+	PREFETCHT1      192(CX)
 	VPSHUFB         Z7, Z18, Z20
-	VPSHUFB         constant44<>+0(SB), Z19, Z21
+	VPSHUFB         constant47<>+0(SB), Z19, Z21
 	VPSRLW          $0x08, Z21, Z22
 	VPSHUFB         Z8, Z23, Z25
 	KXNORW          K0, K0, K1
@@ -7548,7 +9378,7 @@ loop2:
 	VMOVUPS         Z22, 1792(R8)
 	VMOVUPS         Z20, 1856(R8)
 	VPSHUFB         Z9, Z18, Z18
-	VPSHUFB         constant46<>+0(SB), Z19, Z19
+	VPSHUFB         constant49<>+0(SB), Z19, Z19
 	VPSRLW          $0x08, Z19, Z20
 	VPSHUFB         Z10, Z23, Z21
 	KXNORW          K0, K0, K1
@@ -7566,7 +9396,7 @@ loop2:
 	DECQ            R9
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), BX
-	ADDQ            $0x00001c40, BX
+	ADDQ            $0x00004640, BX
 	MOVQ            BX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), BX
 	ADDQ            tile_jump+0(AX), BX
@@ -7581,22 +9411,22 @@ TEXT ·avx512BlocksIQ2_XXS(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant7<>+0(SB), Z0
 	VMOVUPS constant8<>+0(SB), Z1
-	VMOVUPS constant85<>+0(SB), Z2
-	VMOVUPS constant65<>+0(SB), Z3
-	VMOVUPS constant99<>+0(SB), Z4
-	VMOVUPS constant100<>+0(SB), Z5
-	VMOVUPS constant101<>+0(SB), Z6
+	VMOVUPS constant92<>+0(SB), Z2
+	VMOVUPS constant72<>+0(SB), Z3
+	VMOVUPS constant106<>+0(SB), Z4
+	VMOVUPS constant107<>+0(SB), Z5
+	VMOVUPS constant108<>+0(SB), Z6
 	VMOVUPS constant0<>+0(SB), Z7
-	VMOVUPS constant88<>+0(SB), Z8
-	VMOVUPS constant67<>+0(SB), Z9
-	VMOVUPS constant102<>+0(SB), Z10
-	VMOVUPS constant89<>+0(SB), Z11
-	VMOVUPS constant68<>+0(SB), Z12
-	VMOVUPS constant90<>+0(SB), Z13
-	VMOVUPS constant69<>+0(SB), Z14
+	VMOVUPS constant95<>+0(SB), Z8
+	VMOVUPS constant74<>+0(SB), Z9
+	VMOVUPS constant109<>+0(SB), Z10
+	VMOVUPS constant96<>+0(SB), Z11
+	VMOVUPS constant75<>+0(SB), Z12
+	VMOVUPS constant97<>+0(SB), Z13
+	VMOVUPS constant76<>+0(SB), Z14
 	VMOVUPS constant1<>+0(SB), Z15
-	VMOVUPS constant38<>+0(SB), Z16
-	VMOVUPS constant46<>+0(SB), Z17
+	VMOVUPS constant41<>+0(SB), Z16
+	VMOVUPS constant49<>+0(SB), Z17
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -7640,7 +9470,7 @@ loop2:
 	VMOVUPS         constant3<>+0(SB), Z24
 	VPERMW          Z23, Z24, Z23
 	VCVTPH2PS       Y23, Z23
-	VMULPS          constant72<>+0(SB), Z23, Z23
+	VMULPS          constant79<>+0(SB), Z23, Z23
 	VBROADCASTF32X4 2(BX), Z24
 	VINSERTF32X4    $0x01, 2(BX)(SI*1), Z24, Z24
 	VINSERTF32X4    $0x02, 2(BX)(SI*2), Z24, Z24
@@ -7668,9 +9498,9 @@ loop2:
 	VPSUBB          Z28, Z0, K1, Z28
 	VPMADDUBSW      Z28, Z27, Z29
 	VPMADDUBSW      Z28, Z26, Z28
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (R8), Z30
 	VPMADDWD        Z30, Z29, Z29
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(R8), Z30
 	VPMADDWD        Z30, Z28, Z28
 	VPSHUFB         Z9, Z19, Z30
@@ -7715,9 +9545,9 @@ loop2:
 	VPMADDUBSW      Z19, Z24, Z19
 	VBROADCASTF32X4 96(R8), Z24
 	VPDPWSSD        Z24, Z25, Z29
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 112(R8), Z24
 	VPDPWSSD        Z24, Z19, Z28
+	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 18(BX), Z19
 	VINSERTF32X4    $0x01, 18(BX)(SI*1), Z19, Z19
 	VINSERTF32X4    $0x02, 18(BX)(SI*2), Z19, Z19
@@ -7789,9 +9619,9 @@ loop2:
 	VPSUBB          Z20, Z0, K1, Z20
 	VPMADDUBSW      Z20, Z25, Z24
 	VPMADDUBSW      Z20, Z19, Z19
-	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 224(R8), Z20
 	VPDPWSSD        Z20, Z24, Z29
+	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 240(R8), Z20
 	VPDPWSSD        Z20, Z19, Z28
 	VPADDD          Z28, Z29, Z29
@@ -7856,9 +9686,9 @@ loop2:
 	VPMADDUBSW      Z25, Z19, Z25
 	VBROADCASTF32X4 320(R8), Z29
 	VPDPWSSD        Z29, Z28, Z27
-	PREFETCHT1      192(CX)
 	VBROADCASTF32X4 336(R8), Z28
 	VPDPWSSD        Z28, Z25, Z26
+	PREFETCHT1      192(CX)
 	VPSHUFB         Z14, Z21, Z21
 	KXNORW          K0, K0, K1
 	VXORPS          Z25, Z25, Z25
@@ -7930,9 +9760,9 @@ loop2:
 	VPSUBB          Z24, Z0, K1, Z24
 	VPMADDUBSW      Z24, Z21, Z25
 	VPMADDUBSW      Z24, Z19, Z24
-	PREFETCHT1      256(CX)
 	VBROADCASTF32X4 448(R8), Z28
 	VPDPWSSD        Z28, Z25, Z27
+	PREFETCHT1      256(CX)
 	VBROADCASTF32X4 464(R8), Z25
 	VPDPWSSD        Z25, Z24, Z26
 	VPSHUFB         Z14, Z22, Z22
@@ -7982,68 +9812,68 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant99<>+0(SB)/8, $0x0010000800040200
-DATA constant99<>+8(SB)/8, $0x0010000800040200
-DATA constant99<>+16(SB)/8, $0x0010000800040200
-DATA constant99<>+24(SB)/8, $0x0010000800040200
-DATA constant99<>+32(SB)/8, $0x0010000800040200
-DATA constant99<>+40(SB)/8, $0x0010000800040200
-DATA constant99<>+48(SB)/8, $0x0010000800040200
-DATA constant99<>+56(SB)/8, $0x0010000800040200
-GLOBL constant99<>(SB), RODATA|NOPTR, $64
+DATA constant106<>+0(SB)/8, $0x0010000800040200
+DATA constant106<>+8(SB)/8, $0x0010000800040200
+DATA constant106<>+16(SB)/8, $0x0010000800040200
+DATA constant106<>+24(SB)/8, $0x0010000800040200
+DATA constant106<>+32(SB)/8, $0x0010000800040200
+DATA constant106<>+40(SB)/8, $0x0010000800040200
+DATA constant106<>+48(SB)/8, $0x0010000800040200
+DATA constant106<>+56(SB)/8, $0x0010000800040200
+GLOBL constant106<>(SB), RODATA|NOPTR, $64
 
-DATA constant100<>+0(SB)/8, $0x8003800280018000
-DATA constant100<>+8(SB)/8, $0x800b800a80098008
-DATA constant100<>+16(SB)/8, $0x8003800280018000
-DATA constant100<>+24(SB)/8, $0x800b800a80098008
-DATA constant100<>+32(SB)/8, $0x8003800280018000
-DATA constant100<>+40(SB)/8, $0x800b800a80098008
-DATA constant100<>+48(SB)/8, $0x8003800280018000
-DATA constant100<>+56(SB)/8, $0x800b800a80098008
-GLOBL constant100<>(SB), RODATA|NOPTR, $64
+DATA constant107<>+0(SB)/8, $0x8003800280018000
+DATA constant107<>+8(SB)/8, $0x800b800a80098008
+DATA constant107<>+16(SB)/8, $0x8003800280018000
+DATA constant107<>+24(SB)/8, $0x800b800a80098008
+DATA constant107<>+32(SB)/8, $0x8003800280018000
+DATA constant107<>+40(SB)/8, $0x800b800a80098008
+DATA constant107<>+48(SB)/8, $0x8003800280018000
+DATA constant107<>+56(SB)/8, $0x800b800a80098008
+GLOBL constant107<>(SB), RODATA|NOPTR, $64
 
-DATA constant101<>+0(SB)/8, $0x8000008000808000
-DATA constant101<>+8(SB)/8, $0x0080800080000080
-DATA constant101<>+16(SB)/8, $0x8000008000808000
-DATA constant101<>+24(SB)/8, $0x0080800080000080
-DATA constant101<>+32(SB)/8, $0x8000008000808000
-DATA constant101<>+40(SB)/8, $0x0080800080000080
-DATA constant101<>+48(SB)/8, $0x8000008000808000
-DATA constant101<>+56(SB)/8, $0x0080800080000080
-GLOBL constant101<>(SB), RODATA|NOPTR, $64
+DATA constant108<>+0(SB)/8, $0x8000008000808000
+DATA constant108<>+8(SB)/8, $0x0080800080000080
+DATA constant108<>+16(SB)/8, $0x8000008000808000
+DATA constant108<>+24(SB)/8, $0x0080800080000080
+DATA constant108<>+32(SB)/8, $0x8000008000808000
+DATA constant108<>+40(SB)/8, $0x0080800080000080
+DATA constant108<>+48(SB)/8, $0x8000008000808000
+DATA constant108<>+56(SB)/8, $0x0080800080000080
+GLOBL constant108<>(SB), RODATA|NOPTR, $64
 
-DATA constant102<>+0(SB)/8, $0x0706060505048004
-DATA constant102<>+8(SB)/8, $0x0f0e0e0d0d0c800c
-DATA constant102<>+16(SB)/8, $0x0706060505048004
-DATA constant102<>+24(SB)/8, $0x0f0e0e0d0d0c800c
-DATA constant102<>+32(SB)/8, $0x0706060505048004
-DATA constant102<>+40(SB)/8, $0x0f0e0e0d0d0c800c
-DATA constant102<>+48(SB)/8, $0x0706060505048004
-DATA constant102<>+56(SB)/8, $0x0f0e0e0d0d0c800c
-GLOBL constant102<>(SB), RODATA|NOPTR, $64
+DATA constant109<>+0(SB)/8, $0x0706060505048004
+DATA constant109<>+8(SB)/8, $0x0f0e0e0d0d0c800c
+DATA constant109<>+16(SB)/8, $0x0706060505048004
+DATA constant109<>+24(SB)/8, $0x0f0e0e0d0d0c800c
+DATA constant109<>+32(SB)/8, $0x0706060505048004
+DATA constant109<>+40(SB)/8, $0x0f0e0e0d0d0c800c
+DATA constant109<>+48(SB)/8, $0x0706060505048004
+DATA constant109<>+56(SB)/8, $0x0f0e0e0d0d0c800c
+GLOBL constant109<>(SB), RODATA|NOPTR, $64
 
 // func avx512BlocksIQ2_XXSUnpack(arg *tile)
 TEXT ·avx512BlocksIQ2_XXSUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant7<>+0(SB), Z0
 	VMOVUPS constant8<>+0(SB), Z1
-	VMOVUPS constant85<>+0(SB), Z2
-	VMOVUPS constant65<>+0(SB), Z3
-	VMOVUPS constant99<>+0(SB), Z4
-	VMOVUPS constant100<>+0(SB), Z5
-	VMOVUPS constant101<>+0(SB), Z6
+	VMOVUPS constant92<>+0(SB), Z2
+	VMOVUPS constant72<>+0(SB), Z3
+	VMOVUPS constant106<>+0(SB), Z4
+	VMOVUPS constant107<>+0(SB), Z5
+	VMOVUPS constant108<>+0(SB), Z6
 	VMOVUPS constant0<>+0(SB), Z7
-	VMOVUPS constant88<>+0(SB), Z8
-	VMOVUPS constant67<>+0(SB), Z9
-	VMOVUPS constant102<>+0(SB), Z10
-	VMOVUPS constant89<>+0(SB), Z11
-	VMOVUPS constant68<>+0(SB), Z12
-	VMOVUPS constant90<>+0(SB), Z13
-	VMOVUPS constant69<>+0(SB), Z14
+	VMOVUPS constant95<>+0(SB), Z8
+	VMOVUPS constant74<>+0(SB), Z9
+	VMOVUPS constant109<>+0(SB), Z10
+	VMOVUPS constant96<>+0(SB), Z11
+	VMOVUPS constant75<>+0(SB), Z12
+	VMOVUPS constant97<>+0(SB), Z13
+	VMOVUPS constant76<>+0(SB), Z14
 	VMOVUPS constant1<>+0(SB), Z15
-	VMOVUPS constant38<>+0(SB), Z16
-	VMOVUPS constant46<>+0(SB), Z17
-	VMOVUPS constant72<>+0(SB), Z18
+	VMOVUPS constant41<>+0(SB), Z16
+	VMOVUPS constant49<>+0(SB), Z17
+	VMOVUPS constant79<>+0(SB), Z18
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -8115,8 +9945,8 @@ loop2:
 	VPSUBB          Z28, Z0, K1, Z28
 	VPMADDUBSW      Z28, Z27, Z29
 	VPMADDUBSW      Z28, Z26, Z28
-	PREFETCHT1      (CX)
 	VMOVUPS         Z29, (R8)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z28, 64(R8)
 	VPSHUFB         Z9, Z19, Z28
 	KXNORW          K0, K0, K1
@@ -8155,8 +9985,8 @@ loop2:
 	VPMADDUBSW      Z19, Z26, Z25
 	VPMADDUBSW      Z19, Z24, Z19
 	VMOVUPS         Z25, 384(R8)
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z19, 448(R8)
+	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 18(BX), Z19
 	VINSERTF32X4    $0x01, 18(BX)(SI*1), Z19, Z19
 	VINSERTF32X4    $0x02, 18(BX)(SI*2), Z19, Z19
@@ -8222,8 +10052,8 @@ loop2:
 	VPSUBB          Z20, Z0, K1, Z20
 	VPMADDUBSW      Z20, Z25, Z24
 	VPMADDUBSW      Z20, Z19, Z19
-	PREFETCHT1      128(CX)
 	VMOVUPS         Z24, 896(R8)
+	PREFETCHT1      128(CX)
 	VMOVUPS         Z19, 960(R8)
 	VMOVUPS         Z23, 1024(R8)
 	VBROADCASTF32X4 34(BX), Z19
@@ -8280,8 +10110,8 @@ loop2:
 	VPMADDUBSW      Z25, Z24, Z26
 	VPMADDUBSW      Z25, Z19, Z25
 	VMOVUPS         Z26, 1344(R8)
-	PREFETCHT1      192(CX)
 	VMOVUPS         Z25, 1408(R8)
+	PREFETCHT1      192(CX)
 	VPSHUFB         Z14, Z21, Z21
 	KXNORW          K0, K0, K1
 	VXORPS          Z25, Z25, Z25
@@ -8347,8 +10177,8 @@ loop2:
 	VPSUBB          Z24, Z0, K1, Z24
 	VPMADDUBSW      Z24, Z21, Z25
 	VPMADDUBSW      Z24, Z19, Z24
-	PREFETCHT1      256(CX)
 	VMOVUPS         Z25, 1856(R8)
+	PREFETCHT1      256(CX)
 	VMOVUPS         Z24, 1920(R8)
 	VPSHUFB         Z14, Z22, Z22
 	KXNORW          K0, K0, K1
@@ -8369,7 +10199,7 @@ loop2:
 	DECQ            R9
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), BX
-	ADDQ            $0x00001c40, BX
+	ADDQ            $0x00004640, BX
 	MOVQ            BX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), BX
 	ADDQ            tile_jump+0(AX), BX
@@ -8384,22 +10214,22 @@ TEXT ·avx512BlocksIQ2_XS(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant7<>+0(SB), Z0
 	VMOVUPS constant8<>+0(SB), Z1
-	VMOVUPS constant85<>+0(SB), Z2
-	VMOVUPS constant65<>+0(SB), Z3
-	VMOVUPS constant101<>+0(SB), Z4
-	VMOVUPS constant88<>+0(SB), Z5
-	VMOVUPS constant67<>+0(SB), Z6
-	VMOVUPS constant89<>+0(SB), Z7
-	VMOVUPS constant68<>+0(SB), Z8
-	VMOVUPS constant90<>+0(SB), Z9
-	VMOVUPS constant69<>+0(SB), Z10
+	VMOVUPS constant92<>+0(SB), Z2
+	VMOVUPS constant72<>+0(SB), Z3
+	VMOVUPS constant108<>+0(SB), Z4
+	VMOVUPS constant95<>+0(SB), Z5
+	VMOVUPS constant74<>+0(SB), Z6
+	VMOVUPS constant96<>+0(SB), Z7
+	VMOVUPS constant75<>+0(SB), Z8
+	VMOVUPS constant97<>+0(SB), Z9
+	VMOVUPS constant76<>+0(SB), Z10
 	VMOVUPS constant1<>+0(SB), Z11
-	VMOVUPS constant103<>+0(SB), Z12
-	VMOVUPS constant86<>+0(SB), Z13
+	VMOVUPS constant110<>+0(SB), Z12
+	VMOVUPS constant93<>+0(SB), Z13
 	VMOVUPS constant0<>+0(SB), Z14
-	VMOVUPS constant32<>+0(SB), Z15
-	VMOVUPS constant34<>+0(SB), Z16
-	VMOVUPS constant36<>+0(SB), Z17
+	VMOVUPS constant35<>+0(SB), Z15
+	VMOVUPS constant37<>+0(SB), Z16
+	VMOVUPS constant39<>+0(SB), Z17
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -8443,12 +10273,12 @@ loop2:
 	VMOVUPS         constant3<>+0(SB), Z24
 	VPERMW          Z23, Z24, Z23
 	VCVTPH2PS       Y23, Z23
-	VMULPS          constant72<>+0(SB), Z23, Z23
+	VMULPS          constant79<>+0(SB), Z23, Z23
 	VBROADCASTF32X4 58(BX), Z24
 	VINSERTF32X4    $0x01, 58(BX)(SI*1), Z24, Z24
 	VINSERTF32X4    $0x02, 58(BX)(SI*2), Z24, Z24
 	VINSERTF32X4    $0x03, 58(BX)(DI*1), Z24, Z24
-	VPSHUFB         constant93<>+0(SB), Z24, Z24
+	VPSHUFB         constant100<>+0(SB), Z24, Z24
 	VPMULLW         Z13, Z24, Z24
 	VPSRLW          $0x0c, Z24, Z24
 	VPADDB          Z24, Z24, Z24
@@ -8475,9 +10305,9 @@ loop2:
 	VPSUBB          Z28, Z0, K1, Z28
 	VPMADDUBSW      Z28, Z27, Z27
 	VPMADDUBSW      Z28, Z26, Z26
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (R8), Z28
 	VPMADDWD        Z28, Z27, Z27
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(R8), Z28
 	VPMADDWD        Z28, Z26, Z26
 	VPSHUFB         Z16, Z24, Z28
@@ -8512,7 +10342,7 @@ loop2:
 	VPDPWSSD        Z30, Z29, Z27
 	VBROADCASTF32X4 80(R8), Z29
 	VPDPWSSD        Z29, Z28, Z26
-	VPSHUFB         constant38<>+0(SB), Z24, Z28
+	VPSHUFB         constant41<>+0(SB), Z24, Z28
 	VPSRLW          $0x08, Z28, Z29
 	VPSHUFB         Z10, Z19, Z19
 	KXNORW          K0, K0, K1
@@ -8524,9 +10354,9 @@ loop2:
 	VPSUBB          Z19, Z0, K1, Z19
 	VPMADDUBSW      Z19, Z29, Z25
 	VPMADDUBSW      Z19, Z28, Z19
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 96(R8), Z28
 	VPDPWSSD        Z28, Z25, Z27
+	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 112(R8), Z25
 	VPDPWSSD        Z25, Z19, Z26
 	VBROADCASTF32X4 18(BX), Z19
@@ -8539,7 +10369,7 @@ loop2:
 	VANDPS          Z11, Z25, Z25
 	VPSHUFB         Z25, Z4, Z25
 	VORPS           Z25, Z19, Z19
-	VPSHUFB         constant40<>+0(SB), Z24, Z25
+	VPSHUFB         constant43<>+0(SB), Z24, Z25
 	VPSRLW          $0x08, Z25, Z28
 	VPSHUFB         Z3, Z20, Z29
 	KXNORW          K0, K0, K1
@@ -8555,7 +10385,7 @@ loop2:
 	VPDPWSSD        Z29, Z28, Z27
 	VBROADCASTF32X4 144(R8), Z28
 	VPDPWSSD        Z28, Z25, Z26
-	VPSHUFB         constant42<>+0(SB), Z24, Z25
+	VPSHUFB         constant45<>+0(SB), Z24, Z25
 	VPSRLW          $0x08, Z25, Z28
 	VPSHUFB         Z6, Z20, Z29
 	KXNORW          K0, K0, K1
@@ -8571,7 +10401,7 @@ loop2:
 	VPDPWSSD        Z29, Z28, Z27
 	VBROADCASTF32X4 176(R8), Z28
 	VPDPWSSD        Z28, Z25, Z26
-	VPSHUFB         constant44<>+0(SB), Z24, Z25
+	VPSHUFB         constant47<>+0(SB), Z24, Z25
 	VPSRLW          $0x08, Z25, Z28
 	VPSHUFB         Z8, Z20, Z29
 	KXNORW          K0, K0, K1
@@ -8583,12 +10413,12 @@ loop2:
 	VPSUBB          Z29, Z0, K1, Z29
 	VPMADDUBSW      Z29, Z28, Z28
 	VPMADDUBSW      Z29, Z25, Z25
-	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 192(R8), Z29
 	VPDPWSSD        Z29, Z28, Z27
+	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 208(R8), Z28
 	VPDPWSSD        Z28, Z25, Z26
-	VPSHUFB         constant46<>+0(SB), Z24, Z24
+	VPSHUFB         constant49<>+0(SB), Z24, Z24
 	VPSRLW          $0x08, Z24, Z25
 	VPSHUFB         Z10, Z20, Z20
 	KXNORW          K0, K0, K1
@@ -8611,7 +10441,7 @@ loop2:
 	VINSERTF32X4    $0x01, 58(BX)(SI*1), Z19, Z19
 	VINSERTF32X4    $0x02, 58(BX)(SI*2), Z19, Z19
 	VINSERTF32X4    $0x03, 58(BX)(DI*1), Z19, Z19
-	VPSHUFB         constant94<>+0(SB), Z19, Z19
+	VPSHUFB         constant101<>+0(SB), Z19, Z19
 	VPMULLW         Z13, Z19, Z19
 	VPSRLW          $0x0c, Z19, Z19
 	VPADDB          Z19, Z19, Z19
@@ -8656,9 +10486,9 @@ loop2:
 	VPMADDUBSW      Z28, Z26, Z26
 	VBROADCASTF32X4 288(R8), Z28
 	VPDPWSSD        Z28, Z27, Z25
-	PREFETCHT1      192(CX)
 	VBROADCASTF32X4 304(R8), Z27
 	VPDPWSSD        Z27, Z26, Z24
+	PREFETCHT1      192(CX)
 	VPSHUFB         Z17, Z19, Z26
 	VPSRLW          $0x08, Z26, Z27
 	VPSHUFB         Z8, Z21, Z28
@@ -8675,7 +10505,7 @@ loop2:
 	VPDPWSSD        Z28, Z27, Z25
 	VBROADCASTF32X4 336(R8), Z27
 	VPDPWSSD        Z27, Z26, Z24
-	VPSHUFB         constant38<>+0(SB), Z19, Z26
+	VPSHUFB         constant41<>+0(SB), Z19, Z26
 	VPSRLW          $0x08, Z26, Z27
 	VPSHUFB         Z10, Z21, Z21
 	KXNORW          K0, K0, K1
@@ -8701,7 +10531,7 @@ loop2:
 	VANDPS          Z11, Z21, Z21
 	VPSHUFB         Z21, Z4, Z21
 	VORPS           Z21, Z20, Z20
-	VPSHUFB         constant40<>+0(SB), Z19, Z21
+	VPSHUFB         constant43<>+0(SB), Z19, Z21
 	VPSRLW          $0x08, Z21, Z26
 	VPSHUFB         Z3, Z22, Z27
 	KXNORW          K0, K0, K1
@@ -8715,10 +10545,10 @@ loop2:
 	VPMADDUBSW      Z27, Z21, Z21
 	VBROADCASTF32X4 384(R8), Z27
 	VPDPWSSD        Z27, Z26, Z25
-	PREFETCHT1      256(CX)
 	VBROADCASTF32X4 400(R8), Z26
 	VPDPWSSD        Z26, Z21, Z24
-	VPSHUFB         constant42<>+0(SB), Z19, Z21
+	PREFETCHT1      256(CX)
+	VPSHUFB         constant45<>+0(SB), Z19, Z21
 	VPSRLW          $0x08, Z21, Z26
 	VPSHUFB         Z6, Z22, Z27
 	KXNORW          K0, K0, K1
@@ -8734,7 +10564,7 @@ loop2:
 	VPDPWSSD        Z27, Z26, Z25
 	VBROADCASTF32X4 432(R8), Z26
 	VPDPWSSD        Z26, Z21, Z24
-	VPSHUFB         constant44<>+0(SB), Z19, Z21
+	VPSHUFB         constant47<>+0(SB), Z19, Z21
 	VPSRLW          $0x08, Z21, Z26
 	VPSHUFB         Z8, Z22, Z27
 	KXNORW          K0, K0, K1
@@ -8750,7 +10580,7 @@ loop2:
 	VPDPWSSD        Z27, Z26, Z25
 	VBROADCASTF32X4 464(R8), Z26
 	VPDPWSSD        Z26, Z21, Z24
-	VPSHUFB         constant46<>+0(SB), Z19, Z19
+	VPSHUFB         constant49<>+0(SB), Z19, Z19
 	VPSRLW          $0x08, Z19, Z21
 	VPSHUFB         Z10, Z22, Z22
 	KXNORW          K0, K0, K1
@@ -8799,40 +10629,40 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant103<>+0(SB)/8, $0x01ff01ff01ff01ff
-DATA constant103<>+8(SB)/8, $0x01ff01ff01ff01ff
-DATA constant103<>+16(SB)/8, $0x01ff01ff01ff01ff
-DATA constant103<>+24(SB)/8, $0x01ff01ff01ff01ff
-DATA constant103<>+32(SB)/8, $0x01ff01ff01ff01ff
-DATA constant103<>+40(SB)/8, $0x01ff01ff01ff01ff
-DATA constant103<>+48(SB)/8, $0x01ff01ff01ff01ff
-DATA constant103<>+56(SB)/8, $0x01ff01ff01ff01ff
-GLOBL constant103<>(SB), RODATA|NOPTR, $64
+DATA constant110<>+0(SB)/8, $0x01ff01ff01ff01ff
+DATA constant110<>+8(SB)/8, $0x01ff01ff01ff01ff
+DATA constant110<>+16(SB)/8, $0x01ff01ff01ff01ff
+DATA constant110<>+24(SB)/8, $0x01ff01ff01ff01ff
+DATA constant110<>+32(SB)/8, $0x01ff01ff01ff01ff
+DATA constant110<>+40(SB)/8, $0x01ff01ff01ff01ff
+DATA constant110<>+48(SB)/8, $0x01ff01ff01ff01ff
+DATA constant110<>+56(SB)/8, $0x01ff01ff01ff01ff
+GLOBL constant110<>(SB), RODATA|NOPTR, $64
 
 // func avx512BlocksIQ2_XSUnpack(arg *tile)
 TEXT ·avx512BlocksIQ2_XSUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant7<>+0(SB), Z0
 	VMOVUPS constant8<>+0(SB), Z1
-	VMOVUPS constant85<>+0(SB), Z2
-	VMOVUPS constant65<>+0(SB), Z3
-	VMOVUPS constant101<>+0(SB), Z4
-	VMOVUPS constant88<>+0(SB), Z5
-	VMOVUPS constant67<>+0(SB), Z6
-	VMOVUPS constant89<>+0(SB), Z7
-	VMOVUPS constant68<>+0(SB), Z8
-	VMOVUPS constant90<>+0(SB), Z9
-	VMOVUPS constant69<>+0(SB), Z10
+	VMOVUPS constant92<>+0(SB), Z2
+	VMOVUPS constant72<>+0(SB), Z3
+	VMOVUPS constant108<>+0(SB), Z4
+	VMOVUPS constant95<>+0(SB), Z5
+	VMOVUPS constant74<>+0(SB), Z6
+	VMOVUPS constant96<>+0(SB), Z7
+	VMOVUPS constant75<>+0(SB), Z8
+	VMOVUPS constant97<>+0(SB), Z9
+	VMOVUPS constant76<>+0(SB), Z10
 	VMOVUPS constant1<>+0(SB), Z11
-	VMOVUPS constant103<>+0(SB), Z12
-	VMOVUPS constant86<>+0(SB), Z13
+	VMOVUPS constant110<>+0(SB), Z12
+	VMOVUPS constant93<>+0(SB), Z13
 	VMOVUPS constant0<>+0(SB), Z14
-	VMOVUPS constant32<>+0(SB), Z15
-	VMOVUPS constant34<>+0(SB), Z16
-	VMOVUPS constant36<>+0(SB), Z17
-	VMOVUPS constant38<>+0(SB), Z18
-	VMOVUPS constant40<>+0(SB), Z19
-	VMOVUPS constant42<>+0(SB), Z20
+	VMOVUPS constant35<>+0(SB), Z15
+	VMOVUPS constant37<>+0(SB), Z16
+	VMOVUPS constant39<>+0(SB), Z17
+	VMOVUPS constant41<>+0(SB), Z18
+	VMOVUPS constant43<>+0(SB), Z19
+	VMOVUPS constant45<>+0(SB), Z20
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -8876,12 +10706,12 @@ loop2:
 	VMOVUPS         constant3<>+0(SB), Z26
 	VPERMW          Z25, Z26, Z25
 	VCVTPH2PS       Y25, Z25
-	VMULPS          constant72<>+0(SB), Z25, Z25
+	VMULPS          constant79<>+0(SB), Z25, Z25
 	VBROADCASTF32X4 58(BX), Z26
 	VINSERTF32X4    $0x01, 58(BX)(SI*1), Z26, Z26
 	VINSERTF32X4    $0x02, 58(BX)(SI*2), Z26, Z26
 	VINSERTF32X4    $0x03, 58(BX)(DI*1), Z26, Z26
-	VPSHUFB         constant93<>+0(SB), Z26, Z26
+	VPSHUFB         constant100<>+0(SB), Z26, Z26
 	VPMULLW         Z13, Z26, Z26
 	VPSRLW          $0x0c, Z26, Z26
 	VPADDB          Z26, Z26, Z26
@@ -8908,8 +10738,8 @@ loop2:
 	VPSUBB          Z30, Z0, K1, Z30
 	VPMADDUBSW      Z30, Z29, Z29
 	VPMADDUBSW      Z30, Z28, Z28
-	PREFETCHT1      (CX)
 	VMOVUPS         Z29, (R8)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z28, 64(R8)
 	VPSHUFB         Z16, Z26, Z28
 	VPSRLW          $0x08, Z28, Z29
@@ -8951,8 +10781,8 @@ loop2:
 	VPSUBB          Z21, Z0, K1, Z21
 	VPMADDUBSW      Z21, Z29, Z27
 	VPMADDUBSW      Z21, Z28, Z21
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z27, 384(R8)
+	PREFETCHT1      64(CX)
 	VMOVUPS         Z21, 448(R8)
 	VBROADCASTF32X4 18(BX), Z21
 	VINSERTF32X4    $0x01, 18(BX)(SI*1), Z21, Z21
@@ -8992,7 +10822,7 @@ loop2:
 	VPMADDUBSW      Z29, Z27, Z27
 	VMOVUPS         Z28, 640(R8)
 	VMOVUPS         Z27, 704(R8)
-	VPSHUFB         constant44<>+0(SB), Z26, Z27
+	VPSHUFB         constant47<>+0(SB), Z26, Z27
 	VPSRLW          $0x08, Z27, Z28
 	VPSHUFB         Z8, Z22, Z29
 	KXNORW          K0, K0, K1
@@ -9004,10 +10834,10 @@ loop2:
 	VPSUBB          Z29, Z0, K1, Z29
 	VPMADDUBSW      Z29, Z28, Z28
 	VPMADDUBSW      Z29, Z27, Z27
-	PREFETCHT1      128(CX)
 	VMOVUPS         Z28, 768(R8)
+	PREFETCHT1      128(CX)
 	VMOVUPS         Z27, 832(R8)
-	VPSHUFB         constant46<>+0(SB), Z26, Z26
+	VPSHUFB         constant49<>+0(SB), Z26, Z26
 	VPSRLW          $0x08, Z26, Z27
 	VPSHUFB         Z10, Z22, Z22
 	KXNORW          K0, K0, K1
@@ -9026,7 +10856,7 @@ loop2:
 	VINSERTF32X4    $0x01, 58(BX)(SI*1), Z21, Z21
 	VINSERTF32X4    $0x02, 58(BX)(SI*2), Z21, Z21
 	VINSERTF32X4    $0x03, 58(BX)(DI*1), Z21, Z21
-	VPSHUFB         constant94<>+0(SB), Z21, Z21
+	VPSHUFB         constant101<>+0(SB), Z21, Z21
 	VPMULLW         Z13, Z21, Z21
 	VPSRLW          $0x0c, Z21, Z21
 	VPADDB          Z21, Z21, Z21
@@ -9068,8 +10898,8 @@ loop2:
 	VPMADDUBSW      Z28, Z27, Z27
 	VPMADDUBSW      Z28, Z26, Z26
 	VMOVUPS         Z27, 1216(R8)
-	PREFETCHT1      192(CX)
 	VMOVUPS         Z26, 1280(R8)
+	PREFETCHT1      192(CX)
 	VPSHUFB         Z17, Z21, Z26
 	VPSRLW          $0x08, Z26, Z27
 	VPSHUFB         Z8, Z23, Z28
@@ -9121,8 +10951,8 @@ loop2:
 	VPMADDUBSW      Z27, Z26, Z26
 	VPMADDUBSW      Z27, Z23, Z23
 	VMOVUPS         Z26, 1600(R8)
-	PREFETCHT1      256(CX)
 	VMOVUPS         Z23, 1664(R8)
+	PREFETCHT1      256(CX)
 	VPSHUFB         Z20, Z21, Z23
 	VPSRLW          $0x08, Z23, Z26
 	VPSHUFB         Z6, Z24, Z27
@@ -9137,7 +10967,7 @@ loop2:
 	VPMADDUBSW      Z27, Z23, Z23
 	VMOVUPS         Z26, 1728(R8)
 	VMOVUPS         Z23, 1792(R8)
-	VPSHUFB         constant44<>+0(SB), Z21, Z23
+	VPSHUFB         constant47<>+0(SB), Z21, Z23
 	VPSRLW          $0x08, Z23, Z26
 	VPSHUFB         Z8, Z24, Z27
 	KXNORW          K0, K0, K1
@@ -9151,7 +10981,7 @@ loop2:
 	VPMADDUBSW      Z27, Z23, Z23
 	VMOVUPS         Z26, 1856(R8)
 	VMOVUPS         Z23, 1920(R8)
-	VPSHUFB         constant46<>+0(SB), Z21, Z21
+	VPSHUFB         constant49<>+0(SB), Z21, Z21
 	VPSRLW          $0x08, Z21, Z23
 	VPSHUFB         Z10, Z24, Z24
 	KXNORW          K0, K0, K1
@@ -9172,7 +11002,7 @@ loop2:
 	DECQ            R9
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), BX
-	ADDQ            $0x00001c40, BX
+	ADDQ            $0x00004640, BX
 	MOVQ            BX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), BX
 	ADDQ            tile_jump+0(AX), BX
@@ -9187,20 +11017,20 @@ TEXT ·avx512BlocksIQ2_S(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant7<>+0(SB), Z0
 	VMOVUPS constant8<>+0(SB), Z1
-	VMOVUPS constant65<>+0(SB), Z2
-	VMOVUPS constant104<>+0(SB), Z3
-	VMOVUPS constant67<>+0(SB), Z4
-	VMOVUPS constant68<>+0(SB), Z5
-	VMOVUPS constant69<>+0(SB), Z6
+	VMOVUPS constant72<>+0(SB), Z2
+	VMOVUPS constant111<>+0(SB), Z3
+	VMOVUPS constant74<>+0(SB), Z4
+	VMOVUPS constant75<>+0(SB), Z5
+	VMOVUPS constant76<>+0(SB), Z6
 	VMOVUPS constant9<>+0(SB), Z7
-	VMOVUPS constant86<>+0(SB), Z8
-	VMOVUPS constant70<>+0(SB), Z9
+	VMOVUPS constant93<>+0(SB), Z8
+	VMOVUPS constant77<>+0(SB), Z9
 	VMOVUPS constant0<>+0(SB), Z10
 	VMOVUPS constant10<>+0(SB), Z11
 	VMOVUPS constant13<>+0(SB), Z12
 	VMOVUPS constant14<>+0(SB), Z13
 	VMOVUPS constant15<>+0(SB), Z14
-	VMOVUPS constant71<>+0(SB), Z15
+	VMOVUPS constant78<>+0(SB), Z15
 	VMOVUPS constant16<>+0(SB), Z16
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
@@ -9224,7 +11054,7 @@ loop2:
 	VINSERTF32X4    $0x02, 2(BX)(SI*2), Z19, Z19
 	VINSERTF32X4    $0x03, 2(BX)(DI*1), Z19, Z19
 	VPSHUFB         Z9, Z19, Z19
-	VPSHUFB         constant105<>+0(SB), Z18, Z20
+	VPSHUFB         constant112<>+0(SB), Z18, Z20
 	VPMULLW         Z3, Z20, Z20
 	VPSRLW          $0x0e, Z20, Z20
 	VPSLLW          $0x08, Z20, Z20
@@ -9234,7 +11064,7 @@ loop2:
 	VINSERTF32X4    $0x02, 2(BX)(SI*2), Z20, Z20
 	VINSERTF32X4    $0x03, 2(BX)(DI*1), Z20, Z20
 	VPSHUFB         Z15, Z20, Z20
-	VPSHUFB         constant106<>+0(SB), Z18, Z21
+	VPSHUFB         constant113<>+0(SB), Z18, Z21
 	VPMULLW         Z3, Z21, Z21
 	VPSRLW          $0x0e, Z21, Z21
 	VPSLLW          $0x08, Z21, Z21
@@ -9244,7 +11074,7 @@ loop2:
 	VINSERTF32X4    $0x02, 18(BX)(SI*2), Z21, Z21
 	VINSERTF32X4    $0x03, 18(BX)(DI*1), Z21, Z21
 	VPSHUFB         Z9, Z21, Z21
-	VPSHUFB         constant107<>+0(SB), Z18, Z22
+	VPSHUFB         constant114<>+0(SB), Z18, Z22
 	VPMULLW         Z3, Z22, Z22
 	VPSRLW          $0x0e, Z22, Z22
 	VPSLLW          $0x08, Z22, Z22
@@ -9254,7 +11084,7 @@ loop2:
 	VINSERTF32X4    $0x02, 18(BX)(SI*2), Z22, Z22
 	VINSERTF32X4    $0x03, 18(BX)(DI*1), Z22, Z22
 	VPSHUFB         Z15, Z22, Z22
-	VPSHUFB         constant108<>+0(SB), Z18, Z23
+	VPSHUFB         constant115<>+0(SB), Z18, Z23
 	VPMULLW         Z3, Z23, Z23
 	VPSRLW          $0x0e, Z23, Z23
 	VPSLLW          $0x08, Z23, Z23
@@ -9269,8 +11099,8 @@ loop2:
 	VMOVUPS         constant3<>+0(SB), Z24
 	VPERMW          Z23, Z24, Z23
 	VCVTPH2PS       Y23, Z23
-	VMULPS          constant72<>+0(SB), Z23, Z23
-	VPSHUFB         constant93<>+0(SB), Z18, Z24
+	VMULPS          constant79<>+0(SB), Z23, Z23
+	VPSHUFB         constant100<>+0(SB), Z18, Z24
 	VPMULLW         Z8, Z24, Z24
 	VPSRLW          $0x0c, Z24, Z24
 	VPADDB          Z24, Z24, Z24
@@ -9279,7 +11109,7 @@ loop2:
 	VINSERTF32X4    $0x01, 34(BX)(SI*1), Z25, Z25
 	VINSERTF32X4    $0x02, 34(BX)(SI*2), Z25, Z25
 	VINSERTF32X4    $0x03, 34(BX)(DI*1), Z25, Z25
-	VPSHUFB         constant32<>+0(SB), Z24, Z26
+	VPSHUFB         constant35<>+0(SB), Z24, Z26
 	VPSRLW          $0x08, Z26, Z27
 	VPSHUFB         Z2, Z19, Z28
 	KXNORW          K0, K0, K1
@@ -9291,12 +11121,12 @@ loop2:
 	VPSUBB          Z28, Z0, K1, Z28
 	VPMADDUBSW      Z28, Z27, Z27
 	VPMADDUBSW      Z28, Z26, Z26
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (R8), Z28
 	VPMADDWD        Z28, Z27, Z27
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(R8), Z28
 	VPMADDWD        Z28, Z26, Z26
-	VPSHUFB         constant34<>+0(SB), Z24, Z28
+	VPSHUFB         constant37<>+0(SB), Z24, Z28
 	VPSRLW          $0x08, Z28, Z29
 	VPSHUFB         Z4, Z19, Z30
 	KXNORW          K0, K0, K1
@@ -9312,7 +11142,7 @@ loop2:
 	VPDPWSSD        Z30, Z29, Z27
 	VBROADCASTF32X4 48(R8), Z29
 	VPDPWSSD        Z29, Z28, Z26
-	VPSHUFB         constant36<>+0(SB), Z24, Z28
+	VPSHUFB         constant39<>+0(SB), Z24, Z28
 	VPSRLW          $0x08, Z28, Z29
 	VPSHUFB         Z5, Z19, Z30
 	KXNORW          K0, K0, K1
@@ -9326,10 +11156,10 @@ loop2:
 	VPMADDUBSW      Z30, Z28, Z28
 	VBROADCASTF32X4 64(R8), Z30
 	VPDPWSSD        Z30, Z29, Z27
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 80(R8), Z29
 	VPDPWSSD        Z29, Z28, Z26
-	VPSHUFB         constant38<>+0(SB), Z24, Z28
+	PREFETCHT1      64(CX)
+	VPSHUFB         constant41<>+0(SB), Z24, Z28
 	VPSRLW          $0x08, Z28, Z29
 	VPSHUFB         Z6, Z19, Z19
 	KXNORW          K0, K0, K1
@@ -9345,7 +11175,7 @@ loop2:
 	VPDPWSSD        Z28, Z29, Z27
 	VBROADCASTF32X4 112(R8), Z28
 	VPDPWSSD        Z28, Z19, Z26
-	VPSHUFB         constant40<>+0(SB), Z24, Z19
+	VPSHUFB         constant43<>+0(SB), Z24, Z19
 	VPSRLW          $0x08, Z19, Z28
 	VPSHUFB         Z2, Z20, Z29
 	KXNORW          K0, K0, K1
@@ -9361,7 +11191,7 @@ loop2:
 	VPDPWSSD        Z29, Z28, Z27
 	VBROADCASTF32X4 144(R8), Z28
 	VPDPWSSD        Z28, Z19, Z26
-	VPSHUFB         constant42<>+0(SB), Z24, Z19
+	VPSHUFB         constant45<>+0(SB), Z24, Z19
 	VPSRLW          $0x08, Z19, Z28
 	VPSHUFB         Z4, Z20, Z29
 	KXNORW          K0, K0, K1
@@ -9375,10 +11205,10 @@ loop2:
 	VPMADDUBSW      Z29, Z19, Z19
 	VBROADCASTF32X4 160(R8), Z29
 	VPDPWSSD        Z29, Z28, Z27
-	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 176(R8), Z28
 	VPDPWSSD        Z28, Z19, Z26
-	VPSHUFB         constant44<>+0(SB), Z24, Z19
+	PREFETCHT1      128(CX)
+	VPSHUFB         constant47<>+0(SB), Z24, Z19
 	VPSRLW          $0x08, Z19, Z28
 	VPSHUFB         Z5, Z20, Z29
 	KXNORW          K0, K0, K1
@@ -9394,7 +11224,7 @@ loop2:
 	VPDPWSSD        Z29, Z28, Z27
 	VBROADCASTF32X4 208(R8), Z28
 	VPDPWSSD        Z28, Z19, Z26
-	VPSHUFB         constant46<>+0(SB), Z24, Z19
+	VPSHUFB         constant49<>+0(SB), Z24, Z19
 	VPSRLW          $0x08, Z19, Z24
 	VPSHUFB         Z6, Z20, Z20
 	KXNORW          K0, K0, K1
@@ -9413,7 +11243,7 @@ loop2:
 	VPADDD          Z26, Z27, Z27
 	VCVTDQ2PS       Z27, Z19
 	VFMADD231PS     Z23, Z19, Z17
-	VPSHUFB         constant94<>+0(SB), Z18, Z18
+	VPSHUFB         constant101<>+0(SB), Z18, Z18
 	VPMULLW         Z8, Z18, Z18
 	VPSRLW          $0x0c, Z18, Z18
 	VPADDB          Z18, Z18, Z18
@@ -9422,7 +11252,7 @@ loop2:
 	VINSERTF32X4    $0x01, 50(BX)(SI*1), Z19, Z19
 	VINSERTF32X4    $0x02, 50(BX)(SI*2), Z19, Z19
 	VINSERTF32X4    $0x03, 50(BX)(DI*1), Z19, Z19
-	VPSHUFB         constant32<>+0(SB), Z18, Z20
+	VPSHUFB         constant35<>+0(SB), Z18, Z20
 	VPSRLW          $0x08, Z20, Z24
 	VPSHUFB         Z2, Z21, Z25
 	KXNORW          K0, K0, K1
@@ -9436,10 +11266,10 @@ loop2:
 	VPMADDUBSW      Z25, Z20, Z20
 	VBROADCASTF32X4 256(R8), Z25
 	VPMADDWD        Z25, Z24, Z24
-	PREFETCHT1      192(CX)
 	VBROADCASTF32X4 272(R8), Z25
 	VPMADDWD        Z25, Z20, Z20
-	VPSHUFB         constant34<>+0(SB), Z18, Z25
+	PREFETCHT1      192(CX)
+	VPSHUFB         constant37<>+0(SB), Z18, Z25
 	VPSRLW          $0x08, Z25, Z26
 	VPSHUFB         Z4, Z21, Z27
 	KXNORW          K0, K0, K1
@@ -9455,7 +11285,7 @@ loop2:
 	VPDPWSSD        Z27, Z26, Z24
 	VBROADCASTF32X4 304(R8), Z26
 	VPDPWSSD        Z26, Z25, Z20
-	VPSHUFB         constant36<>+0(SB), Z18, Z25
+	VPSHUFB         constant39<>+0(SB), Z18, Z25
 	VPSRLW          $0x08, Z25, Z26
 	VPSHUFB         Z5, Z21, Z27
 	KXNORW          K0, K0, K1
@@ -9471,7 +11301,7 @@ loop2:
 	VPDPWSSD        Z27, Z26, Z24
 	VBROADCASTF32X4 336(R8), Z26
 	VPDPWSSD        Z26, Z25, Z20
-	VPSHUFB         constant38<>+0(SB), Z18, Z25
+	VPSHUFB         constant41<>+0(SB), Z18, Z25
 	VPSRLW          $0x08, Z25, Z26
 	VPSHUFB         Z6, Z21, Z21
 	KXNORW          K0, K0, K1
@@ -9485,10 +11315,10 @@ loop2:
 	VPMADDUBSW      Z21, Z25, Z21
 	VBROADCASTF32X4 352(R8), Z25
 	VPDPWSSD        Z25, Z26, Z24
-	PREFETCHT1      256(CX)
 	VBROADCASTF32X4 368(R8), Z25
 	VPDPWSSD        Z25, Z21, Z20
-	VPSHUFB         constant40<>+0(SB), Z18, Z21
+	PREFETCHT1      256(CX)
+	VPSHUFB         constant43<>+0(SB), Z18, Z21
 	VPSRLW          $0x08, Z21, Z25
 	VPSHUFB         Z2, Z22, Z26
 	KXNORW          K0, K0, K1
@@ -9504,7 +11334,7 @@ loop2:
 	VPDPWSSD        Z26, Z25, Z24
 	VBROADCASTF32X4 400(R8), Z25
 	VPDPWSSD        Z25, Z21, Z20
-	VPSHUFB         constant42<>+0(SB), Z18, Z21
+	VPSHUFB         constant45<>+0(SB), Z18, Z21
 	VPSRLW          $0x08, Z21, Z25
 	VPSHUFB         Z4, Z22, Z26
 	KXNORW          K0, K0, K1
@@ -9520,7 +11350,7 @@ loop2:
 	VPDPWSSD        Z26, Z25, Z24
 	VBROADCASTF32X4 432(R8), Z25
 	VPDPWSSD        Z25, Z21, Z20
-	VPSHUFB         constant44<>+0(SB), Z18, Z21
+	VPSHUFB         constant47<>+0(SB), Z18, Z21
 	VPSRLW          $0x08, Z21, Z25
 	VPSHUFB         Z5, Z22, Z26
 	KXNORW          K0, K0, K1
@@ -9534,10 +11364,10 @@ loop2:
 	VPMADDUBSW      Z26, Z21, Z21
 	VBROADCASTF32X4 448(R8), Z26
 	VPDPWSSD        Z26, Z25, Z24
-	PREFETCHT1      320(CX)
 	VBROADCASTF32X4 464(R8), Z25
 	VPDPWSSD        Z25, Z21, Z20
-	VPSHUFB         constant46<>+0(SB), Z18, Z18
+	PREFETCHT1      320(CX)
+	VPSHUFB         constant49<>+0(SB), Z18, Z18
 	VPSRLW          $0x08, Z18, Z21
 	VPSHUFB         Z6, Z22, Z22
 	KXNORW          K0, K0, K1
@@ -9586,79 +11416,79 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant104<>+0(SB)/8, $0x0100040010004000
-DATA constant104<>+8(SB)/8, $0x0100040010004000
-DATA constant104<>+16(SB)/8, $0x0100040010004000
-DATA constant104<>+24(SB)/8, $0x0100040010004000
-DATA constant104<>+32(SB)/8, $0x0100040010004000
-DATA constant104<>+40(SB)/8, $0x0100040010004000
-DATA constant104<>+48(SB)/8, $0x0100040010004000
-DATA constant104<>+56(SB)/8, $0x0100040010004000
-GLOBL constant104<>(SB), RODATA|NOPTR, $64
+DATA constant111<>+0(SB)/8, $0x0100040010004000
+DATA constant111<>+8(SB)/8, $0x0100040010004000
+DATA constant111<>+16(SB)/8, $0x0100040010004000
+DATA constant111<>+24(SB)/8, $0x0100040010004000
+DATA constant111<>+32(SB)/8, $0x0100040010004000
+DATA constant111<>+40(SB)/8, $0x0100040010004000
+DATA constant111<>+48(SB)/8, $0x0100040010004000
+DATA constant111<>+56(SB)/8, $0x0100040010004000
+GLOBL constant111<>(SB), RODATA|NOPTR, $64
 
-DATA constant105<>+0(SB)/8, $0x8000800080008000
-DATA constant105<>+8(SB)/8, $0x8001800180018001
-DATA constant105<>+16(SB)/8, $0x8000800080008000
-DATA constant105<>+24(SB)/8, $0x8001800180018001
-DATA constant105<>+32(SB)/8, $0x8000800080008000
-DATA constant105<>+40(SB)/8, $0x8001800180018001
-DATA constant105<>+48(SB)/8, $0x8000800080008000
-DATA constant105<>+56(SB)/8, $0x8001800180018001
-GLOBL constant105<>(SB), RODATA|NOPTR, $64
+DATA constant112<>+0(SB)/8, $0x8000800080008000
+DATA constant112<>+8(SB)/8, $0x8001800180018001
+DATA constant112<>+16(SB)/8, $0x8000800080008000
+DATA constant112<>+24(SB)/8, $0x8001800180018001
+DATA constant112<>+32(SB)/8, $0x8000800080008000
+DATA constant112<>+40(SB)/8, $0x8001800180018001
+DATA constant112<>+48(SB)/8, $0x8000800080008000
+DATA constant112<>+56(SB)/8, $0x8001800180018001
+GLOBL constant112<>(SB), RODATA|NOPTR, $64
 
-DATA constant106<>+0(SB)/8, $0x8002800280028002
-DATA constant106<>+8(SB)/8, $0x8003800380038003
-DATA constant106<>+16(SB)/8, $0x8002800280028002
-DATA constant106<>+24(SB)/8, $0x8003800380038003
-DATA constant106<>+32(SB)/8, $0x8002800280028002
-DATA constant106<>+40(SB)/8, $0x8003800380038003
-DATA constant106<>+48(SB)/8, $0x8002800280028002
-DATA constant106<>+56(SB)/8, $0x8003800380038003
-GLOBL constant106<>(SB), RODATA|NOPTR, $64
+DATA constant113<>+0(SB)/8, $0x8002800280028002
+DATA constant113<>+8(SB)/8, $0x8003800380038003
+DATA constant113<>+16(SB)/8, $0x8002800280028002
+DATA constant113<>+24(SB)/8, $0x8003800380038003
+DATA constant113<>+32(SB)/8, $0x8002800280028002
+DATA constant113<>+40(SB)/8, $0x8003800380038003
+DATA constant113<>+48(SB)/8, $0x8002800280028002
+DATA constant113<>+56(SB)/8, $0x8003800380038003
+GLOBL constant113<>(SB), RODATA|NOPTR, $64
 
-DATA constant107<>+0(SB)/8, $0x8004800480048004
-DATA constant107<>+8(SB)/8, $0x8005800580058005
-DATA constant107<>+16(SB)/8, $0x8004800480048004
-DATA constant107<>+24(SB)/8, $0x8005800580058005
-DATA constant107<>+32(SB)/8, $0x8004800480048004
-DATA constant107<>+40(SB)/8, $0x8005800580058005
-DATA constant107<>+48(SB)/8, $0x8004800480048004
-DATA constant107<>+56(SB)/8, $0x8005800580058005
-GLOBL constant107<>(SB), RODATA|NOPTR, $64
+DATA constant114<>+0(SB)/8, $0x8004800480048004
+DATA constant114<>+8(SB)/8, $0x8005800580058005
+DATA constant114<>+16(SB)/8, $0x8004800480048004
+DATA constant114<>+24(SB)/8, $0x8005800580058005
+DATA constant114<>+32(SB)/8, $0x8004800480048004
+DATA constant114<>+40(SB)/8, $0x8005800580058005
+DATA constant114<>+48(SB)/8, $0x8004800480048004
+DATA constant114<>+56(SB)/8, $0x8005800580058005
+GLOBL constant114<>(SB), RODATA|NOPTR, $64
 
-DATA constant108<>+0(SB)/8, $0x8006800680068006
-DATA constant108<>+8(SB)/8, $0x8007800780078007
-DATA constant108<>+16(SB)/8, $0x8006800680068006
-DATA constant108<>+24(SB)/8, $0x8007800780078007
-DATA constant108<>+32(SB)/8, $0x8006800680068006
-DATA constant108<>+40(SB)/8, $0x8007800780078007
-DATA constant108<>+48(SB)/8, $0x8006800680068006
-DATA constant108<>+56(SB)/8, $0x8007800780078007
-GLOBL constant108<>(SB), RODATA|NOPTR, $64
+DATA constant115<>+0(SB)/8, $0x8006800680068006
+DATA constant115<>+8(SB)/8, $0x8007800780078007
+DATA constant115<>+16(SB)/8, $0x8006800680068006
+DATA constant115<>+24(SB)/8, $0x8007800780078007
+DATA constant115<>+32(SB)/8, $0x8006800680068006
+DATA constant115<>+40(SB)/8, $0x8007800780078007
+DATA constant115<>+48(SB)/8, $0x8006800680068006
+DATA constant115<>+56(SB)/8, $0x8007800780078007
+GLOBL constant115<>(SB), RODATA|NOPTR, $64
 
 // func avx512BlocksIQ2_SUnpack(arg *tile)
 TEXT ·avx512BlocksIQ2_SUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant7<>+0(SB), Z0
 	VMOVUPS constant8<>+0(SB), Z1
-	VMOVUPS constant65<>+0(SB), Z2
-	VMOVUPS constant104<>+0(SB), Z3
-	VMOVUPS constant67<>+0(SB), Z4
-	VMOVUPS constant68<>+0(SB), Z5
-	VMOVUPS constant69<>+0(SB), Z6
+	VMOVUPS constant72<>+0(SB), Z2
+	VMOVUPS constant111<>+0(SB), Z3
+	VMOVUPS constant74<>+0(SB), Z4
+	VMOVUPS constant75<>+0(SB), Z5
+	VMOVUPS constant76<>+0(SB), Z6
 	VMOVUPS constant9<>+0(SB), Z7
-	VMOVUPS constant86<>+0(SB), Z8
-	VMOVUPS constant70<>+0(SB), Z9
+	VMOVUPS constant93<>+0(SB), Z8
+	VMOVUPS constant77<>+0(SB), Z9
 	VMOVUPS constant0<>+0(SB), Z10
 	VMOVUPS constant10<>+0(SB), Z11
 	VMOVUPS constant13<>+0(SB), Z12
 	VMOVUPS constant14<>+0(SB), Z13
 	VMOVUPS constant15<>+0(SB), Z14
-	VMOVUPS constant71<>+0(SB), Z15
+	VMOVUPS constant78<>+0(SB), Z15
 	VMOVUPS constant16<>+0(SB), Z16
 	VMOVUPS constant17<>+0(SB), Z17
 	VMOVUPS constant18<>+0(SB), Z18
-	VMOVUPS constant32<>+0(SB), Z19
+	VMOVUPS constant35<>+0(SB), Z19
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -9681,7 +11511,7 @@ loop2:
 	VINSERTF32X4    $0x02, 2(BX)(SI*2), Z21, Z21
 	VINSERTF32X4    $0x03, 2(BX)(DI*1), Z21, Z21
 	VPSHUFB         Z9, Z21, Z21
-	VPSHUFB         constant105<>+0(SB), Z20, Z22
+	VPSHUFB         constant112<>+0(SB), Z20, Z22
 	VPMULLW         Z3, Z22, Z22
 	VPSRLW          $0x0e, Z22, Z22
 	VPSLLW          $0x08, Z22, Z22
@@ -9691,7 +11521,7 @@ loop2:
 	VINSERTF32X4    $0x02, 2(BX)(SI*2), Z22, Z22
 	VINSERTF32X4    $0x03, 2(BX)(DI*1), Z22, Z22
 	VPSHUFB         Z15, Z22, Z22
-	VPSHUFB         constant106<>+0(SB), Z20, Z23
+	VPSHUFB         constant113<>+0(SB), Z20, Z23
 	VPMULLW         Z3, Z23, Z23
 	VPSRLW          $0x0e, Z23, Z23
 	VPSLLW          $0x08, Z23, Z23
@@ -9701,7 +11531,7 @@ loop2:
 	VINSERTF32X4    $0x02, 18(BX)(SI*2), Z23, Z23
 	VINSERTF32X4    $0x03, 18(BX)(DI*1), Z23, Z23
 	VPSHUFB         Z9, Z23, Z23
-	VPSHUFB         constant107<>+0(SB), Z20, Z24
+	VPSHUFB         constant114<>+0(SB), Z20, Z24
 	VPMULLW         Z3, Z24, Z24
 	VPSRLW          $0x0e, Z24, Z24
 	VPSLLW          $0x08, Z24, Z24
@@ -9711,7 +11541,7 @@ loop2:
 	VINSERTF32X4    $0x02, 18(BX)(SI*2), Z24, Z24
 	VINSERTF32X4    $0x03, 18(BX)(DI*1), Z24, Z24
 	VPSHUFB         Z15, Z24, Z24
-	VPSHUFB         constant108<>+0(SB), Z20, Z25
+	VPSHUFB         constant115<>+0(SB), Z20, Z25
 	VPMULLW         Z3, Z25, Z25
 	VPSRLW          $0x0e, Z25, Z25
 	VPSLLW          $0x08, Z25, Z25
@@ -9726,8 +11556,8 @@ loop2:
 	VMOVUPS         constant3<>+0(SB), Z26
 	VPERMW          Z25, Z26, Z25
 	VCVTPH2PS       Y25, Z25
-	VMULPS          constant72<>+0(SB), Z25, Z25
-	VPSHUFB         constant93<>+0(SB), Z20, Z26
+	VMULPS          constant79<>+0(SB), Z25, Z25
+	VPSHUFB         constant100<>+0(SB), Z20, Z26
 	VPMULLW         Z8, Z26, Z26
 	VPSRLW          $0x0c, Z26, Z26
 	VPADDB          Z26, Z26, Z26
@@ -9748,10 +11578,10 @@ loop2:
 	VPSUBB          Z30, Z0, K1, Z30
 	VPMADDUBSW      Z30, Z29, Z29
 	VPMADDUBSW      Z30, Z28, Z28
-	PREFETCHT1      (CX)
 	VMOVUPS         Z29, (R8)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z28, 64(R8)
-	VPSHUFB         constant34<>+0(SB), Z26, Z28
+	VPSHUFB         constant37<>+0(SB), Z26, Z28
 	VPSRLW          $0x08, Z28, Z29
 	VPSHUFB         Z4, Z21, Z30
 	KXNORW          K0, K0, K1
@@ -9765,7 +11595,7 @@ loop2:
 	VPMADDUBSW      Z30, Z28, Z28
 	VMOVUPS         Z29, 128(R8)
 	VMOVUPS         Z28, 192(R8)
-	VPSHUFB         constant36<>+0(SB), Z26, Z28
+	VPSHUFB         constant39<>+0(SB), Z26, Z28
 	VPSRLW          $0x08, Z28, Z29
 	VPSHUFB         Z5, Z21, Z30
 	KXNORW          K0, K0, K1
@@ -9778,9 +11608,9 @@ loop2:
 	VPMADDUBSW      Z30, Z29, Z29
 	VPMADDUBSW      Z30, Z28, Z28
 	VMOVUPS         Z29, 256(R8)
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z28, 320(R8)
-	VPSHUFB         constant38<>+0(SB), Z26, Z28
+	PREFETCHT1      64(CX)
+	VPSHUFB         constant41<>+0(SB), Z26, Z28
 	VPSRLW          $0x08, Z28, Z29
 	VPSHUFB         Z6, Z21, Z21
 	KXNORW          K0, K0, K1
@@ -9794,7 +11624,7 @@ loop2:
 	VPMADDUBSW      Z21, Z28, Z21
 	VMOVUPS         Z29, 384(R8)
 	VMOVUPS         Z21, 448(R8)
-	VPSHUFB         constant40<>+0(SB), Z26, Z21
+	VPSHUFB         constant43<>+0(SB), Z26, Z21
 	VPSRLW          $0x08, Z21, Z28
 	VPSHUFB         Z2, Z22, Z29
 	KXNORW          K0, K0, K1
@@ -9808,7 +11638,7 @@ loop2:
 	VPMADDUBSW      Z29, Z21, Z21
 	VMOVUPS         Z28, 512(R8)
 	VMOVUPS         Z21, 576(R8)
-	VPSHUFB         constant42<>+0(SB), Z26, Z21
+	VPSHUFB         constant45<>+0(SB), Z26, Z21
 	VPSRLW          $0x08, Z21, Z28
 	VPSHUFB         Z4, Z22, Z29
 	KXNORW          K0, K0, K1
@@ -9821,9 +11651,9 @@ loop2:
 	VPMADDUBSW      Z29, Z28, Z28
 	VPMADDUBSW      Z29, Z21, Z21
 	VMOVUPS         Z28, 640(R8)
-	PREFETCHT1      128(CX)
 	VMOVUPS         Z21, 704(R8)
-	VPSHUFB         constant44<>+0(SB), Z26, Z21
+	PREFETCHT1      128(CX)
+	VPSHUFB         constant47<>+0(SB), Z26, Z21
 	VPSRLW          $0x08, Z21, Z28
 	VPSHUFB         Z5, Z22, Z29
 	KXNORW          K0, K0, K1
@@ -9837,7 +11667,7 @@ loop2:
 	VPMADDUBSW      Z29, Z21, Z21
 	VMOVUPS         Z28, 768(R8)
 	VMOVUPS         Z21, 832(R8)
-	VPSHUFB         constant46<>+0(SB), Z26, Z21
+	VPSHUFB         constant49<>+0(SB), Z26, Z21
 	VPSRLW          $0x08, Z21, Z26
 	VPSHUFB         Z6, Z22, Z22
 	KXNORW          K0, K0, K1
@@ -9852,7 +11682,7 @@ loop2:
 	VMOVUPS         Z26, 896(R8)
 	VMOVUPS         Z21, 960(R8)
 	VMOVUPS         Z25, 1024(R8)
-	VPSHUFB         constant94<>+0(SB), Z20, Z20
+	VPSHUFB         constant101<>+0(SB), Z20, Z20
 	VPMULLW         Z8, Z20, Z20
 	VPSRLW          $0x0c, Z20, Z20
 	VPADDB          Z20, Z20, Z20
@@ -9874,9 +11704,9 @@ loop2:
 	VPMADDUBSW      Z27, Z26, Z26
 	VPMADDUBSW      Z27, Z22, Z22
 	VMOVUPS         Z26, 1088(R8)
-	PREFETCHT1      192(CX)
 	VMOVUPS         Z22, 1152(R8)
-	VPSHUFB         constant34<>+0(SB), Z20, Z22
+	PREFETCHT1      192(CX)
+	VPSHUFB         constant37<>+0(SB), Z20, Z22
 	VPSRLW          $0x08, Z22, Z26
 	VPSHUFB         Z4, Z23, Z27
 	KXNORW          K0, K0, K1
@@ -9890,7 +11720,7 @@ loop2:
 	VPMADDUBSW      Z27, Z22, Z22
 	VMOVUPS         Z26, 1216(R8)
 	VMOVUPS         Z22, 1280(R8)
-	VPSHUFB         constant36<>+0(SB), Z20, Z22
+	VPSHUFB         constant39<>+0(SB), Z20, Z22
 	VPSRLW          $0x08, Z22, Z26
 	VPSHUFB         Z5, Z23, Z27
 	KXNORW          K0, K0, K1
@@ -9904,7 +11734,7 @@ loop2:
 	VPMADDUBSW      Z27, Z22, Z22
 	VMOVUPS         Z26, 1344(R8)
 	VMOVUPS         Z22, 1408(R8)
-	VPSHUFB         constant38<>+0(SB), Z20, Z22
+	VPSHUFB         constant41<>+0(SB), Z20, Z22
 	VPSRLW          $0x08, Z22, Z26
 	VPSHUFB         Z6, Z23, Z23
 	KXNORW          K0, K0, K1
@@ -9917,9 +11747,9 @@ loop2:
 	VPMADDUBSW      Z23, Z26, Z26
 	VPMADDUBSW      Z23, Z22, Z22
 	VMOVUPS         Z26, 1472(R8)
-	PREFETCHT1      256(CX)
 	VMOVUPS         Z22, 1536(R8)
-	VPSHUFB         constant40<>+0(SB), Z20, Z22
+	PREFETCHT1      256(CX)
+	VPSHUFB         constant43<>+0(SB), Z20, Z22
 	VPSRLW          $0x08, Z22, Z23
 	VPSHUFB         Z2, Z24, Z26
 	KXNORW          K0, K0, K1
@@ -9933,7 +11763,7 @@ loop2:
 	VPMADDUBSW      Z26, Z22, Z22
 	VMOVUPS         Z23, 1600(R8)
 	VMOVUPS         Z22, 1664(R8)
-	VPSHUFB         constant42<>+0(SB), Z20, Z22
+	VPSHUFB         constant45<>+0(SB), Z20, Z22
 	VPSRLW          $0x08, Z22, Z23
 	VPSHUFB         Z4, Z24, Z26
 	KXNORW          K0, K0, K1
@@ -9947,7 +11777,7 @@ loop2:
 	VPMADDUBSW      Z26, Z22, Z22
 	VMOVUPS         Z23, 1728(R8)
 	VMOVUPS         Z22, 1792(R8)
-	VPSHUFB         constant44<>+0(SB), Z20, Z22
+	VPSHUFB         constant47<>+0(SB), Z20, Z22
 	VPSRLW          $0x08, Z22, Z23
 	VPSHUFB         Z5, Z24, Z26
 	KXNORW          K0, K0, K1
@@ -9960,9 +11790,9 @@ loop2:
 	VPMADDUBSW      Z26, Z23, Z23
 	VPMADDUBSW      Z26, Z22, Z22
 	VMOVUPS         Z23, 1856(R8)
-	PREFETCHT1      320(CX)
 	VMOVUPS         Z22, 1920(R8)
-	VPSHUFB         constant46<>+0(SB), Z20, Z20
+	PREFETCHT1      320(CX)
+	VPSHUFB         constant49<>+0(SB), Z20, Z20
 	VPSRLW          $0x08, Z20, Z22
 	VPSHUFB         Z6, Z24, Z23
 	KXNORW          K0, K0, K1
@@ -9983,7 +11813,7 @@ loop2:
 	DECQ            R9
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), BX
-	ADDQ            $0x00001c40, BX
+	ADDQ            $0x00004640, BX
 	MOVQ            BX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), BX
 	ADDQ            tile_jump+0(AX), BX
@@ -9998,16 +11828,16 @@ TEXT ·avx512BlocksIQ3_XXS(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant7<>+0(SB), Z0
 	VMOVUPS constant8<>+0(SB), Z1
-	VMOVUPS constant109<>+0(SB), Z2
-	VMOVUPS constant110<>+0(SB), Z3
-	VMOVUPS constant85<>+0(SB), Z4
-	VMOVUPS constant99<>+0(SB), Z5
-	VMOVUPS constant70<>+0(SB), Z6
-	VMOVUPS constant101<>+0(SB), Z7
-	VMOVUPS constant88<>+0(SB), Z8
-	VMOVUPS constant89<>+0(SB), Z9
-	VMOVUPS constant71<>+0(SB), Z10
-	VMOVUPS constant90<>+0(SB), Z11
+	VMOVUPS constant116<>+0(SB), Z2
+	VMOVUPS constant117<>+0(SB), Z3
+	VMOVUPS constant92<>+0(SB), Z4
+	VMOVUPS constant106<>+0(SB), Z5
+	VMOVUPS constant77<>+0(SB), Z6
+	VMOVUPS constant108<>+0(SB), Z7
+	VMOVUPS constant95<>+0(SB), Z8
+	VMOVUPS constant96<>+0(SB), Z9
+	VMOVUPS constant78<>+0(SB), Z10
+	VMOVUPS constant97<>+0(SB), Z11
 	VMOVUPS constant1<>+0(SB), Z12
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
@@ -10072,7 +11902,7 @@ loop2:
 	VMOVUPS         constant3<>+0(SB), Z23
 	VPERMW          Z22, Z23, Z22
 	VCVTPH2PS       Y22, Z22
-	VMULPS          constant111<>+0(SB), Z22, Z22
+	VMULPS          constant28<>+0(SB), Z22, Z22
 	VBROADCASTF32X4 66(BX), Z23
 	VINSERTF32X4    $0x01, 66(BX)(SI*1), Z23, Z23
 	VINSERTF32X4    $0x02, 66(BX)(SI*2), Z23, Z23
@@ -10080,7 +11910,7 @@ loop2:
 	VPSRLW          $0x0c, Z23, Z24
 	VPADDB          Z24, Z24, Z24
 	VORPS           constant0<>+0(SB), Z24, Z24
-	VPSHUFB         constant112<>+0(SB), Z23, Z25
+	VPSHUFB         constant118<>+0(SB), Z23, Z25
 	VPMULLW         Z5, Z25, Z25
 	VPSRLW          $0x09, Z25, Z25
 	VPSRLW          $0x04, Z25, Z26
@@ -10088,7 +11918,7 @@ loop2:
 	VANDPS          Z12, Z26, Z26
 	VPSHUFB         Z26, Z7, Z26
 	VORPS           Z26, Z25, Z25
-	VPSHUFB         constant34<>+0(SB), Z24, Z26
+	VPSHUFB         constant37<>+0(SB), Z24, Z26
 	VPSRLW          $0x08, Z26, Z27
 	VPSHUFB         Z2, Z14, Z28
 	KXNORW          K0, K0, K1
@@ -10100,9 +11930,9 @@ loop2:
 	VPSUBB          Z28, Z0, K1, Z28
 	VPMADDUBSW      Z28, Z27, Z29
 	VPMADDUBSW      Z28, Z26, Z28
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (R8), Z30
 	VPMADDWD        Z30, Z29, Z29
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(R8), Z30
 	VPMADDWD        Z30, Z28, Z28
 	VPSHUFB         Z3, Z14, Z14
@@ -10119,7 +11949,7 @@ loop2:
 	VPDPWSSD        Z26, Z27, Z29
 	VBROADCASTF32X4 48(R8), Z26
 	VPDPWSSD        Z26, Z14, Z28
-	VPSHUFB         constant38<>+0(SB), Z24, Z14
+	VPSHUFB         constant41<>+0(SB), Z24, Z14
 	VPSRLW          $0x08, Z14, Z26
 	VPSHUFB         Z2, Z15, Z27
 	KXNORW          K0, K0, K1
@@ -10131,9 +11961,9 @@ loop2:
 	VPSUBB          Z27, Z0, K1, Z27
 	VPMADDUBSW      Z27, Z26, Z30
 	VPMADDUBSW      Z27, Z14, Z27
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 64(R8), Z31
 	VPDPWSSD        Z31, Z30, Z29
+	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 80(R8), Z30
 	VPDPWSSD        Z30, Z27, Z28
 	VPSHUFB         Z3, Z15, Z15
@@ -10150,7 +11980,7 @@ loop2:
 	VPDPWSSD        Z15, Z25, Z29
 	VBROADCASTF32X4 112(R8), Z15
 	VPDPWSSD        Z15, Z14, Z28
-	VPSHUFB         constant113<>+0(SB), Z23, Z14
+	VPSHUFB         constant119<>+0(SB), Z23, Z14
 	VPMULLW         Z5, Z14, Z14
 	VPSRLW          $0x09, Z14, Z14
 	VPSRLW          $0x04, Z14, Z15
@@ -10158,7 +11988,7 @@ loop2:
 	VANDPS          Z12, Z15, Z15
 	VPSHUFB         Z15, Z7, Z15
 	VORPS           Z15, Z14, Z14
-	VPSHUFB         constant42<>+0(SB), Z24, Z15
+	VPSHUFB         constant45<>+0(SB), Z24, Z15
 	VPSRLW          $0x08, Z15, Z23
 	VPSHUFB         Z2, Z16, Z25
 	KXNORW          K0, K0, K1
@@ -10172,9 +12002,9 @@ loop2:
 	VPMADDUBSW      Z25, Z15, Z25
 	VBROADCASTF32X4 128(R8), Z27
 	VPDPWSSD        Z27, Z26, Z29
-	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 144(R8), Z26
 	VPDPWSSD        Z26, Z25, Z28
+	PREFETCHT1      128(CX)
 	VPSHUFB         Z3, Z16, Z16
 	KXNORW          K0, K0, K1
 	VXORPS          Z25, Z25, Z25
@@ -10189,7 +12019,7 @@ loop2:
 	VPDPWSSD        Z16, Z23, Z29
 	VBROADCASTF32X4 176(R8), Z16
 	VPDPWSSD        Z16, Z15, Z28
-	VPSHUFB         constant46<>+0(SB), Z24, Z15
+	VPSHUFB         constant49<>+0(SB), Z24, Z15
 	VPSRLW          $0x08, Z15, Z16
 	VPSHUFB         Z2, Z17, Z23
 	KXNORW          K0, K0, K1
@@ -10215,9 +12045,9 @@ loop2:
 	VPSUBB          Z14, Z0, K1, Z14
 	VPMADDUBSW      Z14, Z16, Z16
 	VPMADDUBSW      Z14, Z15, Z14
-	PREFETCHT1      192(CX)
 	VBROADCASTF32X4 224(R8), Z15
 	VPDPWSSD        Z15, Z16, Z29
+	PREFETCHT1      192(CX)
 	VBROADCASTF32X4 240(R8), Z15
 	VPDPWSSD        Z15, Z14, Z28
 	VPADDD          Z28, Z29, Z29
@@ -10230,7 +12060,7 @@ loop2:
 	VPSRLW          $0x0c, Z14, Z15
 	VPADDB          Z15, Z15, Z15
 	VORPS           constant0<>+0(SB), Z15, Z15
-	VPSHUFB         constant112<>+0(SB), Z14, Z16
+	VPSHUFB         constant118<>+0(SB), Z14, Z16
 	VPMULLW         Z5, Z16, Z16
 	VPSRLW          $0x09, Z16, Z16
 	VPSRLW          $0x04, Z16, Z17
@@ -10238,7 +12068,7 @@ loop2:
 	VANDPS          Z12, Z17, Z17
 	VPSHUFB         Z17, Z7, Z17
 	VORPS           Z17, Z16, Z16
-	VPSHUFB         constant34<>+0(SB), Z15, Z17
+	VPSHUFB         constant37<>+0(SB), Z15, Z17
 	VPSRLW          $0x08, Z17, Z23
 	VPSHUFB         Z2, Z18, Z24
 	KXNORW          K0, K0, K1
@@ -10266,10 +12096,10 @@ loop2:
 	VPMADDUBSW      Z18, Z17, Z17
 	VBROADCASTF32X4 288(R8), Z18
 	VPDPWSSD        Z18, Z23, Z25
-	PREFETCHT1      256(CX)
 	VBROADCASTF32X4 304(R8), Z18
 	VPDPWSSD        Z18, Z17, Z24
-	VPSHUFB         constant38<>+0(SB), Z15, Z17
+	PREFETCHT1      256(CX)
+	VPSHUFB         constant41<>+0(SB), Z15, Z17
 	VPSRLW          $0x08, Z17, Z18
 	VPSHUFB         Z2, Z19, Z23
 	KXNORW          K0, K0, K1
@@ -10299,7 +12129,7 @@ loop2:
 	VPDPWSSD        Z17, Z18, Z25
 	VBROADCASTF32X4 368(R8), Z17
 	VPDPWSSD        Z17, Z16, Z24
-	VPSHUFB         constant113<>+0(SB), Z14, Z14
+	VPSHUFB         constant119<>+0(SB), Z14, Z14
 	VPMULLW         Z5, Z14, Z14
 	VPSRLW          $0x09, Z14, Z14
 	VPSRLW          $0x04, Z14, Z16
@@ -10307,7 +12137,7 @@ loop2:
 	VANDPS          Z12, Z16, Z16
 	VPSHUFB         Z16, Z7, Z16
 	VORPS           Z16, Z14, Z14
-	VPSHUFB         constant42<>+0(SB), Z15, Z16
+	VPSHUFB         constant45<>+0(SB), Z15, Z16
 	VPSRLW          $0x08, Z16, Z17
 	VPSHUFB         Z2, Z20, Z18
 	KXNORW          K0, K0, K1
@@ -10319,9 +12149,9 @@ loop2:
 	VPSUBB          Z18, Z0, K1, Z18
 	VPMADDUBSW      Z18, Z17, Z19
 	VPMADDUBSW      Z18, Z16, Z18
-	PREFETCHT1      320(CX)
 	VBROADCASTF32X4 384(R8), Z23
 	VPDPWSSD        Z23, Z19, Z25
+	PREFETCHT1      320(CX)
 	VBROADCASTF32X4 400(R8), Z19
 	VPDPWSSD        Z19, Z18, Z24
 	VPSHUFB         Z3, Z20, Z18
@@ -10338,7 +12168,7 @@ loop2:
 	VPDPWSSD        Z18, Z17, Z25
 	VBROADCASTF32X4 432(R8), Z17
 	VPDPWSSD        Z17, Z16, Z24
-	VPSHUFB         constant46<>+0(SB), Z15, Z15
+	VPSHUFB         constant49<>+0(SB), Z15, Z15
 	VPSRLW          $0x08, Z15, Z16
 	VPSHUFB         Z2, Z21, Z17
 	KXNORW          K0, K0, K1
@@ -10352,9 +12182,9 @@ loop2:
 	VPMADDUBSW      Z17, Z15, Z17
 	VBROADCASTF32X4 448(R8), Z19
 	VPDPWSSD        Z19, Z18, Z25
-	PREFETCHT1      384(CX)
 	VBROADCASTF32X4 464(R8), Z18
 	VPDPWSSD        Z18, Z17, Z24
+	PREFETCHT1      384(CX)
 	VPSHUFB         Z3, Z21, Z17
 	KXNORW          K0, K0, K1
 	VXORPS          Z18, Z18, Z18
@@ -10402,75 +12232,65 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant109<>+0(SB)/8, $0x8080030280800100
-DATA constant109<>+8(SB)/8, $0x8080070680800504
-DATA constant109<>+16(SB)/8, $0x8080030280800100
-DATA constant109<>+24(SB)/8, $0x8080070680800504
-DATA constant109<>+32(SB)/8, $0x8080030280800100
-DATA constant109<>+40(SB)/8, $0x8080070680800504
-DATA constant109<>+48(SB)/8, $0x8080030280800100
-DATA constant109<>+56(SB)/8, $0x8080070680800504
-GLOBL constant109<>(SB), RODATA|NOPTR, $64
+DATA constant116<>+0(SB)/8, $0x8080030280800100
+DATA constant116<>+8(SB)/8, $0x8080070680800504
+DATA constant116<>+16(SB)/8, $0x8080030280800100
+DATA constant116<>+24(SB)/8, $0x8080070680800504
+DATA constant116<>+32(SB)/8, $0x8080030280800100
+DATA constant116<>+40(SB)/8, $0x8080070680800504
+DATA constant116<>+48(SB)/8, $0x8080030280800100
+DATA constant116<>+56(SB)/8, $0x8080070680800504
+GLOBL constant116<>(SB), RODATA|NOPTR, $64
 
-DATA constant110<>+0(SB)/8, $0x80800b0a80800908
-DATA constant110<>+8(SB)/8, $0x80800f0e80800d0c
-DATA constant110<>+16(SB)/8, $0x80800b0a80800908
-DATA constant110<>+24(SB)/8, $0x80800f0e80800d0c
-DATA constant110<>+32(SB)/8, $0x80800b0a80800908
-DATA constant110<>+40(SB)/8, $0x80800f0e80800d0c
-DATA constant110<>+48(SB)/8, $0x80800b0a80800908
-DATA constant110<>+56(SB)/8, $0x80800f0e80800d0c
-GLOBL constant110<>(SB), RODATA|NOPTR, $64
+DATA constant117<>+0(SB)/8, $0x80800b0a80800908
+DATA constant117<>+8(SB)/8, $0x80800f0e80800d0c
+DATA constant117<>+16(SB)/8, $0x80800b0a80800908
+DATA constant117<>+24(SB)/8, $0x80800f0e80800d0c
+DATA constant117<>+32(SB)/8, $0x80800b0a80800908
+DATA constant117<>+40(SB)/8, $0x80800f0e80800d0c
+DATA constant117<>+48(SB)/8, $0x80800b0a80800908
+DATA constant117<>+56(SB)/8, $0x80800f0e80800d0c
+GLOBL constant117<>(SB), RODATA|NOPTR, $64
 
-DATA constant111<>+0(SB)/8, $0x3e8000003e800000
-DATA constant111<>+8(SB)/8, $0x3e8000003e800000
-DATA constant111<>+16(SB)/8, $0x3e8000003e800000
-DATA constant111<>+24(SB)/8, $0x3e8000003e800000
-DATA constant111<>+32(SB)/8, $0x3e8000003e800000
-DATA constant111<>+40(SB)/8, $0x3e8000003e800000
-DATA constant111<>+48(SB)/8, $0x3e8000003e800000
-DATA constant111<>+56(SB)/8, $0x3e8000003e800000
-GLOBL constant111<>(SB), RODATA|NOPTR, $64
+DATA constant118<>+0(SB)/8, $0x0302020101008000
+DATA constant118<>+8(SB)/8, $0x0706060505048004
+DATA constant118<>+16(SB)/8, $0x0302020101008000
+DATA constant118<>+24(SB)/8, $0x0706060505048004
+DATA constant118<>+32(SB)/8, $0x0302020101008000
+DATA constant118<>+40(SB)/8, $0x0706060505048004
+DATA constant118<>+48(SB)/8, $0x0302020101008000
+DATA constant118<>+56(SB)/8, $0x0706060505048004
+GLOBL constant118<>(SB), RODATA|NOPTR, $64
 
-DATA constant112<>+0(SB)/8, $0x0302020101008000
-DATA constant112<>+8(SB)/8, $0x0706060505048004
-DATA constant112<>+16(SB)/8, $0x0302020101008000
-DATA constant112<>+24(SB)/8, $0x0706060505048004
-DATA constant112<>+32(SB)/8, $0x0302020101008000
-DATA constant112<>+40(SB)/8, $0x0706060505048004
-DATA constant112<>+48(SB)/8, $0x0302020101008000
-DATA constant112<>+56(SB)/8, $0x0706060505048004
-GLOBL constant112<>(SB), RODATA|NOPTR, $64
-
-DATA constant113<>+0(SB)/8, $0x0b0a0a0909088008
-DATA constant113<>+8(SB)/8, $0x0f0e0e0d0d0c800c
-DATA constant113<>+16(SB)/8, $0x0b0a0a0909088008
-DATA constant113<>+24(SB)/8, $0x0f0e0e0d0d0c800c
-DATA constant113<>+32(SB)/8, $0x0b0a0a0909088008
-DATA constant113<>+40(SB)/8, $0x0f0e0e0d0d0c800c
-DATA constant113<>+48(SB)/8, $0x0b0a0a0909088008
-DATA constant113<>+56(SB)/8, $0x0f0e0e0d0d0c800c
-GLOBL constant113<>(SB), RODATA|NOPTR, $64
+DATA constant119<>+0(SB)/8, $0x0b0a0a0909088008
+DATA constant119<>+8(SB)/8, $0x0f0e0e0d0d0c800c
+DATA constant119<>+16(SB)/8, $0x0b0a0a0909088008
+DATA constant119<>+24(SB)/8, $0x0f0e0e0d0d0c800c
+DATA constant119<>+32(SB)/8, $0x0b0a0a0909088008
+DATA constant119<>+40(SB)/8, $0x0f0e0e0d0d0c800c
+DATA constant119<>+48(SB)/8, $0x0b0a0a0909088008
+DATA constant119<>+56(SB)/8, $0x0f0e0e0d0d0c800c
+GLOBL constant119<>(SB), RODATA|NOPTR, $64
 
 // func avx512BlocksIQ3_XXSUnpack(arg *tile)
 TEXT ·avx512BlocksIQ3_XXSUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant7<>+0(SB), Z0
 	VMOVUPS constant8<>+0(SB), Z1
-	VMOVUPS constant109<>+0(SB), Z2
-	VMOVUPS constant110<>+0(SB), Z3
-	VMOVUPS constant85<>+0(SB), Z4
-	VMOVUPS constant99<>+0(SB), Z5
-	VMOVUPS constant70<>+0(SB), Z6
-	VMOVUPS constant101<>+0(SB), Z7
-	VMOVUPS constant88<>+0(SB), Z8
-	VMOVUPS constant89<>+0(SB), Z9
-	VMOVUPS constant71<>+0(SB), Z10
-	VMOVUPS constant90<>+0(SB), Z11
+	VMOVUPS constant116<>+0(SB), Z2
+	VMOVUPS constant117<>+0(SB), Z3
+	VMOVUPS constant92<>+0(SB), Z4
+	VMOVUPS constant106<>+0(SB), Z5
+	VMOVUPS constant77<>+0(SB), Z6
+	VMOVUPS constant108<>+0(SB), Z7
+	VMOVUPS constant95<>+0(SB), Z8
+	VMOVUPS constant96<>+0(SB), Z9
+	VMOVUPS constant78<>+0(SB), Z10
+	VMOVUPS constant97<>+0(SB), Z11
 	VMOVUPS constant1<>+0(SB), Z12
-	VMOVUPS constant112<>+0(SB), Z13
+	VMOVUPS constant118<>+0(SB), Z13
 	VMOVUPS constant0<>+0(SB), Z14
-	VMOVUPS constant113<>+0(SB), Z15
+	VMOVUPS constant119<>+0(SB), Z15
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -10534,7 +12354,7 @@ loop2:
 	VMOVUPS         constant3<>+0(SB), Z25
 	VPERMW          Z24, Z25, Z24
 	VCVTPH2PS       Y24, Z24
-	VMULPS          constant111<>+0(SB), Z24, Z24
+	VMULPS          constant28<>+0(SB), Z24, Z24
 	VBROADCASTF32X4 66(BX), Z25
 	VINSERTF32X4    $0x01, 66(BX)(SI*1), Z25, Z25
 	VINSERTF32X4    $0x02, 66(BX)(SI*2), Z25, Z25
@@ -10550,7 +12370,7 @@ loop2:
 	VANDPS          Z12, Z28, Z28
 	VPSHUFB         Z28, Z7, Z28
 	VORPS           Z28, Z27, Z27
-	VPSHUFB         constant34<>+0(SB), Z26, Z28
+	VPSHUFB         constant37<>+0(SB), Z26, Z28
 	VPSRLW          $0x08, Z28, Z29
 	VPSHUFB         Z2, Z16, Z30
 	KXNORW          K0, K0, K1
@@ -10562,8 +12382,8 @@ loop2:
 	VPSUBB          Z30, Z0, K1, Z30
 	VPMADDUBSW      Z30, Z29, Z31
 	VPMADDUBSW      Z30, Z28, Z30
-	PREFETCHT1      (CX)
 	VMOVUPS         Z31, (R8)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z30, 64(R8)
 	VPSHUFB         Z3, Z16, Z16
 	KXNORW          K0, K0, K1
@@ -10577,7 +12397,7 @@ loop2:
 	VPMADDUBSW      Z16, Z28, Z16
 	VMOVUPS         Z29, 128(R8)
 	VMOVUPS         Z16, 192(R8)
-	VPSHUFB         constant38<>+0(SB), Z26, Z16
+	VPSHUFB         constant41<>+0(SB), Z26, Z16
 	VPSRLW          $0x08, Z16, Z28
 	VPSHUFB         Z2, Z17, Z29
 	KXNORW          K0, K0, K1
@@ -10589,8 +12409,8 @@ loop2:
 	VPSUBB          Z29, Z0, K1, Z29
 	VPMADDUBSW      Z29, Z28, Z30
 	VPMADDUBSW      Z29, Z16, Z29
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z30, 256(R8)
+	PREFETCHT1      64(CX)
 	VMOVUPS         Z29, 320(R8)
 	VPSHUFB         Z3, Z17, Z17
 	KXNORW          K0, K0, K1
@@ -10612,7 +12432,7 @@ loop2:
 	VANDPS          Z12, Z17, Z17
 	VPSHUFB         Z17, Z7, Z17
 	VORPS           Z17, Z16, Z16
-	VPSHUFB         constant42<>+0(SB), Z26, Z17
+	VPSHUFB         constant45<>+0(SB), Z26, Z17
 	VPSRLW          $0x08, Z17, Z25
 	VPSHUFB         Z2, Z18, Z27
 	KXNORW          K0, K0, K1
@@ -10625,8 +12445,8 @@ loop2:
 	VPMADDUBSW      Z27, Z25, Z28
 	VPMADDUBSW      Z27, Z17, Z27
 	VMOVUPS         Z28, 512(R8)
-	PREFETCHT1      128(CX)
 	VMOVUPS         Z27, 576(R8)
+	PREFETCHT1      128(CX)
 	VPSHUFB         Z3, Z18, Z18
 	KXNORW          K0, K0, K1
 	VXORPS          Z27, Z27, Z27
@@ -10639,7 +12459,7 @@ loop2:
 	VPMADDUBSW      Z18, Z17, Z17
 	VMOVUPS         Z25, 640(R8)
 	VMOVUPS         Z17, 704(R8)
-	VPSHUFB         constant46<>+0(SB), Z26, Z17
+	VPSHUFB         constant49<>+0(SB), Z26, Z17
 	VPSRLW          $0x08, Z17, Z18
 	VPSHUFB         Z2, Z19, Z25
 	KXNORW          K0, K0, K1
@@ -10663,8 +12483,8 @@ loop2:
 	VPSUBB          Z16, Z0, K1, Z16
 	VPMADDUBSW      Z16, Z18, Z18
 	VPMADDUBSW      Z16, Z17, Z16
-	PREFETCHT1      192(CX)
 	VMOVUPS         Z18, 896(R8)
+	PREFETCHT1      192(CX)
 	VMOVUPS         Z16, 960(R8)
 	VMOVUPS         Z24, 1024(R8)
 	VBROADCASTF32X4 82(BX), Z16
@@ -10682,7 +12502,7 @@ loop2:
 	VANDPS          Z12, Z19, Z19
 	VPSHUFB         Z19, Z7, Z19
 	VORPS           Z19, Z18, Z18
-	VPSHUFB         constant34<>+0(SB), Z17, Z19
+	VPSHUFB         constant37<>+0(SB), Z17, Z19
 	VPSRLW          $0x08, Z19, Z25
 	VPSHUFB         Z2, Z20, Z26
 	KXNORW          K0, K0, K1
@@ -10707,9 +12527,9 @@ loop2:
 	VPMADDUBSW      Z20, Z25, Z25
 	VPMADDUBSW      Z20, Z19, Z19
 	VMOVUPS         Z25, 1216(R8)
-	PREFETCHT1      256(CX)
 	VMOVUPS         Z19, 1280(R8)
-	VPSHUFB         constant38<>+0(SB), Z17, Z19
+	PREFETCHT1      256(CX)
+	VPSHUFB         constant41<>+0(SB), Z17, Z19
 	VPSRLW          $0x08, Z19, Z20
 	VPSHUFB         Z2, Z21, Z25
 	KXNORW          K0, K0, K1
@@ -10743,7 +12563,7 @@ loop2:
 	VANDPS          Z12, Z18, Z18
 	VPSHUFB         Z18, Z7, Z18
 	VORPS           Z18, Z16, Z16
-	VPSHUFB         constant42<>+0(SB), Z17, Z18
+	VPSHUFB         constant45<>+0(SB), Z17, Z18
 	VPSRLW          $0x08, Z18, Z19
 	VPSHUFB         Z2, Z22, Z20
 	KXNORW          K0, K0, K1
@@ -10755,8 +12575,8 @@ loop2:
 	VPSUBB          Z20, Z0, K1, Z20
 	VPMADDUBSW      Z20, Z19, Z21
 	VPMADDUBSW      Z20, Z18, Z20
-	PREFETCHT1      320(CX)
 	VMOVUPS         Z21, 1600(R8)
+	PREFETCHT1      320(CX)
 	VMOVUPS         Z20, 1664(R8)
 	VPSHUFB         Z3, Z22, Z20
 	KXNORW          K0, K0, K1
@@ -10770,7 +12590,7 @@ loop2:
 	VPMADDUBSW      Z20, Z18, Z18
 	VMOVUPS         Z19, 1728(R8)
 	VMOVUPS         Z18, 1792(R8)
-	VPSHUFB         constant46<>+0(SB), Z17, Z17
+	VPSHUFB         constant49<>+0(SB), Z17, Z17
 	VPSRLW          $0x08, Z17, Z18
 	VPSHUFB         Z2, Z23, Z19
 	KXNORW          K0, K0, K1
@@ -10783,8 +12603,8 @@ loop2:
 	VPMADDUBSW      Z19, Z18, Z20
 	VPMADDUBSW      Z19, Z17, Z19
 	VMOVUPS         Z20, 1856(R8)
-	PREFETCHT1      384(CX)
 	VMOVUPS         Z19, 1920(R8)
+	PREFETCHT1      384(CX)
 	VPSHUFB         Z3, Z23, Z19
 	KXNORW          K0, K0, K1
 	VXORPS          Z20, Z20, Z20
@@ -10804,7 +12624,7 @@ loop2:
 	DECQ            R9
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), BX
-	ADDQ            $0x00001c40, BX
+	ADDQ            $0x00004640, BX
 	MOVQ            BX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), BX
 	ADDQ            tile_jump+0(AX), BX
@@ -10819,11 +12639,11 @@ TEXT ·avx512BlocksIQ3_S(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant7<>+0(SB), Z0
 	VMOVUPS constant8<>+0(SB), Z1
-	VMOVUPS constant109<>+0(SB), Z2
-	VMOVUPS constant114<>+0(SB), Z3
-	VMOVUPS constant110<>+0(SB), Z4
-	VMOVUPS constant70<>+0(SB), Z5
-	VMOVUPS constant71<>+0(SB), Z6
+	VMOVUPS constant116<>+0(SB), Z2
+	VMOVUPS constant120<>+0(SB), Z3
+	VMOVUPS constant117<>+0(SB), Z4
+	VMOVUPS constant77<>+0(SB), Z5
+	VMOVUPS constant78<>+0(SB), Z6
 	VMOVUPS constant9<>+0(SB), Z7
 	VMOVUPS constant10<>+0(SB), Z8
 	VMOVUPS constant13<>+0(SB), Z9
@@ -10853,7 +12673,7 @@ loop2:
 	VINSERTF32X4    $0x02, 2(BX)(SI*2), Z16, Z16
 	VINSERTF32X4    $0x03, 2(BX)(DI*1), Z16, Z16
 	VPSHUFB         Z5, Z16, Z16
-	VPSHUFB         constant115<>+0(SB), Z15, Z17
+	VPSHUFB         constant121<>+0(SB), Z15, Z17
 	VPMULLW         Z3, Z17, Z17
 	VPSRLW          $0x0f, Z17, Z17
 	VPSLLW          $0x08, Z17, Z17
@@ -10863,7 +12683,7 @@ loop2:
 	VINSERTF32X4    $0x02, 2(BX)(SI*2), Z17, Z17
 	VINSERTF32X4    $0x03, 2(BX)(DI*1), Z17, Z17
 	VPSHUFB         Z6, Z17, Z17
-	VPSHUFB         constant116<>+0(SB), Z15, Z18
+	VPSHUFB         constant122<>+0(SB), Z15, Z18
 	VPMULLW         Z3, Z18, Z18
 	VPSRLW          $0x0f, Z18, Z18
 	VPSLLW          $0x08, Z18, Z18
@@ -10873,7 +12693,7 @@ loop2:
 	VINSERTF32X4    $0x02, 18(BX)(SI*2), Z18, Z18
 	VINSERTF32X4    $0x03, 18(BX)(DI*1), Z18, Z18
 	VPSHUFB         Z5, Z18, Z18
-	VPSHUFB         constant117<>+0(SB), Z15, Z19
+	VPSHUFB         constant123<>+0(SB), Z15, Z19
 	VPMULLW         Z3, Z19, Z19
 	VPSRLW          $0x0f, Z19, Z19
 	VPSLLW          $0x08, Z19, Z19
@@ -10883,7 +12703,7 @@ loop2:
 	VINSERTF32X4    $0x02, 18(BX)(SI*2), Z19, Z19
 	VINSERTF32X4    $0x03, 18(BX)(DI*1), Z19, Z19
 	VPSHUFB         Z6, Z19, Z19
-	VPSHUFB         constant118<>+0(SB), Z15, Z20
+	VPSHUFB         constant124<>+0(SB), Z15, Z20
 	VPMULLW         Z3, Z20, Z20
 	VPSRLW          $0x0f, Z20, Z20
 	VPSLLW          $0x08, Z20, Z20
@@ -10893,7 +12713,7 @@ loop2:
 	VINSERTF32X4    $0x02, 34(BX)(SI*2), Z20, Z20
 	VINSERTF32X4    $0x03, 34(BX)(DI*1), Z20, Z20
 	VPSHUFB         Z5, Z20, Z20
-	VPSHUFB         constant119<>+0(SB), Z15, Z21
+	VPSHUFB         constant125<>+0(SB), Z15, Z21
 	VPMULLW         Z3, Z21, Z21
 	VPSRLW          $0x0f, Z21, Z21
 	VPSLLW          $0x08, Z21, Z21
@@ -10903,7 +12723,7 @@ loop2:
 	VINSERTF32X4    $0x02, 34(BX)(SI*2), Z21, Z21
 	VINSERTF32X4    $0x03, 34(BX)(DI*1), Z21, Z21
 	VPSHUFB         Z6, Z21, Z21
-	VPSHUFB         constant120<>+0(SB), Z15, Z22
+	VPSHUFB         constant126<>+0(SB), Z15, Z22
 	VPMULLW         Z3, Z22, Z22
 	VPSRLW          $0x0f, Z22, Z22
 	VPSLLW          $0x08, Z22, Z22
@@ -10913,7 +12733,7 @@ loop2:
 	VINSERTF32X4    $0x02, 50(BX)(SI*2), Z22, Z22
 	VINSERTF32X4    $0x03, 50(BX)(DI*1), Z22, Z22
 	VPSHUFB         Z5, Z22, Z22
-	VPSHUFB         constant121<>+0(SB), Z15, Z23
+	VPSHUFB         constant127<>+0(SB), Z15, Z23
 	VPMULLW         Z3, Z23, Z23
 	VPSRLW          $0x0f, Z23, Z23
 	VPSLLW          $0x08, Z23, Z23
@@ -10923,7 +12743,7 @@ loop2:
 	VINSERTF32X4    $0x02, 50(BX)(SI*2), Z23, Z23
 	VINSERTF32X4    $0x03, 50(BX)(DI*1), Z23, Z23
 	VPSHUFB         Z6, Z23, Z23
-	VPSHUFB         constant122<>+0(SB), Z15, Z15
+	VPSHUFB         constant128<>+0(SB), Z15, Z15
 	VPMULLW         Z3, Z15, Z15
 	VPSRLW          $0x0f, Z15, Z15
 	VPSLLW          $0x08, Z15, Z15
@@ -10942,8 +12762,8 @@ loop2:
 	VINSERTF32X4    $0x01, 94(BX)(SI*1), Z24, Z24
 	VINSERTF32X4    $0x02, 94(BX)(SI*2), Z24, Z24
 	VINSERTF32X4    $0x03, 94(BX)(DI*1), Z24, Z24
-	VPSHUFB         constant94<>+0(SB), Z24, Z24
-	VPMULLW         constant86<>+0(SB), Z24, Z24
+	VPSHUFB         constant101<>+0(SB), Z24, Z24
+	VPMULLW         constant93<>+0(SB), Z24, Z24
 	VPSRLW          $0x0c, Z24, Z24
 	VPADDB          Z24, Z24, Z24
 	VORPS           constant0<>+0(SB), Z24, Z24
@@ -10951,7 +12771,7 @@ loop2:
 	VINSERTF32X4    $0x01, 74(BX)(SI*1), Z25, Z25
 	VINSERTF32X4    $0x02, 74(BX)(SI*2), Z25, Z25
 	VINSERTF32X4    $0x03, 74(BX)(DI*1), Z25, Z25
-	VPSHUFB         constant32<>+0(SB), Z24, Z26
+	VPSHUFB         constant35<>+0(SB), Z24, Z26
 	VPSRLW          $0x08, Z26, Z27
 	VPSHUFB         Z2, Z16, Z28
 	KXNORW          K0, K0, K1
@@ -10963,9 +12783,9 @@ loop2:
 	VPSUBB          Z28, Z0, K1, Z28
 	VPMADDUBSW      Z28, Z27, Z29
 	VPMADDUBSW      Z28, Z26, Z28
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (R8), Z30
 	VPMADDWD        Z30, Z29, Z29
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(R8), Z30
 	VPMADDWD        Z30, Z28, Z28
 	VPSHUFB         Z4, Z16, Z16
@@ -10982,7 +12802,7 @@ loop2:
 	VPDPWSSD        Z26, Z27, Z29
 	VBROADCASTF32X4 48(R8), Z26
 	VPDPWSSD        Z26, Z16, Z28
-	VPSHUFB         constant34<>+0(SB), Z24, Z16
+	VPSHUFB         constant37<>+0(SB), Z24, Z16
 	VPSRLW          $0x08, Z16, Z26
 	VPSHUFB         Z2, Z17, Z27
 	KXNORW          K0, K0, K1
@@ -10994,9 +12814,9 @@ loop2:
 	VPSUBB          Z27, Z0, K1, Z27
 	VPMADDUBSW      Z27, Z26, Z30
 	VPMADDUBSW      Z27, Z16, Z27
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 64(R8), Z31
 	VPDPWSSD        Z31, Z30, Z29
+	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 80(R8), Z30
 	VPDPWSSD        Z30, Z27, Z28
 	VPSHUFB         Z4, Z17, Z17
@@ -11013,7 +12833,7 @@ loop2:
 	VPDPWSSD        Z17, Z26, Z29
 	VBROADCASTF32X4 112(R8), Z17
 	VPDPWSSD        Z17, Z16, Z28
-	VPSHUFB         constant36<>+0(SB), Z24, Z16
+	VPSHUFB         constant39<>+0(SB), Z24, Z16
 	VPSRLW          $0x08, Z16, Z17
 	VPSHUFB         Z2, Z18, Z26
 	KXNORW          K0, K0, K1
@@ -11027,9 +12847,9 @@ loop2:
 	VPMADDUBSW      Z26, Z16, Z26
 	VBROADCASTF32X4 128(R8), Z30
 	VPDPWSSD        Z30, Z27, Z29
-	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 144(R8), Z27
 	VPDPWSSD        Z27, Z26, Z28
+	PREFETCHT1      128(CX)
 	VPSHUFB         Z4, Z18, Z18
 	KXNORW          K0, K0, K1
 	VXORPS          Z26, Z26, Z26
@@ -11044,7 +12864,7 @@ loop2:
 	VPDPWSSD        Z18, Z17, Z29
 	VBROADCASTF32X4 176(R8), Z17
 	VPDPWSSD        Z17, Z16, Z28
-	VPSHUFB         constant38<>+0(SB), Z24, Z16
+	VPSHUFB         constant41<>+0(SB), Z24, Z16
 	VPSRLW          $0x08, Z16, Z17
 	VPSHUFB         Z2, Z19, Z18
 	KXNORW          K0, K0, K1
@@ -11058,9 +12878,9 @@ loop2:
 	VPMADDUBSW      Z18, Z16, Z18
 	VBROADCASTF32X4 192(R8), Z27
 	VPDPWSSD        Z27, Z26, Z29
-	PREFETCHT1      192(CX)
 	VBROADCASTF32X4 208(R8), Z26
 	VPDPWSSD        Z26, Z18, Z28
+	PREFETCHT1      192(CX)
 	VPSHUFB         Z4, Z19, Z18
 	KXNORW          K0, K0, K1
 	VXORPS          Z19, Z19, Z19
@@ -11079,7 +12899,7 @@ loop2:
 	VINSERTF32X4    $0x01, 90(BX)(SI*1), Z16, Z16
 	VINSERTF32X4    $0x02, 90(BX)(SI*2), Z16, Z16
 	VINSERTF32X4    $0x03, 90(BX)(DI*1), Z16, Z16
-	VPSHUFB         constant40<>+0(SB), Z24, Z17
+	VPSHUFB         constant43<>+0(SB), Z24, Z17
 	VPSRLW          $0x08, Z17, Z18
 	VPSHUFB         Z2, Z20, Z19
 	KXNORW          K0, K0, K1
@@ -11105,12 +12925,12 @@ loop2:
 	VPSUBB          Z19, Z0, K1, Z19
 	VPMADDUBSW      Z19, Z18, Z18
 	VPMADDUBSW      Z19, Z17, Z17
-	PREFETCHT1      256(CX)
 	VBROADCASTF32X4 288(R8), Z19
 	VPDPWSSD        Z19, Z18, Z29
+	PREFETCHT1      256(CX)
 	VBROADCASTF32X4 304(R8), Z18
 	VPDPWSSD        Z18, Z17, Z28
-	VPSHUFB         constant42<>+0(SB), Z24, Z17
+	VPSHUFB         constant45<>+0(SB), Z24, Z17
 	VPSRLW          $0x08, Z17, Z18
 	VPSHUFB         Z2, Z21, Z19
 	KXNORW          K0, K0, K1
@@ -11136,12 +12956,12 @@ loop2:
 	VPSUBB          Z19, Z0, K1, Z19
 	VPMADDUBSW      Z19, Z18, Z18
 	VPMADDUBSW      Z19, Z17, Z17
-	PREFETCHT1      320(CX)
 	VBROADCASTF32X4 352(R8), Z19
 	VPDPWSSD        Z19, Z18, Z29
+	PREFETCHT1      320(CX)
 	VBROADCASTF32X4 368(R8), Z18
 	VPDPWSSD        Z18, Z17, Z28
-	VPSHUFB         constant44<>+0(SB), Z24, Z17
+	VPSHUFB         constant47<>+0(SB), Z24, Z17
 	VPSRLW          $0x08, Z17, Z18
 	VPSHUFB         Z2, Z22, Z19
 	KXNORW          K0, K0, K1
@@ -11169,10 +12989,10 @@ loop2:
 	VPMADDUBSW      Z19, Z17, Z17
 	VBROADCASTF32X4 416(R8), Z19
 	VPDPWSSD        Z19, Z18, Z29
-	PREFETCHT1      384(CX)
 	VBROADCASTF32X4 432(R8), Z18
 	VPDPWSSD        Z18, Z17, Z28
-	VPSHUFB         constant46<>+0(SB), Z24, Z17
+	PREFETCHT1      384(CX)
+	VPSHUFB         constant49<>+0(SB), Z24, Z17
 	VPSRLW          $0x08, Z17, Z18
 	VPSHUFB         Z2, Z15, Z19
 	KXNORW          K0, K0, K1
@@ -11235,106 +13055,106 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant114<>+0(SB)/8, $0x1000200040008000
-DATA constant114<>+8(SB)/8, $0x0100020004000800
-DATA constant114<>+16(SB)/8, $0x1000200040008000
-DATA constant114<>+24(SB)/8, $0x0100020004000800
-DATA constant114<>+32(SB)/8, $0x1000200040008000
-DATA constant114<>+40(SB)/8, $0x0100020004000800
-DATA constant114<>+48(SB)/8, $0x1000200040008000
-DATA constant114<>+56(SB)/8, $0x0100020004000800
-GLOBL constant114<>(SB), RODATA|NOPTR, $64
-
-DATA constant115<>+0(SB)/8, $0x8000800080008000
-DATA constant115<>+8(SB)/8, $0x8000800080008000
-DATA constant115<>+16(SB)/8, $0x8000800080008000
-DATA constant115<>+24(SB)/8, $0x8000800080008000
-DATA constant115<>+32(SB)/8, $0x8000800080008000
-DATA constant115<>+40(SB)/8, $0x8000800080008000
-DATA constant115<>+48(SB)/8, $0x8000800080008000
-DATA constant115<>+56(SB)/8, $0x8000800080008000
-GLOBL constant115<>(SB), RODATA|NOPTR, $64
-
-DATA constant116<>+0(SB)/8, $0x8001800180018001
-DATA constant116<>+8(SB)/8, $0x8001800180018001
-DATA constant116<>+16(SB)/8, $0x8001800180018001
-DATA constant116<>+24(SB)/8, $0x8001800180018001
-DATA constant116<>+32(SB)/8, $0x8001800180018001
-DATA constant116<>+40(SB)/8, $0x8001800180018001
-DATA constant116<>+48(SB)/8, $0x8001800180018001
-DATA constant116<>+56(SB)/8, $0x8001800180018001
-GLOBL constant116<>(SB), RODATA|NOPTR, $64
-
-DATA constant117<>+0(SB)/8, $0x8002800280028002
-DATA constant117<>+8(SB)/8, $0x8002800280028002
-DATA constant117<>+16(SB)/8, $0x8002800280028002
-DATA constant117<>+24(SB)/8, $0x8002800280028002
-DATA constant117<>+32(SB)/8, $0x8002800280028002
-DATA constant117<>+40(SB)/8, $0x8002800280028002
-DATA constant117<>+48(SB)/8, $0x8002800280028002
-DATA constant117<>+56(SB)/8, $0x8002800280028002
-GLOBL constant117<>(SB), RODATA|NOPTR, $64
-
-DATA constant118<>+0(SB)/8, $0x8003800380038003
-DATA constant118<>+8(SB)/8, $0x8003800380038003
-DATA constant118<>+16(SB)/8, $0x8003800380038003
-DATA constant118<>+24(SB)/8, $0x8003800380038003
-DATA constant118<>+32(SB)/8, $0x8003800380038003
-DATA constant118<>+40(SB)/8, $0x8003800380038003
-DATA constant118<>+48(SB)/8, $0x8003800380038003
-DATA constant118<>+56(SB)/8, $0x8003800380038003
-GLOBL constant118<>(SB), RODATA|NOPTR, $64
-
-DATA constant119<>+0(SB)/8, $0x8004800480048004
-DATA constant119<>+8(SB)/8, $0x8004800480048004
-DATA constant119<>+16(SB)/8, $0x8004800480048004
-DATA constant119<>+24(SB)/8, $0x8004800480048004
-DATA constant119<>+32(SB)/8, $0x8004800480048004
-DATA constant119<>+40(SB)/8, $0x8004800480048004
-DATA constant119<>+48(SB)/8, $0x8004800480048004
-DATA constant119<>+56(SB)/8, $0x8004800480048004
-GLOBL constant119<>(SB), RODATA|NOPTR, $64
-
-DATA constant120<>+0(SB)/8, $0x8005800580058005
-DATA constant120<>+8(SB)/8, $0x8005800580058005
-DATA constant120<>+16(SB)/8, $0x8005800580058005
-DATA constant120<>+24(SB)/8, $0x8005800580058005
-DATA constant120<>+32(SB)/8, $0x8005800580058005
-DATA constant120<>+40(SB)/8, $0x8005800580058005
-DATA constant120<>+48(SB)/8, $0x8005800580058005
-DATA constant120<>+56(SB)/8, $0x8005800580058005
+DATA constant120<>+0(SB)/8, $0x1000200040008000
+DATA constant120<>+8(SB)/8, $0x0100020004000800
+DATA constant120<>+16(SB)/8, $0x1000200040008000
+DATA constant120<>+24(SB)/8, $0x0100020004000800
+DATA constant120<>+32(SB)/8, $0x1000200040008000
+DATA constant120<>+40(SB)/8, $0x0100020004000800
+DATA constant120<>+48(SB)/8, $0x1000200040008000
+DATA constant120<>+56(SB)/8, $0x0100020004000800
 GLOBL constant120<>(SB), RODATA|NOPTR, $64
 
-DATA constant121<>+0(SB)/8, $0x8006800680068006
-DATA constant121<>+8(SB)/8, $0x8006800680068006
-DATA constant121<>+16(SB)/8, $0x8006800680068006
-DATA constant121<>+24(SB)/8, $0x8006800680068006
-DATA constant121<>+32(SB)/8, $0x8006800680068006
-DATA constant121<>+40(SB)/8, $0x8006800680068006
-DATA constant121<>+48(SB)/8, $0x8006800680068006
-DATA constant121<>+56(SB)/8, $0x8006800680068006
+DATA constant121<>+0(SB)/8, $0x8000800080008000
+DATA constant121<>+8(SB)/8, $0x8000800080008000
+DATA constant121<>+16(SB)/8, $0x8000800080008000
+DATA constant121<>+24(SB)/8, $0x8000800080008000
+DATA constant121<>+32(SB)/8, $0x8000800080008000
+DATA constant121<>+40(SB)/8, $0x8000800080008000
+DATA constant121<>+48(SB)/8, $0x8000800080008000
+DATA constant121<>+56(SB)/8, $0x8000800080008000
 GLOBL constant121<>(SB), RODATA|NOPTR, $64
 
-DATA constant122<>+0(SB)/8, $0x8007800780078007
-DATA constant122<>+8(SB)/8, $0x8007800780078007
-DATA constant122<>+16(SB)/8, $0x8007800780078007
-DATA constant122<>+24(SB)/8, $0x8007800780078007
-DATA constant122<>+32(SB)/8, $0x8007800780078007
-DATA constant122<>+40(SB)/8, $0x8007800780078007
-DATA constant122<>+48(SB)/8, $0x8007800780078007
-DATA constant122<>+56(SB)/8, $0x8007800780078007
+DATA constant122<>+0(SB)/8, $0x8001800180018001
+DATA constant122<>+8(SB)/8, $0x8001800180018001
+DATA constant122<>+16(SB)/8, $0x8001800180018001
+DATA constant122<>+24(SB)/8, $0x8001800180018001
+DATA constant122<>+32(SB)/8, $0x8001800180018001
+DATA constant122<>+40(SB)/8, $0x8001800180018001
+DATA constant122<>+48(SB)/8, $0x8001800180018001
+DATA constant122<>+56(SB)/8, $0x8001800180018001
 GLOBL constant122<>(SB), RODATA|NOPTR, $64
+
+DATA constant123<>+0(SB)/8, $0x8002800280028002
+DATA constant123<>+8(SB)/8, $0x8002800280028002
+DATA constant123<>+16(SB)/8, $0x8002800280028002
+DATA constant123<>+24(SB)/8, $0x8002800280028002
+DATA constant123<>+32(SB)/8, $0x8002800280028002
+DATA constant123<>+40(SB)/8, $0x8002800280028002
+DATA constant123<>+48(SB)/8, $0x8002800280028002
+DATA constant123<>+56(SB)/8, $0x8002800280028002
+GLOBL constant123<>(SB), RODATA|NOPTR, $64
+
+DATA constant124<>+0(SB)/8, $0x8003800380038003
+DATA constant124<>+8(SB)/8, $0x8003800380038003
+DATA constant124<>+16(SB)/8, $0x8003800380038003
+DATA constant124<>+24(SB)/8, $0x8003800380038003
+DATA constant124<>+32(SB)/8, $0x8003800380038003
+DATA constant124<>+40(SB)/8, $0x8003800380038003
+DATA constant124<>+48(SB)/8, $0x8003800380038003
+DATA constant124<>+56(SB)/8, $0x8003800380038003
+GLOBL constant124<>(SB), RODATA|NOPTR, $64
+
+DATA constant125<>+0(SB)/8, $0x8004800480048004
+DATA constant125<>+8(SB)/8, $0x8004800480048004
+DATA constant125<>+16(SB)/8, $0x8004800480048004
+DATA constant125<>+24(SB)/8, $0x8004800480048004
+DATA constant125<>+32(SB)/8, $0x8004800480048004
+DATA constant125<>+40(SB)/8, $0x8004800480048004
+DATA constant125<>+48(SB)/8, $0x8004800480048004
+DATA constant125<>+56(SB)/8, $0x8004800480048004
+GLOBL constant125<>(SB), RODATA|NOPTR, $64
+
+DATA constant126<>+0(SB)/8, $0x8005800580058005
+DATA constant126<>+8(SB)/8, $0x8005800580058005
+DATA constant126<>+16(SB)/8, $0x8005800580058005
+DATA constant126<>+24(SB)/8, $0x8005800580058005
+DATA constant126<>+32(SB)/8, $0x8005800580058005
+DATA constant126<>+40(SB)/8, $0x8005800580058005
+DATA constant126<>+48(SB)/8, $0x8005800580058005
+DATA constant126<>+56(SB)/8, $0x8005800580058005
+GLOBL constant126<>(SB), RODATA|NOPTR, $64
+
+DATA constant127<>+0(SB)/8, $0x8006800680068006
+DATA constant127<>+8(SB)/8, $0x8006800680068006
+DATA constant127<>+16(SB)/8, $0x8006800680068006
+DATA constant127<>+24(SB)/8, $0x8006800680068006
+DATA constant127<>+32(SB)/8, $0x8006800680068006
+DATA constant127<>+40(SB)/8, $0x8006800680068006
+DATA constant127<>+48(SB)/8, $0x8006800680068006
+DATA constant127<>+56(SB)/8, $0x8006800680068006
+GLOBL constant127<>(SB), RODATA|NOPTR, $64
+
+DATA constant128<>+0(SB)/8, $0x8007800780078007
+DATA constant128<>+8(SB)/8, $0x8007800780078007
+DATA constant128<>+16(SB)/8, $0x8007800780078007
+DATA constant128<>+24(SB)/8, $0x8007800780078007
+DATA constant128<>+32(SB)/8, $0x8007800780078007
+DATA constant128<>+40(SB)/8, $0x8007800780078007
+DATA constant128<>+48(SB)/8, $0x8007800780078007
+DATA constant128<>+56(SB)/8, $0x8007800780078007
+GLOBL constant128<>(SB), RODATA|NOPTR, $64
 
 // func avx512BlocksIQ3_SUnpack(arg *tile)
 TEXT ·avx512BlocksIQ3_SUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant7<>+0(SB), Z0
 	VMOVUPS constant8<>+0(SB), Z1
-	VMOVUPS constant109<>+0(SB), Z2
-	VMOVUPS constant114<>+0(SB), Z3
-	VMOVUPS constant110<>+0(SB), Z4
-	VMOVUPS constant70<>+0(SB), Z5
-	VMOVUPS constant71<>+0(SB), Z6
+	VMOVUPS constant116<>+0(SB), Z2
+	VMOVUPS constant120<>+0(SB), Z3
+	VMOVUPS constant117<>+0(SB), Z4
+	VMOVUPS constant77<>+0(SB), Z5
+	VMOVUPS constant78<>+0(SB), Z6
 	VMOVUPS constant9<>+0(SB), Z7
 	VMOVUPS constant10<>+0(SB), Z8
 	VMOVUPS constant13<>+0(SB), Z9
@@ -11343,8 +13163,8 @@ TEXT ·avx512BlocksIQ3_SUnpack(SB), NOSPLIT, $0-8
 	VMOVUPS constant16<>+0(SB), Z12
 	VMOVUPS constant17<>+0(SB), Z13
 	VMOVUPS constant18<>+0(SB), Z14
-	VMOVUPS constant86<>+0(SB), Z15
-	VMOVUPS constant115<>+0(SB), Z16
+	VMOVUPS constant93<>+0(SB), Z15
+	VMOVUPS constant121<>+0(SB), Z16
 	MOVQ    tile_ahead+0(AX), CX
 	MOVQ    tile_book+0(AX), DX
 
@@ -11377,7 +13197,7 @@ loop2:
 	VINSERTF32X4    $0x02, 2(BX)(SI*2), Z19, Z19
 	VINSERTF32X4    $0x03, 2(BX)(DI*1), Z19, Z19
 	VPSHUFB         Z6, Z19, Z19
-	VPSHUFB         constant116<>+0(SB), Z17, Z20
+	VPSHUFB         constant122<>+0(SB), Z17, Z20
 	VPMULLW         Z3, Z20, Z20
 	VPSRLW          $0x0f, Z20, Z20
 	VPSLLW          $0x08, Z20, Z20
@@ -11387,7 +13207,7 @@ loop2:
 	VINSERTF32X4    $0x02, 18(BX)(SI*2), Z20, Z20
 	VINSERTF32X4    $0x03, 18(BX)(DI*1), Z20, Z20
 	VPSHUFB         Z5, Z20, Z20
-	VPSHUFB         constant117<>+0(SB), Z17, Z21
+	VPSHUFB         constant123<>+0(SB), Z17, Z21
 	VPMULLW         Z3, Z21, Z21
 	VPSRLW          $0x0f, Z21, Z21
 	VPSLLW          $0x08, Z21, Z21
@@ -11397,7 +13217,7 @@ loop2:
 	VINSERTF32X4    $0x02, 18(BX)(SI*2), Z21, Z21
 	VINSERTF32X4    $0x03, 18(BX)(DI*1), Z21, Z21
 	VPSHUFB         Z6, Z21, Z21
-	VPSHUFB         constant118<>+0(SB), Z17, Z22
+	VPSHUFB         constant124<>+0(SB), Z17, Z22
 	VPMULLW         Z3, Z22, Z22
 	VPSRLW          $0x0f, Z22, Z22
 	VPSLLW          $0x08, Z22, Z22
@@ -11407,7 +13227,7 @@ loop2:
 	VINSERTF32X4    $0x02, 34(BX)(SI*2), Z22, Z22
 	VINSERTF32X4    $0x03, 34(BX)(DI*1), Z22, Z22
 	VPSHUFB         Z5, Z22, Z22
-	VPSHUFB         constant119<>+0(SB), Z17, Z23
+	VPSHUFB         constant125<>+0(SB), Z17, Z23
 	VPMULLW         Z3, Z23, Z23
 	VPSRLW          $0x0f, Z23, Z23
 	VPSLLW          $0x08, Z23, Z23
@@ -11417,7 +13237,7 @@ loop2:
 	VINSERTF32X4    $0x02, 34(BX)(SI*2), Z23, Z23
 	VINSERTF32X4    $0x03, 34(BX)(DI*1), Z23, Z23
 	VPSHUFB         Z6, Z23, Z23
-	VPSHUFB         constant120<>+0(SB), Z17, Z24
+	VPSHUFB         constant126<>+0(SB), Z17, Z24
 	VPMULLW         Z3, Z24, Z24
 	VPSRLW          $0x0f, Z24, Z24
 	VPSLLW          $0x08, Z24, Z24
@@ -11427,7 +13247,7 @@ loop2:
 	VINSERTF32X4    $0x02, 50(BX)(SI*2), Z24, Z24
 	VINSERTF32X4    $0x03, 50(BX)(DI*1), Z24, Z24
 	VPSHUFB         Z5, Z24, Z24
-	VPSHUFB         constant121<>+0(SB), Z17, Z25
+	VPSHUFB         constant127<>+0(SB), Z17, Z25
 	VPMULLW         Z3, Z25, Z25
 	VPSRLW          $0x0f, Z25, Z25
 	VPSLLW          $0x08, Z25, Z25
@@ -11437,7 +13257,7 @@ loop2:
 	VINSERTF32X4    $0x02, 50(BX)(SI*2), Z25, Z25
 	VINSERTF32X4    $0x03, 50(BX)(DI*1), Z25, Z25
 	VPSHUFB         Z6, Z25, Z25
-	VPSHUFB         constant122<>+0(SB), Z17, Z17
+	VPSHUFB         constant128<>+0(SB), Z17, Z17
 	VPMULLW         Z3, Z17, Z17
 	VPSRLW          $0x0f, Z17, Z17
 	VPSLLW          $0x08, Z17, Z17
@@ -11456,7 +13276,7 @@ loop2:
 	VINSERTF32X4    $0x01, 94(BX)(SI*1), Z26, Z26
 	VINSERTF32X4    $0x02, 94(BX)(SI*2), Z26, Z26
 	VINSERTF32X4    $0x03, 94(BX)(DI*1), Z26, Z26
-	VPSHUFB         constant94<>+0(SB), Z26, Z26
+	VPSHUFB         constant101<>+0(SB), Z26, Z26
 	VPMULLW         Z15, Z26, Z26
 	VPSRLW          $0x0c, Z26, Z26
 	VPADDB          Z26, Z26, Z26
@@ -11465,7 +13285,7 @@ loop2:
 	VINSERTF32X4    $0x01, 74(BX)(SI*1), Z27, Z27
 	VINSERTF32X4    $0x02, 74(BX)(SI*2), Z27, Z27
 	VINSERTF32X4    $0x03, 74(BX)(DI*1), Z27, Z27
-	VPSHUFB         constant32<>+0(SB), Z26, Z28
+	VPSHUFB         constant35<>+0(SB), Z26, Z28
 	VPSRLW          $0x08, Z28, Z29
 	VPSHUFB         Z2, Z18, Z30
 	KXNORW          K0, K0, K1
@@ -11477,8 +13297,8 @@ loop2:
 	VPSUBB          Z30, Z0, K1, Z30
 	VPMADDUBSW      Z30, Z29, Z31
 	VPMADDUBSW      Z30, Z28, Z30
-	PREFETCHT1      (CX)
 	VMOVUPS         Z31, (R8)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z30, 64(R8)
 	VPSHUFB         Z4, Z18, Z18
 	KXNORW          K0, K0, K1
@@ -11492,7 +13312,7 @@ loop2:
 	VPMADDUBSW      Z18, Z28, Z18
 	VMOVUPS         Z29, 128(R8)
 	VMOVUPS         Z18, 192(R8)
-	VPSHUFB         constant34<>+0(SB), Z26, Z18
+	VPSHUFB         constant37<>+0(SB), Z26, Z18
 	VPSRLW          $0x08, Z18, Z28
 	VPSHUFB         Z2, Z19, Z29
 	KXNORW          K0, K0, K1
@@ -11504,8 +13324,8 @@ loop2:
 	VPSUBB          Z29, Z0, K1, Z29
 	VPMADDUBSW      Z29, Z28, Z30
 	VPMADDUBSW      Z29, Z18, Z29
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z30, 256(R8)
+	PREFETCHT1      64(CX)
 	VMOVUPS         Z29, 320(R8)
 	VPSHUFB         Z4, Z19, Z19
 	KXNORW          K0, K0, K1
@@ -11519,7 +13339,7 @@ loop2:
 	VPMADDUBSW      Z19, Z18, Z18
 	VMOVUPS         Z28, 384(R8)
 	VMOVUPS         Z18, 448(R8)
-	VPSHUFB         constant36<>+0(SB), Z26, Z18
+	VPSHUFB         constant39<>+0(SB), Z26, Z18
 	VPSRLW          $0x08, Z18, Z19
 	VPSHUFB         Z2, Z20, Z28
 	KXNORW          K0, K0, K1
@@ -11532,8 +13352,8 @@ loop2:
 	VPMADDUBSW      Z28, Z19, Z29
 	VPMADDUBSW      Z28, Z18, Z28
 	VMOVUPS         Z29, 512(R8)
-	PREFETCHT1      128(CX)
 	VMOVUPS         Z28, 576(R8)
+	PREFETCHT1      128(CX)
 	VPSHUFB         Z4, Z20, Z20
 	KXNORW          K0, K0, K1
 	VXORPS          Z28, Z28, Z28
@@ -11546,7 +13366,7 @@ loop2:
 	VPMADDUBSW      Z20, Z18, Z18
 	VMOVUPS         Z19, 640(R8)
 	VMOVUPS         Z18, 704(R8)
-	VPSHUFB         constant38<>+0(SB), Z26, Z18
+	VPSHUFB         constant41<>+0(SB), Z26, Z18
 	VPSRLW          $0x08, Z18, Z19
 	VPSHUFB         Z2, Z21, Z20
 	KXNORW          K0, K0, K1
@@ -11559,8 +13379,8 @@ loop2:
 	VPMADDUBSW      Z20, Z19, Z28
 	VPMADDUBSW      Z20, Z18, Z20
 	VMOVUPS         Z28, 768(R8)
-	PREFETCHT1      192(CX)
 	VMOVUPS         Z20, 832(R8)
+	PREFETCHT1      192(CX)
 	VPSHUFB         Z4, Z21, Z20
 	KXNORW          K0, K0, K1
 	VXORPS          Z21, Z21, Z21
@@ -11577,7 +13397,7 @@ loop2:
 	VINSERTF32X4    $0x01, 90(BX)(SI*1), Z18, Z18
 	VINSERTF32X4    $0x02, 90(BX)(SI*2), Z18, Z18
 	VINSERTF32X4    $0x03, 90(BX)(DI*1), Z18, Z18
-	VPSHUFB         constant40<>+0(SB), Z26, Z19
+	VPSHUFB         constant43<>+0(SB), Z26, Z19
 	VPSRLW          $0x08, Z19, Z20
 	VPSHUFB         Z2, Z22, Z21
 	KXNORW          K0, K0, K1
@@ -11601,10 +13421,10 @@ loop2:
 	VPSUBB          Z21, Z0, K1, Z21
 	VPMADDUBSW      Z21, Z20, Z20
 	VPMADDUBSW      Z21, Z19, Z19
-	PREFETCHT1      256(CX)
 	VMOVUPS         Z20, 1152(R8)
+	PREFETCHT1      256(CX)
 	VMOVUPS         Z19, 1216(R8)
-	VPSHUFB         constant42<>+0(SB), Z26, Z19
+	VPSHUFB         constant45<>+0(SB), Z26, Z19
 	VPSRLW          $0x08, Z19, Z20
 	VPSHUFB         Z2, Z23, Z21
 	KXNORW          K0, K0, K1
@@ -11628,10 +13448,10 @@ loop2:
 	VPSUBB          Z21, Z0, K1, Z21
 	VPMADDUBSW      Z21, Z20, Z20
 	VPMADDUBSW      Z21, Z19, Z19
-	PREFETCHT1      320(CX)
 	VMOVUPS         Z20, 1408(R8)
+	PREFETCHT1      320(CX)
 	VMOVUPS         Z19, 1472(R8)
-	VPSHUFB         constant44<>+0(SB), Z26, Z19
+	VPSHUFB         constant47<>+0(SB), Z26, Z19
 	VPSRLW          $0x08, Z19, Z20
 	VPSHUFB         Z2, Z24, Z21
 	KXNORW          K0, K0, K1
@@ -11656,9 +13476,9 @@ loop2:
 	VPMADDUBSW      Z21, Z20, Z20
 	VPMADDUBSW      Z21, Z19, Z19
 	VMOVUPS         Z20, 1664(R8)
-	PREFETCHT1      384(CX)
 	VMOVUPS         Z19, 1728(R8)
-	VPSHUFB         constant46<>+0(SB), Z26, Z19
+	PREFETCHT1      384(CX)
+	VPSHUFB         constant49<>+0(SB), Z26, Z19
 	VPSRLW          $0x08, Z19, Z20
 	VPSHUFB         Z2, Z17, Z21
 	KXNORW          K0, K0, K1
@@ -11691,7 +13511,7 @@ loop2:
 	DECQ            R9
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), BX
-	ADDQ            $0x00001c40, BX
+	ADDQ            $0x00004640, BX
 	MOVQ            BX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), BX
 	ADDQ            tile_jump+0(AX), BX
@@ -11706,7 +13526,7 @@ TEXT ·avx512BlocksIQ4_NL(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant0<>+0(SB), Z0
 	VMOVUPS constant1<>+0(SB), Z1
-	VMOVUPS constant123<>+0(SB), Z2
+	VMOVUPS constant129<>+0(SB), Z2
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -11717,8 +13537,10 @@ loop1:
 	MOVQ   tile_x+0(AX), DI
 	VXORPS Z3, Z3, Z3
 	MOVQ   tile_steps+0(AX), R8
+	SUBQ   $0x00000004, R8
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DX)(SI*1), Z4
 	VBROADCASTSS    (DX)(BX*2), Z5
 	VSHUFF32X4      $0x00, Z4, Z5, Z4
@@ -11737,9 +13559,9 @@ loop2:
 	VPSHUFB         Z6, Z2, Z6
 	VPMADDUBSW      Z6, Z0, Z7
 	VPSRAW          $0x08, Z6, Z6
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (DI), Z8
 	VPMADDWD        Z8, Z7, Z7
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(DI), Z8
 	VPDPWSSD        Z8, Z6, Z7
 	VPSRLW          $0x04, Z5, Z5
@@ -11749,57 +13571,212 @@ loop2:
 	VPSRAW          $0x08, Z5, Z5
 	VBROADCASTF32X4 32(DI), Z8
 	VPDPWSSD        Z8, Z6, Z7
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 48(DI), Z6
 	VPDPWSSD        Z6, Z5, Z7
+	PREFETCHT1      64(CX)
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	VBROADCASTSS    18(DX)(SI*1), Z4
+	VBROADCASTSS    18(DX)(BX*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    18(DX)(BX*1), Z5
+	VBROADCASTSS    18(DX), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VMOVUPS         constant3<>+0(SB), Z5
+	VPERMW          Z4, Z5, Z4
+	VCVTPH2PS       Y4, Z4
+	VBROADCASTF32X4 20(DX), Z5
+	VINSERTF32X4    $0x01, 20(DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, 20(DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, 20(DX)(SI*1), Z5, Z5
+	VANDPS          Z1, Z5, Z6
+	VPSHUFB         Z6, Z2, Z6
+	VPMADDUBSW      Z6, Z0, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 64(DI), Z8
+	VPMADDWD        Z8, Z7, Z7
+	VBROADCASTF32X4 80(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z1, Z5, Z5
+	VPSHUFB         Z5, Z2, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 96(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VBROADCASTF32X4 112(DI), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	PREFETCHT1      128(CX)
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	VBROADCASTSS    36(DX)(SI*1), Z4
+	VBROADCASTSS    36(DX)(BX*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    36(DX)(BX*1), Z5
+	VBROADCASTSS    36(DX), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VMOVUPS         constant3<>+0(SB), Z5
+	VPERMW          Z4, Z5, Z4
+	VCVTPH2PS       Y4, Z4
+	VBROADCASTF32X4 38(DX), Z5
+	VINSERTF32X4    $0x01, 38(DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, 38(DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, 38(DX)(SI*1), Z5, Z5
+	VANDPS          Z1, Z5, Z6
+	VPSHUFB         Z6, Z2, Z6
+	VPMADDUBSW      Z6, Z0, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 128(DI), Z8
+	VPMADDWD        Z8, Z7, Z7
+	VBROADCASTF32X4 144(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z1, Z5, Z5
+	VPSHUFB         Z5, Z2, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 160(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	PREFETCHT1      192(CX)
+	VBROADCASTF32X4 176(DI), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	VBROADCASTSS    54(DX)(SI*1), Z4
+	VBROADCASTSS    54(DX)(BX*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    54(DX)(BX*1), Z5
+	VBROADCASTSS    54(DX), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VMOVUPS         constant3<>+0(SB), Z5
+	VPERMW          Z4, Z5, Z4
+	VCVTPH2PS       Y4, Z4
+	VBROADCASTF32X4 56(DX), Z5
+	VINSERTF32X4    $0x01, 56(DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, 56(DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, 56(DX)(SI*1), Z5, Z5
+	VANDPS          Z1, Z5, Z6
+	VPSHUFB         Z6, Z2, Z6
+	VPMADDUBSW      Z6, Z0, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 192(DI), Z8
+	VPMADDWD        Z8, Z7, Z7
+	VBROADCASTF32X4 208(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z1, Z5, Z5
+	VPSHUFB         Z5, Z2, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 224(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	PREFETCHT1      256(CX)
+	VBROADCASTF32X4 240(DI), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	ADDQ            $0x00000100, DI
+	ADDQ            $0x00000048, DX
+	MOVQ            tile_pace+0(AX), R9
+	ADDQ            R9, R9
+	ADDQ            R9, R9
+	ADDQ            R9, CX
+	SUBQ            $0x00000004, R8
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R8
+	SUBQ $0x00000001, R8
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DX)(SI*1), Z4
+	VBROADCASTSS    (DX)(BX*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    (DX)(BX*1), Z5
+	VBROADCASTSS    (DX), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VMOVUPS         constant3<>+0(SB), Z5
+	VPERMW          Z4, Z5, Z4
+	VCVTPH2PS       Y4, Z4
+	VBROADCASTF32X4 2(DX), Z5
+	VINSERTF32X4    $0x01, 2(DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, 2(DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, 2(DX)(SI*1), Z5, Z5
+	VANDPS          Z1, Z5, Z6
+	VPSHUFB         Z6, Z2, Z6
+	VPMADDUBSW      Z6, Z0, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 (DI), Z8
+	VPMADDWD        Z8, Z7, Z7
+	PREFETCHT1      (CX)
+	VBROADCASTF32X4 16(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z1, Z5, Z5
+	VPSHUFB         Z5, Z2, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 32(DI), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VBROADCASTF32X4 48(DI), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	PREFETCHT1      64(CX)
 	VCVTDQ2PS       Z7, Z5
 	VFMADD231PS     Z4, Z5, Z3
 	ADDQ            $0x00000040, DI
 	ADDQ            $0x00000012, DX
 	ADDQ            tile_pace+0(AX), CX
-	DECQ            R8
-	JNZ             loop2
-	MOVQ            tile_from+0(AX), DX
-	ADDQ            tile_done+0(AX), DX
-	MOVQ            tile_to+0(AX), BX
-	ADDQ            tile_done+0(AX), BX
-	VBROADCASTSS    tile_scale+0(AX), Z4
-	VPERMILPS       $0xb1, Z3, Z5
-	VADDPS          Z5, Z3, Z3
-	VPERMILPS       $0x4e, Z3, Z5
-	VADDPS          Z5, Z3, Z3
-	VMOVUPS         constant4<>+0(SB), Z5
-	VPERMPS         Z3, Z5, Z3
-	VMOVUPS         (DX), X5
-	VFMADD231PS     X3, X4, X5
-	VMOVUPS         X5, (BX)
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00000010, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R8
+	JGE             loop5
+
+loop4:
+	ADDQ         $0x00000001, R8
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Z4
+	VPERMILPS    $0xb1, Z3, Z5
+	VADDPS       Z5, Z3, Z3
+	VPERMILPS    $0x4e, Z3, Z5
+	VADDPS       Z5, Z3, Z3
+	VMOVUPS      constant4<>+0(SB), Z5
+	VPERMPS      Z3, Z5, Z3
+	VMOVUPS      (DX), X5
+	VFMADD231PS  X3, X4, X5
+	VMOVUPS      X5, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000010, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
-DATA constant123<>+0(SB)/8, $0xf6eaddcfbfad9881
-DATA constant123<>+8(SB)/8, $0x7159453526190d01
-DATA constant123<>+16(SB)/8, $0xf6eaddcfbfad9881
-DATA constant123<>+24(SB)/8, $0x7159453526190d01
-DATA constant123<>+32(SB)/8, $0xf6eaddcfbfad9881
-DATA constant123<>+40(SB)/8, $0x7159453526190d01
-DATA constant123<>+48(SB)/8, $0xf6eaddcfbfad9881
-DATA constant123<>+56(SB)/8, $0x7159453526190d01
-GLOBL constant123<>(SB), RODATA|NOPTR, $64
+DATA constant129<>+0(SB)/8, $0xf6eaddcfbfad9881
+DATA constant129<>+8(SB)/8, $0x7159453526190d01
+DATA constant129<>+16(SB)/8, $0xf6eaddcfbfad9881
+DATA constant129<>+24(SB)/8, $0x7159453526190d01
+DATA constant129<>+32(SB)/8, $0xf6eaddcfbfad9881
+DATA constant129<>+40(SB)/8, $0x7159453526190d01
+DATA constant129<>+48(SB)/8, $0xf6eaddcfbfad9881
+DATA constant129<>+56(SB)/8, $0x7159453526190d01
+GLOBL constant129<>(SB), RODATA|NOPTR, $64
 
 // func avx512BlocksIQ4_NLUnpack(arg *tile)
 TEXT ·avx512BlocksIQ4_NLUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant0<>+0(SB), Z0
 	VMOVUPS constant1<>+0(SB), Z1
-	VMOVUPS constant123<>+0(SB), Z2
+	VMOVUPS constant129<>+0(SB), Z2
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -11810,8 +13787,10 @@ loop1:
 	MOVQ tile_unpacked+0(AX), DI
 	ADDQ tile_done+0(AX), DI
 	MOVQ tile_steps+0(AX), R8
+	SUBQ $0x00000004, R8
+	JLT  loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DX)(SI*1), Z3
 	VBROADCASTSS    (DX)(BX*2), Z4
 	VSHUFF32X4      $0x00, Z3, Z4, Z3
@@ -11830,8 +13809,8 @@ loop2:
 	VPSHUFB         Z5, Z2, Z5
 	VPMADDUBSW      Z5, Z0, Z6
 	VPSRAW          $0x08, Z5, Z5
-	PREFETCHT1      (CX)
 	VMOVUPS         Z6, (DI)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z5, 64(DI)
 	VPSRLW          $0x04, Z4, Z4
 	VANDPS          Z1, Z4, Z4
@@ -11839,44 +13818,172 @@ loop2:
 	VPMADDUBSW      Z4, Z0, Z5
 	VPSRAW          $0x08, Z4, Z4
 	VMOVUPS         Z5, 128(DI)
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z4, 192(DI)
+	PREFETCHT1      64(CX)
+	VMOVUPS         Z3, 256(DI)
+	VBROADCASTSS    18(DX)(SI*1), Z3
+	VBROADCASTSS    18(DX)(BX*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    18(DX)(BX*1), Z4
+	VBROADCASTSS    18(DX), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VMOVUPS         constant3<>+0(SB), Z4
+	VPERMW          Z3, Z4, Z3
+	VCVTPH2PS       Y3, Z3
+	VBROADCASTF32X4 20(DX), Z4
+	VINSERTF32X4    $0x01, 20(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 20(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 20(DX)(SI*1), Z4, Z4
+	VANDPS          Z1, Z4, Z5
+	VPSHUFB         Z5, Z2, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, 320(DI)
+	VMOVUPS         Z5, 384(DI)
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z1, Z4, Z4
+	VPSHUFB         Z4, Z2, Z4
+	VPMADDUBSW      Z4, Z0, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 448(DI)
+	VMOVUPS         Z4, 512(DI)
+	PREFETCHT1      128(CX)
+	VMOVUPS         Z3, 576(DI)
+	VBROADCASTSS    36(DX)(SI*1), Z3
+	VBROADCASTSS    36(DX)(BX*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    36(DX)(BX*1), Z4
+	VBROADCASTSS    36(DX), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VMOVUPS         constant3<>+0(SB), Z4
+	VPERMW          Z3, Z4, Z3
+	VCVTPH2PS       Y3, Z3
+	VBROADCASTF32X4 38(DX), Z4
+	VINSERTF32X4    $0x01, 38(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 38(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 38(DX)(SI*1), Z4, Z4
+	VANDPS          Z1, Z4, Z5
+	VPSHUFB         Z5, Z2, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, 640(DI)
+	VMOVUPS         Z5, 704(DI)
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z1, Z4, Z4
+	VPSHUFB         Z4, Z2, Z4
+	VPMADDUBSW      Z4, Z0, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 768(DI)
+	PREFETCHT1      192(CX)
+	VMOVUPS         Z4, 832(DI)
+	VMOVUPS         Z3, 896(DI)
+	VBROADCASTSS    54(DX)(SI*1), Z3
+	VBROADCASTSS    54(DX)(BX*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    54(DX)(BX*1), Z4
+	VBROADCASTSS    54(DX), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VMOVUPS         constant3<>+0(SB), Z4
+	VPERMW          Z3, Z4, Z3
+	VCVTPH2PS       Y3, Z3
+	VBROADCASTF32X4 56(DX), Z4
+	VINSERTF32X4    $0x01, 56(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 56(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 56(DX)(SI*1), Z4, Z4
+	VANDPS          Z1, Z4, Z5
+	VPSHUFB         Z5, Z2, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, 960(DI)
+	VMOVUPS         Z5, 1024(DI)
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z1, Z4, Z4
+	VPSHUFB         Z4, Z2, Z4
+	VPMADDUBSW      Z4, Z0, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 1088(DI)
+	PREFETCHT1      256(CX)
+	VMOVUPS         Z4, 1152(DI)
+	VMOVUPS         Z3, 1216(DI)
+	ADDQ            $0x00000500, DI
+	ADDQ            $0x00000048, DX
+	MOVQ            tile_pace+0(AX), R9
+	ADDQ            R9, R9
+	ADDQ            R9, R9
+	ADDQ            R9, CX
+	SUBQ            $0x00000004, R8
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R8
+	SUBQ $0x00000001, R8
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DX)(SI*1), Z3
+	VBROADCASTSS    (DX)(BX*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    (DX)(BX*1), Z4
+	VBROADCASTSS    (DX), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VMOVUPS         constant3<>+0(SB), Z4
+	VPERMW          Z3, Z4, Z3
+	VCVTPH2PS       Y3, Z3
+	VBROADCASTF32X4 2(DX), Z4
+	VINSERTF32X4    $0x01, 2(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 2(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 2(DX)(SI*1), Z4, Z4
+	VANDPS          Z1, Z4, Z5
+	VPSHUFB         Z5, Z2, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, (DI)
+	PREFETCHT1      (CX)
+	VMOVUPS         Z5, 64(DI)
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z1, Z4, Z4
+	VPSHUFB         Z4, Z2, Z4
+	VPMADDUBSW      Z4, Z0, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 128(DI)
+	VMOVUPS         Z4, 192(DI)
+	PREFETCHT1      64(CX)
 	VMOVUPS         Z3, 256(DI)
 	ADDQ            $0x00000140, DI
 	ADDQ            $0x00000012, DX
 	ADDQ            tile_pace+0(AX), CX
-	DECQ            R8
-	JNZ             loop2
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R8
+	JGE             loop5
+
+loop4:
+	ADDQ $0x00000001, R8
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
 // func avx512BlocksIQ4_XS(arg *tile)
 TEXT ·avx512BlocksIQ4_XS(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant48<>+0(SB), Z0
+	VMOVUPS constant0<>+0(SB), Z0
 	VMOVUPS constant1<>+0(SB), Z1
-	VMOVUPS constant123<>+0(SB), Z2
-	VMOVUPS constant86<>+0(SB), Z3
-	VMOVUPS constant104<>+0(SB), Z4
-	VMOVUPS constant106<>+0(SB), Z5
-	VMOVUPS constant92<>+0(SB), Z6
-	VMOVUPS constant32<>+0(SB), Z7
-	VMOVUPS constant34<>+0(SB), Z8
-	VMOVUPS constant36<>+0(SB), Z9
-	VMOVUPS constant38<>+0(SB), Z10
-	VMOVUPS constant40<>+0(SB), Z11
-	VMOVUPS constant42<>+0(SB), Z12
-	VMOVUPS constant44<>+0(SB), Z13
-	VMOVUPS constant46<>+0(SB), Z14
-	VMOVUPS constant52<>+0(SB), Z15
+	VMOVUPS constant129<>+0(SB), Z2
+	VMOVUPS constant7<>+0(SB), Z3
+	VMOVUPS constant130<>+0(SB), Z4
+	VMOVUPS constant93<>+0(SB), Z5
+	VMOVUPS constant111<>+0(SB), Z6
+	VMOVUPS constant113<>+0(SB), Z7
+	VMOVUPS constant99<>+0(SB), Z8
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -11885,258 +13992,241 @@ loop1:
 	MOVQ   tile_stride+0(AX), BX
 	LEAQ   (BX)(BX*2), SI
 	MOVQ   tile_x+0(AX), DI
-	VXORPS Z16, Z16, Z16
+	VXORPS Z9, Z9, Z9
 	MOVQ   tile_steps+0(AX), R8
 
 loop2:
-	VBROADCASTSS    (DX)(SI*1), Z17
-	VBROADCASTSS    (DX)(BX*2), Z18
-	VSHUFF32X4      $0x00, Z17, Z18, Z17
-	VBROADCASTSS    (DX)(BX*1), Z18
-	VBROADCASTSS    (DX), Z19
-	VSHUFF32X4      $0x00, Z18, Z19, Z18
-	VSHUFF32X4      $0x88, Z17, Z18, Z17
-	VMOVUPS         constant3<>+0(SB), Z18
-	VPERMW          Z17, Z18, Z17
-	VCVTPH2PS       Y17, Z17
-	VBROADCASTF32X4 (DX), Z18
-	VINSERTF32X4    $0x01, (DX)(BX*1), Z18, Z18
-	VINSERTF32X4    $0x02, (DX)(BX*2), Z18, Z18
-	VINSERTF32X4    $0x03, (DX)(SI*1), Z18, Z18
-	VPSHUFB         Z6, Z18, Z19
-	VPMULLW         Z3, Z19, Z19
-	VPSRLW          $0x0c, Z19, Z19
-	VPSHUFB         Z5, Z18, Z18
-	VPMULLW         Z4, Z18, Z18
-	VPSRLW          $0x0e, Z18, Z18
-	VPSLLW          $0x04, Z18, Z18
-	VORPS           Z18, Z19, Z18
-	VPADDB          Z15, Z18, Z18
-	VBROADCASTF32X4 8(DX), Z19
-	VINSERTF32X4    $0x01, 8(DX)(BX*1), Z19, Z19
-	VINSERTF32X4    $0x02, 8(DX)(BX*2), Z19, Z19
-	VINSERTF32X4    $0x03, 8(DX)(SI*1), Z19, Z19
-	VPSHUFB         Z7, Z18, Z20
-	VANDPS          Z1, Z19, Z21
-	VPSHUFB         Z21, Z2, Z21
-	VPSLLW          $0x08, Z21, Z22
-	VANDPS          Z0, Z21, Z21
-	VPMULHW         Z20, Z22, Z22
-	VPMULHW         Z20, Z21, Z21
+	VBROADCASTSS    (DX)(SI*1), Z10
+	VBROADCASTSS    (DX)(BX*2), Z11
+	VSHUFF32X4      $0x00, Z10, Z11, Z10
+	VBROADCASTSS    (DX)(BX*1), Z11
+	VBROADCASTSS    (DX), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VSHUFF32X4      $0x88, Z10, Z11, Z10
+	VMOVUPS         constant3<>+0(SB), Z11
+	VPERMW          Z10, Z11, Z10
+	VCVTPH2PS       Y10, Z10
+	VBROADCASTF32X4 (DX), Z11
+	VINSERTF32X4    $0x01, (DX)(BX*1), Z11, Z11
+	VINSERTF32X4    $0x02, (DX)(BX*2), Z11, Z11
+	VINSERTF32X4    $0x03, (DX)(SI*1), Z11, Z11
+	VPSHUFB         Z8, Z11, Z12
+	VPMULLW         Z5, Z12, Z12
+	VPSRLW          $0x0c, Z12, Z12
+	VPSHUFB         Z7, Z11, Z11
+	VPMULLW         Z6, Z11, Z11
+	VPSRLW          $0x0e, Z11, Z11
+	VPSLLW          $0x04, Z11, Z11
+	VORPS           Z11, Z12, Z11
+	VPUNPCKLWD      Z3, Z11, Z12
+	VPADDD          Z4, Z12, Z12
+	VCVTDQ2PS       Z12, Z12
+	VMULPS          Z10, Z12, Z12
+	VPSHUFD         $0x00, Z12, Z13
+	VBROADCASTF32X4 8(DX), Z14
+	VINSERTF32X4    $0x01, 8(DX)(BX*1), Z14, Z14
+	VINSERTF32X4    $0x02, 8(DX)(BX*2), Z14, Z14
+	VINSERTF32X4    $0x03, 8(DX)(SI*1), Z14, Z14
+	VANDPS          Z1, Z14, Z15
+	VPSHUFB         Z15, Z2, Z15
+	VPMADDUBSW      Z15, Z0, Z16
+	VPSRAW          $0x08, Z15, Z15
+	VBROADCASTF32X4 (DI), Z17
+	VPMADDWD        Z17, Z16, Z16
 	PREFETCHT1      (CX)
-	VBROADCASTF32X4 (DI), Z23
-	VPMADDWD        Z23, Z22, Z22
-	VBROADCASTF32X4 16(DI), Z23
-	VPDPWSSD        Z23, Z21, Z22
-	VPSRLW          $0x04, Z19, Z19
-	VANDPS          Z1, Z19, Z19
-	VPSHUFB         Z19, Z2, Z19
-	VPSLLW          $0x08, Z19, Z21
-	VANDPS          Z0, Z19, Z19
-	VPMULHW         Z20, Z21, Z21
-	VPMULHW         Z20, Z19, Z19
-	VBROADCASTF32X4 32(DI), Z20
-	VPDPWSSD        Z20, Z21, Z22
+	VBROADCASTF32X4 16(DI), Z17
+	VPDPWSSD        Z17, Z15, Z16
+	VPSRLW          $0x04, Z14, Z14
+	VANDPS          Z1, Z14, Z14
+	VPSHUFB         Z14, Z2, Z14
+	VPMADDUBSW      Z14, Z0, Z15
+	VPSRAW          $0x08, Z14, Z14
+	VBROADCASTF32X4 32(DI), Z17
+	VPDPWSSD        Z17, Z15, Z16
+	VBROADCASTF32X4 48(DI), Z15
+	VPDPWSSD        Z15, Z14, Z16
 	PREFETCHT1      64(CX)
-	VBROADCASTF32X4 48(DI), Z20
-	VPDPWSSD        Z20, Z19, Z22
-	VBROADCASTF32X4 24(DX), Z19
-	VINSERTF32X4    $0x01, 24(DX)(BX*1), Z19, Z19
-	VINSERTF32X4    $0x02, 24(DX)(BX*2), Z19, Z19
-	VINSERTF32X4    $0x03, 24(DX)(SI*1), Z19, Z19
-	VPSHUFB         Z8, Z18, Z20
-	VANDPS          Z1, Z19, Z21
-	VPSHUFB         Z21, Z2, Z21
-	VPSLLW          $0x08, Z21, Z23
-	VANDPS          Z0, Z21, Z21
-	VPMULHW         Z20, Z23, Z23
-	VPMULHW         Z20, Z21, Z21
-	VBROADCASTF32X4 64(DI), Z24
-	VPDPWSSD        Z24, Z23, Z22
-	VBROADCASTF32X4 80(DI), Z23
-	VPDPWSSD        Z23, Z21, Z22
-	VPSRLW          $0x04, Z19, Z19
-	VANDPS          Z1, Z19, Z19
-	VPSHUFB         Z19, Z2, Z19
-	VPSLLW          $0x08, Z19, Z21
-	VANDPS          Z0, Z19, Z19
-	VPMULHW         Z20, Z21, Z21
-	VPMULHW         Z20, Z19, Z19
-	VBROADCASTF32X4 96(DI), Z20
-	VPDPWSSD        Z20, Z21, Z22
+	VCVTDQ2PS       Z16, Z14
+	VFMADD231PS     Z13, Z14, Z9
+	VPSHUFD         $0x55, Z12, Z13
+	VBROADCASTF32X4 24(DX), Z14
+	VINSERTF32X4    $0x01, 24(DX)(BX*1), Z14, Z14
+	VINSERTF32X4    $0x02, 24(DX)(BX*2), Z14, Z14
+	VINSERTF32X4    $0x03, 24(DX)(SI*1), Z14, Z14
+	VANDPS          Z1, Z14, Z15
+	VPSHUFB         Z15, Z2, Z15
+	VPMADDUBSW      Z15, Z0, Z16
+	VPSRAW          $0x08, Z15, Z15
+	VBROADCASTF32X4 64(DI), Z17
+	VPMADDWD        Z17, Z16, Z16
+	VBROADCASTF32X4 80(DI), Z17
+	VPDPWSSD        Z17, Z15, Z16
+	VPSRLW          $0x04, Z14, Z14
+	VANDPS          Z1, Z14, Z14
+	VPSHUFB         Z14, Z2, Z14
+	VPMADDUBSW      Z14, Z0, Z15
+	VPSRAW          $0x08, Z14, Z14
+	VBROADCASTF32X4 96(DI), Z17
+	VPDPWSSD        Z17, Z15, Z16
+	VBROADCASTF32X4 112(DI), Z15
+	VPDPWSSD        Z15, Z14, Z16
 	PREFETCHT1      128(CX)
-	VBROADCASTF32X4 112(DI), Z20
-	VPDPWSSD        Z20, Z19, Z22
-	VCVTDQ2PS       Z22, Z19
-	VFMADD231PS     Z17, Z19, Z16
-	VBROADCASTF32X4 40(DX), Z19
-	VINSERTF32X4    $0x01, 40(DX)(BX*1), Z19, Z19
-	VINSERTF32X4    $0x02, 40(DX)(BX*2), Z19, Z19
-	VINSERTF32X4    $0x03, 40(DX)(SI*1), Z19, Z19
-	VPSHUFB         Z9, Z18, Z20
-	VANDPS          Z1, Z19, Z21
-	VPSHUFB         Z21, Z2, Z21
-	VPSLLW          $0x08, Z21, Z22
-	VANDPS          Z0, Z21, Z21
-	VPMULHW         Z20, Z22, Z22
-	VPMULHW         Z20, Z21, Z21
-	VBROADCASTF32X4 128(DI), Z23
-	VPMADDWD        Z23, Z22, Z22
-	VBROADCASTF32X4 144(DI), Z23
-	VPDPWSSD        Z23, Z21, Z22
-	VPSRLW          $0x04, Z19, Z19
-	VANDPS          Z1, Z19, Z19
-	VPSHUFB         Z19, Z2, Z19
-	VPSLLW          $0x08, Z19, Z21
-	VANDPS          Z0, Z19, Z19
-	VPMULHW         Z20, Z21, Z21
-	VPMULHW         Z20, Z19, Z19
-	VBROADCASTF32X4 160(DI), Z20
-	VPDPWSSD        Z20, Z21, Z22
+	VCVTDQ2PS       Z16, Z14
+	VFMADD231PS     Z13, Z14, Z9
+	VPSHUFD         $0xaa, Z12, Z13
+	VBROADCASTF32X4 40(DX), Z14
+	VINSERTF32X4    $0x01, 40(DX)(BX*1), Z14, Z14
+	VINSERTF32X4    $0x02, 40(DX)(BX*2), Z14, Z14
+	VINSERTF32X4    $0x03, 40(DX)(SI*1), Z14, Z14
+	VANDPS          Z1, Z14, Z15
+	VPSHUFB         Z15, Z2, Z15
+	VPMADDUBSW      Z15, Z0, Z16
+	VPSRAW          $0x08, Z15, Z15
+	VBROADCASTF32X4 128(DI), Z17
+	VPMADDWD        Z17, Z16, Z16
+	VBROADCASTF32X4 144(DI), Z17
+	VPDPWSSD        Z17, Z15, Z16
+	VPSRLW          $0x04, Z14, Z14
+	VANDPS          Z1, Z14, Z14
+	VPSHUFB         Z14, Z2, Z14
+	VPMADDUBSW      Z14, Z0, Z15
+	VPSRAW          $0x08, Z14, Z14
+	VBROADCASTF32X4 160(DI), Z17
+	VPDPWSSD        Z17, Z15, Z16
+	VBROADCASTF32X4 176(DI), Z15
+	VPDPWSSD        Z15, Z14, Z16
 	PREFETCHT1      192(CX)
-	VBROADCASTF32X4 176(DI), Z20
-	VPDPWSSD        Z20, Z19, Z22
-	VBROADCASTF32X4 56(DX), Z19
-	VINSERTF32X4    $0x01, 56(DX)(BX*1), Z19, Z19
-	VINSERTF32X4    $0x02, 56(DX)(BX*2), Z19, Z19
-	VINSERTF32X4    $0x03, 56(DX)(SI*1), Z19, Z19
-	VPSHUFB         Z10, Z18, Z20
-	VANDPS          Z1, Z19, Z21
-	VPSHUFB         Z21, Z2, Z21
-	VPSLLW          $0x08, Z21, Z23
-	VANDPS          Z0, Z21, Z21
-	VPMULHW         Z20, Z23, Z23
-	VPMULHW         Z20, Z21, Z21
-	VBROADCASTF32X4 192(DI), Z24
-	VPDPWSSD        Z24, Z23, Z22
-	VBROADCASTF32X4 208(DI), Z23
-	VPDPWSSD        Z23, Z21, Z22
-	VPSRLW          $0x04, Z19, Z19
-	VANDPS          Z1, Z19, Z19
-	VPSHUFB         Z19, Z2, Z19
-	VPSLLW          $0x08, Z19, Z21
-	VANDPS          Z0, Z19, Z19
-	VPMULHW         Z20, Z21, Z21
-	VPMULHW         Z20, Z19, Z19
-	VBROADCASTF32X4 224(DI), Z20
-	VPDPWSSD        Z20, Z21, Z22
+	VCVTDQ2PS       Z16, Z14
+	VFMADD231PS     Z13, Z14, Z9
+	VPSHUFD         $0xff, Z12, Z12
+	VBROADCASTF32X4 56(DX), Z13
+	VINSERTF32X4    $0x01, 56(DX)(BX*1), Z13, Z13
+	VINSERTF32X4    $0x02, 56(DX)(BX*2), Z13, Z13
+	VINSERTF32X4    $0x03, 56(DX)(SI*1), Z13, Z13
+	VANDPS          Z1, Z13, Z14
+	VPSHUFB         Z14, Z2, Z14
+	VPMADDUBSW      Z14, Z0, Z15
+	VPSRAW          $0x08, Z14, Z14
+	VBROADCASTF32X4 192(DI), Z16
+	VPMADDWD        Z16, Z15, Z15
+	VBROADCASTF32X4 208(DI), Z16
+	VPDPWSSD        Z16, Z14, Z15
+	VPSRLW          $0x04, Z13, Z13
+	VANDPS          Z1, Z13, Z13
+	VPSHUFB         Z13, Z2, Z13
+	VPMADDUBSW      Z13, Z0, Z14
+	VPSRAW          $0x08, Z13, Z13
+	VBROADCASTF32X4 224(DI), Z16
+	VPDPWSSD        Z16, Z14, Z15
+	VBROADCASTF32X4 240(DI), Z14
+	VPDPWSSD        Z14, Z13, Z15
 	PREFETCHT1      256(CX)
-	VBROADCASTF32X4 240(DI), Z20
-	VPDPWSSD        Z20, Z19, Z22
-	VCVTDQ2PS       Z22, Z19
-	VFMADD231PS     Z17, Z19, Z16
-	VBROADCASTF32X4 72(DX), Z19
-	VINSERTF32X4    $0x01, 72(DX)(BX*1), Z19, Z19
-	VINSERTF32X4    $0x02, 72(DX)(BX*2), Z19, Z19
-	VINSERTF32X4    $0x03, 72(DX)(SI*1), Z19, Z19
-	VPSHUFB         Z11, Z18, Z20
-	VANDPS          Z1, Z19, Z21
-	VPSHUFB         Z21, Z2, Z21
-	VPSLLW          $0x08, Z21, Z22
-	VANDPS          Z0, Z21, Z21
-	VPMULHW         Z20, Z22, Z22
-	VPMULHW         Z20, Z21, Z21
-	VBROADCASTF32X4 256(DI), Z23
-	VPMADDWD        Z23, Z22, Z22
-	VBROADCASTF32X4 272(DI), Z23
-	VPDPWSSD        Z23, Z21, Z22
-	VPSRLW          $0x04, Z19, Z19
-	VANDPS          Z1, Z19, Z19
-	VPSHUFB         Z19, Z2, Z19
-	VPSLLW          $0x08, Z19, Z21
-	VANDPS          Z0, Z19, Z19
-	VPMULHW         Z20, Z21, Z21
-	VPMULHW         Z20, Z19, Z19
+	VCVTDQ2PS       Z15, Z13
+	VFMADD231PS     Z12, Z13, Z9
+	VPUNPCKHWD      Z3, Z11, Z11
+	VPADDD          Z4, Z11, Z11
+	VCVTDQ2PS       Z11, Z11
+	VMULPS          Z10, Z11, Z10
+	VPSHUFD         $0x00, Z10, Z11
+	VBROADCASTF32X4 72(DX), Z12
+	VINSERTF32X4    $0x01, 72(DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, 72(DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, 72(DX)(SI*1), Z12, Z12
+	VANDPS          Z1, Z12, Z13
+	VPSHUFB         Z13, Z2, Z13
+	VPMADDUBSW      Z13, Z0, Z14
+	VPSRAW          $0x08, Z13, Z13
+	VBROADCASTF32X4 256(DI), Z15
+	VPMADDWD        Z15, Z14, Z14
+	VBROADCASTF32X4 272(DI), Z15
+	VPDPWSSD        Z15, Z13, Z14
+	VPSRLW          $0x04, Z12, Z12
+	VANDPS          Z1, Z12, Z12
+	VPSHUFB         Z12, Z2, Z12
+	VPMADDUBSW      Z12, Z0, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VBROADCASTF32X4 288(DI), Z15
+	VPDPWSSD        Z15, Z13, Z14
 	PREFETCHT1      320(CX)
-	VBROADCASTF32X4 288(DI), Z20
-	VPDPWSSD        Z20, Z21, Z22
-	VBROADCASTF32X4 304(DI), Z20
-	VPDPWSSD        Z20, Z19, Z22
-	VBROADCASTF32X4 88(DX), Z19
-	VINSERTF32X4    $0x01, 88(DX)(BX*1), Z19, Z19
-	VINSERTF32X4    $0x02, 88(DX)(BX*2), Z19, Z19
-	VINSERTF32X4    $0x03, 88(DX)(SI*1), Z19, Z19
-	VPSHUFB         Z12, Z18, Z20
-	VANDPS          Z1, Z19, Z21
-	VPSHUFB         Z21, Z2, Z21
-	VPSLLW          $0x08, Z21, Z23
-	VANDPS          Z0, Z21, Z21
-	VPMULHW         Z20, Z23, Z23
-	VPMULHW         Z20, Z21, Z21
-	VBROADCASTF32X4 320(DI), Z24
-	VPDPWSSD        Z24, Z23, Z22
-	VBROADCASTF32X4 336(DI), Z23
-	VPDPWSSD        Z23, Z21, Z22
-	VPSRLW          $0x04, Z19, Z19
-	VANDPS          Z1, Z19, Z19
-	VPSHUFB         Z19, Z2, Z19
-	VPSLLW          $0x08, Z19, Z21
-	VANDPS          Z0, Z19, Z19
-	VPMULHW         Z20, Z21, Z21
-	VPMULHW         Z20, Z19, Z19
+	VBROADCASTF32X4 304(DI), Z13
+	VPDPWSSD        Z13, Z12, Z14
+	VCVTDQ2PS       Z14, Z12
+	VFMADD231PS     Z11, Z12, Z9
+	VPSHUFD         $0x55, Z10, Z11
+	VBROADCASTF32X4 88(DX), Z12
+	VINSERTF32X4    $0x01, 88(DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, 88(DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, 88(DX)(SI*1), Z12, Z12
+	VANDPS          Z1, Z12, Z13
+	VPSHUFB         Z13, Z2, Z13
+	VPMADDUBSW      Z13, Z0, Z14
+	VPSRAW          $0x08, Z13, Z13
+	VBROADCASTF32X4 320(DI), Z15
+	VPMADDWD        Z15, Z14, Z14
+	VBROADCASTF32X4 336(DI), Z15
+	VPDPWSSD        Z15, Z13, Z14
+	VPSRLW          $0x04, Z12, Z12
+	VANDPS          Z1, Z12, Z12
+	VPSHUFB         Z12, Z2, Z12
+	VPMADDUBSW      Z12, Z0, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VBROADCASTF32X4 352(DI), Z15
+	VPDPWSSD        Z15, Z13, Z14
 	PREFETCHT1      384(CX)
-	VBROADCASTF32X4 352(DI), Z20
-	VPDPWSSD        Z20, Z21, Z22
-	VBROADCASTF32X4 368(DI), Z20
-	VPDPWSSD        Z20, Z19, Z22
-	VCVTDQ2PS       Z22, Z19
-	VFMADD231PS     Z17, Z19, Z16
-	VBROADCASTF32X4 104(DX), Z19
-	VINSERTF32X4    $0x01, 104(DX)(BX*1), Z19, Z19
-	VINSERTF32X4    $0x02, 104(DX)(BX*2), Z19, Z19
-	VINSERTF32X4    $0x03, 104(DX)(SI*1), Z19, Z19
-	VPSHUFB         Z13, Z18, Z20
-	VANDPS          Z1, Z19, Z21
-	VPSHUFB         Z21, Z2, Z21
-	VPSLLW          $0x08, Z21, Z22
-	VANDPS          Z0, Z21, Z21
-	VPMULHW         Z20, Z22, Z22
-	VPMULHW         Z20, Z21, Z21
-	VBROADCASTF32X4 384(DI), Z23
-	VPMADDWD        Z23, Z22, Z22
-	VBROADCASTF32X4 400(DI), Z23
-	VPDPWSSD        Z23, Z21, Z22
-	VPSRLW          $0x04, Z19, Z19
-	VANDPS          Z1, Z19, Z19
-	VPSHUFB         Z19, Z2, Z19
-	VPSLLW          $0x08, Z19, Z21
-	VANDPS          Z0, Z19, Z19
-	VPMULHW         Z20, Z21, Z21
-	VPMULHW         Z20, Z19, Z19
+	VBROADCASTF32X4 368(DI), Z13
+	VPDPWSSD        Z13, Z12, Z14
+	VCVTDQ2PS       Z14, Z12
+	VFMADD231PS     Z11, Z12, Z9
+	VPSHUFD         $0xaa, Z10, Z11
+	VBROADCASTF32X4 104(DX), Z12
+	VINSERTF32X4    $0x01, 104(DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, 104(DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, 104(DX)(SI*1), Z12, Z12
+	VANDPS          Z1, Z12, Z13
+	VPSHUFB         Z13, Z2, Z13
+	VPMADDUBSW      Z13, Z0, Z14
+	VPSRAW          $0x08, Z13, Z13
+	VBROADCASTF32X4 384(DI), Z15
+	VPMADDWD        Z15, Z14, Z14
+	VBROADCASTF32X4 400(DI), Z15
+	VPDPWSSD        Z15, Z13, Z14
+	VPSRLW          $0x04, Z12, Z12
+	VANDPS          Z1, Z12, Z12
+	VPSHUFB         Z12, Z2, Z12
+	VPMADDUBSW      Z12, Z0, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VBROADCASTF32X4 416(DI), Z15
+	VPDPWSSD        Z15, Z13, Z14
 	PREFETCHT1      448(CX)
-	VBROADCASTF32X4 416(DI), Z20
-	VPDPWSSD        Z20, Z21, Z22
-	VBROADCASTF32X4 432(DI), Z20
-	VPDPWSSD        Z20, Z19, Z22
-	VBROADCASTF32X4 120(DX), Z19
-	VINSERTF32X4    $0x01, 120(DX)(BX*1), Z19, Z19
-	VINSERTF32X4    $0x02, 120(DX)(BX*2), Z19, Z19
-	VINSERTF32X4    $0x03, 120(DX)(SI*1), Z19, Z19
-	VPSHUFB         Z14, Z18, Z18
-	VANDPS          Z1, Z19, Z20
-	VPSHUFB         Z20, Z2, Z20
-	VPSLLW          $0x08, Z20, Z21
-	VANDPS          Z0, Z20, Z20
-	VPMULHW         Z18, Z21, Z21
-	VPMULHW         Z18, Z20, Z20
-	VBROADCASTF32X4 448(DI), Z23
-	VPDPWSSD        Z23, Z21, Z22
-	VBROADCASTF32X4 464(DI), Z21
-	VPDPWSSD        Z21, Z20, Z22
-	VPSRLW          $0x04, Z19, Z19
-	VANDPS          Z1, Z19, Z19
-	VPSHUFB         Z19, Z2, Z19
-	VPSLLW          $0x08, Z19, Z20
-	VANDPS          Z0, Z19, Z19
-	VPMULHW         Z18, Z20, Z20
-	VPMULHW         Z18, Z19, Z18
+	VBROADCASTF32X4 432(DI), Z13
+	VPDPWSSD        Z13, Z12, Z14
+	VCVTDQ2PS       Z14, Z12
+	VFMADD231PS     Z11, Z12, Z9
+	VPSHUFD         $0xff, Z10, Z10
+	VBROADCASTF32X4 120(DX), Z11
+	VINSERTF32X4    $0x01, 120(DX)(BX*1), Z11, Z11
+	VINSERTF32X4    $0x02, 120(DX)(BX*2), Z11, Z11
+	VINSERTF32X4    $0x03, 120(DX)(SI*1), Z11, Z11
+	VANDPS          Z1, Z11, Z12
+	VPSHUFB         Z12, Z2, Z12
+	VPMADDUBSW      Z12, Z0, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VBROADCASTF32X4 448(DI), Z14
+	VPMADDWD        Z14, Z13, Z13
+	VBROADCASTF32X4 464(DI), Z14
+	VPDPWSSD        Z14, Z12, Z13
+	VPSRLW          $0x04, Z11, Z11
+	VANDPS          Z1, Z11, Z11
+	VPSHUFB         Z11, Z2, Z11
+	VPMADDUBSW      Z11, Z0, Z12
+	VPSRAW          $0x08, Z11, Z11
+	VBROADCASTF32X4 480(DI), Z14
+	VPDPWSSD        Z14, Z12, Z13
 	PREFETCHT1      512(CX)
-	VBROADCASTF32X4 480(DI), Z19
-	VPDPWSSD        Z19, Z20, Z22
-	VBROADCASTF32X4 496(DI), Z19
-	VPDPWSSD        Z19, Z18, Z22
-	VCVTDQ2PS       Z22, Z18
-	VFMADD231PS     Z17, Z18, Z16
+	VBROADCASTF32X4 496(DI), Z12
+	VPDPWSSD        Z12, Z11, Z13
+	VCVTDQ2PS       Z13, Z11
+	VFMADD231PS     Z10, Z11, Z9
 	ADDQ            $0x00000200, DI
 	ADDQ            $0x00000088, DX
 	ADDQ            tile_pace+0(AX), CX
@@ -12146,16 +14236,16 @@ loop2:
 	ADDQ            tile_done+0(AX), DX
 	MOVQ            tile_to+0(AX), BX
 	ADDQ            tile_done+0(AX), BX
-	VBROADCASTSS    tile_scale+0(AX), Z17
-	VPERMILPS       $0xb1, Z16, Z18
-	VADDPS          Z18, Z16, Z16
-	VPERMILPS       $0x4e, Z16, Z18
-	VADDPS          Z18, Z16, Z16
-	VMOVUPS         constant4<>+0(SB), Z18
-	VPERMPS         Z16, Z18, Z16
-	VMOVUPS         (DX), X18
-	VFMADD231PS     X16, X17, X18
-	VMOVUPS         X18, (BX)
+	VBROADCASTSS    tile_scale+0(AX), Z10
+	VPERMILPS       $0xb1, Z9, Z11
+	VADDPS          Z11, Z9, Z9
+	VPERMILPS       $0x4e, Z9, Z11
+	VADDPS          Z11, Z9, Z9
+	VMOVUPS         constant4<>+0(SB), Z11
+	VPERMPS         Z9, Z11, Z9
+	VMOVUPS         (DX), X11
+	VFMADD231PS     X9, X10, X11
+	VMOVUPS         X11, (BX)
 	MOVQ            tile_done+0(AX), DX
 	ADDQ            $0x00000010, DX
 	MOVQ            DX, tile_done+0(AX)
@@ -12167,25 +14257,28 @@ loop2:
 	VZEROUPPER
 	RET
 
+DATA constant130<>+0(SB)/8, $0xffffffe0ffffffe0
+DATA constant130<>+8(SB)/8, $0xffffffe0ffffffe0
+DATA constant130<>+16(SB)/8, $0xffffffe0ffffffe0
+DATA constant130<>+24(SB)/8, $0xffffffe0ffffffe0
+DATA constant130<>+32(SB)/8, $0xffffffe0ffffffe0
+DATA constant130<>+40(SB)/8, $0xffffffe0ffffffe0
+DATA constant130<>+48(SB)/8, $0xffffffe0ffffffe0
+DATA constant130<>+56(SB)/8, $0xffffffe0ffffffe0
+GLOBL constant130<>(SB), RODATA|NOPTR, $64
+
 // func avx512BlocksIQ4_XSUnpack(arg *tile)
 TEXT ·avx512BlocksIQ4_XSUnpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant48<>+0(SB), Z0
+	VMOVUPS constant0<>+0(SB), Z0
 	VMOVUPS constant1<>+0(SB), Z1
-	VMOVUPS constant123<>+0(SB), Z2
-	VMOVUPS constant86<>+0(SB), Z3
-	VMOVUPS constant104<>+0(SB), Z4
-	VMOVUPS constant106<>+0(SB), Z5
-	VMOVUPS constant92<>+0(SB), Z6
-	VMOVUPS constant32<>+0(SB), Z7
-	VMOVUPS constant34<>+0(SB), Z8
-	VMOVUPS constant36<>+0(SB), Z9
-	VMOVUPS constant38<>+0(SB), Z10
-	VMOVUPS constant40<>+0(SB), Z11
-	VMOVUPS constant42<>+0(SB), Z12
-	VMOVUPS constant44<>+0(SB), Z13
-	VMOVUPS constant46<>+0(SB), Z14
-	VMOVUPS constant52<>+0(SB), Z15
+	VMOVUPS constant129<>+0(SB), Z2
+	VMOVUPS constant7<>+0(SB), Z3
+	VMOVUPS constant130<>+0(SB), Z4
+	VMOVUPS constant93<>+0(SB), Z5
+	VMOVUPS constant111<>+0(SB), Z6
+	VMOVUPS constant113<>+0(SB), Z7
+	VMOVUPS constant99<>+0(SB), Z8
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -12198,225 +14291,204 @@ loop1:
 	MOVQ tile_steps+0(AX), R8
 
 loop2:
-	VBROADCASTSS    (DX)(SI*1), Z16
-	VBROADCASTSS    (DX)(BX*2), Z17
-	VSHUFF32X4      $0x00, Z16, Z17, Z16
-	VBROADCASTSS    (DX)(BX*1), Z17
-	VBROADCASTSS    (DX), Z18
-	VSHUFF32X4      $0x00, Z17, Z18, Z17
-	VSHUFF32X4      $0x88, Z16, Z17, Z16
-	VMOVUPS         constant3<>+0(SB), Z17
-	VPERMW          Z16, Z17, Z16
-	VCVTPH2PS       Y16, Z16
-	VBROADCASTF32X4 (DX), Z17
-	VINSERTF32X4    $0x01, (DX)(BX*1), Z17, Z17
-	VINSERTF32X4    $0x02, (DX)(BX*2), Z17, Z17
-	VINSERTF32X4    $0x03, (DX)(SI*1), Z17, Z17
-	VPSHUFB         Z6, Z17, Z18
-	VPMULLW         Z3, Z18, Z18
-	VPSRLW          $0x0c, Z18, Z18
-	VPSHUFB         Z5, Z17, Z17
-	VPMULLW         Z4, Z17, Z17
-	VPSRLW          $0x0e, Z17, Z17
-	VPSLLW          $0x04, Z17, Z17
-	VORPS           Z17, Z18, Z17
-	VPADDB          Z15, Z17, Z17
-	VBROADCASTF32X4 8(DX), Z18
-	VINSERTF32X4    $0x01, 8(DX)(BX*1), Z18, Z18
-	VINSERTF32X4    $0x02, 8(DX)(BX*2), Z18, Z18
-	VINSERTF32X4    $0x03, 8(DX)(SI*1), Z18, Z18
-	VPSHUFB         Z7, Z17, Z19
-	VANDPS          Z1, Z18, Z20
-	VPSHUFB         Z20, Z2, Z20
-	VPSLLW          $0x08, Z20, Z21
-	VANDPS          Z0, Z20, Z20
-	VPMULHW         Z19, Z21, Z21
-	VPMULHW         Z19, Z20, Z20
+	VBROADCASTSS    (DX)(SI*1), Z9
+	VBROADCASTSS    (DX)(BX*2), Z10
+	VSHUFF32X4      $0x00, Z9, Z10, Z9
+	VBROADCASTSS    (DX)(BX*1), Z10
+	VBROADCASTSS    (DX), Z11
+	VSHUFF32X4      $0x00, Z10, Z11, Z10
+	VSHUFF32X4      $0x88, Z9, Z10, Z9
+	VMOVUPS         constant3<>+0(SB), Z10
+	VPERMW          Z9, Z10, Z9
+	VCVTPH2PS       Y9, Z9
+	VBROADCASTF32X4 (DX), Z10
+	VINSERTF32X4    $0x01, (DX)(BX*1), Z10, Z10
+	VINSERTF32X4    $0x02, (DX)(BX*2), Z10, Z10
+	VINSERTF32X4    $0x03, (DX)(SI*1), Z10, Z10
+	VPSHUFB         Z8, Z10, Z11
+	VPMULLW         Z5, Z11, Z11
+	VPSRLW          $0x0c, Z11, Z11
+	VPSHUFB         Z7, Z10, Z10
+	VPMULLW         Z6, Z10, Z10
+	VPSRLW          $0x0e, Z10, Z10
+	VPSLLW          $0x04, Z10, Z10
+	VORPS           Z10, Z11, Z10
+	VPUNPCKLWD      Z3, Z10, Z11
+	VPADDD          Z4, Z11, Z11
+	VCVTDQ2PS       Z11, Z11
+	VMULPS          Z9, Z11, Z11
+	VPSHUFD         $0x00, Z11, Z12
+	VBROADCASTF32X4 8(DX), Z13
+	VINSERTF32X4    $0x01, 8(DX)(BX*1), Z13, Z13
+	VINSERTF32X4    $0x02, 8(DX)(BX*2), Z13, Z13
+	VINSERTF32X4    $0x03, 8(DX)(SI*1), Z13, Z13
+	VANDPS          Z1, Z13, Z14
+	VPSHUFB         Z14, Z2, Z14
+	VPMADDUBSW      Z14, Z0, Z15
+	VPSRAW          $0x08, Z14, Z14
+	VMOVUPS         Z15, (DI)
 	PREFETCHT1      (CX)
-	VMOVUPS         Z21, (DI)
-	VMOVUPS         Z20, 64(DI)
-	VPSRLW          $0x04, Z18, Z18
-	VANDPS          Z1, Z18, Z18
-	VPSHUFB         Z18, Z2, Z18
-	VPSLLW          $0x08, Z18, Z20
-	VANDPS          Z0, Z18, Z18
-	VPMULHW         Z19, Z20, Z20
-	VPMULHW         Z19, Z18, Z18
-	VMOVUPS         Z20, 128(DI)
+	VMOVUPS         Z14, 64(DI)
+	VPSRLW          $0x04, Z13, Z13
+	VANDPS          Z1, Z13, Z13
+	VPSHUFB         Z13, Z2, Z13
+	VPMADDUBSW      Z13, Z0, Z14
+	VPSRAW          $0x08, Z13, Z13
+	VMOVUPS         Z14, 128(DI)
+	VMOVUPS         Z13, 192(DI)
 	PREFETCHT1      64(CX)
-	VMOVUPS         Z18, 192(DI)
-	VBROADCASTF32X4 24(DX), Z18
-	VINSERTF32X4    $0x01, 24(DX)(BX*1), Z18, Z18
-	VINSERTF32X4    $0x02, 24(DX)(BX*2), Z18, Z18
-	VINSERTF32X4    $0x03, 24(DX)(SI*1), Z18, Z18
-	VPSHUFB         Z8, Z17, Z19
-	VANDPS          Z1, Z18, Z20
-	VPSHUFB         Z20, Z2, Z20
-	VPSLLW          $0x08, Z20, Z21
-	VANDPS          Z0, Z20, Z20
-	VPMULHW         Z19, Z21, Z21
-	VPMULHW         Z19, Z20, Z20
-	VMOVUPS         Z21, 256(DI)
-	VMOVUPS         Z20, 320(DI)
-	VPSRLW          $0x04, Z18, Z18
-	VANDPS          Z1, Z18, Z18
-	VPSHUFB         Z18, Z2, Z18
-	VPSLLW          $0x08, Z18, Z20
-	VANDPS          Z0, Z18, Z18
-	VPMULHW         Z19, Z20, Z20
-	VPMULHW         Z19, Z18, Z18
-	VMOVUPS         Z20, 384(DI)
+	VMOVUPS         Z12, 256(DI)
+	VPSHUFD         $0x55, Z11, Z12
+	VBROADCASTF32X4 24(DX), Z13
+	VINSERTF32X4    $0x01, 24(DX)(BX*1), Z13, Z13
+	VINSERTF32X4    $0x02, 24(DX)(BX*2), Z13, Z13
+	VINSERTF32X4    $0x03, 24(DX)(SI*1), Z13, Z13
+	VANDPS          Z1, Z13, Z14
+	VPSHUFB         Z14, Z2, Z14
+	VPMADDUBSW      Z14, Z0, Z15
+	VPSRAW          $0x08, Z14, Z14
+	VMOVUPS         Z15, 320(DI)
+	VMOVUPS         Z14, 384(DI)
+	VPSRLW          $0x04, Z13, Z13
+	VANDPS          Z1, Z13, Z13
+	VPSHUFB         Z13, Z2, Z13
+	VPMADDUBSW      Z13, Z0, Z14
+	VPSRAW          $0x08, Z13, Z13
+	VMOVUPS         Z14, 448(DI)
+	VMOVUPS         Z13, 512(DI)
 	PREFETCHT1      128(CX)
-	VMOVUPS         Z18, 448(DI)
-	VMOVUPS         Z16, 512(DI)
-	VBROADCASTF32X4 40(DX), Z18
-	VINSERTF32X4    $0x01, 40(DX)(BX*1), Z18, Z18
-	VINSERTF32X4    $0x02, 40(DX)(BX*2), Z18, Z18
-	VINSERTF32X4    $0x03, 40(DX)(SI*1), Z18, Z18
-	VPSHUFB         Z9, Z17, Z19
-	VANDPS          Z1, Z18, Z20
-	VPSHUFB         Z20, Z2, Z20
-	VPSLLW          $0x08, Z20, Z21
-	VANDPS          Z0, Z20, Z20
-	VPMULHW         Z19, Z21, Z21
-	VPMULHW         Z19, Z20, Z20
-	VMOVUPS         Z21, 576(DI)
-	VMOVUPS         Z20, 640(DI)
-	VPSRLW          $0x04, Z18, Z18
-	VANDPS          Z1, Z18, Z18
-	VPSHUFB         Z18, Z2, Z18
-	VPSLLW          $0x08, Z18, Z20
-	VANDPS          Z0, Z18, Z18
-	VPMULHW         Z19, Z20, Z20
-	VPMULHW         Z19, Z18, Z18
-	VMOVUPS         Z20, 704(DI)
+	VMOVUPS         Z12, 576(DI)
+	VPSHUFD         $0xaa, Z11, Z12
+	VBROADCASTF32X4 40(DX), Z13
+	VINSERTF32X4    $0x01, 40(DX)(BX*1), Z13, Z13
+	VINSERTF32X4    $0x02, 40(DX)(BX*2), Z13, Z13
+	VINSERTF32X4    $0x03, 40(DX)(SI*1), Z13, Z13
+	VANDPS          Z1, Z13, Z14
+	VPSHUFB         Z14, Z2, Z14
+	VPMADDUBSW      Z14, Z0, Z15
+	VPSRAW          $0x08, Z14, Z14
+	VMOVUPS         Z15, 640(DI)
+	VMOVUPS         Z14, 704(DI)
+	VPSRLW          $0x04, Z13, Z13
+	VANDPS          Z1, Z13, Z13
+	VPSHUFB         Z13, Z2, Z13
+	VPMADDUBSW      Z13, Z0, Z14
+	VPSRAW          $0x08, Z13, Z13
+	VMOVUPS         Z14, 768(DI)
+	VMOVUPS         Z13, 832(DI)
 	PREFETCHT1      192(CX)
-	VMOVUPS         Z18, 768(DI)
-	VBROADCASTF32X4 56(DX), Z18
-	VINSERTF32X4    $0x01, 56(DX)(BX*1), Z18, Z18
-	VINSERTF32X4    $0x02, 56(DX)(BX*2), Z18, Z18
-	VINSERTF32X4    $0x03, 56(DX)(SI*1), Z18, Z18
-	VPSHUFB         Z10, Z17, Z19
-	VANDPS          Z1, Z18, Z20
-	VPSHUFB         Z20, Z2, Z20
-	VPSLLW          $0x08, Z20, Z21
-	VANDPS          Z0, Z20, Z20
-	VPMULHW         Z19, Z21, Z21
-	VPMULHW         Z19, Z20, Z20
-	VMOVUPS         Z21, 832(DI)
-	VMOVUPS         Z20, 896(DI)
-	VPSRLW          $0x04, Z18, Z18
-	VANDPS          Z1, Z18, Z18
-	VPSHUFB         Z18, Z2, Z18
-	VPSLLW          $0x08, Z18, Z20
-	VANDPS          Z0, Z18, Z18
-	VPMULHW         Z19, Z20, Z20
-	VPMULHW         Z19, Z18, Z18
-	VMOVUPS         Z20, 960(DI)
+	VMOVUPS         Z12, 896(DI)
+	VPSHUFD         $0xff, Z11, Z11
+	VBROADCASTF32X4 56(DX), Z12
+	VINSERTF32X4    $0x01, 56(DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, 56(DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, 56(DX)(SI*1), Z12, Z12
+	VANDPS          Z1, Z12, Z13
+	VPSHUFB         Z13, Z2, Z13
+	VPMADDUBSW      Z13, Z0, Z14
+	VPSRAW          $0x08, Z13, Z13
+	VMOVUPS         Z14, 960(DI)
+	VMOVUPS         Z13, 1024(DI)
+	VPSRLW          $0x04, Z12, Z12
+	VANDPS          Z1, Z12, Z12
+	VPSHUFB         Z12, Z2, Z12
+	VPMADDUBSW      Z12, Z0, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VMOVUPS         Z13, 1088(DI)
+	VMOVUPS         Z12, 1152(DI)
 	PREFETCHT1      256(CX)
-	VMOVUPS         Z18, 1024(DI)
-	VMOVUPS         Z16, 1088(DI)
-	VBROADCASTF32X4 72(DX), Z18
-	VINSERTF32X4    $0x01, 72(DX)(BX*1), Z18, Z18
-	VINSERTF32X4    $0x02, 72(DX)(BX*2), Z18, Z18
-	VINSERTF32X4    $0x03, 72(DX)(SI*1), Z18, Z18
-	VPSHUFB         Z11, Z17, Z19
-	VANDPS          Z1, Z18, Z20
-	VPSHUFB         Z20, Z2, Z20
-	VPSLLW          $0x08, Z20, Z21
-	VANDPS          Z0, Z20, Z20
-	VPMULHW         Z19, Z21, Z21
-	VPMULHW         Z19, Z20, Z20
-	VMOVUPS         Z21, 1152(DI)
-	VMOVUPS         Z20, 1216(DI)
-	VPSRLW          $0x04, Z18, Z18
-	VANDPS          Z1, Z18, Z18
-	VPSHUFB         Z18, Z2, Z18
-	VPSLLW          $0x08, Z18, Z20
-	VANDPS          Z0, Z18, Z18
-	VPMULHW         Z19, Z20, Z20
-	VPMULHW         Z19, Z18, Z18
+	VMOVUPS         Z11, 1216(DI)
+	VPUNPCKHWD      Z3, Z10, Z10
+	VPADDD          Z4, Z10, Z10
+	VCVTDQ2PS       Z10, Z10
+	VMULPS          Z9, Z10, Z9
+	VPSHUFD         $0x00, Z9, Z10
+	VBROADCASTF32X4 72(DX), Z11
+	VINSERTF32X4    $0x01, 72(DX)(BX*1), Z11, Z11
+	VINSERTF32X4    $0x02, 72(DX)(BX*2), Z11, Z11
+	VINSERTF32X4    $0x03, 72(DX)(SI*1), Z11, Z11
+	VANDPS          Z1, Z11, Z12
+	VPSHUFB         Z12, Z2, Z12
+	VPMADDUBSW      Z12, Z0, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VMOVUPS         Z13, 1280(DI)
+	VMOVUPS         Z12, 1344(DI)
+	VPSRLW          $0x04, Z11, Z11
+	VANDPS          Z1, Z11, Z11
+	VPSHUFB         Z11, Z2, Z11
+	VPMADDUBSW      Z11, Z0, Z12
+	VPSRAW          $0x08, Z11, Z11
+	VMOVUPS         Z12, 1408(DI)
 	PREFETCHT1      320(CX)
-	VMOVUPS         Z20, 1280(DI)
-	VMOVUPS         Z18, 1344(DI)
-	VBROADCASTF32X4 88(DX), Z18
-	VINSERTF32X4    $0x01, 88(DX)(BX*1), Z18, Z18
-	VINSERTF32X4    $0x02, 88(DX)(BX*2), Z18, Z18
-	VINSERTF32X4    $0x03, 88(DX)(SI*1), Z18, Z18
-	VPSHUFB         Z12, Z17, Z19
-	VANDPS          Z1, Z18, Z20
-	VPSHUFB         Z20, Z2, Z20
-	VPSLLW          $0x08, Z20, Z21
-	VANDPS          Z0, Z20, Z20
-	VPMULHW         Z19, Z21, Z21
-	VPMULHW         Z19, Z20, Z20
-	VMOVUPS         Z21, 1408(DI)
-	VMOVUPS         Z20, 1472(DI)
-	VPSRLW          $0x04, Z18, Z18
-	VANDPS          Z1, Z18, Z18
-	VPSHUFB         Z18, Z2, Z18
-	VPSLLW          $0x08, Z18, Z20
-	VANDPS          Z0, Z18, Z18
-	VPMULHW         Z19, Z20, Z20
-	VPMULHW         Z19, Z18, Z18
+	VMOVUPS         Z11, 1472(DI)
+	VMOVUPS         Z10, 1536(DI)
+	VPSHUFD         $0x55, Z9, Z10
+	VBROADCASTF32X4 88(DX), Z11
+	VINSERTF32X4    $0x01, 88(DX)(BX*1), Z11, Z11
+	VINSERTF32X4    $0x02, 88(DX)(BX*2), Z11, Z11
+	VINSERTF32X4    $0x03, 88(DX)(SI*1), Z11, Z11
+	VANDPS          Z1, Z11, Z12
+	VPSHUFB         Z12, Z2, Z12
+	VPMADDUBSW      Z12, Z0, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VMOVUPS         Z13, 1600(DI)
+	VMOVUPS         Z12, 1664(DI)
+	VPSRLW          $0x04, Z11, Z11
+	VANDPS          Z1, Z11, Z11
+	VPSHUFB         Z11, Z2, Z11
+	VPMADDUBSW      Z11, Z0, Z12
+	VPSRAW          $0x08, Z11, Z11
+	VMOVUPS         Z12, 1728(DI)
 	PREFETCHT1      384(CX)
-	VMOVUPS         Z20, 1536(DI)
-	VMOVUPS         Z18, 1600(DI)
-	VMOVUPS         Z16, 1664(DI)
-	VBROADCASTF32X4 104(DX), Z18
-	VINSERTF32X4    $0x01, 104(DX)(BX*1), Z18, Z18
-	VINSERTF32X4    $0x02, 104(DX)(BX*2), Z18, Z18
-	VINSERTF32X4    $0x03, 104(DX)(SI*1), Z18, Z18
-	VPSHUFB         Z13, Z17, Z19
-	VANDPS          Z1, Z18, Z20
-	VPSHUFB         Z20, Z2, Z20
-	VPSLLW          $0x08, Z20, Z21
-	VANDPS          Z0, Z20, Z20
-	VPMULHW         Z19, Z21, Z21
-	VPMULHW         Z19, Z20, Z20
-	VMOVUPS         Z21, 1728(DI)
-	VMOVUPS         Z20, 1792(DI)
-	VPSRLW          $0x04, Z18, Z18
-	VANDPS          Z1, Z18, Z18
-	VPSHUFB         Z18, Z2, Z18
-	VPSLLW          $0x08, Z18, Z20
-	VANDPS          Z0, Z18, Z18
-	VPMULHW         Z19, Z20, Z20
-	VPMULHW         Z19, Z18, Z18
+	VMOVUPS         Z11, 1792(DI)
+	VMOVUPS         Z10, 1856(DI)
+	VPSHUFD         $0xaa, Z9, Z10
+	VBROADCASTF32X4 104(DX), Z11
+	VINSERTF32X4    $0x01, 104(DX)(BX*1), Z11, Z11
+	VINSERTF32X4    $0x02, 104(DX)(BX*2), Z11, Z11
+	VINSERTF32X4    $0x03, 104(DX)(SI*1), Z11, Z11
+	VANDPS          Z1, Z11, Z12
+	VPSHUFB         Z12, Z2, Z12
+	VPMADDUBSW      Z12, Z0, Z13
+	VPSRAW          $0x08, Z12, Z12
+	VMOVUPS         Z13, 1920(DI)
+	VMOVUPS         Z12, 1984(DI)
+	VPSRLW          $0x04, Z11, Z11
+	VANDPS          Z1, Z11, Z11
+	VPSHUFB         Z11, Z2, Z11
+	VPMADDUBSW      Z11, Z0, Z12
+	VPSRAW          $0x08, Z11, Z11
+	VMOVUPS         Z12, 2048(DI)
 	PREFETCHT1      448(CX)
-	VMOVUPS         Z20, 1856(DI)
-	VMOVUPS         Z18, 1920(DI)
-	VBROADCASTF32X4 120(DX), Z18
-	VINSERTF32X4    $0x01, 120(DX)(BX*1), Z18, Z18
-	VINSERTF32X4    $0x02, 120(DX)(BX*2), Z18, Z18
-	VINSERTF32X4    $0x03, 120(DX)(SI*1), Z18, Z18
-	VPSHUFB         Z14, Z17, Z17
-	VANDPS          Z1, Z18, Z19
-	VPSHUFB         Z19, Z2, Z19
-	VPSLLW          $0x08, Z19, Z20
-	VANDPS          Z0, Z19, Z19
-	VPMULHW         Z17, Z20, Z20
-	VPMULHW         Z17, Z19, Z19
-	VMOVUPS         Z20, 1984(DI)
-	VMOVUPS         Z19, 2048(DI)
-	VPSRLW          $0x04, Z18, Z18
-	VANDPS          Z1, Z18, Z18
-	VPSHUFB         Z18, Z2, Z18
-	VPSLLW          $0x08, Z18, Z19
-	VANDPS          Z0, Z18, Z18
-	VPMULHW         Z17, Z19, Z19
-	VPMULHW         Z17, Z18, Z17
+	VMOVUPS         Z11, 2112(DI)
+	VMOVUPS         Z10, 2176(DI)
+	VPSHUFD         $0xff, Z9, Z9
+	VBROADCASTF32X4 120(DX), Z10
+	VINSERTF32X4    $0x01, 120(DX)(BX*1), Z10, Z10
+	VINSERTF32X4    $0x02, 120(DX)(BX*2), Z10, Z10
+	VINSERTF32X4    $0x03, 120(DX)(SI*1), Z10, Z10
+	VANDPS          Z1, Z10, Z11
+	VPSHUFB         Z11, Z2, Z11
+	VPMADDUBSW      Z11, Z0, Z12
+	VPSRAW          $0x08, Z11, Z11
+	VMOVUPS         Z12, 2240(DI)
+	VMOVUPS         Z11, 2304(DI)
+	VPSRLW          $0x04, Z10, Z10
+	VANDPS          Z1, Z10, Z10
+	VPSHUFB         Z10, Z2, Z10
+	VPMADDUBSW      Z10, Z0, Z11
+	VPSRAW          $0x08, Z10, Z10
+	VMOVUPS         Z11, 2368(DI)
 	PREFETCHT1      512(CX)
-	VMOVUPS         Z19, 2112(DI)
-	VMOVUPS         Z17, 2176(DI)
-	VMOVUPS         Z16, 2240(DI)
-	ADDQ            $0x00000900, DI
+	VMOVUPS         Z10, 2432(DI)
+	VMOVUPS         Z9, 2496(DI)
+	ADDQ            $0x00000a00, DI
 	ADDQ            $0x00000088, DX
 	ADDQ            tile_pace+0(AX), CX
 	DECQ            R8
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
+	ADDQ            $0x00004640, DX
 	MOVQ            DX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), DX
 	ADDQ            tile_jump+0(AX), DX
@@ -12429,203 +14501,477 @@ loop2:
 // func avx512BlocksMXFP4(arg *tile)
 TEXT ·avx512BlocksMXFP4(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant124<>+0(SB), Z0
+	VMOVUPS constant131<>+0(SB), Z0
 	VMOVUPS constant0<>+0(SB), Z1
 	VMOVUPS constant1<>+0(SB), Z2
-	VMOVUPS constant125<>+0(SB), Z3
-	VMOVUPS constant126<>+0(SB), Z4
-	VMOVUPS constant12<>+0(SB), Z5
 	MOVQ    tile_ahead+0(AX), CX
+	MOVQ    tile_book+0(AX), DX
 
 loop1:
-	MOVQ   tile_weights+0(AX), DX
-	ADDQ   tile_passed+0(AX), DX
-	MOVQ   tile_stride+0(AX), BX
-	LEAQ   (BX)(BX*2), SI
-	MOVQ   tile_x+0(AX), DI
-	VXORPS Z6, Z6, Z6
-	MOVQ   tile_steps+0(AX), R8
+	MOVQ   tile_weights+0(AX), BX
+	ADDQ   tile_passed+0(AX), BX
+	MOVQ   tile_stride+0(AX), SI
+	LEAQ   (SI)(SI*2), DI
+	MOVQ   tile_x+0(AX), R8
+	VXORPS Z3, Z3, Z3
+	MOVQ   tile_steps+0(AX), R9
+	SUBQ   $0x00000004, R9
+	JLT    loop2
+
+loop3:
+	MOVBQZX         (BX)(DI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z4
+	MOVBQZX         (BX)(SI*2), R10
+	VBROADCASTSS    (DX)(R10*4), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	MOVBQZX         (BX)(SI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z5
+	MOVBQZX         (BX), R10
+	VBROADCASTSS    (DX)(R10*4), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VBROADCASTF32X4 1(BX), Z5
+	VINSERTF32X4    $0x01, 1(BX)(SI*1), Z5, Z5
+	VINSERTF32X4    $0x02, 1(BX)(SI*2), Z5, Z5
+	VINSERTF32X4    $0x03, 1(BX)(DI*1), Z5, Z5
+	VANDPS          Z2, Z5, Z6
+	VPSHUFB         Z6, Z0, Z6
+	VPMADDUBSW      Z6, Z1, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 (R8), Z8
+	VPMADDWD        Z8, Z7, Z7
+	PREFETCHT1      (CX)
+	VBROADCASTF32X4 16(R8), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z2, Z5, Z5
+	VPSHUFB         Z5, Z0, Z5
+	VPMADDUBSW      Z5, Z1, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 32(R8), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VBROADCASTF32X4 48(R8), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	PREFETCHT1      64(CX)
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	MOVBQZX         17(BX)(DI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z4
+	MOVBQZX         17(BX)(SI*2), R10
+	VBROADCASTSS    (DX)(R10*4), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	MOVBQZX         17(BX)(SI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z5
+	MOVBQZX         17(BX), R10
+	VBROADCASTSS    (DX)(R10*4), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VBROADCASTF32X4 18(BX), Z5
+	VINSERTF32X4    $0x01, 18(BX)(SI*1), Z5, Z5
+	VINSERTF32X4    $0x02, 18(BX)(SI*2), Z5, Z5
+	VINSERTF32X4    $0x03, 18(BX)(DI*1), Z5, Z5
+	VANDPS          Z2, Z5, Z6
+	VPSHUFB         Z6, Z0, Z6
+	VPMADDUBSW      Z6, Z1, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 64(R8), Z8
+	VPMADDWD        Z8, Z7, Z7
+	VBROADCASTF32X4 80(R8), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z2, Z5, Z5
+	VPSHUFB         Z5, Z0, Z5
+	VPMADDUBSW      Z5, Z1, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 96(R8), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VBROADCASTF32X4 112(R8), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	PREFETCHT1      128(CX)
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	MOVBQZX         34(BX)(DI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z4
+	MOVBQZX         34(BX)(SI*2), R10
+	VBROADCASTSS    (DX)(R10*4), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	MOVBQZX         34(BX)(SI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z5
+	MOVBQZX         34(BX), R10
+	VBROADCASTSS    (DX)(R10*4), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VBROADCASTF32X4 35(BX), Z5
+	VINSERTF32X4    $0x01, 35(BX)(SI*1), Z5, Z5
+	VINSERTF32X4    $0x02, 35(BX)(SI*2), Z5, Z5
+	VINSERTF32X4    $0x03, 35(BX)(DI*1), Z5, Z5
+	VANDPS          Z2, Z5, Z6
+	VPSHUFB         Z6, Z0, Z6
+	VPMADDUBSW      Z6, Z1, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 128(R8), Z8
+	VPMADDWD        Z8, Z7, Z7
+	VBROADCASTF32X4 144(R8), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z2, Z5, Z5
+	VPSHUFB         Z5, Z0, Z5
+	VPMADDUBSW      Z5, Z1, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 160(R8), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VBROADCASTF32X4 176(R8), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	PREFETCHT1      192(CX)
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	MOVBQZX         51(BX)(DI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z4
+	MOVBQZX         51(BX)(SI*2), R10
+	VBROADCASTSS    (DX)(R10*4), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	MOVBQZX         51(BX)(SI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z5
+	MOVBQZX         51(BX), R10
+	VBROADCASTSS    (DX)(R10*4), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VBROADCASTF32X4 52(BX), Z5
+	VINSERTF32X4    $0x01, 52(BX)(SI*1), Z5, Z5
+	VINSERTF32X4    $0x02, 52(BX)(SI*2), Z5, Z5
+	VINSERTF32X4    $0x03, 52(BX)(DI*1), Z5, Z5
+	VANDPS          Z2, Z5, Z6
+	VPSHUFB         Z6, Z0, Z6
+	VPMADDUBSW      Z6, Z1, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 192(R8), Z8
+	VPMADDWD        Z8, Z7, Z7
+	VBROADCASTF32X4 208(R8), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z2, Z5, Z5
+	VPSHUFB         Z5, Z0, Z5
+	VPMADDUBSW      Z5, Z1, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 224(R8), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VBROADCASTF32X4 240(R8), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	PREFETCHT1      256(CX)
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	ADDQ            $0x00000100, R8
+	ADDQ            $0x00000044, BX
+	MOVQ            tile_pace+0(AX), R10
+	ADDQ            R10, R10
+	ADDQ            R10, R10
+	ADDQ            R10, CX
+	SUBQ            $0x00000004, R9
+	JGE             loop3
 
 loop2:
-	VBROADCASTSS    (DX)(SI*1), Z7
-	VBROADCASTSS    (DX)(BX*2), Z8
-	VSHUFF32X4      $0x00, Z7, Z8, Z7
-	VBROADCASTSS    (DX)(BX*1), Z8
-	VBROADCASTSS    (DX), Z9
-	VSHUFF32X4      $0x00, Z8, Z9, Z8
-	VSHUFF32X4      $0x88, Z7, Z8, Z7
-	VANDPS          Z4, Z7, Z7
-	VPADDD          Z5, Z7, Z8
-	VPSLLD          $0x17, Z8, Z8
-	VPADDD          Z3, Z7, Z7
-	VPSLLD          $0x15, Z7, Z7
-	VPMAXSD         Z7, Z8, Z7
-	VBROADCASTF32X4 1(DX), Z8
-	VINSERTF32X4    $0x01, 1(DX)(BX*1), Z8, Z8
-	VINSERTF32X4    $0x02, 1(DX)(BX*2), Z8, Z8
-	VINSERTF32X4    $0x03, 1(DX)(SI*1), Z8, Z8
-	VANDPS          Z2, Z8, Z9
-	VPSHUFB         Z9, Z0, Z9
-	VPMADDUBSW      Z9, Z1, Z10
-	VPSRAW          $0x08, Z9, Z9
+	ADDQ $0x00000004, R9
+	SUBQ $0x00000001, R9
+	JLT  loop4
+
+loop5:
+	MOVBQZX         (BX)(DI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z4
+	MOVBQZX         (BX)(SI*2), R10
+	VBROADCASTSS    (DX)(R10*4), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	MOVBQZX         (BX)(SI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z5
+	MOVBQZX         (BX), R10
+	VBROADCASTSS    (DX)(R10*4), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VBROADCASTF32X4 1(BX), Z5
+	VINSERTF32X4    $0x01, 1(BX)(SI*1), Z5, Z5
+	VINSERTF32X4    $0x02, 1(BX)(SI*2), Z5, Z5
+	VINSERTF32X4    $0x03, 1(BX)(DI*1), Z5, Z5
+	VANDPS          Z2, Z5, Z6
+	VPSHUFB         Z6, Z0, Z6
+	VPMADDUBSW      Z6, Z1, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 (R8), Z8
+	VPMADDWD        Z8, Z7, Z7
 	PREFETCHT1      (CX)
-	VBROADCASTF32X4 (DI), Z11
-	VPMADDWD        Z11, Z10, Z10
-	VBROADCASTF32X4 16(DI), Z11
-	VPDPWSSD        Z11, Z9, Z10
-	VPSRLW          $0x04, Z8, Z8
-	VANDPS          Z2, Z8, Z8
-	VPSHUFB         Z8, Z0, Z8
-	VPMADDUBSW      Z8, Z1, Z9
-	VPSRAW          $0x08, Z8, Z8
-	VBROADCASTF32X4 32(DI), Z11
-	VPDPWSSD        Z11, Z9, Z10
+	VBROADCASTF32X4 16(R8), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z2, Z5, Z5
+	VPSHUFB         Z5, Z0, Z5
+	VPMADDUBSW      Z5, Z1, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 32(R8), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VBROADCASTF32X4 48(R8), Z6
+	VPDPWSSD        Z6, Z5, Z7
 	PREFETCHT1      64(CX)
-	VBROADCASTF32X4 48(DI), Z9
-	VPDPWSSD        Z9, Z8, Z10
-	VCVTDQ2PS       Z10, Z8
-	VFMADD231PS     Z7, Z8, Z6
-	ADDQ            $0x00000040, DI
-	ADDQ            $0x00000011, DX
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	ADDQ            $0x00000040, R8
+	ADDQ            $0x00000011, BX
 	ADDQ            tile_pace+0(AX), CX
-	DECQ            R8
-	JNZ             loop2
-	MOVQ            tile_from+0(AX), DX
-	ADDQ            tile_done+0(AX), DX
-	MOVQ            tile_to+0(AX), BX
-	ADDQ            tile_done+0(AX), BX
-	VBROADCASTSS    tile_scale+0(AX), Z7
-	VPERMILPS       $0xb1, Z6, Z8
-	VADDPS          Z8, Z6, Z6
-	VPERMILPS       $0x4e, Z6, Z8
-	VADDPS          Z8, Z6, Z6
-	VMOVUPS         constant4<>+0(SB), Z8
-	VPERMPS         Z6, Z8, Z6
-	VMOVUPS         (DX), X8
-	VFMADD231PS     X6, X7, X8
-	VMOVUPS         X8, (BX)
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00000010, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R9
+	JGE             loop5
+
+loop4:
+	ADDQ         $0x00000001, R9
+	MOVQ         tile_from+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	MOVQ         tile_to+0(AX), SI
+	ADDQ         tile_done+0(AX), SI
+	VBROADCASTSS tile_scale+0(AX), Z4
+	VPERMILPS    $0xb1, Z3, Z5
+	VADDPS       Z5, Z3, Z3
+	VPERMILPS    $0x4e, Z3, Z5
+	VADDPS       Z5, Z3, Z3
+	VMOVUPS      constant4<>+0(SB), Z5
+	VPERMPS      Z3, Z5, Z3
+	VMOVUPS      (BX), X5
+	VFMADD231PS  X3, X4, X5
+	VMOVUPS      X5, (SI)
+	MOVQ         tile_done+0(AX), BX
+	ADDQ         $0x00000010, BX
+	MOVQ         BX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), BX
+	ADDQ         tile_jump+0(AX), BX
+	MOVQ         BX, tile_passed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
-DATA constant124<>+0(SB)/8, $0x0c08060403020100
-DATA constant124<>+8(SB)/8, $0xf4f8fafcfdfeff00
-DATA constant124<>+16(SB)/8, $0x0c08060403020100
-DATA constant124<>+24(SB)/8, $0xf4f8fafcfdfeff00
-DATA constant124<>+32(SB)/8, $0x0c08060403020100
-DATA constant124<>+40(SB)/8, $0xf4f8fafcfdfeff00
-DATA constant124<>+48(SB)/8, $0x0c08060403020100
-DATA constant124<>+56(SB)/8, $0xf4f8fafcfdfeff00
-GLOBL constant124<>(SB), RODATA|NOPTR, $64
-
-DATA constant125<>+0(SB)/8, $0x0000000100000001
-DATA constant125<>+8(SB)/8, $0x0000000100000001
-DATA constant125<>+16(SB)/8, $0x0000000100000001
-DATA constant125<>+24(SB)/8, $0x0000000100000001
-DATA constant125<>+32(SB)/8, $0x0000000100000001
-DATA constant125<>+40(SB)/8, $0x0000000100000001
-DATA constant125<>+48(SB)/8, $0x0000000100000001
-DATA constant125<>+56(SB)/8, $0x0000000100000001
-GLOBL constant125<>(SB), RODATA|NOPTR, $64
-
-DATA constant126<>+0(SB)/8, $0x000000ff000000ff
-DATA constant126<>+8(SB)/8, $0x000000ff000000ff
-DATA constant126<>+16(SB)/8, $0x000000ff000000ff
-DATA constant126<>+24(SB)/8, $0x000000ff000000ff
-DATA constant126<>+32(SB)/8, $0x000000ff000000ff
-DATA constant126<>+40(SB)/8, $0x000000ff000000ff
-DATA constant126<>+48(SB)/8, $0x000000ff000000ff
-DATA constant126<>+56(SB)/8, $0x000000ff000000ff
-GLOBL constant126<>(SB), RODATA|NOPTR, $64
+DATA constant131<>+0(SB)/8, $0x0c08060403020100
+DATA constant131<>+8(SB)/8, $0xf4f8fafcfdfeff00
+DATA constant131<>+16(SB)/8, $0x0c08060403020100
+DATA constant131<>+24(SB)/8, $0xf4f8fafcfdfeff00
+DATA constant131<>+32(SB)/8, $0x0c08060403020100
+DATA constant131<>+40(SB)/8, $0xf4f8fafcfdfeff00
+DATA constant131<>+48(SB)/8, $0x0c08060403020100
+DATA constant131<>+56(SB)/8, $0xf4f8fafcfdfeff00
+GLOBL constant131<>(SB), RODATA|NOPTR, $64
 
 // func avx512BlocksMXFP4Unpack(arg *tile)
 TEXT ·avx512BlocksMXFP4Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant124<>+0(SB), Z0
+	VMOVUPS constant131<>+0(SB), Z0
 	VMOVUPS constant0<>+0(SB), Z1
 	VMOVUPS constant1<>+0(SB), Z2
-	VMOVUPS constant125<>+0(SB), Z3
-	VMOVUPS constant126<>+0(SB), Z4
-	VMOVUPS constant12<>+0(SB), Z5
 	MOVQ    tile_ahead+0(AX), CX
+	MOVQ    tile_book+0(AX), DX
 
 loop1:
-	MOVQ tile_weights+0(AX), DX
-	ADDQ tile_passed+0(AX), DX
-	MOVQ tile_stride+0(AX), BX
-	LEAQ (BX)(BX*2), SI
-	MOVQ tile_unpacked+0(AX), DI
-	ADDQ tile_done+0(AX), DI
-	MOVQ tile_steps+0(AX), R8
+	MOVQ tile_weights+0(AX), BX
+	ADDQ tile_passed+0(AX), BX
+	MOVQ tile_stride+0(AX), SI
+	LEAQ (SI)(SI*2), DI
+	MOVQ tile_unpacked+0(AX), R8
+	ADDQ tile_done+0(AX), R8
+	MOVQ tile_steps+0(AX), R9
+	SUBQ $0x00000004, R9
+	JLT  loop2
+
+loop3:
+	MOVBQZX         (BX)(DI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z3
+	MOVBQZX         (BX)(SI*2), R10
+	VBROADCASTSS    (DX)(R10*4), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	MOVBQZX         (BX)(SI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z4
+	MOVBQZX         (BX), R10
+	VBROADCASTSS    (DX)(R10*4), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VBROADCASTF32X4 1(BX), Z4
+	VINSERTF32X4    $0x01, 1(BX)(SI*1), Z4, Z4
+	VINSERTF32X4    $0x02, 1(BX)(SI*2), Z4, Z4
+	VINSERTF32X4    $0x03, 1(BX)(DI*1), Z4, Z4
+	VANDPS          Z2, Z4, Z5
+	VPSHUFB         Z5, Z0, Z5
+	VPMADDUBSW      Z5, Z1, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, (R8)
+	PREFETCHT1      (CX)
+	VMOVUPS         Z5, 64(R8)
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z2, Z4, Z4
+	VPSHUFB         Z4, Z0, Z4
+	VPMADDUBSW      Z4, Z1, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 128(R8)
+	VMOVUPS         Z4, 192(R8)
+	PREFETCHT1      64(CX)
+	VMOVUPS         Z3, 256(R8)
+	MOVBQZX         17(BX)(DI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z3
+	MOVBQZX         17(BX)(SI*2), R10
+	VBROADCASTSS    (DX)(R10*4), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	MOVBQZX         17(BX)(SI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z4
+	MOVBQZX         17(BX), R10
+	VBROADCASTSS    (DX)(R10*4), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VBROADCASTF32X4 18(BX), Z4
+	VINSERTF32X4    $0x01, 18(BX)(SI*1), Z4, Z4
+	VINSERTF32X4    $0x02, 18(BX)(SI*2), Z4, Z4
+	VINSERTF32X4    $0x03, 18(BX)(DI*1), Z4, Z4
+	VANDPS          Z2, Z4, Z5
+	VPSHUFB         Z5, Z0, Z5
+	VPMADDUBSW      Z5, Z1, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, 320(R8)
+	VMOVUPS         Z5, 384(R8)
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z2, Z4, Z4
+	VPSHUFB         Z4, Z0, Z4
+	VPMADDUBSW      Z4, Z1, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 448(R8)
+	VMOVUPS         Z4, 512(R8)
+	PREFETCHT1      128(CX)
+	VMOVUPS         Z3, 576(R8)
+	MOVBQZX         34(BX)(DI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z3
+	MOVBQZX         34(BX)(SI*2), R10
+	VBROADCASTSS    (DX)(R10*4), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	MOVBQZX         34(BX)(SI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z4
+	MOVBQZX         34(BX), R10
+	VBROADCASTSS    (DX)(R10*4), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VBROADCASTF32X4 35(BX), Z4
+	VINSERTF32X4    $0x01, 35(BX)(SI*1), Z4, Z4
+	VINSERTF32X4    $0x02, 35(BX)(SI*2), Z4, Z4
+	VINSERTF32X4    $0x03, 35(BX)(DI*1), Z4, Z4
+	VANDPS          Z2, Z4, Z5
+	VPSHUFB         Z5, Z0, Z5
+	VPMADDUBSW      Z5, Z1, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, 640(R8)
+	VMOVUPS         Z5, 704(R8)
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z2, Z4, Z4
+	VPSHUFB         Z4, Z0, Z4
+	VPMADDUBSW      Z4, Z1, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 768(R8)
+	VMOVUPS         Z4, 832(R8)
+	PREFETCHT1      192(CX)
+	VMOVUPS         Z3, 896(R8)
+	MOVBQZX         51(BX)(DI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z3
+	MOVBQZX         51(BX)(SI*2), R10
+	VBROADCASTSS    (DX)(R10*4), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	MOVBQZX         51(BX)(SI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z4
+	MOVBQZX         51(BX), R10
+	VBROADCASTSS    (DX)(R10*4), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VBROADCASTF32X4 52(BX), Z4
+	VINSERTF32X4    $0x01, 52(BX)(SI*1), Z4, Z4
+	VINSERTF32X4    $0x02, 52(BX)(SI*2), Z4, Z4
+	VINSERTF32X4    $0x03, 52(BX)(DI*1), Z4, Z4
+	VANDPS          Z2, Z4, Z5
+	VPSHUFB         Z5, Z0, Z5
+	VPMADDUBSW      Z5, Z1, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, 960(R8)
+	VMOVUPS         Z5, 1024(R8)
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z2, Z4, Z4
+	VPSHUFB         Z4, Z0, Z4
+	VPMADDUBSW      Z4, Z1, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 1088(R8)
+	VMOVUPS         Z4, 1152(R8)
+	PREFETCHT1      256(CX)
+	VMOVUPS         Z3, 1216(R8)
+	ADDQ            $0x00000500, R8
+	ADDQ            $0x00000044, BX
+	MOVQ            tile_pace+0(AX), R10
+	ADDQ            R10, R10
+	ADDQ            R10, R10
+	ADDQ            R10, CX
+	SUBQ            $0x00000004, R9
+	JGE             loop3
 
 loop2:
-	VBROADCASTSS    (DX)(SI*1), Z6
-	VBROADCASTSS    (DX)(BX*2), Z7
-	VSHUFF32X4      $0x00, Z6, Z7, Z6
-	VBROADCASTSS    (DX)(BX*1), Z7
-	VBROADCASTSS    (DX), Z8
-	VSHUFF32X4      $0x00, Z7, Z8, Z7
-	VSHUFF32X4      $0x88, Z6, Z7, Z6
-	VANDPS          Z4, Z6, Z6
-	VPADDD          Z5, Z6, Z7
-	VPSLLD          $0x17, Z7, Z7
-	VPADDD          Z3, Z6, Z6
-	VPSLLD          $0x15, Z6, Z6
-	VPMAXSD         Z6, Z7, Z6
-	VBROADCASTF32X4 1(DX), Z7
-	VINSERTF32X4    $0x01, 1(DX)(BX*1), Z7, Z7
-	VINSERTF32X4    $0x02, 1(DX)(BX*2), Z7, Z7
-	VINSERTF32X4    $0x03, 1(DX)(SI*1), Z7, Z7
-	VANDPS          Z2, Z7, Z8
-	VPSHUFB         Z8, Z0, Z8
-	VPMADDUBSW      Z8, Z1, Z9
-	VPSRAW          $0x08, Z8, Z8
+	ADDQ $0x00000004, R9
+	SUBQ $0x00000001, R9
+	JLT  loop4
+
+loop5:
+	MOVBQZX         (BX)(DI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z3
+	MOVBQZX         (BX)(SI*2), R10
+	VBROADCASTSS    (DX)(R10*4), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	MOVBQZX         (BX)(SI*1), R10
+	VBROADCASTSS    (DX)(R10*4), Z4
+	MOVBQZX         (BX), R10
+	VBROADCASTSS    (DX)(R10*4), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VBROADCASTF32X4 1(BX), Z4
+	VINSERTF32X4    $0x01, 1(BX)(SI*1), Z4, Z4
+	VINSERTF32X4    $0x02, 1(BX)(SI*2), Z4, Z4
+	VINSERTF32X4    $0x03, 1(BX)(DI*1), Z4, Z4
+	VANDPS          Z2, Z4, Z5
+	VPSHUFB         Z5, Z0, Z5
+	VPMADDUBSW      Z5, Z1, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, (R8)
 	PREFETCHT1      (CX)
-	VMOVUPS         Z9, (DI)
-	VMOVUPS         Z8, 64(DI)
-	VPSRLW          $0x04, Z7, Z7
-	VANDPS          Z2, Z7, Z7
-	VPSHUFB         Z7, Z0, Z7
-	VPMADDUBSW      Z7, Z1, Z8
-	VPSRAW          $0x08, Z7, Z7
-	VMOVUPS         Z8, 128(DI)
+	VMOVUPS         Z5, 64(R8)
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z2, Z4, Z4
+	VPSHUFB         Z4, Z0, Z4
+	VPMADDUBSW      Z4, Z1, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 128(R8)
+	VMOVUPS         Z4, 192(R8)
 	PREFETCHT1      64(CX)
-	VMOVUPS         Z7, 192(DI)
-	VMOVUPS         Z6, 256(DI)
-	ADDQ            $0x00000140, DI
-	ADDQ            $0x00000011, DX
+	VMOVUPS         Z3, 256(R8)
+	ADDQ            $0x00000140, R8
+	ADDQ            $0x00000011, BX
 	ADDQ            tile_pace+0(AX), CX
-	DECQ            R8
-	JNZ             loop2
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R9
+	JGE             loop5
+
+loop4:
+	ADDQ $0x00000001, R9
+	MOVQ tile_done+0(AX), BX
+	ADDQ $0x00004640, BX
+	MOVQ BX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), BX
+	ADDQ tile_jump+0(AX), BX
+	MOVQ BX, tile_passed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
 // func avx512BlocksNVFP4(arg *tile)
 TEXT ·avx512BlocksNVFP4(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant124<>+0(SB), Z0
+	VMOVUPS constant131<>+0(SB), Z0
 	VMOVUPS constant0<>+0(SB), Z1
 	VMOVUPS constant1<>+0(SB), Z2
-	VMOVUPS constant127<>+0(SB), Z3
-	VMOVUPS constant70<>+0(SB), Z4
-	VMOVUPS constant128<>+0(SB), Z5
-	VMOVUPS constant129<>+0(SB), Z6
-	VMOVUPS constant130<>+0(SB), Z7
+	VMOVUPS constant132<>+0(SB), Z3
+	VMOVUPS constant77<>+0(SB), Z4
+	VMOVUPS constant133<>+0(SB), Z5
+	VMOVUPS constant134<>+0(SB), Z6
+	VMOVUPS constant135<>+0(SB), Z7
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -12657,7 +15003,7 @@ loop2:
 	VANDPS          Z6, Z9, Z9
 	VPSLLW          $0x07, Z9, Z9
 	VANDPS          Z10, Z9, Z9
-	VMOVUPS         constant98<>+0(SB), Z10
+	VMOVUPS         constant105<>+0(SB), Z10
 	VPERMQ          Z9, Z10, Z9
 	VCVTPH2PS       Y9, Z9
 	VMULPS          Z3, Z9, Z9
@@ -12682,9 +15028,9 @@ loop2:
 	VPUNPCKLQDQ     Z10, Z11, Z13
 	VPMADDUBSW      Z13, Z1, Z14
 	VPSRAW          $0x08, Z13, Z13
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (R11), Z15
 	VPMADDWD        Z15, Z14, Z14
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(R11), Z15
 	VPDPWSSD        Z15, Z13, Z14
 	VCVTDQ2PS       Z14, Z13
@@ -12695,9 +15041,9 @@ loop2:
 	VPSRAW          $0x08, Z10, Z10
 	VBROADCASTF32X4 32(R11), Z13
 	VPMADDWD        Z13, Z11, Z11
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 48(R11), Z13
 	VPDPWSSD        Z13, Z10, Z11
+	PREFETCHT1      64(CX)
 	VCVTDQ2PS       Z11, Z10
 	VFMADD231PS     Z12, Z10, Z8
 	VBROADCASTF32X4 20(DX), Z10
@@ -12725,16 +15071,16 @@ loop2:
 	VPSRAW          $0x08, Z10, Z10
 	VBROADCASTF32X4 96(R11), Z12
 	VPMADDWD        Z12, Z11, Z11
-	PREFETCHT1      128(CX)
 	VBROADCASTF32X4 112(R11), Z12
 	VPDPWSSD        Z12, Z10, Z11
+	PREFETCHT1      128(CX)
 	VCVTDQ2PS       Z11, Z10
 	VFMADD231PS     Z9, Z10, Z8
+	MOVQ            (R10), R13
+	ADDQ            R13, DI
 	ADDQ            $0x00000080, R11
 	ADDQ            $0x00000024, DX
 	ADDQ            tile_pace+0(AX), CX
-	MOVQ            (R10), R13
-	ADDQ            R13, DI
 	ADDQ            $0x00000008, R10
 	DECQ            R12
 	JNZ             loop2
@@ -12766,57 +15112,57 @@ loop2:
 	VZEROUPPER
 	RET
 
-DATA constant127<>+0(SB)/8, $0x4300000043000000
-DATA constant127<>+8(SB)/8, $0x4300000043000000
-DATA constant127<>+16(SB)/8, $0x4300000043000000
-DATA constant127<>+24(SB)/8, $0x4300000043000000
-DATA constant127<>+32(SB)/8, $0x4300000043000000
-DATA constant127<>+40(SB)/8, $0x4300000043000000
-DATA constant127<>+48(SB)/8, $0x4300000043000000
-DATA constant127<>+56(SB)/8, $0x4300000043000000
-GLOBL constant127<>(SB), RODATA|NOPTR, $64
+DATA constant132<>+0(SB)/8, $0x4300000043000000
+DATA constant132<>+8(SB)/8, $0x4300000043000000
+DATA constant132<>+16(SB)/8, $0x4300000043000000
+DATA constant132<>+24(SB)/8, $0x4300000043000000
+DATA constant132<>+32(SB)/8, $0x4300000043000000
+DATA constant132<>+40(SB)/8, $0x4300000043000000
+DATA constant132<>+48(SB)/8, $0x4300000043000000
+DATA constant132<>+56(SB)/8, $0x4300000043000000
+GLOBL constant132<>(SB), RODATA|NOPTR, $64
 
-DATA constant128<>+0(SB)/8, $0x007f007f007f007f
-DATA constant128<>+8(SB)/8, $0x007f007f007f007f
-DATA constant128<>+16(SB)/8, $0x007f007f007f007f
-DATA constant128<>+24(SB)/8, $0x007f007f007f007f
-DATA constant128<>+32(SB)/8, $0x007f007f007f007f
-DATA constant128<>+40(SB)/8, $0x007f007f007f007f
-DATA constant128<>+48(SB)/8, $0x007f007f007f007f
-DATA constant128<>+56(SB)/8, $0x007f007f007f007f
-GLOBL constant128<>(SB), RODATA|NOPTR, $64
+DATA constant133<>+0(SB)/8, $0x007f007f007f007f
+DATA constant133<>+8(SB)/8, $0x007f007f007f007f
+DATA constant133<>+16(SB)/8, $0x007f007f007f007f
+DATA constant133<>+24(SB)/8, $0x007f007f007f007f
+DATA constant133<>+32(SB)/8, $0x007f007f007f007f
+DATA constant133<>+40(SB)/8, $0x007f007f007f007f
+DATA constant133<>+48(SB)/8, $0x007f007f007f007f
+DATA constant133<>+56(SB)/8, $0x007f007f007f007f
+GLOBL constant133<>(SB), RODATA|NOPTR, $64
 
-DATA constant129<>+0(SB)/8, $0x7f7f7f7f7f7f7f7f
-DATA constant129<>+8(SB)/8, $0x7f7f7f7f7f7f7f7f
-DATA constant129<>+16(SB)/8, $0x7f7f7f7f7f7f7f7f
-DATA constant129<>+24(SB)/8, $0x7f7f7f7f7f7f7f7f
-DATA constant129<>+32(SB)/8, $0x7f7f7f7f7f7f7f7f
-DATA constant129<>+40(SB)/8, $0x7f7f7f7f7f7f7f7f
-DATA constant129<>+48(SB)/8, $0x7f7f7f7f7f7f7f7f
-DATA constant129<>+56(SB)/8, $0x7f7f7f7f7f7f7f7f
-GLOBL constant129<>(SB), RODATA|NOPTR, $64
+DATA constant134<>+0(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant134<>+8(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant134<>+16(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant134<>+24(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant134<>+32(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant134<>+40(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant134<>+48(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant134<>+56(SB)/8, $0x7f7f7f7f7f7f7f7f
+GLOBL constant134<>(SB), RODATA|NOPTR, $64
 
-DATA constant130<>+0(SB)/8, $0x7fff7fff7fff7fff
-DATA constant130<>+8(SB)/8, $0x7fff7fff7fff7fff
-DATA constant130<>+16(SB)/8, $0x7fff7fff7fff7fff
-DATA constant130<>+24(SB)/8, $0x7fff7fff7fff7fff
-DATA constant130<>+32(SB)/8, $0x7fff7fff7fff7fff
-DATA constant130<>+40(SB)/8, $0x7fff7fff7fff7fff
-DATA constant130<>+48(SB)/8, $0x7fff7fff7fff7fff
-DATA constant130<>+56(SB)/8, $0x7fff7fff7fff7fff
-GLOBL constant130<>(SB), RODATA|NOPTR, $64
+DATA constant135<>+0(SB)/8, $0x7fff7fff7fff7fff
+DATA constant135<>+8(SB)/8, $0x7fff7fff7fff7fff
+DATA constant135<>+16(SB)/8, $0x7fff7fff7fff7fff
+DATA constant135<>+24(SB)/8, $0x7fff7fff7fff7fff
+DATA constant135<>+32(SB)/8, $0x7fff7fff7fff7fff
+DATA constant135<>+40(SB)/8, $0x7fff7fff7fff7fff
+DATA constant135<>+48(SB)/8, $0x7fff7fff7fff7fff
+DATA constant135<>+56(SB)/8, $0x7fff7fff7fff7fff
+GLOBL constant135<>(SB), RODATA|NOPTR, $64
 
 // func avx512BlocksNVFP4Unpack(arg *tile)
 TEXT ·avx512BlocksNVFP4Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
-	VMOVUPS constant124<>+0(SB), Z0
+	VMOVUPS constant131<>+0(SB), Z0
 	VMOVUPS constant0<>+0(SB), Z1
 	VMOVUPS constant1<>+0(SB), Z2
-	VMOVUPS constant127<>+0(SB), Z3
-	VMOVUPS constant70<>+0(SB), Z4
-	VMOVUPS constant128<>+0(SB), Z5
-	VMOVUPS constant129<>+0(SB), Z6
-	VMOVUPS constant130<>+0(SB), Z7
+	VMOVUPS constant132<>+0(SB), Z3
+	VMOVUPS constant77<>+0(SB), Z4
+	VMOVUPS constant133<>+0(SB), Z5
+	VMOVUPS constant134<>+0(SB), Z6
+	VMOVUPS constant135<>+0(SB), Z7
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -12848,7 +15194,7 @@ loop2:
 	VANDPS          Z6, Z8, Z8
 	VPSLLW          $0x07, Z8, Z8
 	VANDPS          Z9, Z8, Z8
-	VMOVUPS         constant98<>+0(SB), Z9
+	VMOVUPS         constant105<>+0(SB), Z9
 	VPERMQ          Z8, Z9, Z8
 	VCVTPH2PS       Y8, Z8
 	VMULPS          Z3, Z8, Z8
@@ -12873,8 +15219,8 @@ loop2:
 	VPUNPCKLQDQ     Z9, Z10, Z12
 	VPMADDUBSW      Z12, Z1, Z13
 	VPSRAW          $0x08, Z12, Z12
-	PREFETCHT1      (CX)
 	VMOVUPS         Z13, (R11)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z12, 64(R11)
 	VMOVUPS         Z11, 128(R11)
 	VPSHUFD         $0x55, Z8, Z11
@@ -12882,8 +15228,8 @@ loop2:
 	VPMADDUBSW      Z9, Z1, Z10
 	VPSRAW          $0x08, Z9, Z9
 	VMOVUPS         Z10, 192(R11)
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z9, 256(R11)
+	PREFETCHT1      64(CX)
 	VMOVUPS         Z11, 320(R11)
 	VBROADCASTF32X4 20(DX), Z9
 	VINSERTF32X4    $0x01, 20(DX)(BX*1), Z9, Z9
@@ -12906,19 +15252,19 @@ loop2:
 	VPMADDUBSW      Z9, Z1, Z10
 	VPSRAW          $0x08, Z9, Z9
 	VMOVUPS         Z10, 576(R11)
-	PREFETCHT1      128(CX)
 	VMOVUPS         Z9, 640(R11)
+	PREFETCHT1      128(CX)
 	VMOVUPS         Z8, 704(R11)
+	MOVQ            (R10), R13
+	ADDQ            R13, DI
 	ADDQ            $0x00000300, R11
 	ADDQ            $0x00000024, DX
 	ADDQ            tile_pace+0(AX), CX
-	MOVQ            (R10), R13
-	ADDQ            R13, DI
 	ADDQ            $0x00000008, R10
 	DECQ            R12
 	JNZ             loop2
 	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
+	ADDQ            $0x00004640, DX
 	MOVQ            DX, tile_done+0(AX)
 	MOVQ            tile_passed+0(AX), DX
 	ADDQ            tile_jump+0(AX), DX
@@ -12935,15 +15281,15 @@ loop2:
 TEXT ·avx512BlocksF8E4M3(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant7<>+0(SB), Z0
-	VMOVUPS constant131<>+0(SB), Z1
-	VMOVUPS constant132<>+0(SB), Z2
+	VMOVUPS constant136<>+0(SB), Z1
+	VMOVUPS constant137<>+0(SB), Z2
 	VMOVUPS constant19<>+0(SB), Z3
-	VMOVUPS constant133<>+0(SB), Z4
+	VMOVUPS constant138<>+0(SB), Z4
 	VMOVUPS constant1<>+0(SB), Z5
-	VMOVUPS constant134<>+0(SB), Z6
-	VMOVUPS constant129<>+0(SB), Z7
-	VMOVUPS constant97<>+0(SB), Z8
-	VMOVUPS constant135<>+0(SB), Z9
+	VMOVUPS constant139<>+0(SB), Z6
+	VMOVUPS constant134<>+0(SB), Z7
+	VMOVUPS constant104<>+0(SB), Z8
+	VMOVUPS constant140<>+0(SB), Z9
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -12959,8 +15305,10 @@ loop1:
 	MOVQ   tile_x+0(AX), R11
 	VXORPS Z10, Z10, Z10
 	MOVQ   tile_steps+0(AX), R12
+	SUBQ   $0x00000004, R12
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DI)(R9*1), Z11
 	VBROADCASTSS    (DI)(R8*2), Z12
 	VSHUFF32X4      $0x00, Z11, Z12, Z11
@@ -12992,9 +15340,9 @@ loop2:
 	VPUNPCKLBW      Z12, Z15, Z14
 	VPUNPCKLWD      Z14, Z0, Z16
 	VPUNPCKHWD      Z14, Z0, Z14
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (R11), Z17
 	VMULPS          Z17, Z16, Z16
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(R11), Z17
 	VFMADD231PS     Z17, Z14, Z16
 	VPUNPCKHBW      Z12, Z15, Z12
@@ -13019,9 +15367,9 @@ loop2:
 	VPUNPCKLBW      Z12, Z14, Z13
 	VPUNPCKLWD      Z13, Z0, Z15
 	VPUNPCKHWD      Z13, Z0, Z13
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 64(R11), Z17
 	VFMADD231PS     Z17, Z15, Z16
+	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 80(R11), Z15
 	VFMADD231PS     Z15, Z13, Z16
 	VPUNPCKHBW      Z12, Z14, Z12
@@ -13032,105 +15380,416 @@ loop2:
 	VBROADCASTF32X4 112(R11), Z13
 	VFMADD231PS     Z13, Z12, Z16
 	VFMADD231PS     Z11, Z16, Z10
+	MOVQ            (R10), R13
+	ADDQ            R13, DI
+	VBROADCASTSS    (DI)(R9*1), Z11
+	VBROADCASTSS    (DI)(R8*2), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VBROADCASTSS    (DI)(R8*1), Z12
+	VBROADCASTSS    (DI), Z13
+	VSHUFF32X4      $0x00, Z12, Z13, Z12
+	VSHUFF32X4      $0x88, Z11, Z12, Z11
+	VMULPS          Z9, Z11, Z11
+	VBROADCASTF32X4 32(DX), Z12
+	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z12, Z12
+	VBROADCASTF32X4 48(DX), Z13
+	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z13, Z13
+	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z13, Z13
+	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z13, Z13
+	VPADDB          Z3, Z12, Z14
+	VANDPS          Z7, Z14, Z14
+	VPSUBUSB        Z14, Z4, Z14
+	VPSLLW          $0x04, Z12, Z15
+	VANDPS          Z8, Z15, Z15
+	VPSHUFB         Z14, Z2, Z16
+	VXORPS          Z16, Z15, Z15
+	VPSRLW          $0x04, Z12, Z12
+	VANDPS          Z5, Z12, Z12
+	VPSHUFB         Z12, Z6, Z12
+	VPSHUFB         Z14, Z1, Z14
+	VXORPS          Z14, Z12, Z12
+	VPUNPCKLBW      Z12, Z15, Z14
+	VPUNPCKLWD      Z14, Z0, Z16
+	VPUNPCKHWD      Z14, Z0, Z14
+	VBROADCASTF32X4 128(R11), Z17
+	VMULPS          Z17, Z16, Z16
+	PREFETCHT1      128(CX)
+	VBROADCASTF32X4 144(R11), Z17
+	VFMADD231PS     Z17, Z14, Z16
+	VPUNPCKHBW      Z12, Z15, Z12
+	VPUNPCKLWD      Z12, Z0, Z14
+	VPUNPCKHWD      Z12, Z0, Z12
+	VBROADCASTF32X4 160(R11), Z15
+	VFMADD231PS     Z15, Z14, Z16
+	VBROADCASTF32X4 176(R11), Z14
+	VFMADD231PS     Z14, Z12, Z16
+	VPADDB          Z3, Z13, Z12
+	VANDPS          Z7, Z12, Z12
+	VPSUBUSB        Z12, Z4, Z12
+	VPSLLW          $0x04, Z13, Z14
+	VANDPS          Z8, Z14, Z14
+	VPSHUFB         Z12, Z2, Z15
+	VXORPS          Z15, Z14, Z14
+	VPSRLW          $0x04, Z13, Z13
+	VANDPS          Z5, Z13, Z13
+	VPSHUFB         Z13, Z6, Z13
+	VPSHUFB         Z12, Z1, Z12
+	VXORPS          Z12, Z13, Z12
+	VPUNPCKLBW      Z12, Z14, Z13
+	VPUNPCKLWD      Z13, Z0, Z15
+	VPUNPCKHWD      Z13, Z0, Z13
+	VBROADCASTF32X4 192(R11), Z17
+	VFMADD231PS     Z17, Z15, Z16
+	PREFETCHT1      192(CX)
+	VBROADCASTF32X4 208(R11), Z15
+	VFMADD231PS     Z15, Z13, Z16
+	VPUNPCKHBW      Z12, Z14, Z12
+	VPUNPCKLWD      Z12, Z0, Z13
+	VPUNPCKHWD      Z12, Z0, Z12
+	VBROADCASTF32X4 224(R11), Z14
+	VFMADD231PS     Z14, Z13, Z16
+	VBROADCASTF32X4 240(R11), Z13
+	VFMADD231PS     Z13, Z12, Z16
+	VFMADD231PS     Z11, Z16, Z10
+	MOVQ            8(R10), R13
+	ADDQ            R13, DI
+	VBROADCASTSS    (DI)(R9*1), Z11
+	VBROADCASTSS    (DI)(R8*2), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VBROADCASTSS    (DI)(R8*1), Z12
+	VBROADCASTSS    (DI), Z13
+	VSHUFF32X4      $0x00, Z12, Z13, Z12
+	VSHUFF32X4      $0x88, Z11, Z12, Z11
+	VMULPS          Z9, Z11, Z11
+	VBROADCASTF32X4 64(DX), Z12
+	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, 64(DX)(SI*1), Z12, Z12
+	VBROADCASTF32X4 80(DX), Z13
+	VINSERTF32X4    $0x01, 80(DX)(BX*1), Z13, Z13
+	VINSERTF32X4    $0x02, 80(DX)(BX*2), Z13, Z13
+	VINSERTF32X4    $0x03, 80(DX)(SI*1), Z13, Z13
+	VPADDB          Z3, Z12, Z14
+	VANDPS          Z7, Z14, Z14
+	VPSUBUSB        Z14, Z4, Z14
+	VPSLLW          $0x04, Z12, Z15
+	VANDPS          Z8, Z15, Z15
+	VPSHUFB         Z14, Z2, Z16
+	VXORPS          Z16, Z15, Z15
+	VPSRLW          $0x04, Z12, Z12
+	VANDPS          Z5, Z12, Z12
+	VPSHUFB         Z12, Z6, Z12
+	VPSHUFB         Z14, Z1, Z14
+	VXORPS          Z14, Z12, Z12
+	VPUNPCKLBW      Z12, Z15, Z14
+	VPUNPCKLWD      Z14, Z0, Z16
+	VPUNPCKHWD      Z14, Z0, Z14
+	VBROADCASTF32X4 256(R11), Z17
+	VMULPS          Z17, Z16, Z16
+	PREFETCHT1      256(CX)
+	VBROADCASTF32X4 272(R11), Z17
+	VFMADD231PS     Z17, Z14, Z16
+	VPUNPCKHBW      Z12, Z15, Z12
+	VPUNPCKLWD      Z12, Z0, Z14
+	VPUNPCKHWD      Z12, Z0, Z12
+	VBROADCASTF32X4 288(R11), Z15
+	VFMADD231PS     Z15, Z14, Z16
+	VBROADCASTF32X4 304(R11), Z14
+	VFMADD231PS     Z14, Z12, Z16
+	VPADDB          Z3, Z13, Z12
+	VANDPS          Z7, Z12, Z12
+	VPSUBUSB        Z12, Z4, Z12
+	VPSLLW          $0x04, Z13, Z14
+	VANDPS          Z8, Z14, Z14
+	VPSHUFB         Z12, Z2, Z15
+	VXORPS          Z15, Z14, Z14
+	VPSRLW          $0x04, Z13, Z13
+	VANDPS          Z5, Z13, Z13
+	VPSHUFB         Z13, Z6, Z13
+	VPSHUFB         Z12, Z1, Z12
+	VXORPS          Z12, Z13, Z12
+	VPUNPCKLBW      Z12, Z14, Z13
+	VPUNPCKLWD      Z13, Z0, Z15
+	VPUNPCKHWD      Z13, Z0, Z13
+	VBROADCASTF32X4 320(R11), Z17
+	VFMADD231PS     Z17, Z15, Z16
+	PREFETCHT1      320(CX)
+	VBROADCASTF32X4 336(R11), Z15
+	VFMADD231PS     Z15, Z13, Z16
+	VPUNPCKHBW      Z12, Z14, Z12
+	VPUNPCKLWD      Z12, Z0, Z13
+	VPUNPCKHWD      Z12, Z0, Z12
+	VBROADCASTF32X4 352(R11), Z14
+	VFMADD231PS     Z14, Z13, Z16
+	VBROADCASTF32X4 368(R11), Z13
+	VFMADD231PS     Z13, Z12, Z16
+	VFMADD231PS     Z11, Z16, Z10
+	MOVQ            16(R10), R13
+	ADDQ            R13, DI
+	VBROADCASTSS    (DI)(R9*1), Z11
+	VBROADCASTSS    (DI)(R8*2), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VBROADCASTSS    (DI)(R8*1), Z12
+	VBROADCASTSS    (DI), Z13
+	VSHUFF32X4      $0x00, Z12, Z13, Z12
+	VSHUFF32X4      $0x88, Z11, Z12, Z11
+	VMULPS          Z9, Z11, Z11
+	VBROADCASTF32X4 96(DX), Z12
+	VINSERTF32X4    $0x01, 96(DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, 96(DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, 96(DX)(SI*1), Z12, Z12
+	VBROADCASTF32X4 112(DX), Z13
+	VINSERTF32X4    $0x01, 112(DX)(BX*1), Z13, Z13
+	VINSERTF32X4    $0x02, 112(DX)(BX*2), Z13, Z13
+	VINSERTF32X4    $0x03, 112(DX)(SI*1), Z13, Z13
+	VPADDB          Z3, Z12, Z14
+	VANDPS          Z7, Z14, Z14
+	VPSUBUSB        Z14, Z4, Z14
+	VPSLLW          $0x04, Z12, Z15
+	VANDPS          Z8, Z15, Z15
+	VPSHUFB         Z14, Z2, Z16
+	VXORPS          Z16, Z15, Z15
+	VPSRLW          $0x04, Z12, Z12
+	VANDPS          Z5, Z12, Z12
+	VPSHUFB         Z12, Z6, Z12
+	VPSHUFB         Z14, Z1, Z14
+	VXORPS          Z14, Z12, Z12
+	VPUNPCKLBW      Z12, Z15, Z14
+	VPUNPCKLWD      Z14, Z0, Z16
+	VPUNPCKHWD      Z14, Z0, Z14
+	VBROADCASTF32X4 384(R11), Z17
+	VMULPS          Z17, Z16, Z16
+	PREFETCHT1      384(CX)
+	VBROADCASTF32X4 400(R11), Z17
+	VFMADD231PS     Z17, Z14, Z16
+	VPUNPCKHBW      Z12, Z15, Z12
+	VPUNPCKLWD      Z12, Z0, Z14
+	VPUNPCKHWD      Z12, Z0, Z12
+	VBROADCASTF32X4 416(R11), Z15
+	VFMADD231PS     Z15, Z14, Z16
+	VBROADCASTF32X4 432(R11), Z14
+	VFMADD231PS     Z14, Z12, Z16
+	VPADDB          Z3, Z13, Z12
+	VANDPS          Z7, Z12, Z12
+	VPSUBUSB        Z12, Z4, Z12
+	VPSLLW          $0x04, Z13, Z14
+	VANDPS          Z8, Z14, Z14
+	VPSHUFB         Z12, Z2, Z15
+	VXORPS          Z15, Z14, Z14
+	VPSRLW          $0x04, Z13, Z13
+	VANDPS          Z5, Z13, Z13
+	VPSHUFB         Z13, Z6, Z13
+	VPSHUFB         Z12, Z1, Z12
+	VXORPS          Z12, Z13, Z12
+	VPUNPCKLBW      Z12, Z14, Z13
+	VPUNPCKLWD      Z13, Z0, Z15
+	VPUNPCKHWD      Z13, Z0, Z13
+	VBROADCASTF32X4 448(R11), Z17
+	VFMADD231PS     Z17, Z15, Z16
+	PREFETCHT1      448(CX)
+	VBROADCASTF32X4 464(R11), Z15
+	VFMADD231PS     Z15, Z13, Z16
+	VPUNPCKHBW      Z12, Z14, Z12
+	VPUNPCKLWD      Z12, Z0, Z13
+	VPUNPCKHWD      Z12, Z0, Z12
+	VBROADCASTF32X4 480(R11), Z14
+	VFMADD231PS     Z14, Z13, Z16
+	VBROADCASTF32X4 496(R11), Z13
+	VFMADD231PS     Z13, Z12, Z16
+	VFMADD231PS     Z11, Z16, Z10
+	MOVQ            24(R10), R13
+	ADDQ            R13, DI
+	ADDQ            $0x00000200, R11
+	ADDQ            $0x00000080, DX
+	MOVQ            tile_pace+0(AX), R13
+	ADDQ            R13, R13
+	ADDQ            R13, R13
+	ADDQ            R13, CX
+	ADDQ            $0x00000020, R10
+	SUBQ            $0x00000004, R12
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R12
+	SUBQ $0x00000001, R12
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DI)(R9*1), Z11
+	VBROADCASTSS    (DI)(R8*2), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VBROADCASTSS    (DI)(R8*1), Z12
+	VBROADCASTSS    (DI), Z13
+	VSHUFF32X4      $0x00, Z12, Z13, Z12
+	VSHUFF32X4      $0x88, Z11, Z12, Z11
+	VMULPS          Z9, Z11, Z11
+	VBROADCASTF32X4 (DX), Z12
+	VINSERTF32X4    $0x01, (DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, (DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, (DX)(SI*1), Z12, Z12
+	VBROADCASTF32X4 16(DX), Z13
+	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z13, Z13
+	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z13, Z13
+	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z13, Z13
+	VPADDB          Z3, Z12, Z14
+	VANDPS          Z7, Z14, Z14
+	VPSUBUSB        Z14, Z4, Z14
+	VPSLLW          $0x04, Z12, Z15
+	VANDPS          Z8, Z15, Z15
+	VPSHUFB         Z14, Z2, Z16
+	VXORPS          Z16, Z15, Z15
+	VPSRLW          $0x04, Z12, Z12
+	VANDPS          Z5, Z12, Z12
+	VPSHUFB         Z12, Z6, Z12
+	VPSHUFB         Z14, Z1, Z14
+	VXORPS          Z14, Z12, Z12
+	VPUNPCKLBW      Z12, Z15, Z14
+	VPUNPCKLWD      Z14, Z0, Z16
+	VPUNPCKHWD      Z14, Z0, Z14
+	VBROADCASTF32X4 (R11), Z17
+	VMULPS          Z17, Z16, Z16
+	PREFETCHT1      (CX)
+	VBROADCASTF32X4 16(R11), Z17
+	VFMADD231PS     Z17, Z14, Z16
+	VPUNPCKHBW      Z12, Z15, Z12
+	VPUNPCKLWD      Z12, Z0, Z14
+	VPUNPCKHWD      Z12, Z0, Z12
+	VBROADCASTF32X4 32(R11), Z15
+	VFMADD231PS     Z15, Z14, Z16
+	VBROADCASTF32X4 48(R11), Z14
+	VFMADD231PS     Z14, Z12, Z16
+	VPADDB          Z3, Z13, Z12
+	VANDPS          Z7, Z12, Z12
+	VPSUBUSB        Z12, Z4, Z12
+	VPSLLW          $0x04, Z13, Z14
+	VANDPS          Z8, Z14, Z14
+	VPSHUFB         Z12, Z2, Z15
+	VXORPS          Z15, Z14, Z14
+	VPSRLW          $0x04, Z13, Z13
+	VANDPS          Z5, Z13, Z13
+	VPSHUFB         Z13, Z6, Z13
+	VPSHUFB         Z12, Z1, Z12
+	VXORPS          Z12, Z13, Z12
+	VPUNPCKLBW      Z12, Z14, Z13
+	VPUNPCKLWD      Z13, Z0, Z15
+	VPUNPCKHWD      Z13, Z0, Z13
+	VBROADCASTF32X4 64(R11), Z17
+	VFMADD231PS     Z17, Z15, Z16
+	PREFETCHT1      64(CX)
+	VBROADCASTF32X4 80(R11), Z15
+	VFMADD231PS     Z15, Z13, Z16
+	VPUNPCKHBW      Z12, Z14, Z12
+	VPUNPCKLWD      Z12, Z0, Z13
+	VPUNPCKHWD      Z12, Z0, Z12
+	VBROADCASTF32X4 96(R11), Z14
+	VFMADD231PS     Z14, Z13, Z16
+	VBROADCASTF32X4 112(R11), Z13
+	VFMADD231PS     Z13, Z12, Z16
+	VFMADD231PS     Z11, Z16, Z10
+	MOVQ            (R10), R13
+	ADDQ            R13, DI
 	ADDQ            $0x00000080, R11
 	ADDQ            $0x00000020, DX
 	ADDQ            tile_pace+0(AX), CX
-	MOVQ            (R10), R13
-	ADDQ            R13, DI
 	ADDQ            $0x00000008, R10
-	DECQ            R12
-	JNZ             loop2
-	MOVQ            tile_from+0(AX), DX
-	ADDQ            tile_done+0(AX), DX
-	MOVQ            tile_to+0(AX), BX
-	ADDQ            tile_done+0(AX), BX
-	VBROADCASTSS    tile_scale+0(AX), Z11
-	VPERMILPS       $0xb1, Z10, Z12
-	VADDPS          Z12, Z10, Z10
-	VPERMILPS       $0x4e, Z10, Z12
-	VADDPS          Z12, Z10, Z10
-	VMOVUPS         constant4<>+0(SB), Z12
-	VPERMPS         Z10, Z12, Z10
-	VMOVUPS         (DX), X12
-	VFMADD231PS     X10, X11, X12
-	VMOVUPS         X12, (BX)
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00000010, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	MOVQ            tile_besidePassed+0(AX), DX
-	ADDQ            tile_besideJump+0(AX), DX
-	MOVQ            DX, tile_besidePassed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R12
+	JGE             loop5
+
+loop4:
+	ADDQ         $0x00000001, R12
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Z11
+	VPERMILPS    $0xb1, Z10, Z12
+	VADDPS       Z12, Z10, Z10
+	VPERMILPS    $0x4e, Z10, Z12
+	VADDPS       Z12, Z10, Z10
+	VMOVUPS      constant4<>+0(SB), Z12
+	VPERMPS      Z10, Z12, Z10
+	VMOVUPS      (DX), X12
+	VFMADD231PS  X10, X11, X12
+	VMOVUPS      X12, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000010, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	MOVQ         tile_besidePassed+0(AX), DX
+	ADDQ         tile_besideJump+0(AX), DX
+	MOVQ         DX, tile_besidePassed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
-DATA constant131<>+0(SB)/8, $0x0303030000000000
-DATA constant131<>+8(SB)/8, $0x0000000000004236
-DATA constant131<>+16(SB)/8, $0x0303030000000000
-DATA constant131<>+24(SB)/8, $0x0000000000004236
-DATA constant131<>+32(SB)/8, $0x0303030000000000
-DATA constant131<>+40(SB)/8, $0x0000000000004236
-DATA constant131<>+48(SB)/8, $0x0303030000000000
-DATA constant131<>+56(SB)/8, $0x0000000000004236
-GLOBL constant131<>(SB), RODATA|NOPTR, $64
+DATA constant136<>+0(SB)/8, $0x0303030000000000
+DATA constant136<>+8(SB)/8, $0x0000000000004236
+DATA constant136<>+16(SB)/8, $0x0303030000000000
+DATA constant136<>+24(SB)/8, $0x0000000000004236
+DATA constant136<>+32(SB)/8, $0x0303030000000000
+DATA constant136<>+40(SB)/8, $0x0000000000004236
+DATA constant136<>+48(SB)/8, $0x0303030000000000
+DATA constant136<>+56(SB)/8, $0x0000000000004236
+GLOBL constant136<>(SB), RODATA|NOPTR, $64
 
-DATA constant132<>+0(SB)/8, $0x10a0f04070201000
-DATA constant132<>+8(SB)/8, $0x0000000000003000
-DATA constant132<>+16(SB)/8, $0x10a0f04070201000
-DATA constant132<>+24(SB)/8, $0x0000000000003000
-DATA constant132<>+32(SB)/8, $0x10a0f04070201000
-DATA constant132<>+40(SB)/8, $0x0000000000003000
-DATA constant132<>+48(SB)/8, $0x10a0f04070201000
-DATA constant132<>+56(SB)/8, $0x0000000000003000
-GLOBL constant132<>(SB), RODATA|NOPTR, $64
+DATA constant137<>+0(SB)/8, $0x10a0f04070201000
+DATA constant137<>+8(SB)/8, $0x0000000000003000
+DATA constant137<>+16(SB)/8, $0x10a0f04070201000
+DATA constant137<>+24(SB)/8, $0x0000000000003000
+DATA constant137<>+32(SB)/8, $0x10a0f04070201000
+DATA constant137<>+40(SB)/8, $0x0000000000003000
+DATA constant137<>+48(SB)/8, $0x10a0f04070201000
+DATA constant137<>+56(SB)/8, $0x0000000000003000
+GLOBL constant137<>(SB), RODATA|NOPTR, $64
 
-DATA constant133<>+0(SB)/8, $0x0909090909090909
-DATA constant133<>+8(SB)/8, $0x0909090909090909
-DATA constant133<>+16(SB)/8, $0x0909090909090909
-DATA constant133<>+24(SB)/8, $0x0909090909090909
-DATA constant133<>+32(SB)/8, $0x0909090909090909
-DATA constant133<>+40(SB)/8, $0x0909090909090909
-DATA constant133<>+48(SB)/8, $0x0909090909090909
-DATA constant133<>+56(SB)/8, $0x0909090909090909
-GLOBL constant133<>(SB), RODATA|NOPTR, $64
+DATA constant138<>+0(SB)/8, $0x0909090909090909
+DATA constant138<>+8(SB)/8, $0x0909090909090909
+DATA constant138<>+16(SB)/8, $0x0909090909090909
+DATA constant138<>+24(SB)/8, $0x0909090909090909
+DATA constant138<>+32(SB)/8, $0x0909090909090909
+DATA constant138<>+40(SB)/8, $0x0909090909090909
+DATA constant138<>+48(SB)/8, $0x0909090909090909
+DATA constant138<>+56(SB)/8, $0x0909090909090909
+GLOBL constant138<>(SB), RODATA|NOPTR, $64
 
-DATA constant134<>+0(SB)/8, $0x3d3c3b3a39383736
-DATA constant134<>+8(SB)/8, $0xbdbcbbbab9b8b7b6
-DATA constant134<>+16(SB)/8, $0x3d3c3b3a39383736
-DATA constant134<>+24(SB)/8, $0xbdbcbbbab9b8b7b6
-DATA constant134<>+32(SB)/8, $0x3d3c3b3a39383736
-DATA constant134<>+40(SB)/8, $0xbdbcbbbab9b8b7b6
-DATA constant134<>+48(SB)/8, $0x3d3c3b3a39383736
-DATA constant134<>+56(SB)/8, $0xbdbcbbbab9b8b7b6
-GLOBL constant134<>(SB), RODATA|NOPTR, $64
+DATA constant139<>+0(SB)/8, $0x3d3c3b3a39383736
+DATA constant139<>+8(SB)/8, $0xbdbcbbbab9b8b7b6
+DATA constant139<>+16(SB)/8, $0x3d3c3b3a39383736
+DATA constant139<>+24(SB)/8, $0xbdbcbbbab9b8b7b6
+DATA constant139<>+32(SB)/8, $0x3d3c3b3a39383736
+DATA constant139<>+40(SB)/8, $0xbdbcbbbab9b8b7b6
+DATA constant139<>+48(SB)/8, $0x3d3c3b3a39383736
+DATA constant139<>+56(SB)/8, $0xbdbcbbbab9b8b7b6
+GLOBL constant139<>(SB), RODATA|NOPTR, $64
 
-DATA constant135<>+0(SB)/8, $0x4580000045800000
-DATA constant135<>+8(SB)/8, $0x4580000045800000
-DATA constant135<>+16(SB)/8, $0x4580000045800000
-DATA constant135<>+24(SB)/8, $0x4580000045800000
-DATA constant135<>+32(SB)/8, $0x4580000045800000
-DATA constant135<>+40(SB)/8, $0x4580000045800000
-DATA constant135<>+48(SB)/8, $0x4580000045800000
-DATA constant135<>+56(SB)/8, $0x4580000045800000
-GLOBL constant135<>(SB), RODATA|NOPTR, $64
+DATA constant140<>+0(SB)/8, $0x4580000045800000
+DATA constant140<>+8(SB)/8, $0x4580000045800000
+DATA constant140<>+16(SB)/8, $0x4580000045800000
+DATA constant140<>+24(SB)/8, $0x4580000045800000
+DATA constant140<>+32(SB)/8, $0x4580000045800000
+DATA constant140<>+40(SB)/8, $0x4580000045800000
+DATA constant140<>+48(SB)/8, $0x4580000045800000
+DATA constant140<>+56(SB)/8, $0x4580000045800000
+GLOBL constant140<>(SB), RODATA|NOPTR, $64
 
 // func avx512BlocksF8E4M3Unpack(arg *tile)
 TEXT ·avx512BlocksF8E4M3Unpack(SB), NOSPLIT, $0-8
 	MOVQ    arg+0(FP), AX
 	VMOVUPS constant7<>+0(SB), Z0
-	VMOVUPS constant131<>+0(SB), Z1
-	VMOVUPS constant132<>+0(SB), Z2
+	VMOVUPS constant136<>+0(SB), Z1
+	VMOVUPS constant137<>+0(SB), Z2
 	VMOVUPS constant19<>+0(SB), Z3
-	VMOVUPS constant133<>+0(SB), Z4
+	VMOVUPS constant138<>+0(SB), Z4
 	VMOVUPS constant1<>+0(SB), Z5
-	VMOVUPS constant134<>+0(SB), Z6
-	VMOVUPS constant129<>+0(SB), Z7
-	VMOVUPS constant97<>+0(SB), Z8
-	VMOVUPS constant135<>+0(SB), Z9
+	VMOVUPS constant139<>+0(SB), Z6
+	VMOVUPS constant134<>+0(SB), Z7
+	VMOVUPS constant104<>+0(SB), Z8
+	VMOVUPS constant140<>+0(SB), Z9
 	MOVQ    tile_ahead+0(AX), CX
 
 loop1:
@@ -13146,8 +15805,10 @@ loop1:
 	MOVQ tile_unpacked+0(AX), R11
 	ADDQ tile_done+0(AX), R11
 	MOVQ tile_steps+0(AX), R12
+	SUBQ $0x00000004, R12
+	JLT  loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DI)(R9*1), Z10
 	VBROADCASTSS    (DI)(R8*2), Z11
 	VSHUFF32X4      $0x00, Z10, Z11, Z10
@@ -13179,8 +15840,8 @@ loop2:
 	VPUNPCKLBW      Z11, Z14, Z13
 	VPUNPCKLWD      Z13, Z0, Z15
 	VPUNPCKHWD      Z13, Z0, Z13
-	PREFETCHT1      (CX)
 	VMOVUPS         Z15, (R11)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z13, 64(R11)
 	VPUNPCKHBW      Z11, Z14, Z11
 	VPUNPCKLWD      Z11, Z0, Z13
@@ -13202,8 +15863,8 @@ loop2:
 	VPUNPCKLBW      Z11, Z13, Z12
 	VPUNPCKLWD      Z12, Z0, Z14
 	VPUNPCKHWD      Z12, Z0, Z12
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z14, 256(R11)
+	PREFETCHT1      64(CX)
 	VMOVUPS         Z12, 320(R11)
 	VPUNPCKHBW      Z11, Z13, Z11
 	VPUNPCKLWD      Z11, Z0, Z12
@@ -13211,25 +15872,304 @@ loop2:
 	VMOVUPS         Z12, 384(R11)
 	VMOVUPS         Z11, 448(R11)
 	VMOVUPS         Z10, 512(R11)
+	MOVQ            (R10), R13
+	ADDQ            R13, DI
+	VBROADCASTSS    (DI)(R9*1), Z10
+	VBROADCASTSS    (DI)(R8*2), Z11
+	VSHUFF32X4      $0x00, Z10, Z11, Z10
+	VBROADCASTSS    (DI)(R8*1), Z11
+	VBROADCASTSS    (DI), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VSHUFF32X4      $0x88, Z10, Z11, Z10
+	VMULPS          Z9, Z10, Z10
+	VBROADCASTF32X4 32(DX), Z11
+	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z11, Z11
+	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z11, Z11
+	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z11, Z11
+	VBROADCASTF32X4 48(DX), Z12
+	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z12, Z12
+	VPADDB          Z3, Z11, Z13
+	VANDPS          Z7, Z13, Z13
+	VPSUBUSB        Z13, Z4, Z13
+	VPSLLW          $0x04, Z11, Z14
+	VANDPS          Z8, Z14, Z14
+	VPSHUFB         Z13, Z2, Z15
+	VXORPS          Z15, Z14, Z14
+	VPSRLW          $0x04, Z11, Z11
+	VANDPS          Z5, Z11, Z11
+	VPSHUFB         Z11, Z6, Z11
+	VPSHUFB         Z13, Z1, Z13
+	VXORPS          Z13, Z11, Z11
+	VPUNPCKLBW      Z11, Z14, Z13
+	VPUNPCKLWD      Z13, Z0, Z15
+	VPUNPCKHWD      Z13, Z0, Z13
+	VMOVUPS         Z15, 576(R11)
+	PREFETCHT1      128(CX)
+	VMOVUPS         Z13, 640(R11)
+	VPUNPCKHBW      Z11, Z14, Z11
+	VPUNPCKLWD      Z11, Z0, Z13
+	VPUNPCKHWD      Z11, Z0, Z11
+	VMOVUPS         Z13, 704(R11)
+	VMOVUPS         Z11, 768(R11)
+	VPADDB          Z3, Z12, Z11
+	VANDPS          Z7, Z11, Z11
+	VPSUBUSB        Z11, Z4, Z11
+	VPSLLW          $0x04, Z12, Z13
+	VANDPS          Z8, Z13, Z13
+	VPSHUFB         Z11, Z2, Z14
+	VXORPS          Z14, Z13, Z13
+	VPSRLW          $0x04, Z12, Z12
+	VANDPS          Z5, Z12, Z12
+	VPSHUFB         Z12, Z6, Z12
+	VPSHUFB         Z11, Z1, Z11
+	VXORPS          Z11, Z12, Z11
+	VPUNPCKLBW      Z11, Z13, Z12
+	VPUNPCKLWD      Z12, Z0, Z14
+	VPUNPCKHWD      Z12, Z0, Z12
+	VMOVUPS         Z14, 832(R11)
+	PREFETCHT1      192(CX)
+	VMOVUPS         Z12, 896(R11)
+	VPUNPCKHBW      Z11, Z13, Z11
+	VPUNPCKLWD      Z11, Z0, Z12
+	VPUNPCKHWD      Z11, Z0, Z11
+	VMOVUPS         Z12, 960(R11)
+	VMOVUPS         Z11, 1024(R11)
+	VMOVUPS         Z10, 1088(R11)
+	MOVQ            8(R10), R13
+	ADDQ            R13, DI
+	VBROADCASTSS    (DI)(R9*1), Z10
+	VBROADCASTSS    (DI)(R8*2), Z11
+	VSHUFF32X4      $0x00, Z10, Z11, Z10
+	VBROADCASTSS    (DI)(R8*1), Z11
+	VBROADCASTSS    (DI), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VSHUFF32X4      $0x88, Z10, Z11, Z10
+	VMULPS          Z9, Z10, Z10
+	VBROADCASTF32X4 64(DX), Z11
+	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z11, Z11
+	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z11, Z11
+	VINSERTF32X4    $0x03, 64(DX)(SI*1), Z11, Z11
+	VBROADCASTF32X4 80(DX), Z12
+	VINSERTF32X4    $0x01, 80(DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, 80(DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, 80(DX)(SI*1), Z12, Z12
+	VPADDB          Z3, Z11, Z13
+	VANDPS          Z7, Z13, Z13
+	VPSUBUSB        Z13, Z4, Z13
+	VPSLLW          $0x04, Z11, Z14
+	VANDPS          Z8, Z14, Z14
+	VPSHUFB         Z13, Z2, Z15
+	VXORPS          Z15, Z14, Z14
+	VPSRLW          $0x04, Z11, Z11
+	VANDPS          Z5, Z11, Z11
+	VPSHUFB         Z11, Z6, Z11
+	VPSHUFB         Z13, Z1, Z13
+	VXORPS          Z13, Z11, Z11
+	VPUNPCKLBW      Z11, Z14, Z13
+	VPUNPCKLWD      Z13, Z0, Z15
+	VPUNPCKHWD      Z13, Z0, Z13
+	VMOVUPS         Z15, 1152(R11)
+	PREFETCHT1      256(CX)
+	VMOVUPS         Z13, 1216(R11)
+	VPUNPCKHBW      Z11, Z14, Z11
+	VPUNPCKLWD      Z11, Z0, Z13
+	VPUNPCKHWD      Z11, Z0, Z11
+	VMOVUPS         Z13, 1280(R11)
+	VMOVUPS         Z11, 1344(R11)
+	VPADDB          Z3, Z12, Z11
+	VANDPS          Z7, Z11, Z11
+	VPSUBUSB        Z11, Z4, Z11
+	VPSLLW          $0x04, Z12, Z13
+	VANDPS          Z8, Z13, Z13
+	VPSHUFB         Z11, Z2, Z14
+	VXORPS          Z14, Z13, Z13
+	VPSRLW          $0x04, Z12, Z12
+	VANDPS          Z5, Z12, Z12
+	VPSHUFB         Z12, Z6, Z12
+	VPSHUFB         Z11, Z1, Z11
+	VXORPS          Z11, Z12, Z11
+	VPUNPCKLBW      Z11, Z13, Z12
+	VPUNPCKLWD      Z12, Z0, Z14
+	VPUNPCKHWD      Z12, Z0, Z12
+	VMOVUPS         Z14, 1408(R11)
+	PREFETCHT1      320(CX)
+	VMOVUPS         Z12, 1472(R11)
+	VPUNPCKHBW      Z11, Z13, Z11
+	VPUNPCKLWD      Z11, Z0, Z12
+	VPUNPCKHWD      Z11, Z0, Z11
+	VMOVUPS         Z12, 1536(R11)
+	VMOVUPS         Z11, 1600(R11)
+	VMOVUPS         Z10, 1664(R11)
+	MOVQ            16(R10), R13
+	ADDQ            R13, DI
+	VBROADCASTSS    (DI)(R9*1), Z10
+	VBROADCASTSS    (DI)(R8*2), Z11
+	VSHUFF32X4      $0x00, Z10, Z11, Z10
+	VBROADCASTSS    (DI)(R8*1), Z11
+	VBROADCASTSS    (DI), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VSHUFF32X4      $0x88, Z10, Z11, Z10
+	VMULPS          Z9, Z10, Z10
+	VBROADCASTF32X4 96(DX), Z11
+	VINSERTF32X4    $0x01, 96(DX)(BX*1), Z11, Z11
+	VINSERTF32X4    $0x02, 96(DX)(BX*2), Z11, Z11
+	VINSERTF32X4    $0x03, 96(DX)(SI*1), Z11, Z11
+	VBROADCASTF32X4 112(DX), Z12
+	VINSERTF32X4    $0x01, 112(DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, 112(DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, 112(DX)(SI*1), Z12, Z12
+	VPADDB          Z3, Z11, Z13
+	VANDPS          Z7, Z13, Z13
+	VPSUBUSB        Z13, Z4, Z13
+	VPSLLW          $0x04, Z11, Z14
+	VANDPS          Z8, Z14, Z14
+	VPSHUFB         Z13, Z2, Z15
+	VXORPS          Z15, Z14, Z14
+	VPSRLW          $0x04, Z11, Z11
+	VANDPS          Z5, Z11, Z11
+	VPSHUFB         Z11, Z6, Z11
+	VPSHUFB         Z13, Z1, Z13
+	VXORPS          Z13, Z11, Z11
+	VPUNPCKLBW      Z11, Z14, Z13
+	VPUNPCKLWD      Z13, Z0, Z15
+	VPUNPCKHWD      Z13, Z0, Z13
+	VMOVUPS         Z15, 1728(R11)
+	PREFETCHT1      384(CX)
+	VMOVUPS         Z13, 1792(R11)
+	VPUNPCKHBW      Z11, Z14, Z11
+	VPUNPCKLWD      Z11, Z0, Z13
+	VPUNPCKHWD      Z11, Z0, Z11
+	VMOVUPS         Z13, 1856(R11)
+	VMOVUPS         Z11, 1920(R11)
+	VPADDB          Z3, Z12, Z11
+	VANDPS          Z7, Z11, Z11
+	VPSUBUSB        Z11, Z4, Z11
+	VPSLLW          $0x04, Z12, Z13
+	VANDPS          Z8, Z13, Z13
+	VPSHUFB         Z11, Z2, Z14
+	VXORPS          Z14, Z13, Z13
+	VPSRLW          $0x04, Z12, Z12
+	VANDPS          Z5, Z12, Z12
+	VPSHUFB         Z12, Z6, Z12
+	VPSHUFB         Z11, Z1, Z11
+	VXORPS          Z11, Z12, Z11
+	VPUNPCKLBW      Z11, Z13, Z12
+	VPUNPCKLWD      Z12, Z0, Z14
+	VPUNPCKHWD      Z12, Z0, Z12
+	VMOVUPS         Z14, 1984(R11)
+	PREFETCHT1      448(CX)
+	VMOVUPS         Z12, 2048(R11)
+	VPUNPCKHBW      Z11, Z13, Z11
+	VPUNPCKLWD      Z11, Z0, Z12
+	VPUNPCKHWD      Z11, Z0, Z11
+	VMOVUPS         Z12, 2112(R11)
+	VMOVUPS         Z11, 2176(R11)
+	VMOVUPS         Z10, 2240(R11)
+	MOVQ            24(R10), R13
+	ADDQ            R13, DI
+	ADDQ            $0x00000900, R11
+	ADDQ            $0x00000080, DX
+	MOVQ            tile_pace+0(AX), R13
+	ADDQ            R13, R13
+	ADDQ            R13, R13
+	ADDQ            R13, CX
+	ADDQ            $0x00000020, R10
+	SUBQ            $0x00000004, R12
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R12
+	SUBQ $0x00000001, R12
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DI)(R9*1), Z10
+	VBROADCASTSS    (DI)(R8*2), Z11
+	VSHUFF32X4      $0x00, Z10, Z11, Z10
+	VBROADCASTSS    (DI)(R8*1), Z11
+	VBROADCASTSS    (DI), Z12
+	VSHUFF32X4      $0x00, Z11, Z12, Z11
+	VSHUFF32X4      $0x88, Z10, Z11, Z10
+	VMULPS          Z9, Z10, Z10
+	VBROADCASTF32X4 (DX), Z11
+	VINSERTF32X4    $0x01, (DX)(BX*1), Z11, Z11
+	VINSERTF32X4    $0x02, (DX)(BX*2), Z11, Z11
+	VINSERTF32X4    $0x03, (DX)(SI*1), Z11, Z11
+	VBROADCASTF32X4 16(DX), Z12
+	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z12, Z12
+	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z12, Z12
+	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z12, Z12
+	VPADDB          Z3, Z11, Z13
+	VANDPS          Z7, Z13, Z13
+	VPSUBUSB        Z13, Z4, Z13
+	VPSLLW          $0x04, Z11, Z14
+	VANDPS          Z8, Z14, Z14
+	VPSHUFB         Z13, Z2, Z15
+	VXORPS          Z15, Z14, Z14
+	VPSRLW          $0x04, Z11, Z11
+	VANDPS          Z5, Z11, Z11
+	VPSHUFB         Z11, Z6, Z11
+	VPSHUFB         Z13, Z1, Z13
+	VXORPS          Z13, Z11, Z11
+	VPUNPCKLBW      Z11, Z14, Z13
+	VPUNPCKLWD      Z13, Z0, Z15
+	VPUNPCKHWD      Z13, Z0, Z13
+	VMOVUPS         Z15, (R11)
+	PREFETCHT1      (CX)
+	VMOVUPS         Z13, 64(R11)
+	VPUNPCKHBW      Z11, Z14, Z11
+	VPUNPCKLWD      Z11, Z0, Z13
+	VPUNPCKHWD      Z11, Z0, Z11
+	VMOVUPS         Z13, 128(R11)
+	VMOVUPS         Z11, 192(R11)
+	VPADDB          Z3, Z12, Z11
+	VANDPS          Z7, Z11, Z11
+	VPSUBUSB        Z11, Z4, Z11
+	VPSLLW          $0x04, Z12, Z13
+	VANDPS          Z8, Z13, Z13
+	VPSHUFB         Z11, Z2, Z14
+	VXORPS          Z14, Z13, Z13
+	VPSRLW          $0x04, Z12, Z12
+	VANDPS          Z5, Z12, Z12
+	VPSHUFB         Z12, Z6, Z12
+	VPSHUFB         Z11, Z1, Z11
+	VXORPS          Z11, Z12, Z11
+	VPUNPCKLBW      Z11, Z13, Z12
+	VPUNPCKLWD      Z12, Z0, Z14
+	VPUNPCKHWD      Z12, Z0, Z12
+	VMOVUPS         Z14, 256(R11)
+	PREFETCHT1      64(CX)
+	VMOVUPS         Z12, 320(R11)
+	VPUNPCKHBW      Z11, Z13, Z11
+	VPUNPCKLWD      Z11, Z0, Z12
+	VPUNPCKHWD      Z11, Z0, Z11
+	VMOVUPS         Z12, 384(R11)
+	VMOVUPS         Z11, 448(R11)
+	VMOVUPS         Z10, 512(R11)
+	MOVQ            (R10), R13
+	ADDQ            R13, DI
 	ADDQ            $0x00000240, R11
 	ADDQ            $0x00000020, DX
 	ADDQ            tile_pace+0(AX), CX
-	MOVQ            (R10), R13
-	ADDQ            R13, DI
 	ADDQ            $0x00000008, R10
-	DECQ            R12
-	JNZ             loop2
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	MOVQ            tile_besidePassed+0(AX), DX
-	ADDQ            tile_besideJump+0(AX), DX
-	MOVQ            DX, tile_besidePassed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R12
+	JGE             loop5
+
+loop4:
+	ADDQ $0x00000001, R12
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	MOVQ tile_besidePassed+0(AX), DX
+	ADDQ tile_besideJump+0(AX), DX
+	MOVQ DX, tile_besidePassed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
@@ -13256,8 +16196,10 @@ loop1:
 	MOVQ   tile_xSums+0(AX), R12
 	VXORPS Z4, Z4, Z4
 	MOVQ   tile_steps+0(AX), R13
+	SUBQ   $0x00000004, R13
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DI)(R9*1), Z5
 	VBROADCASTSS    (DI)(R8*2), Z6
 	VSHUFF32X4      $0x00, Z5, Z6, Z5
@@ -13286,9 +16228,9 @@ loop2:
 	VPUNPCKHBW      Z6, Z7, Z6
 	VANDPS          Z1, Z8, Z7
 	VPSRLW          $0x08, Z8, Z8
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (R11), Z9
 	VPMADDWD        Z9, Z7, Z7
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(R11), Z9
 	VPDPWSSD        Z9, Z8, Z7
 	VANDPS          Z1, Z6, Z8
@@ -13299,41 +16241,233 @@ loop2:
 	VPDPWSSD        Z8, Z6, Z7
 	VCVTDQ2PS       Z7, Z6
 	VFMADD231PS     Z5, Z6, Z3
+	MOVQ            (R10), R14
+	ADDQ            R14, DI
+	VBROADCASTSS    (DI)(R9*1), Z5
+	VBROADCASTSS    (DI)(R8*2), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VBROADCASTSS    (DI)(R8*1), Z6
+	VBROADCASTSS    (DI), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VSHUFF32X4      $0x88, Z5, Z6, Z5
+	VBROADCASTSS    4(DI)(R9*1), Z6
+	VBROADCASTSS    4(DI)(R8*2), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VBROADCASTSS    4(DI)(R8*1), Z7
+	VBROADCASTSS    4(DI), Z8
+	VSHUFF32X4      $0x00, Z7, Z8, Z7
+	VSHUFF32X4      $0x88, Z6, Z7, Z6
+	VANDPS          Z2, Z6, Z6
+	VBROADCASTF32X4 4(R12), Z7
+	VFMADD231PS     Z7, Z6, Z4
+	VBROADCASTF32X4 16(DX), Z6
+	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z6, Z6
+	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z6, Z6
+	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z6, Z6
+	VANDPS          Z0, Z6, Z7
+	VPSRLW          $0x04, Z6, Z6
+	VANDPS          Z0, Z6, Z6
+	VPUNPCKLBW      Z6, Z7, Z8
+	VPUNPCKHBW      Z6, Z7, Z6
+	VANDPS          Z1, Z8, Z7
+	VPSRLW          $0x08, Z8, Z8
+	VBROADCASTF32X4 64(R11), Z9
+	VPMADDWD        Z9, Z7, Z7
+	PREFETCHT1      64(CX)
+	VBROADCASTF32X4 80(R11), Z9
+	VPDPWSSD        Z9, Z8, Z7
+	VANDPS          Z1, Z6, Z8
+	VPSRLW          $0x08, Z6, Z6
+	VBROADCASTF32X4 96(R11), Z9
+	VPDPWSSD        Z9, Z8, Z7
+	VBROADCASTF32X4 112(R11), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VCVTDQ2PS       Z7, Z6
+	VFMADD231PS     Z5, Z6, Z3
+	MOVQ            8(R10), R14
+	ADDQ            R14, DI
+	VBROADCASTSS    (DI)(R9*1), Z5
+	VBROADCASTSS    (DI)(R8*2), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VBROADCASTSS    (DI)(R8*1), Z6
+	VBROADCASTSS    (DI), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VSHUFF32X4      $0x88, Z5, Z6, Z5
+	VBROADCASTSS    4(DI)(R9*1), Z6
+	VBROADCASTSS    4(DI)(R8*2), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VBROADCASTSS    4(DI)(R8*1), Z7
+	VBROADCASTSS    4(DI), Z8
+	VSHUFF32X4      $0x00, Z7, Z8, Z7
+	VSHUFF32X4      $0x88, Z6, Z7, Z6
+	VANDPS          Z2, Z6, Z6
+	VBROADCASTF32X4 8(R12), Z7
+	VFMADD231PS     Z7, Z6, Z4
+	VBROADCASTF32X4 32(DX), Z6
+	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z6, Z6
+	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z6, Z6
+	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z6, Z6
+	VANDPS          Z0, Z6, Z7
+	VPSRLW          $0x04, Z6, Z6
+	VANDPS          Z0, Z6, Z6
+	VPUNPCKLBW      Z6, Z7, Z8
+	VPUNPCKHBW      Z6, Z7, Z6
+	VANDPS          Z1, Z8, Z7
+	VPSRLW          $0x08, Z8, Z8
+	VBROADCASTF32X4 128(R11), Z9
+	VPMADDWD        Z9, Z7, Z7
+	PREFETCHT1      128(CX)
+	VBROADCASTF32X4 144(R11), Z9
+	VPDPWSSD        Z9, Z8, Z7
+	VANDPS          Z1, Z6, Z8
+	VPSRLW          $0x08, Z6, Z6
+	VBROADCASTF32X4 160(R11), Z9
+	VPDPWSSD        Z9, Z8, Z7
+	VBROADCASTF32X4 176(R11), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VCVTDQ2PS       Z7, Z6
+	VFMADD231PS     Z5, Z6, Z3
+	MOVQ            16(R10), R14
+	ADDQ            R14, DI
+	VBROADCASTSS    (DI)(R9*1), Z5
+	VBROADCASTSS    (DI)(R8*2), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VBROADCASTSS    (DI)(R8*1), Z6
+	VBROADCASTSS    (DI), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VSHUFF32X4      $0x88, Z5, Z6, Z5
+	VBROADCASTSS    4(DI)(R9*1), Z6
+	VBROADCASTSS    4(DI)(R8*2), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VBROADCASTSS    4(DI)(R8*1), Z7
+	VBROADCASTSS    4(DI), Z8
+	VSHUFF32X4      $0x00, Z7, Z8, Z7
+	VSHUFF32X4      $0x88, Z6, Z7, Z6
+	VANDPS          Z2, Z6, Z6
+	VBROADCASTF32X4 12(R12), Z7
+	VFMADD231PS     Z7, Z6, Z4
+	VBROADCASTF32X4 48(DX), Z6
+	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z6, Z6
+	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z6, Z6
+	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z6, Z6
+	VANDPS          Z0, Z6, Z7
+	VPSRLW          $0x04, Z6, Z6
+	VANDPS          Z0, Z6, Z6
+	VPUNPCKLBW      Z6, Z7, Z8
+	VPUNPCKHBW      Z6, Z7, Z6
+	VANDPS          Z1, Z8, Z7
+	VPSRLW          $0x08, Z8, Z8
+	VBROADCASTF32X4 192(R11), Z9
+	VPMADDWD        Z9, Z7, Z7
+	PREFETCHT1      192(CX)
+	VBROADCASTF32X4 208(R11), Z9
+	VPDPWSSD        Z9, Z8, Z7
+	VANDPS          Z1, Z6, Z8
+	VPSRLW          $0x08, Z6, Z6
+	VBROADCASTF32X4 224(R11), Z9
+	VPDPWSSD        Z9, Z8, Z7
+	VBROADCASTF32X4 240(R11), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VCVTDQ2PS       Z7, Z6
+	VFMADD231PS     Z5, Z6, Z3
+	MOVQ            24(R10), R14
+	ADDQ            R14, DI
+	ADDQ            $0x00000100, R11
+	ADDQ            $0x00000010, R12
+	ADDQ            $0x00000040, DX
+	MOVQ            tile_pace+0(AX), R14
+	ADDQ            R14, R14
+	ADDQ            R14, R14
+	ADDQ            R14, CX
+	ADDQ            $0x00000020, R10
+	SUBQ            $0x00000004, R13
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R13
+	SUBQ $0x00000001, R13
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DI)(R9*1), Z5
+	VBROADCASTSS    (DI)(R8*2), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VBROADCASTSS    (DI)(R8*1), Z6
+	VBROADCASTSS    (DI), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VSHUFF32X4      $0x88, Z5, Z6, Z5
+	VBROADCASTSS    4(DI)(R9*1), Z6
+	VBROADCASTSS    4(DI)(R8*2), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VBROADCASTSS    4(DI)(R8*1), Z7
+	VBROADCASTSS    4(DI), Z8
+	VSHUFF32X4      $0x00, Z7, Z8, Z7
+	VSHUFF32X4      $0x88, Z6, Z7, Z6
+	VANDPS          Z2, Z6, Z6
+	VBROADCASTF32X4 (R12), Z7
+	VFMADD231PS     Z7, Z6, Z4
+	VBROADCASTF32X4 (DX), Z6
+	VINSERTF32X4    $0x01, (DX)(BX*1), Z6, Z6
+	VINSERTF32X4    $0x02, (DX)(BX*2), Z6, Z6
+	VINSERTF32X4    $0x03, (DX)(SI*1), Z6, Z6
+	VANDPS          Z0, Z6, Z7
+	VPSRLW          $0x04, Z6, Z6
+	VANDPS          Z0, Z6, Z6
+	VPUNPCKLBW      Z6, Z7, Z8
+	VPUNPCKHBW      Z6, Z7, Z6
+	VANDPS          Z1, Z8, Z7
+	VPSRLW          $0x08, Z8, Z8
+	VBROADCASTF32X4 (R11), Z9
+	VPMADDWD        Z9, Z7, Z7
+	PREFETCHT1      (CX)
+	VBROADCASTF32X4 16(R11), Z9
+	VPDPWSSD        Z9, Z8, Z7
+	VANDPS          Z1, Z6, Z8
+	VPSRLW          $0x08, Z6, Z6
+	VBROADCASTF32X4 32(R11), Z9
+	VPDPWSSD        Z9, Z8, Z7
+	VBROADCASTF32X4 48(R11), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VCVTDQ2PS       Z7, Z6
+	VFMADD231PS     Z5, Z6, Z3
+	MOVQ            (R10), R14
+	ADDQ            R14, DI
 	ADDQ            $0x00000040, R11
 	ADDQ            $0x00000004, R12
 	ADDQ            $0x00000010, DX
 	ADDQ            tile_pace+0(AX), CX
-	MOVQ            (R10), R14
-	ADDQ            R14, DI
 	ADDQ            $0x00000008, R10
-	DECQ            R13
-	JNZ             loop2
-	VADDPS          Z4, Z3, Z3
-	MOVQ            tile_from+0(AX), DX
-	ADDQ            tile_done+0(AX), DX
-	MOVQ            tile_to+0(AX), BX
-	ADDQ            tile_done+0(AX), BX
-	VBROADCASTSS    tile_scale+0(AX), Z4
-	VPERMILPS       $0xb1, Z3, Z5
-	VADDPS          Z5, Z3, Z3
-	VPERMILPS       $0x4e, Z3, Z5
-	VADDPS          Z5, Z3, Z3
-	VMOVUPS         constant4<>+0(SB), Z5
-	VPERMPS         Z3, Z5, Z3
-	VMOVUPS         (DX), X5
-	VFMADD231PS     X3, X4, X5
-	VMOVUPS         X5, (BX)
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00000010, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	MOVQ            tile_besidePassed+0(AX), DX
-	ADDQ            tile_besideJump+0(AX), DX
-	MOVQ            DX, tile_besidePassed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R13
+	JGE             loop5
+
+loop4:
+	ADDQ         $0x00000001, R13
+	VADDPS       Z4, Z3, Z3
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Z4
+	VPERMILPS    $0xb1, Z3, Z5
+	VADDPS       Z5, Z3, Z3
+	VPERMILPS    $0x4e, Z3, Z5
+	VADDPS       Z5, Z3, Z3
+	VMOVUPS      constant4<>+0(SB), Z5
+	VPERMPS      Z3, Z5, Z3
+	VMOVUPS      (DX), X5
+	VFMADD231PS  X3, X4, X5
+	VMOVUPS      X5, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000010, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	MOVQ         tile_besidePassed+0(AX), DX
+	ADDQ         tile_besideJump+0(AX), DX
+	MOVQ         DX, tile_besidePassed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
@@ -13359,10 +16493,12 @@ loop1:
 	ADDQ tile_done+0(AX), R11
 	MOVQ tile_unpacked+0(AX), R12
 	ADDQ tile_done+0(AX), R12
-	ADDQ $0x00001800, R12
+	ADDQ $0x00003c00, R12
 	MOVQ tile_steps+0(AX), R13
+	SUBQ $0x00000004, R13
+	JLT  loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DI)(R9*1), Z3
 	VBROADCASTSS    (DI)(R8*2), Z4
 	VSHUFF32X4      $0x00, Z3, Z4, Z3
@@ -13390,34 +16526,202 @@ loop2:
 	VPUNPCKHBW      Z4, Z5, Z4
 	VANDPS          Z1, Z6, Z5
 	VPSRLW          $0x08, Z6, Z6
-	PREFETCHT1      (CX)
 	VMOVUPS         Z5, (R11)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z6, 64(R11)
 	VANDPS          Z1, Z4, Z5
 	VPSRLW          $0x08, Z4, Z4
 	VMOVUPS         Z5, 128(R11)
 	VMOVUPS         Z4, 192(R11)
 	VMOVUPS         Z3, 256(R11)
+	MOVQ            (R10), R14
+	ADDQ            R14, DI
+	VBROADCASTSS    (DI)(R9*1), Z3
+	VBROADCASTSS    (DI)(R8*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    (DI)(R8*1), Z4
+	VBROADCASTSS    (DI), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VBROADCASTSS    4(DI)(R9*1), Z4
+	VBROADCASTSS    4(DI)(R8*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    4(DI)(R8*1), Z5
+	VBROADCASTSS    4(DI), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VANDPS          Z2, Z4, Z4
+	VMOVUPS         Z4, 64(R12)
+	VBROADCASTF32X4 16(DX), Z4
+	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z4, Z4
+	VANDPS          Z0, Z4, Z5
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z0, Z4, Z4
+	VPUNPCKLBW      Z4, Z5, Z6
+	VPUNPCKHBW      Z4, Z5, Z4
+	VANDPS          Z1, Z6, Z5
+	VPSRLW          $0x08, Z6, Z6
+	VMOVUPS         Z5, 320(R11)
+	PREFETCHT1      64(CX)
+	VMOVUPS         Z6, 384(R11)
+	VANDPS          Z1, Z4, Z5
+	VPSRLW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 448(R11)
+	VMOVUPS         Z4, 512(R11)
+	VMOVUPS         Z3, 576(R11)
+	MOVQ            8(R10), R14
+	ADDQ            R14, DI
+	VBROADCASTSS    (DI)(R9*1), Z3
+	VBROADCASTSS    (DI)(R8*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    (DI)(R8*1), Z4
+	VBROADCASTSS    (DI), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VBROADCASTSS    4(DI)(R9*1), Z4
+	VBROADCASTSS    4(DI)(R8*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    4(DI)(R8*1), Z5
+	VBROADCASTSS    4(DI), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VANDPS          Z2, Z4, Z4
+	VMOVUPS         Z4, 128(R12)
+	VBROADCASTF32X4 32(DX), Z4
+	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z4, Z4
+	VANDPS          Z0, Z4, Z5
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z0, Z4, Z4
+	VPUNPCKLBW      Z4, Z5, Z6
+	VPUNPCKHBW      Z4, Z5, Z4
+	VANDPS          Z1, Z6, Z5
+	VPSRLW          $0x08, Z6, Z6
+	VMOVUPS         Z5, 640(R11)
+	PREFETCHT1      128(CX)
+	VMOVUPS         Z6, 704(R11)
+	VANDPS          Z1, Z4, Z5
+	VPSRLW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 768(R11)
+	VMOVUPS         Z4, 832(R11)
+	VMOVUPS         Z3, 896(R11)
+	MOVQ            16(R10), R14
+	ADDQ            R14, DI
+	VBROADCASTSS    (DI)(R9*1), Z3
+	VBROADCASTSS    (DI)(R8*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    (DI)(R8*1), Z4
+	VBROADCASTSS    (DI), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VBROADCASTSS    4(DI)(R9*1), Z4
+	VBROADCASTSS    4(DI)(R8*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    4(DI)(R8*1), Z5
+	VBROADCASTSS    4(DI), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VANDPS          Z2, Z4, Z4
+	VMOVUPS         Z4, 192(R12)
+	VBROADCASTF32X4 48(DX), Z4
+	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z4, Z4
+	VANDPS          Z0, Z4, Z5
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z0, Z4, Z4
+	VPUNPCKLBW      Z4, Z5, Z6
+	VPUNPCKHBW      Z4, Z5, Z4
+	VANDPS          Z1, Z6, Z5
+	VPSRLW          $0x08, Z6, Z6
+	VMOVUPS         Z5, 960(R11)
+	PREFETCHT1      192(CX)
+	VMOVUPS         Z6, 1024(R11)
+	VANDPS          Z1, Z4, Z5
+	VPSRLW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 1088(R11)
+	VMOVUPS         Z4, 1152(R11)
+	VMOVUPS         Z3, 1216(R11)
+	MOVQ            24(R10), R14
+	ADDQ            R14, DI
+	ADDQ            $0x00000500, R11
+	ADDQ            $0x00000100, R12
+	ADDQ            $0x00000040, DX
+	MOVQ            tile_pace+0(AX), R14
+	ADDQ            R14, R14
+	ADDQ            R14, R14
+	ADDQ            R14, CX
+	ADDQ            $0x00000020, R10
+	SUBQ            $0x00000004, R13
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R13
+	SUBQ $0x00000001, R13
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DI)(R9*1), Z3
+	VBROADCASTSS    (DI)(R8*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    (DI)(R8*1), Z4
+	VBROADCASTSS    (DI), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VBROADCASTSS    4(DI)(R9*1), Z4
+	VBROADCASTSS    4(DI)(R8*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    4(DI)(R8*1), Z5
+	VBROADCASTSS    4(DI), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VANDPS          Z2, Z4, Z4
+	VMOVUPS         Z4, (R12)
+	VBROADCASTF32X4 (DX), Z4
+	VINSERTF32X4    $0x01, (DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, (DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, (DX)(SI*1), Z4, Z4
+	VANDPS          Z0, Z4, Z5
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z0, Z4, Z4
+	VPUNPCKLBW      Z4, Z5, Z6
+	VPUNPCKHBW      Z4, Z5, Z4
+	VANDPS          Z1, Z6, Z5
+	VPSRLW          $0x08, Z6, Z6
+	VMOVUPS         Z5, (R11)
+	PREFETCHT1      (CX)
+	VMOVUPS         Z6, 64(R11)
+	VANDPS          Z1, Z4, Z5
+	VPSRLW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 128(R11)
+	VMOVUPS         Z4, 192(R11)
+	VMOVUPS         Z3, 256(R11)
+	MOVQ            (R10), R14
+	ADDQ            R14, DI
 	ADDQ            $0x00000140, R11
 	ADDQ            $0x00000040, R12
 	ADDQ            $0x00000010, DX
 	ADDQ            tile_pace+0(AX), CX
-	MOVQ            (R10), R14
-	ADDQ            R14, DI
 	ADDQ            $0x00000008, R10
-	DECQ            R13
-	JNZ             loop2
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	MOVQ            tile_besidePassed+0(AX), DX
-	ADDQ            tile_besideJump+0(AX), DX
-	MOVQ            DX, tile_besidePassed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R13
+	JGE             loop5
+
+loop4:
+	ADDQ $0x00000001, R13
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	MOVQ tile_besidePassed+0(AX), DX
+	ADDQ tile_besideJump+0(AX), DX
+	MOVQ DX, tile_besidePassed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
@@ -13443,8 +16747,10 @@ loop1:
 	MOVQ   tile_xSums+0(AX), R12
 	VXORPS Z3, Z3, Z3
 	MOVQ   tile_steps+0(AX), R13
+	SUBQ   $0x00000004, R13
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DI)(R9*1), Z4
 	VBROADCASTSS    (DI)(R8*2), Z5
 	VSHUFF32X4      $0x00, Z4, Z5, Z4
@@ -13472,55 +16778,247 @@ loop2:
 	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z6, Z6
 	VANDPS          Z0, Z5, Z7
 	VPSRLW          $0x08, Z5, Z5
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (R11), Z8
 	VPMADDWD        Z8, Z7, Z7
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(R11), Z8
 	VPDPWSSD        Z8, Z5, Z7
 	VANDPS          Z0, Z6, Z5
 	VPSRLW          $0x08, Z6, Z6
-	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 32(R11), Z8
 	VPDPWSSD        Z8, Z5, Z7
+	PREFETCHT1      64(CX)
 	VBROADCASTF32X4 48(R11), Z5
 	VPDPWSSD        Z5, Z6, Z7
 	VCVTDQ2PS       Z7, Z5
 	VFMADD231PS     Z4, Z5, Z2
+	MOVQ            (R10), R14
+	ADDQ            R14, DI
+	VBROADCASTSS    (DI)(R9*1), Z4
+	VBROADCASTSS    (DI)(R8*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    (DI)(R8*1), Z5
+	VBROADCASTSS    (DI), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VBROADCASTSS    4(DI)(R9*1), Z5
+	VBROADCASTSS    4(DI)(R8*2), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VBROADCASTSS    4(DI)(R8*1), Z6
+	VBROADCASTSS    4(DI), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VSHUFF32X4      $0x88, Z5, Z6, Z5
+	VANDPS          Z1, Z5, Z5
+	VBROADCASTF32X4 4(R12), Z6
+	VFMADD231PS     Z6, Z5, Z3
+	VBROADCASTF32X4 32(DX), Z5
+	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z5, Z5
+	VBROADCASTF32X4 48(DX), Z6
+	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z6, Z6
+	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z6, Z6
+	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z6, Z6
+	VANDPS          Z0, Z5, Z7
+	VPSRLW          $0x08, Z5, Z5
+	VBROADCASTF32X4 64(R11), Z8
+	VPMADDWD        Z8, Z7, Z7
+	PREFETCHT1      128(CX)
+	VBROADCASTF32X4 80(R11), Z8
+	VPDPWSSD        Z8, Z5, Z7
+	VANDPS          Z0, Z6, Z5
+	VPSRLW          $0x08, Z6, Z6
+	VBROADCASTF32X4 96(R11), Z8
+	VPDPWSSD        Z8, Z5, Z7
+	PREFETCHT1      192(CX)
+	VBROADCASTF32X4 112(R11), Z5
+	VPDPWSSD        Z5, Z6, Z7
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z2
+	MOVQ            8(R10), R14
+	ADDQ            R14, DI
+	VBROADCASTSS    (DI)(R9*1), Z4
+	VBROADCASTSS    (DI)(R8*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    (DI)(R8*1), Z5
+	VBROADCASTSS    (DI), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VBROADCASTSS    4(DI)(R9*1), Z5
+	VBROADCASTSS    4(DI)(R8*2), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VBROADCASTSS    4(DI)(R8*1), Z6
+	VBROADCASTSS    4(DI), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VSHUFF32X4      $0x88, Z5, Z6, Z5
+	VANDPS          Z1, Z5, Z5
+	VBROADCASTF32X4 8(R12), Z6
+	VFMADD231PS     Z6, Z5, Z3
+	VBROADCASTF32X4 64(DX), Z5
+	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, 64(DX)(SI*1), Z5, Z5
+	VBROADCASTF32X4 80(DX), Z6
+	VINSERTF32X4    $0x01, 80(DX)(BX*1), Z6, Z6
+	VINSERTF32X4    $0x02, 80(DX)(BX*2), Z6, Z6
+	VINSERTF32X4    $0x03, 80(DX)(SI*1), Z6, Z6
+	VANDPS          Z0, Z5, Z7
+	VPSRLW          $0x08, Z5, Z5
+	VBROADCASTF32X4 128(R11), Z8
+	VPMADDWD        Z8, Z7, Z7
+	PREFETCHT1      256(CX)
+	VBROADCASTF32X4 144(R11), Z8
+	VPDPWSSD        Z8, Z5, Z7
+	VANDPS          Z0, Z6, Z5
+	VPSRLW          $0x08, Z6, Z6
+	VBROADCASTF32X4 160(R11), Z8
+	VPDPWSSD        Z8, Z5, Z7
+	PREFETCHT1      320(CX)
+	VBROADCASTF32X4 176(R11), Z5
+	VPDPWSSD        Z5, Z6, Z7
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z2
+	MOVQ            16(R10), R14
+	ADDQ            R14, DI
+	VBROADCASTSS    (DI)(R9*1), Z4
+	VBROADCASTSS    (DI)(R8*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    (DI)(R8*1), Z5
+	VBROADCASTSS    (DI), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VBROADCASTSS    4(DI)(R9*1), Z5
+	VBROADCASTSS    4(DI)(R8*2), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VBROADCASTSS    4(DI)(R8*1), Z6
+	VBROADCASTSS    4(DI), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VSHUFF32X4      $0x88, Z5, Z6, Z5
+	VANDPS          Z1, Z5, Z5
+	VBROADCASTF32X4 12(R12), Z6
+	VFMADD231PS     Z6, Z5, Z3
+	VBROADCASTF32X4 96(DX), Z5
+	VINSERTF32X4    $0x01, 96(DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, 96(DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, 96(DX)(SI*1), Z5, Z5
+	VBROADCASTF32X4 112(DX), Z6
+	VINSERTF32X4    $0x01, 112(DX)(BX*1), Z6, Z6
+	VINSERTF32X4    $0x02, 112(DX)(BX*2), Z6, Z6
+	VINSERTF32X4    $0x03, 112(DX)(SI*1), Z6, Z6
+	VANDPS          Z0, Z5, Z7
+	VPSRLW          $0x08, Z5, Z5
+	VBROADCASTF32X4 192(R11), Z8
+	VPMADDWD        Z8, Z7, Z7
+	PREFETCHT1      384(CX)
+	VBROADCASTF32X4 208(R11), Z8
+	VPDPWSSD        Z8, Z5, Z7
+	VANDPS          Z0, Z6, Z5
+	VPSRLW          $0x08, Z6, Z6
+	VBROADCASTF32X4 224(R11), Z8
+	VPDPWSSD        Z8, Z5, Z7
+	PREFETCHT1      448(CX)
+	VBROADCASTF32X4 240(R11), Z5
+	VPDPWSSD        Z5, Z6, Z7
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z2
+	MOVQ            24(R10), R14
+	ADDQ            R14, DI
+	ADDQ            $0x00000100, R11
+	ADDQ            $0x00000010, R12
+	ADDQ            $0x00000080, DX
+	MOVQ            tile_pace+0(AX), R14
+	ADDQ            R14, R14
+	ADDQ            R14, R14
+	ADDQ            R14, CX
+	ADDQ            $0x00000020, R10
+	SUBQ            $0x00000004, R13
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R13
+	SUBQ $0x00000001, R13
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DI)(R9*1), Z4
+	VBROADCASTSS    (DI)(R8*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    (DI)(R8*1), Z5
+	VBROADCASTSS    (DI), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VBROADCASTSS    4(DI)(R9*1), Z5
+	VBROADCASTSS    4(DI)(R8*2), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VBROADCASTSS    4(DI)(R8*1), Z6
+	VBROADCASTSS    4(DI), Z7
+	VSHUFF32X4      $0x00, Z6, Z7, Z6
+	VSHUFF32X4      $0x88, Z5, Z6, Z5
+	VANDPS          Z1, Z5, Z5
+	VBROADCASTF32X4 (R12), Z6
+	VFMADD231PS     Z6, Z5, Z3
+	VBROADCASTF32X4 (DX), Z5
+	VINSERTF32X4    $0x01, (DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, (DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, (DX)(SI*1), Z5, Z5
+	VBROADCASTF32X4 16(DX), Z6
+	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z6, Z6
+	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z6, Z6
+	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z6, Z6
+	VANDPS          Z0, Z5, Z7
+	VPSRLW          $0x08, Z5, Z5
+	VBROADCASTF32X4 (R11), Z8
+	VPMADDWD        Z8, Z7, Z7
+	PREFETCHT1      (CX)
+	VBROADCASTF32X4 16(R11), Z8
+	VPDPWSSD        Z8, Z5, Z7
+	VANDPS          Z0, Z6, Z5
+	VPSRLW          $0x08, Z6, Z6
+	VBROADCASTF32X4 32(R11), Z8
+	VPDPWSSD        Z8, Z5, Z7
+	PREFETCHT1      64(CX)
+	VBROADCASTF32X4 48(R11), Z5
+	VPDPWSSD        Z5, Z6, Z7
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z2
+	MOVQ            (R10), R14
+	ADDQ            R14, DI
 	ADDQ            $0x00000040, R11
 	ADDQ            $0x00000004, R12
 	ADDQ            $0x00000020, DX
 	ADDQ            tile_pace+0(AX), CX
-	MOVQ            (R10), R14
-	ADDQ            R14, DI
 	ADDQ            $0x00000008, R10
-	DECQ            R13
-	JNZ             loop2
-	VADDPS          Z3, Z2, Z2
-	MOVQ            tile_from+0(AX), DX
-	ADDQ            tile_done+0(AX), DX
-	MOVQ            tile_to+0(AX), BX
-	ADDQ            tile_done+0(AX), BX
-	VBROADCASTSS    tile_scale+0(AX), Z3
-	VPERMILPS       $0xb1, Z2, Z4
-	VADDPS          Z4, Z2, Z2
-	VPERMILPS       $0x4e, Z2, Z4
-	VADDPS          Z4, Z2, Z2
-	VMOVUPS         constant4<>+0(SB), Z4
-	VPERMPS         Z2, Z4, Z2
-	VMOVUPS         (DX), X4
-	VFMADD231PS     X2, X3, X4
-	VMOVUPS         X4, (BX)
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00000010, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	MOVQ            tile_besidePassed+0(AX), DX
-	ADDQ            tile_besideJump+0(AX), DX
-	MOVQ            DX, tile_besidePassed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R13
+	JGE             loop5
+
+loop4:
+	ADDQ         $0x00000001, R13
+	VADDPS       Z3, Z2, Z2
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Z3
+	VPERMILPS    $0xb1, Z2, Z4
+	VADDPS       Z4, Z2, Z2
+	VPERMILPS    $0x4e, Z2, Z4
+	VADDPS       Z4, Z2, Z2
+	VMOVUPS      constant4<>+0(SB), Z4
+	VPERMPS      Z2, Z4, Z2
+	VMOVUPS      (DX), X4
+	VFMADD231PS  X2, X3, X4
+	VMOVUPS      X4, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000010, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	MOVQ         tile_besidePassed+0(AX), DX
+	ADDQ         tile_besideJump+0(AX), DX
+	MOVQ         DX, tile_besidePassed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
@@ -13545,10 +17043,12 @@ loop1:
 	ADDQ tile_done+0(AX), R11
 	MOVQ tile_unpacked+0(AX), R12
 	ADDQ tile_done+0(AX), R12
-	ADDQ $0x00001800, R12
+	ADDQ $0x00003c00, R12
 	MOVQ tile_steps+0(AX), R13
+	SUBQ $0x00000004, R13
+	JLT  loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DI)(R9*1), Z2
 	VBROADCASTSS    (DI)(R8*2), Z3
 	VSHUFF32X4      $0x00, Z2, Z3, Z2
@@ -13575,35 +17075,203 @@ loop2:
 	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z4, Z4
 	VANDPS          Z0, Z3, Z5
 	VPSRLW          $0x08, Z3, Z3
-	PREFETCHT1      (CX)
 	VMOVUPS         Z5, (R11)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z3, 64(R11)
 	VANDPS          Z0, Z4, Z3
 	VPSRLW          $0x08, Z4, Z4
-	PREFETCHT1      64(CX)
 	VMOVUPS         Z3, 128(R11)
+	PREFETCHT1      64(CX)
 	VMOVUPS         Z4, 192(R11)
 	VMOVUPS         Z2, 256(R11)
+	MOVQ            (R10), R14
+	ADDQ            R14, DI
+	VBROADCASTSS    (DI)(R9*1), Z2
+	VBROADCASTSS    (DI)(R8*2), Z3
+	VSHUFF32X4      $0x00, Z2, Z3, Z2
+	VBROADCASTSS    (DI)(R8*1), Z3
+	VBROADCASTSS    (DI), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VSHUFF32X4      $0x88, Z2, Z3, Z2
+	VBROADCASTSS    4(DI)(R9*1), Z3
+	VBROADCASTSS    4(DI)(R8*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    4(DI)(R8*1), Z4
+	VBROADCASTSS    4(DI), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VANDPS          Z1, Z3, Z3
+	VMOVUPS         Z3, 64(R12)
+	VBROADCASTF32X4 32(DX), Z3
+	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z3, Z3
+	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z3, Z3
+	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z3, Z3
+	VBROADCASTF32X4 48(DX), Z4
+	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z4, Z4
+	VANDPS          Z0, Z3, Z5
+	VPSRLW          $0x08, Z3, Z3
+	VMOVUPS         Z5, 320(R11)
+	PREFETCHT1      128(CX)
+	VMOVUPS         Z3, 384(R11)
+	VANDPS          Z0, Z4, Z3
+	VPSRLW          $0x08, Z4, Z4
+	VMOVUPS         Z3, 448(R11)
+	PREFETCHT1      192(CX)
+	VMOVUPS         Z4, 512(R11)
+	VMOVUPS         Z2, 576(R11)
+	MOVQ            8(R10), R14
+	ADDQ            R14, DI
+	VBROADCASTSS    (DI)(R9*1), Z2
+	VBROADCASTSS    (DI)(R8*2), Z3
+	VSHUFF32X4      $0x00, Z2, Z3, Z2
+	VBROADCASTSS    (DI)(R8*1), Z3
+	VBROADCASTSS    (DI), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VSHUFF32X4      $0x88, Z2, Z3, Z2
+	VBROADCASTSS    4(DI)(R9*1), Z3
+	VBROADCASTSS    4(DI)(R8*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    4(DI)(R8*1), Z4
+	VBROADCASTSS    4(DI), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VANDPS          Z1, Z3, Z3
+	VMOVUPS         Z3, 128(R12)
+	VBROADCASTF32X4 64(DX), Z3
+	VINSERTF32X4    $0x01, 64(DX)(BX*1), Z3, Z3
+	VINSERTF32X4    $0x02, 64(DX)(BX*2), Z3, Z3
+	VINSERTF32X4    $0x03, 64(DX)(SI*1), Z3, Z3
+	VBROADCASTF32X4 80(DX), Z4
+	VINSERTF32X4    $0x01, 80(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 80(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 80(DX)(SI*1), Z4, Z4
+	VANDPS          Z0, Z3, Z5
+	VPSRLW          $0x08, Z3, Z3
+	VMOVUPS         Z5, 640(R11)
+	PREFETCHT1      256(CX)
+	VMOVUPS         Z3, 704(R11)
+	VANDPS          Z0, Z4, Z3
+	VPSRLW          $0x08, Z4, Z4
+	VMOVUPS         Z3, 768(R11)
+	PREFETCHT1      320(CX)
+	VMOVUPS         Z4, 832(R11)
+	VMOVUPS         Z2, 896(R11)
+	MOVQ            16(R10), R14
+	ADDQ            R14, DI
+	VBROADCASTSS    (DI)(R9*1), Z2
+	VBROADCASTSS    (DI)(R8*2), Z3
+	VSHUFF32X4      $0x00, Z2, Z3, Z2
+	VBROADCASTSS    (DI)(R8*1), Z3
+	VBROADCASTSS    (DI), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VSHUFF32X4      $0x88, Z2, Z3, Z2
+	VBROADCASTSS    4(DI)(R9*1), Z3
+	VBROADCASTSS    4(DI)(R8*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    4(DI)(R8*1), Z4
+	VBROADCASTSS    4(DI), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VANDPS          Z1, Z3, Z3
+	VMOVUPS         Z3, 192(R12)
+	VBROADCASTF32X4 96(DX), Z3
+	VINSERTF32X4    $0x01, 96(DX)(BX*1), Z3, Z3
+	VINSERTF32X4    $0x02, 96(DX)(BX*2), Z3, Z3
+	VINSERTF32X4    $0x03, 96(DX)(SI*1), Z3, Z3
+	VBROADCASTF32X4 112(DX), Z4
+	VINSERTF32X4    $0x01, 112(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 112(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 112(DX)(SI*1), Z4, Z4
+	VANDPS          Z0, Z3, Z5
+	VPSRLW          $0x08, Z3, Z3
+	VMOVUPS         Z5, 960(R11)
+	PREFETCHT1      384(CX)
+	VMOVUPS         Z3, 1024(R11)
+	VANDPS          Z0, Z4, Z3
+	VPSRLW          $0x08, Z4, Z4
+	VMOVUPS         Z3, 1088(R11)
+	PREFETCHT1      448(CX)
+	VMOVUPS         Z4, 1152(R11)
+	VMOVUPS         Z2, 1216(R11)
+	MOVQ            24(R10), R14
+	ADDQ            R14, DI
+	ADDQ            $0x00000500, R11
+	ADDQ            $0x00000100, R12
+	ADDQ            $0x00000080, DX
+	MOVQ            tile_pace+0(AX), R14
+	ADDQ            R14, R14
+	ADDQ            R14, R14
+	ADDQ            R14, CX
+	ADDQ            $0x00000020, R10
+	SUBQ            $0x00000004, R13
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R13
+	SUBQ $0x00000001, R13
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DI)(R9*1), Z2
+	VBROADCASTSS    (DI)(R8*2), Z3
+	VSHUFF32X4      $0x00, Z2, Z3, Z2
+	VBROADCASTSS    (DI)(R8*1), Z3
+	VBROADCASTSS    (DI), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VSHUFF32X4      $0x88, Z2, Z3, Z2
+	VBROADCASTSS    4(DI)(R9*1), Z3
+	VBROADCASTSS    4(DI)(R8*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    4(DI)(R8*1), Z4
+	VBROADCASTSS    4(DI), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VANDPS          Z1, Z3, Z3
+	VMOVUPS         Z3, (R12)
+	VBROADCASTF32X4 (DX), Z3
+	VINSERTF32X4    $0x01, (DX)(BX*1), Z3, Z3
+	VINSERTF32X4    $0x02, (DX)(BX*2), Z3, Z3
+	VINSERTF32X4    $0x03, (DX)(SI*1), Z3, Z3
+	VBROADCASTF32X4 16(DX), Z4
+	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z4, Z4
+	VANDPS          Z0, Z3, Z5
+	VPSRLW          $0x08, Z3, Z3
+	VMOVUPS         Z5, (R11)
+	PREFETCHT1      (CX)
+	VMOVUPS         Z3, 64(R11)
+	VANDPS          Z0, Z4, Z3
+	VPSRLW          $0x08, Z4, Z4
+	VMOVUPS         Z3, 128(R11)
+	PREFETCHT1      64(CX)
+	VMOVUPS         Z4, 192(R11)
+	VMOVUPS         Z2, 256(R11)
+	MOVQ            (R10), R14
+	ADDQ            R14, DI
 	ADDQ            $0x00000140, R11
 	ADDQ            $0x00000040, R12
 	ADDQ            $0x00000020, DX
 	ADDQ            tile_pace+0(AX), CX
-	MOVQ            (R10), R14
-	ADDQ            R14, DI
 	ADDQ            $0x00000008, R10
-	DECQ            R13
-	JNZ             loop2
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	MOVQ            tile_besidePassed+0(AX), DX
-	ADDQ            tile_besideJump+0(AX), DX
-	MOVQ            DX, tile_besidePassed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R13
+	JGE             loop5
+
+loop4:
+	ADDQ $0x00000001, R13
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	MOVQ tile_besidePassed+0(AX), DX
+	ADDQ tile_besideJump+0(AX), DX
+	MOVQ DX, tile_besidePassed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET
 
@@ -13628,8 +17296,10 @@ loop1:
 	MOVQ   tile_x+0(AX), R11
 	VXORPS Z3, Z3, Z3
 	MOVQ   tile_steps+0(AX), R12
+	SUBQ   $0x00000004, R12
+	JLT    loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DI)(R9*1), Z4
 	VBROADCASTSS    (DI)(R8*2), Z5
 	VSHUFF32X4      $0x00, Z4, Z5, Z4
@@ -13649,9 +17319,9 @@ loop2:
 	VPADDB          Z2, Z7, Z6
 	VPMADDUBSW      Z6, Z0, Z7
 	VPSRAW          $0x08, Z6, Z6
-	PREFETCHT1      (CX)
 	VBROADCASTF32X4 (R11), Z8
 	VPMADDWD        Z8, Z7, Z7
+	PREFETCHT1      (CX)
 	VBROADCASTF32X4 16(R11), Z8
 	VPDPWSSD        Z8, Z6, Z7
 	VPADDB          Z2, Z5, Z5
@@ -13663,39 +17333,198 @@ loop2:
 	VPDPWSSD        Z6, Z5, Z7
 	VCVTDQ2PS       Z7, Z5
 	VFMADD231PS     Z4, Z5, Z3
+	MOVQ            (R10), R13
+	ADDQ            R13, DI
+	VBROADCASTSS    (DI)(R9*1), Z4
+	VBROADCASTSS    (DI)(R8*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    (DI)(R8*1), Z5
+	VBROADCASTSS    (DI), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VBROADCASTF32X4 16(DX), Z5
+	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z5, Z5
+	VANDPS          Z1, Z5, Z6
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z1, Z5, Z5
+	VPUNPCKLBW      Z5, Z6, Z7
+	VPUNPCKHBW      Z5, Z6, Z5
+	VPADDB          Z2, Z7, Z6
+	VPMADDUBSW      Z6, Z0, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 64(R11), Z8
+	VPMADDWD        Z8, Z7, Z7
+	PREFETCHT1      64(CX)
+	VBROADCASTF32X4 80(R11), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPADDB          Z2, Z5, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 96(R11), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VBROADCASTF32X4 112(R11), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	MOVQ            8(R10), R13
+	ADDQ            R13, DI
+	VBROADCASTSS    (DI)(R9*1), Z4
+	VBROADCASTSS    (DI)(R8*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    (DI)(R8*1), Z5
+	VBROADCASTSS    (DI), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VBROADCASTF32X4 32(DX), Z5
+	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z5, Z5
+	VANDPS          Z1, Z5, Z6
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z1, Z5, Z5
+	VPUNPCKLBW      Z5, Z6, Z7
+	VPUNPCKHBW      Z5, Z6, Z5
+	VPADDB          Z2, Z7, Z6
+	VPMADDUBSW      Z6, Z0, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 128(R11), Z8
+	VPMADDWD        Z8, Z7, Z7
+	PREFETCHT1      128(CX)
+	VBROADCASTF32X4 144(R11), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPADDB          Z2, Z5, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 160(R11), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VBROADCASTF32X4 176(R11), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	MOVQ            16(R10), R13
+	ADDQ            R13, DI
+	VBROADCASTSS    (DI)(R9*1), Z4
+	VBROADCASTSS    (DI)(R8*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    (DI)(R8*1), Z5
+	VBROADCASTSS    (DI), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VBROADCASTF32X4 48(DX), Z5
+	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z5, Z5
+	VANDPS          Z1, Z5, Z6
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z1, Z5, Z5
+	VPUNPCKLBW      Z5, Z6, Z7
+	VPUNPCKHBW      Z5, Z6, Z5
+	VPADDB          Z2, Z7, Z6
+	VPMADDUBSW      Z6, Z0, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 192(R11), Z8
+	VPMADDWD        Z8, Z7, Z7
+	PREFETCHT1      192(CX)
+	VBROADCASTF32X4 208(R11), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPADDB          Z2, Z5, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 224(R11), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VBROADCASTF32X4 240(R11), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	MOVQ            24(R10), R13
+	ADDQ            R13, DI
+	ADDQ            $0x00000100, R11
+	ADDQ            $0x00000040, DX
+	MOVQ            tile_pace+0(AX), R13
+	ADDQ            R13, R13
+	ADDQ            R13, R13
+	ADDQ            R13, CX
+	ADDQ            $0x00000020, R10
+	SUBQ            $0x00000004, R12
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R12
+	SUBQ $0x00000001, R12
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DI)(R9*1), Z4
+	VBROADCASTSS    (DI)(R8*2), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VBROADCASTSS    (DI)(R8*1), Z5
+	VBROADCASTSS    (DI), Z6
+	VSHUFF32X4      $0x00, Z5, Z6, Z5
+	VSHUFF32X4      $0x88, Z4, Z5, Z4
+	VBROADCASTF32X4 (DX), Z5
+	VINSERTF32X4    $0x01, (DX)(BX*1), Z5, Z5
+	VINSERTF32X4    $0x02, (DX)(BX*2), Z5, Z5
+	VINSERTF32X4    $0x03, (DX)(SI*1), Z5, Z5
+	VANDPS          Z1, Z5, Z6
+	VPSRLW          $0x04, Z5, Z5
+	VANDPS          Z1, Z5, Z5
+	VPUNPCKLBW      Z5, Z6, Z7
+	VPUNPCKHBW      Z5, Z6, Z5
+	VPADDB          Z2, Z7, Z6
+	VPMADDUBSW      Z6, Z0, Z7
+	VPSRAW          $0x08, Z6, Z6
+	VBROADCASTF32X4 (R11), Z8
+	VPMADDWD        Z8, Z7, Z7
+	PREFETCHT1      (CX)
+	VBROADCASTF32X4 16(R11), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VPADDB          Z2, Z5, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VBROADCASTF32X4 32(R11), Z8
+	VPDPWSSD        Z8, Z6, Z7
+	VBROADCASTF32X4 48(R11), Z6
+	VPDPWSSD        Z6, Z5, Z7
+	VCVTDQ2PS       Z7, Z5
+	VFMADD231PS     Z4, Z5, Z3
+	MOVQ            (R10), R13
+	ADDQ            R13, DI
 	ADDQ            $0x00000040, R11
 	ADDQ            $0x00000010, DX
 	ADDQ            tile_pace+0(AX), CX
-	MOVQ            (R10), R13
-	ADDQ            R13, DI
 	ADDQ            $0x00000008, R10
-	DECQ            R12
-	JNZ             loop2
-	MOVQ            tile_from+0(AX), DX
-	ADDQ            tile_done+0(AX), DX
-	MOVQ            tile_to+0(AX), BX
-	ADDQ            tile_done+0(AX), BX
-	VBROADCASTSS    tile_scale+0(AX), Z4
-	VPERMILPS       $0xb1, Z3, Z5
-	VADDPS          Z5, Z3, Z3
-	VPERMILPS       $0x4e, Z3, Z5
-	VADDPS          Z5, Z3, Z3
-	VMOVUPS         constant4<>+0(SB), Z5
-	VPERMPS         Z3, Z5, Z3
-	VMOVUPS         (DX), X5
-	VFMADD231PS     X3, X4, X5
-	VMOVUPS         X5, (BX)
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00000010, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	MOVQ            tile_besidePassed+0(AX), DX
-	ADDQ            tile_besideJump+0(AX), DX
-	MOVQ            DX, tile_besidePassed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R12
+	JGE             loop5
+
+loop4:
+	ADDQ         $0x00000001, R12
+	MOVQ         tile_from+0(AX), DX
+	ADDQ         tile_done+0(AX), DX
+	MOVQ         tile_to+0(AX), BX
+	ADDQ         tile_done+0(AX), BX
+	VBROADCASTSS tile_scale+0(AX), Z4
+	VPERMILPS    $0xb1, Z3, Z5
+	VADDPS       Z5, Z3, Z3
+	VPERMILPS    $0x4e, Z3, Z5
+	VADDPS       Z5, Z3, Z3
+	VMOVUPS      constant4<>+0(SB), Z5
+	VPERMPS      Z3, Z5, Z3
+	VMOVUPS      (DX), X5
+	VFMADD231PS  X3, X4, X5
+	VMOVUPS      X5, (BX)
+	MOVQ         tile_done+0(AX), DX
+	ADDQ         $0x00000010, DX
+	MOVQ         DX, tile_done+0(AX)
+	MOVQ         tile_passed+0(AX), DX
+	ADDQ         tile_jump+0(AX), DX
+	MOVQ         DX, tile_passed+0(AX)
+	MOVQ         tile_besidePassed+0(AX), DX
+	ADDQ         tile_besideJump+0(AX), DX
+	MOVQ         DX, tile_besidePassed+0(AX)
+	DECQ         tile_tiles+0(AX)
+	JNZ          loop1
 	VZEROUPPER
 	RET
 
@@ -13720,8 +17549,10 @@ loop1:
 	MOVQ tile_unpacked+0(AX), R11
 	ADDQ tile_done+0(AX), R11
 	MOVQ tile_steps+0(AX), R12
+	SUBQ $0x00000004, R12
+	JLT  loop2
 
-loop2:
+loop3:
 	VBROADCASTSS    (DI)(R9*1), Z3
 	VBROADCASTSS    (DI)(R8*2), Z4
 	VSHUFF32X4      $0x00, Z3, Z4, Z3
@@ -13741,8 +17572,8 @@ loop2:
 	VPADDB          Z2, Z6, Z5
 	VPMADDUBSW      Z5, Z0, Z6
 	VPSRAW          $0x08, Z5, Z5
-	PREFETCHT1      (CX)
 	VMOVUPS         Z6, (R11)
+	PREFETCHT1      (CX)
 	VMOVUPS         Z5, 64(R11)
 	VPADDB          Z2, Z4, Z4
 	VPMADDUBSW      Z4, Z0, Z5
@@ -13750,24 +17581,163 @@ loop2:
 	VMOVUPS         Z5, 128(R11)
 	VMOVUPS         Z4, 192(R11)
 	VMOVUPS         Z3, 256(R11)
+	MOVQ            (R10), R13
+	ADDQ            R13, DI
+	VBROADCASTSS    (DI)(R9*1), Z3
+	VBROADCASTSS    (DI)(R8*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    (DI)(R8*1), Z4
+	VBROADCASTSS    (DI), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VBROADCASTF32X4 16(DX), Z4
+	VINSERTF32X4    $0x01, 16(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 16(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 16(DX)(SI*1), Z4, Z4
+	VANDPS          Z1, Z4, Z5
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z1, Z4, Z4
+	VPUNPCKLBW      Z4, Z5, Z6
+	VPUNPCKHBW      Z4, Z5, Z4
+	VPADDB          Z2, Z6, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, 320(R11)
+	PREFETCHT1      64(CX)
+	VMOVUPS         Z5, 384(R11)
+	VPADDB          Z2, Z4, Z4
+	VPMADDUBSW      Z4, Z0, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 448(R11)
+	VMOVUPS         Z4, 512(R11)
+	VMOVUPS         Z3, 576(R11)
+	MOVQ            8(R10), R13
+	ADDQ            R13, DI
+	VBROADCASTSS    (DI)(R9*1), Z3
+	VBROADCASTSS    (DI)(R8*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    (DI)(R8*1), Z4
+	VBROADCASTSS    (DI), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VBROADCASTF32X4 32(DX), Z4
+	VINSERTF32X4    $0x01, 32(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 32(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 32(DX)(SI*1), Z4, Z4
+	VANDPS          Z1, Z4, Z5
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z1, Z4, Z4
+	VPUNPCKLBW      Z4, Z5, Z6
+	VPUNPCKHBW      Z4, Z5, Z4
+	VPADDB          Z2, Z6, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, 640(R11)
+	PREFETCHT1      128(CX)
+	VMOVUPS         Z5, 704(R11)
+	VPADDB          Z2, Z4, Z4
+	VPMADDUBSW      Z4, Z0, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 768(R11)
+	VMOVUPS         Z4, 832(R11)
+	VMOVUPS         Z3, 896(R11)
+	MOVQ            16(R10), R13
+	ADDQ            R13, DI
+	VBROADCASTSS    (DI)(R9*1), Z3
+	VBROADCASTSS    (DI)(R8*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    (DI)(R8*1), Z4
+	VBROADCASTSS    (DI), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VBROADCASTF32X4 48(DX), Z4
+	VINSERTF32X4    $0x01, 48(DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, 48(DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, 48(DX)(SI*1), Z4, Z4
+	VANDPS          Z1, Z4, Z5
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z1, Z4, Z4
+	VPUNPCKLBW      Z4, Z5, Z6
+	VPUNPCKHBW      Z4, Z5, Z4
+	VPADDB          Z2, Z6, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, 960(R11)
+	PREFETCHT1      192(CX)
+	VMOVUPS         Z5, 1024(R11)
+	VPADDB          Z2, Z4, Z4
+	VPMADDUBSW      Z4, Z0, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 1088(R11)
+	VMOVUPS         Z4, 1152(R11)
+	VMOVUPS         Z3, 1216(R11)
+	MOVQ            24(R10), R13
+	ADDQ            R13, DI
+	ADDQ            $0x00000500, R11
+	ADDQ            $0x00000040, DX
+	MOVQ            tile_pace+0(AX), R13
+	ADDQ            R13, R13
+	ADDQ            R13, R13
+	ADDQ            R13, CX
+	ADDQ            $0x00000020, R10
+	SUBQ            $0x00000004, R12
+	JGE             loop3
+
+loop2:
+	ADDQ $0x00000004, R12
+	SUBQ $0x00000001, R12
+	JLT  loop4
+
+loop5:
+	VBROADCASTSS    (DI)(R9*1), Z3
+	VBROADCASTSS    (DI)(R8*2), Z4
+	VSHUFF32X4      $0x00, Z3, Z4, Z3
+	VBROADCASTSS    (DI)(R8*1), Z4
+	VBROADCASTSS    (DI), Z5
+	VSHUFF32X4      $0x00, Z4, Z5, Z4
+	VSHUFF32X4      $0x88, Z3, Z4, Z3
+	VBROADCASTF32X4 (DX), Z4
+	VINSERTF32X4    $0x01, (DX)(BX*1), Z4, Z4
+	VINSERTF32X4    $0x02, (DX)(BX*2), Z4, Z4
+	VINSERTF32X4    $0x03, (DX)(SI*1), Z4, Z4
+	VANDPS          Z1, Z4, Z5
+	VPSRLW          $0x04, Z4, Z4
+	VANDPS          Z1, Z4, Z4
+	VPUNPCKLBW      Z4, Z5, Z6
+	VPUNPCKHBW      Z4, Z5, Z4
+	VPADDB          Z2, Z6, Z5
+	VPMADDUBSW      Z5, Z0, Z6
+	VPSRAW          $0x08, Z5, Z5
+	VMOVUPS         Z6, (R11)
+	PREFETCHT1      (CX)
+	VMOVUPS         Z5, 64(R11)
+	VPADDB          Z2, Z4, Z4
+	VPMADDUBSW      Z4, Z0, Z5
+	VPSRAW          $0x08, Z4, Z4
+	VMOVUPS         Z5, 128(R11)
+	VMOVUPS         Z4, 192(R11)
+	VMOVUPS         Z3, 256(R11)
+	MOVQ            (R10), R13
+	ADDQ            R13, DI
 	ADDQ            $0x00000140, R11
 	ADDQ            $0x00000010, DX
 	ADDQ            tile_pace+0(AX), CX
-	MOVQ            (R10), R13
-	ADDQ            R13, DI
 	ADDQ            $0x00000008, R10
-	DECQ            R12
-	JNZ             loop2
-	MOVQ            tile_done+0(AX), DX
-	ADDQ            $0x00001c40, DX
-	MOVQ            DX, tile_done+0(AX)
-	MOVQ            tile_passed+0(AX), DX
-	ADDQ            tile_jump+0(AX), DX
-	MOVQ            DX, tile_passed+0(AX)
-	MOVQ            tile_besidePassed+0(AX), DX
-	ADDQ            tile_besideJump+0(AX), DX
-	MOVQ            DX, tile_besidePassed+0(AX)
-	DECQ            tile_tiles+0(AX)
-	JNZ             loop1
+	SUBQ            $0x00000001, R12
+	JGE             loop5
+
+loop4:
+	ADDQ $0x00000001, R12
+	MOVQ tile_done+0(AX), DX
+	ADDQ $0x00004640, DX
+	MOVQ DX, tile_done+0(AX)
+	MOVQ tile_passed+0(AX), DX
+	ADDQ tile_jump+0(AX), DX
+	MOVQ DX, tile_passed+0(AX)
+	MOVQ tile_besidePassed+0(AX), DX
+	ADDQ tile_besideJump+0(AX), DX
+	MOVQ DX, tile_besidePassed+0(AX)
+	DECQ tile_tiles+0(AX)
+	JNZ  loop1
 	VZEROUPPER
 	RET

@@ -2,4 +2,4 @@
 
 package simd
 
-const stripVectors, streamWeights, streamPitch = 4, 4096, 7232
+const stripVectors, streamWeights, streamPitch = 4, 10240, 17984

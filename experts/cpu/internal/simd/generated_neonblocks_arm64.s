@@ -18,8 +18,10 @@ loop1:
 	MOVD tile_x+0(R0), R6
 	WORD $0x4f000402 // movi.4s #0 v2
 	MOVD tile_steps+0(R0), R7
+	SUBS $4, R7
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R3), F3
 	WORD $0x0e217863 // fcvtl.4s v3 v3
 	WORD $0x4e040463 // dup.4s [0] v3 v3
@@ -28,10 +30,135 @@ loop2:
 	WORD $0x4e2184a5 // add.16b v5 v5 v1
 	WORD $0x0f08a4a6 // sxtl.8h v6 v5
 	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R6), F7
 	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
 	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	PRFM (R1), PLDL2KEEP
+	FMOVQ 16(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	WORD $0x4e218484 // add.16b v4 v4 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 32(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 48(R6), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	FMOVS 18(R3), F3
+	WORD $0x0e217863 // fcvtl.4s v3 v3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 20(R3), F4
+	WORD $0x4e201c85 // and.16b v5 v4 v0
+	WORD $0x4e2184a5 // add.16b v5 v5 v1
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ 64(R6), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	FMOVQ 80(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	WORD $0x4e218484 // add.16b v4 v4 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 96(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 112(R6), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	FMOVS 36(R3), F3
+	WORD $0x0e217863 // fcvtl.4s v3 v3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 38(R3), F4
+	WORD $0x4e201c85 // and.16b v5 v4 v0
+	WORD $0x4e2184a5 // add.16b v5 v5 v1
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ 128(R6), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	FMOVQ 144(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	WORD $0x4e218484 // add.16b v4 v4 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 160(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 176(R6), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	FMOVS 54(R3), F3
+	WORD $0x0e217863 // fcvtl.4s v3 v3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 56(R3), F4
+	WORD $0x4e201c85 // and.16b v5 v4 v0
+	WORD $0x4e2184a5 // add.16b v5 v5 v1
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ 192(R6), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ 208(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	WORD $0x4e218484 // add.16b v4 v4 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 224(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 240(R6), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	ADD $0x00000100, R6
+	ADD $0x00000048, R3
+	MOVD tile_pace+0(R0), R8
+	ADD R8, R8
+	ADD R8, R8
+	ADD R8, R1
+	SUBS $4, R7
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R7
+	SUBS $1, R7
+	BLT loop4
+
+loop5:
+	FMOVS (R3), F3
+	WORD $0x0e217863 // fcvtl.4s v3 v3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 2(R3), F4
+	WORD $0x4e201c85 // and.16b v5 v4 v0
+	WORD $0x4e2184a5 // add.16b v5 v5 v1
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ (R6), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R6), F6
 	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
 	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
@@ -53,7 +180,10 @@ loop2:
 	MOVD tile_pace+0(R0), R8
 	ADD R8, R1
 	SUBS $1, R7
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R7
 	MOVD tile_from+0(R0), R3
 	MOVD tile_done+0(R0), R6
 	ADD R6, R3
@@ -102,8 +232,10 @@ loop1:
 	MOVD tile_done+0(R0), R7
 	ADD R7, R6
 	MOVD tile_steps+0(R0), R7
+	SUBS $4, R7
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R3), F2
 	WORD $0x0e217842 // fcvtl.4s v2 v2
 	WORD $0x4e040442 // dup.4s [0] v2 v2
@@ -112,8 +244,97 @@ loop2:
 	WORD $0x4e218484 // add.16b v4 v4 v1
 	WORD $0x0f08a485 // sxtl.8h v5 v4
 	WORD $0x4f08a484 // sxtl2.8h v4 v4
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F5, (R6)
+	PRFM (R1), PLDL2KEEP
+	FMOVQ F4, 16(R6)
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e218463 // add.16b v3 v3 v1
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 32(R6)
+	FMOVQ F3, 48(R6)
+	FMOVQ F2, 64(R6)
+	FMOVS 18(R3), F2
+	WORD $0x0e217842 // fcvtl.4s v2 v2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 20(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x4e218484 // add.16b v4 v4 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, 80(R6)
+	FMOVQ F4, 96(R6)
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e218463 // add.16b v3 v3 v1
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 112(R6)
+	FMOVQ F3, 128(R6)
+	FMOVQ F2, 144(R6)
+	FMOVS 36(R3), F2
+	WORD $0x0e217842 // fcvtl.4s v2 v2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 38(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x4e218484 // add.16b v4 v4 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, 160(R6)
+	FMOVQ F4, 176(R6)
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e218463 // add.16b v3 v3 v1
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 192(R6)
+	FMOVQ F3, 208(R6)
+	FMOVQ F2, 224(R6)
+	FMOVS 54(R3), F2
+	WORD $0x0e217842 // fcvtl.4s v2 v2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 56(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x4e218484 // add.16b v4 v4 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, 240(R6)
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ F4, 256(R6)
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e218463 // add.16b v3 v3 v1
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 272(R6)
+	FMOVQ F3, 288(R6)
+	FMOVQ F2, 304(R6)
+	ADD $0x00000140, R6
+	ADD $0x00000048, R3
+	MOVD tile_pace+0(R0), R8
+	ADD R8, R8
+	ADD R8, R8
+	ADD R8, R1
+	SUBS $4, R7
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R7
+	SUBS $1, R7
+	BLT loop4
+
+loop5:
+	FMOVS (R3), F2
+	WORD $0x0e217842 // fcvtl.4s v2 v2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 2(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x4e218484 // add.16b v4 v4 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, (R6)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F4, 16(R6)
 	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
 	WORD $0x4e201c63 // and.16b v3 v3 v0
@@ -128,9 +349,12 @@ loop2:
 	MOVD tile_pace+0(R0), R8
 	ADD R8, R1
 	SUBS $1, R7
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R7
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -157,8 +381,10 @@ loop1:
 	MOVD tile_xSums+0(R0), R7
 	WORD $0x4f000403 // movi.4s #0 v3
 	MOVD tile_steps+0(R0), R8
+	SUBS $4, R8
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R3), F4
 	WORD $0x0e217884 // fcvtl.4s v4 v4
 	WORD $0x4e040484 // dup.4s [0] v4 v4
@@ -174,10 +400,152 @@ loop2:
 	WORD $0x4e201ca5 // and.16b v5 v5 v0
 	WORD $0x2f08a4c7 // uxtl.8h v7 v6
 	WORD $0x6f08a4c6 // uxtl2.8h v6 v6
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R6), F8
 	WORD $0x0e68c0e9 // smull.4s v9 v7 v8
 	WORD $0x4e6880e9 // smlal2.4s v9 v7 v8
+	PRFM (R1), PLDL2KEEP
+	FMOVQ 16(R6), F7
+	WORD $0x0e6780c9 // smlal.4s v9 v6 v7
+	WORD $0x4e6780c9 // smlal2.4s v9 v6 v7
+	WORD $0x2f08a4a6 // uxtl.8h v6 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ 32(R6), F7
+	WORD $0x0e6780c9 // smlal.4s v9 v6 v7
+	WORD $0x4e6780c9 // smlal2.4s v9 v6 v7
+	FMOVQ 48(R6), F6
+	WORD $0x0e6680a9 // smlal.4s v9 v5 v6
+	WORD $0x4e6680a9 // smlal2.4s v9 v5 v6
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	WORD $0x4e24cca2 // fmla.4s v2 v5 v4
+	FMOVS 20(R3), F4
+	WORD $0x0e217884 // fcvtl.4s v4 v4
+	WORD $0x4e040484 // dup.4s [0] v4 v4
+	FMOVS 22(R3), F5
+	WORD $0x0e2178a5 // fcvtl.4s v5 v5
+	WORD $0x4e0404a5 // dup.4s [0] v5 v5
+	WORD $0x4e211ca5 // and.16b v5 v5 v1
+	FMOVQ 4(R7), F6
+	WORD $0x4e26cca3 // fmla.4s v3 v5 v6
+	FMOVQ 24(R3), F5
+	WORD $0x4e201ca6 // and.16b v6 v5 v0
+	WORD $0x6f1c04a5 // ushr.8h #4 v5 v5
+	WORD $0x4e201ca5 // and.16b v5 v5 v0
+	WORD $0x2f08a4c7 // uxtl.8h v7 v6
+	WORD $0x6f08a4c6 // uxtl2.8h v6 v6
+	FMOVQ 64(R6), F8
+	WORD $0x0e68c0e9 // smull.4s v9 v7 v8
+	WORD $0x4e6880e9 // smlal2.4s v9 v7 v8
+	FMOVQ 80(R6), F7
+	WORD $0x0e6780c9 // smlal.4s v9 v6 v7
+	WORD $0x4e6780c9 // smlal2.4s v9 v6 v7
+	WORD $0x2f08a4a6 // uxtl.8h v6 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ 96(R6), F7
+	WORD $0x0e6780c9 // smlal.4s v9 v6 v7
+	WORD $0x4e6780c9 // smlal2.4s v9 v6 v7
+	FMOVQ 112(R6), F6
+	WORD $0x0e6680a9 // smlal.4s v9 v5 v6
+	WORD $0x4e6680a9 // smlal2.4s v9 v5 v6
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	WORD $0x4e24cca2 // fmla.4s v2 v5 v4
+	FMOVS 40(R3), F4
+	WORD $0x0e217884 // fcvtl.4s v4 v4
+	WORD $0x4e040484 // dup.4s [0] v4 v4
+	FMOVS 42(R3), F5
+	WORD $0x0e2178a5 // fcvtl.4s v5 v5
+	WORD $0x4e0404a5 // dup.4s [0] v5 v5
+	WORD $0x4e211ca5 // and.16b v5 v5 v1
+	FMOVQ 8(R7), F6
+	WORD $0x4e26cca3 // fmla.4s v3 v5 v6
+	FMOVQ 44(R3), F5
+	WORD $0x4e201ca6 // and.16b v6 v5 v0
+	WORD $0x6f1c04a5 // ushr.8h #4 v5 v5
+	WORD $0x4e201ca5 // and.16b v5 v5 v0
+	WORD $0x2f08a4c7 // uxtl.8h v7 v6
+	WORD $0x6f08a4c6 // uxtl2.8h v6 v6
+	FMOVQ 128(R6), F8
+	WORD $0x0e68c0e9 // smull.4s v9 v7 v8
+	WORD $0x4e6880e9 // smlal2.4s v9 v7 v8
+	FMOVQ 144(R6), F7
+	WORD $0x0e6780c9 // smlal.4s v9 v6 v7
+	WORD $0x4e6780c9 // smlal2.4s v9 v6 v7
+	WORD $0x2f08a4a6 // uxtl.8h v6 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ 160(R6), F7
+	WORD $0x0e6780c9 // smlal.4s v9 v6 v7
+	WORD $0x4e6780c9 // smlal2.4s v9 v6 v7
+	FMOVQ 176(R6), F6
+	WORD $0x0e6680a9 // smlal.4s v9 v5 v6
+	WORD $0x4e6680a9 // smlal2.4s v9 v5 v6
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	WORD $0x4e24cca2 // fmla.4s v2 v5 v4
+	FMOVS 60(R3), F4
+	WORD $0x0e217884 // fcvtl.4s v4 v4
+	WORD $0x4e040484 // dup.4s [0] v4 v4
+	FMOVS 62(R3), F5
+	WORD $0x0e2178a5 // fcvtl.4s v5 v5
+	WORD $0x4e0404a5 // dup.4s [0] v5 v5
+	WORD $0x4e211ca5 // and.16b v5 v5 v1
+	FMOVQ 12(R7), F6
+	WORD $0x4e26cca3 // fmla.4s v3 v5 v6
+	FMOVQ 64(R3), F5
+	WORD $0x4e201ca6 // and.16b v6 v5 v0
+	WORD $0x6f1c04a5 // ushr.8h #4 v5 v5
+	WORD $0x4e201ca5 // and.16b v5 v5 v0
+	WORD $0x2f08a4c7 // uxtl.8h v7 v6
+	WORD $0x6f08a4c6 // uxtl2.8h v6 v6
+	FMOVQ 192(R6), F8
+	WORD $0x0e68c0e9 // smull.4s v9 v7 v8
+	WORD $0x4e6880e9 // smlal2.4s v9 v7 v8
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ 208(R6), F7
+	WORD $0x0e6780c9 // smlal.4s v9 v6 v7
+	WORD $0x4e6780c9 // smlal2.4s v9 v6 v7
+	WORD $0x2f08a4a6 // uxtl.8h v6 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ 224(R6), F7
+	WORD $0x0e6780c9 // smlal.4s v9 v6 v7
+	WORD $0x4e6780c9 // smlal2.4s v9 v6 v7
+	FMOVQ 240(R6), F6
+	WORD $0x0e6680a9 // smlal.4s v9 v5 v6
+	WORD $0x4e6680a9 // smlal2.4s v9 v5 v6
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	WORD $0x4e24cca2 // fmla.4s v2 v5 v4
+	ADD $0x00000100, R6
+	ADD $0x00000010, R7
+	ADD $0x00000050, R3
+	MOVD tile_pace+0(R0), R9
+	ADD R9, R9
+	ADD R9, R9
+	ADD R9, R1
+	SUBS $4, R8
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R8
+	SUBS $1, R8
+	BLT loop4
+
+loop5:
+	FMOVS (R3), F4
+	WORD $0x0e217884 // fcvtl.4s v4 v4
+	WORD $0x4e040484 // dup.4s [0] v4 v4
+	FMOVS 2(R3), F5
+	WORD $0x0e2178a5 // fcvtl.4s v5 v5
+	WORD $0x4e0404a5 // dup.4s [0] v5 v5
+	WORD $0x4e211ca5 // and.16b v5 v5 v1
+	FMOVQ (R7), F6
+	WORD $0x4e26cca3 // fmla.4s v3 v5 v6
+	FMOVQ 4(R3), F5
+	WORD $0x4e201ca6 // and.16b v6 v5 v0
+	WORD $0x6f1c04a5 // ushr.8h #4 v5 v5
+	WORD $0x4e201ca5 // and.16b v5 v5 v0
+	WORD $0x2f08a4c7 // uxtl.8h v7 v6
+	WORD $0x6f08a4c6 // uxtl2.8h v6 v6
+	FMOVQ (R6), F8
+	WORD $0x0e68c0e9 // smull.4s v9 v7 v8
+	WORD $0x4e6880e9 // smlal2.4s v9 v7 v8
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R6), F7
 	WORD $0x0e6780c9 // smlal.4s v9 v6 v7
 	WORD $0x4e6780c9 // smlal2.4s v9 v6 v7
@@ -197,7 +565,10 @@ loop2:
 	MOVD tile_pace+0(R0), R9
 	ADD R9, R1
 	SUBS $1, R8
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R8
 	WORD $0x4e23d442 // fadd.4s v2 v2 v3
 	MOVD tile_from+0(R0), R3
 	MOVD tile_done+0(R0), R6
@@ -245,10 +616,12 @@ loop1:
 	MOVD tile_unpacked+0(R0), R7
 	MOVD tile_done+0(R0), R8
 	ADD R8, R7
-	ADD $0x00001800, R7
+	ADD $0x00003c00, R7
 	MOVD tile_steps+0(R0), R8
+	SUBS $4, R8
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R3), F2
 	WORD $0x0e217842 // fcvtl.4s v2 v2
 	WORD $0x4e040442 // dup.4s [0] v2 v2
@@ -263,8 +636,110 @@ loop2:
 	WORD $0x4e201c63 // and.16b v3 v3 v0
 	WORD $0x2f08a485 // uxtl.8h v5 v4
 	WORD $0x6f08a484 // uxtl2.8h v4 v4
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F5, (R6)
+	PRFM (R1), PLDL2KEEP
+	FMOVQ F4, 16(R6)
+	WORD $0x2f08a464 // uxtl.8h v4 v3
+	WORD $0x6f08a463 // uxtl2.8h v3 v3
+	FMOVQ F4, 32(R6)
+	FMOVQ F3, 48(R6)
+	FMOVQ F2, 64(R6)
+	FMOVS 20(R3), F2
+	WORD $0x0e217842 // fcvtl.4s v2 v2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVS 22(R3), F3
+	WORD $0x0e217863 // fcvtl.4s v3 v3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	WORD $0x4e211c63 // and.16b v3 v3 v1
+	FMOVQ F3, 16(R7)
+	FMOVQ 24(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x2f08a485 // uxtl.8h v5 v4
+	WORD $0x6f08a484 // uxtl2.8h v4 v4
+	FMOVQ F5, 80(R6)
+	FMOVQ F4, 96(R6)
+	WORD $0x2f08a464 // uxtl.8h v4 v3
+	WORD $0x6f08a463 // uxtl2.8h v3 v3
+	FMOVQ F4, 112(R6)
+	FMOVQ F3, 128(R6)
+	FMOVQ F2, 144(R6)
+	FMOVS 40(R3), F2
+	WORD $0x0e217842 // fcvtl.4s v2 v2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVS 42(R3), F3
+	WORD $0x0e217863 // fcvtl.4s v3 v3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	WORD $0x4e211c63 // and.16b v3 v3 v1
+	FMOVQ F3, 32(R7)
+	FMOVQ 44(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x2f08a485 // uxtl.8h v5 v4
+	WORD $0x6f08a484 // uxtl2.8h v4 v4
+	FMOVQ F5, 160(R6)
+	FMOVQ F4, 176(R6)
+	WORD $0x2f08a464 // uxtl.8h v4 v3
+	WORD $0x6f08a463 // uxtl2.8h v3 v3
+	FMOVQ F4, 192(R6)
+	FMOVQ F3, 208(R6)
+	FMOVQ F2, 224(R6)
+	FMOVS 60(R3), F2
+	WORD $0x0e217842 // fcvtl.4s v2 v2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVS 62(R3), F3
+	WORD $0x0e217863 // fcvtl.4s v3 v3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	WORD $0x4e211c63 // and.16b v3 v3 v1
+	FMOVQ F3, 48(R7)
+	FMOVQ 64(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x2f08a485 // uxtl.8h v5 v4
+	WORD $0x6f08a484 // uxtl2.8h v4 v4
+	FMOVQ F5, 240(R6)
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ F4, 256(R6)
+	WORD $0x2f08a464 // uxtl.8h v4 v3
+	WORD $0x6f08a463 // uxtl2.8h v3 v3
+	FMOVQ F4, 272(R6)
+	FMOVQ F3, 288(R6)
+	FMOVQ F2, 304(R6)
+	ADD $0x00000140, R6
+	ADD $0x00000040, R7
+	ADD $0x00000050, R3
+	MOVD tile_pace+0(R0), R9
+	ADD R9, R9
+	ADD R9, R9
+	ADD R9, R1
+	SUBS $4, R8
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R8
+	SUBS $1, R8
+	BLT loop4
+
+loop5:
+	FMOVS (R3), F2
+	WORD $0x0e217842 // fcvtl.4s v2 v2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVS 2(R3), F3
+	WORD $0x0e217863 // fcvtl.4s v3 v3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	WORD $0x4e211c63 // and.16b v3 v3 v1
+	FMOVQ F3, (R7)
+	FMOVQ 4(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x2f08a485 // uxtl.8h v5 v4
+	WORD $0x6f08a484 // uxtl2.8h v4 v4
+	FMOVQ F5, (R6)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F4, 16(R6)
 	WORD $0x2f08a464 // uxtl.8h v4 v3
 	WORD $0x6f08a463 // uxtl2.8h v3 v3
@@ -277,9 +752,12 @@ loop2:
 	MOVD tile_pace+0(R0), R9
 	ADD R9, R1
 	SUBS $1, R8
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R8
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -307,8 +785,10 @@ loop1:
 	MOVD tile_x+0(R0), R6
 	WORD $0x4f000405 // movi.4s #0 v5
 	MOVD tile_steps+0(R0), R7
+	SUBS $4, R7
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R3), F6
 	WORD $0x0e2178c6 // fcvtl.4s v6 v6
 	WORD $0x4e0404c6 // dup.4s [0] v6 v6
@@ -323,10 +803,179 @@ loop2:
 	WORD $0x4e298549 // add.16b v9 v10 v9
 	WORD $0x0f08a52a // sxtl.8h v10 v9
 	WORD $0x4f08a529 // sxtl2.8h v9 v9
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R6), F11
 	WORD $0x0e6bc14c // smull.4s v12 v10 v11
 	WORD $0x4e6b814c // smlal2.4s v12 v10 v11
+	PRFM (R1), PLDL2KEEP
+	FMOVQ 16(R6), F10
+	WORD $0x0e6a812c // smlal.4s v12 v9 v10
+	WORD $0x4e6a812c // smlal2.4s v12 v9 v10
+	WORD $0x4e0400e7 // tbl.16b v7 v7 v4
+	WORD $0x4e218ce7 // cmtst.16b v7 v7 v1
+	WORD $0x6e271c09 // eor.16b v9 v0 v7
+	WORD $0x6e278527 // sub.16b v7 v9 v7
+	WORD $0x6f1c0508 // ushr.8h #4 v8 v8
+	WORD $0x4e221d08 // and.16b v8 v8 v2
+	WORD $0x4e208508 // add.16b v8 v8 v0
+	WORD $0x4e278507 // add.16b v7 v8 v7
+	WORD $0x0f08a4e8 // sxtl.8h v8 v7
+	WORD $0x4f08a4e7 // sxtl2.8h v7 v7
+	FMOVQ 32(R6), F9
+	WORD $0x0e69810c // smlal.4s v12 v8 v9
+	WORD $0x4e69810c // smlal2.4s v12 v8 v9
+	FMOVQ 48(R6), F8
+	WORD $0x0e6880ec // smlal.4s v12 v7 v8
+	WORD $0x4e6880ec // smlal2.4s v12 v7 v8
+	WORD $0x4e21d987 // scvtf.4s v7 v12
+	WORD $0x4e26cce5 // fmla.4s v5 v7 v6
+	FMOVS 22(R3), F6
+	WORD $0x0e2178c6 // fcvtl.4s v6 v6
+	WORD $0x4e0404c6 // dup.4s [0] v6 v6
+	FMOVQ 24(R3), F7
+	FMOVQ 28(R3), F8
+	WORD $0x4e0300e9 // tbl.16b v9 v7 v3
+	WORD $0x4e218d29 // cmtst.16b v9 v9 v1
+	WORD $0x6e291c0a // eor.16b v10 v0 v9
+	WORD $0x6e298549 // sub.16b v9 v10 v9
+	WORD $0x4e221d0a // and.16b v10 v8 v2
+	WORD $0x4e20854a // add.16b v10 v10 v0
+	WORD $0x4e298549 // add.16b v9 v10 v9
+	WORD $0x0f08a52a // sxtl.8h v10 v9
+	WORD $0x4f08a529 // sxtl2.8h v9 v9
+	FMOVQ 64(R6), F11
+	WORD $0x0e6bc14c // smull.4s v12 v10 v11
+	WORD $0x4e6b814c // smlal2.4s v12 v10 v11
+	FMOVQ 80(R6), F10
+	WORD $0x0e6a812c // smlal.4s v12 v9 v10
+	WORD $0x4e6a812c // smlal2.4s v12 v9 v10
+	WORD $0x4e0400e7 // tbl.16b v7 v7 v4
+	WORD $0x4e218ce7 // cmtst.16b v7 v7 v1
+	WORD $0x6e271c09 // eor.16b v9 v0 v7
+	WORD $0x6e278527 // sub.16b v7 v9 v7
+	WORD $0x6f1c0508 // ushr.8h #4 v8 v8
+	WORD $0x4e221d08 // and.16b v8 v8 v2
+	WORD $0x4e208508 // add.16b v8 v8 v0
+	WORD $0x4e278507 // add.16b v7 v8 v7
+	WORD $0x0f08a4e8 // sxtl.8h v8 v7
+	WORD $0x4f08a4e7 // sxtl2.8h v7 v7
+	FMOVQ 96(R6), F9
+	WORD $0x0e69810c // smlal.4s v12 v8 v9
+	WORD $0x4e69810c // smlal2.4s v12 v8 v9
+	FMOVQ 112(R6), F8
+	WORD $0x0e6880ec // smlal.4s v12 v7 v8
+	WORD $0x4e6880ec // smlal2.4s v12 v7 v8
+	WORD $0x4e21d987 // scvtf.4s v7 v12
+	WORD $0x4e26cce5 // fmla.4s v5 v7 v6
+	FMOVS 44(R3), F6
+	WORD $0x0e2178c6 // fcvtl.4s v6 v6
+	WORD $0x4e0404c6 // dup.4s [0] v6 v6
+	FMOVQ 46(R3), F7
+	FMOVQ 50(R3), F8
+	WORD $0x4e0300e9 // tbl.16b v9 v7 v3
+	WORD $0x4e218d29 // cmtst.16b v9 v9 v1
+	WORD $0x6e291c0a // eor.16b v10 v0 v9
+	WORD $0x6e298549 // sub.16b v9 v10 v9
+	WORD $0x4e221d0a // and.16b v10 v8 v2
+	WORD $0x4e20854a // add.16b v10 v10 v0
+	WORD $0x4e298549 // add.16b v9 v10 v9
+	WORD $0x0f08a52a // sxtl.8h v10 v9
+	WORD $0x4f08a529 // sxtl2.8h v9 v9
+	FMOVQ 128(R6), F11
+	WORD $0x0e6bc14c // smull.4s v12 v10 v11
+	WORD $0x4e6b814c // smlal2.4s v12 v10 v11
+	FMOVQ 144(R6), F10
+	WORD $0x0e6a812c // smlal.4s v12 v9 v10
+	WORD $0x4e6a812c // smlal2.4s v12 v9 v10
+	WORD $0x4e0400e7 // tbl.16b v7 v7 v4
+	WORD $0x4e218ce7 // cmtst.16b v7 v7 v1
+	WORD $0x6e271c09 // eor.16b v9 v0 v7
+	WORD $0x6e278527 // sub.16b v7 v9 v7
+	WORD $0x6f1c0508 // ushr.8h #4 v8 v8
+	WORD $0x4e221d08 // and.16b v8 v8 v2
+	WORD $0x4e208508 // add.16b v8 v8 v0
+	WORD $0x4e278507 // add.16b v7 v8 v7
+	WORD $0x0f08a4e8 // sxtl.8h v8 v7
+	WORD $0x4f08a4e7 // sxtl2.8h v7 v7
+	FMOVQ 160(R6), F9
+	WORD $0x0e69810c // smlal.4s v12 v8 v9
+	WORD $0x4e69810c // smlal2.4s v12 v8 v9
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ 176(R6), F8
+	WORD $0x0e6880ec // smlal.4s v12 v7 v8
+	WORD $0x4e6880ec // smlal2.4s v12 v7 v8
+	WORD $0x4e21d987 // scvtf.4s v7 v12
+	WORD $0x4e26cce5 // fmla.4s v5 v7 v6
+	FMOVS 66(R3), F6
+	WORD $0x0e2178c6 // fcvtl.4s v6 v6
+	WORD $0x4e0404c6 // dup.4s [0] v6 v6
+	FMOVQ 68(R3), F7
+	FMOVQ 72(R3), F8
+	WORD $0x4e0300e9 // tbl.16b v9 v7 v3
+	WORD $0x4e218d29 // cmtst.16b v9 v9 v1
+	WORD $0x6e291c0a // eor.16b v10 v0 v9
+	WORD $0x6e298549 // sub.16b v9 v10 v9
+	WORD $0x4e221d0a // and.16b v10 v8 v2
+	WORD $0x4e20854a // add.16b v10 v10 v0
+	WORD $0x4e298549 // add.16b v9 v10 v9
+	WORD $0x0f08a52a // sxtl.8h v10 v9
+	WORD $0x4f08a529 // sxtl2.8h v9 v9
+	FMOVQ 192(R6), F11
+	WORD $0x0e6bc14c // smull.4s v12 v10 v11
+	WORD $0x4e6b814c // smlal2.4s v12 v10 v11
+	FMOVQ 208(R6), F10
+	WORD $0x0e6a812c // smlal.4s v12 v9 v10
+	WORD $0x4e6a812c // smlal2.4s v12 v9 v10
+	WORD $0x4e0400e7 // tbl.16b v7 v7 v4
+	WORD $0x4e218ce7 // cmtst.16b v7 v7 v1
+	WORD $0x6e271c09 // eor.16b v9 v0 v7
+	WORD $0x6e278527 // sub.16b v7 v9 v7
+	WORD $0x6f1c0508 // ushr.8h #4 v8 v8
+	WORD $0x4e221d08 // and.16b v8 v8 v2
+	WORD $0x4e208508 // add.16b v8 v8 v0
+	WORD $0x4e278507 // add.16b v7 v8 v7
+	WORD $0x0f08a4e8 // sxtl.8h v8 v7
+	WORD $0x4f08a4e7 // sxtl2.8h v7 v7
+	FMOVQ 224(R6), F9
+	WORD $0x0e69810c // smlal.4s v12 v8 v9
+	WORD $0x4e69810c // smlal2.4s v12 v8 v9
+	FMOVQ 240(R6), F8
+	WORD $0x0e6880ec // smlal.4s v12 v7 v8
+	WORD $0x4e6880ec // smlal2.4s v12 v7 v8
+	WORD $0x4e21d987 // scvtf.4s v7 v12
+	WORD $0x4e26cce5 // fmla.4s v5 v7 v6
+	ADD $0x00000100, R6
+	ADD $0x00000058, R3
+	MOVD tile_pace+0(R0), R8
+	ADD R8, R8
+	ADD R8, R8
+	ADD R8, R1
+	SUBS $4, R7
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R7
+	SUBS $1, R7
+	BLT loop4
+
+loop5:
+	FMOVS (R3), F6
+	WORD $0x0e2178c6 // fcvtl.4s v6 v6
+	WORD $0x4e0404c6 // dup.4s [0] v6 v6
+	FMOVQ 2(R3), F7
+	FMOVQ 6(R3), F8
+	WORD $0x4e0300e9 // tbl.16b v9 v7 v3
+	WORD $0x4e218d29 // cmtst.16b v9 v9 v1
+	WORD $0x6e291c0a // eor.16b v10 v0 v9
+	WORD $0x6e298549 // sub.16b v9 v10 v9
+	WORD $0x4e221d0a // and.16b v10 v8 v2
+	WORD $0x4e20854a // add.16b v10 v10 v0
+	WORD $0x4e298549 // add.16b v9 v10 v9
+	WORD $0x0f08a52a // sxtl.8h v10 v9
+	WORD $0x4f08a529 // sxtl2.8h v9 v9
+	FMOVQ (R6), F11
+	WORD $0x0e6bc14c // smull.4s v12 v10 v11
+	WORD $0x4e6b814c // smlal2.4s v12 v10 v11
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R6), F10
 	WORD $0x0e6a812c // smlal.4s v12 v9 v10
 	WORD $0x4e6a812c // smlal2.4s v12 v9 v10
@@ -353,7 +1002,10 @@ loop2:
 	MOVD tile_pace+0(R0), R8
 	ADD R8, R1
 	SUBS $1, R7
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R7
 	MOVD tile_from+0(R0), R3
 	MOVD tile_done+0(R0), R6
 	ADD R6, R3
@@ -409,8 +1061,10 @@ loop1:
 	MOVD tile_done+0(R0), R7
 	ADD R7, R6
 	MOVD tile_steps+0(R0), R7
+	SUBS $4, R7
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R3), F5
 	WORD $0x0e2178a5 // fcvtl.4s v5 v5
 	WORD $0x4e0404a5 // dup.4s [0] v5 v5
@@ -425,8 +1079,141 @@ loop2:
 	WORD $0x4e288528 // add.16b v8 v9 v8
 	WORD $0x0f08a509 // sxtl.8h v9 v8
 	WORD $0x4f08a508 // sxtl2.8h v8 v8
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F9, (R6)
+	PRFM (R1), PLDL2KEEP
+	FMOVQ F8, 16(R6)
+	WORD $0x4e0400c6 // tbl.16b v6 v6 v4
+	WORD $0x4e218cc6 // cmtst.16b v6 v6 v1
+	WORD $0x6e261c08 // eor.16b v8 v0 v6
+	WORD $0x6e268506 // sub.16b v6 v8 v6
+	WORD $0x6f1c04e7 // ushr.8h #4 v7 v7
+	WORD $0x4e221ce7 // and.16b v7 v7 v2
+	WORD $0x4e2084e7 // add.16b v7 v7 v0
+	WORD $0x4e2684e6 // add.16b v6 v7 v6
+	WORD $0x0f08a4c7 // sxtl.8h v7 v6
+	WORD $0x4f08a4c6 // sxtl2.8h v6 v6
+	FMOVQ F7, 32(R6)
+	FMOVQ F6, 48(R6)
+	FMOVQ F5, 64(R6)
+	FMOVS 22(R3), F5
+	WORD $0x0e2178a5 // fcvtl.4s v5 v5
+	WORD $0x4e0404a5 // dup.4s [0] v5 v5
+	FMOVQ 24(R3), F6
+	FMOVQ 28(R3), F7
+	WORD $0x4e0300c8 // tbl.16b v8 v6 v3
+	WORD $0x4e218d08 // cmtst.16b v8 v8 v1
+	WORD $0x6e281c09 // eor.16b v9 v0 v8
+	WORD $0x6e288528 // sub.16b v8 v9 v8
+	WORD $0x4e221ce9 // and.16b v9 v7 v2
+	WORD $0x4e208529 // add.16b v9 v9 v0
+	WORD $0x4e288528 // add.16b v8 v9 v8
+	WORD $0x0f08a509 // sxtl.8h v9 v8
+	WORD $0x4f08a508 // sxtl2.8h v8 v8
+	FMOVQ F9, 80(R6)
+	FMOVQ F8, 96(R6)
+	WORD $0x4e0400c6 // tbl.16b v6 v6 v4
+	WORD $0x4e218cc6 // cmtst.16b v6 v6 v1
+	WORD $0x6e261c08 // eor.16b v8 v0 v6
+	WORD $0x6e268506 // sub.16b v6 v8 v6
+	WORD $0x6f1c04e7 // ushr.8h #4 v7 v7
+	WORD $0x4e221ce7 // and.16b v7 v7 v2
+	WORD $0x4e2084e7 // add.16b v7 v7 v0
+	WORD $0x4e2684e6 // add.16b v6 v7 v6
+	WORD $0x0f08a4c7 // sxtl.8h v7 v6
+	WORD $0x4f08a4c6 // sxtl2.8h v6 v6
+	FMOVQ F7, 112(R6)
+	FMOVQ F6, 128(R6)
+	FMOVQ F5, 144(R6)
+	FMOVS 44(R3), F5
+	WORD $0x0e2178a5 // fcvtl.4s v5 v5
+	WORD $0x4e0404a5 // dup.4s [0] v5 v5
+	FMOVQ 46(R3), F6
+	FMOVQ 50(R3), F7
+	WORD $0x4e0300c8 // tbl.16b v8 v6 v3
+	WORD $0x4e218d08 // cmtst.16b v8 v8 v1
+	WORD $0x6e281c09 // eor.16b v9 v0 v8
+	WORD $0x6e288528 // sub.16b v8 v9 v8
+	WORD $0x4e221ce9 // and.16b v9 v7 v2
+	WORD $0x4e208529 // add.16b v9 v9 v0
+	WORD $0x4e288528 // add.16b v8 v9 v8
+	WORD $0x0f08a509 // sxtl.8h v9 v8
+	WORD $0x4f08a508 // sxtl2.8h v8 v8
+	FMOVQ F9, 160(R6)
+	FMOVQ F8, 176(R6)
+	WORD $0x4e0400c6 // tbl.16b v6 v6 v4
+	WORD $0x4e218cc6 // cmtst.16b v6 v6 v1
+	WORD $0x6e261c08 // eor.16b v8 v0 v6
+	WORD $0x6e268506 // sub.16b v6 v8 v6
+	WORD $0x6f1c04e7 // ushr.8h #4 v7 v7
+	WORD $0x4e221ce7 // and.16b v7 v7 v2
+	WORD $0x4e2084e7 // add.16b v7 v7 v0
+	WORD $0x4e2684e6 // add.16b v6 v7 v6
+	WORD $0x0f08a4c7 // sxtl.8h v7 v6
+	WORD $0x4f08a4c6 // sxtl2.8h v6 v6
+	FMOVQ F7, 192(R6)
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ F6, 208(R6)
+	FMOVQ F5, 224(R6)
+	FMOVS 66(R3), F5
+	WORD $0x0e2178a5 // fcvtl.4s v5 v5
+	WORD $0x4e0404a5 // dup.4s [0] v5 v5
+	FMOVQ 68(R3), F6
+	FMOVQ 72(R3), F7
+	WORD $0x4e0300c8 // tbl.16b v8 v6 v3
+	WORD $0x4e218d08 // cmtst.16b v8 v8 v1
+	WORD $0x6e281c09 // eor.16b v9 v0 v8
+	WORD $0x6e288528 // sub.16b v8 v9 v8
+	WORD $0x4e221ce9 // and.16b v9 v7 v2
+	WORD $0x4e208529 // add.16b v9 v9 v0
+	WORD $0x4e288528 // add.16b v8 v9 v8
+	WORD $0x0f08a509 // sxtl.8h v9 v8
+	WORD $0x4f08a508 // sxtl2.8h v8 v8
+	FMOVQ F9, 240(R6)
+	FMOVQ F8, 256(R6)
+	WORD $0x4e0400c6 // tbl.16b v6 v6 v4
+	WORD $0x4e218cc6 // cmtst.16b v6 v6 v1
+	WORD $0x6e261c08 // eor.16b v8 v0 v6
+	WORD $0x6e268506 // sub.16b v6 v8 v6
+	WORD $0x6f1c04e7 // ushr.8h #4 v7 v7
+	WORD $0x4e221ce7 // and.16b v7 v7 v2
+	WORD $0x4e2084e7 // add.16b v7 v7 v0
+	WORD $0x4e2684e6 // add.16b v6 v7 v6
+	WORD $0x0f08a4c7 // sxtl.8h v7 v6
+	WORD $0x4f08a4c6 // sxtl2.8h v6 v6
+	FMOVQ F7, 272(R6)
+	FMOVQ F6, 288(R6)
+	FMOVQ F5, 304(R6)
+	ADD $0x00000140, R6
+	ADD $0x00000058, R3
+	MOVD tile_pace+0(R0), R8
+	ADD R8, R8
+	ADD R8, R8
+	ADD R8, R1
+	SUBS $4, R7
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R7
+	SUBS $1, R7
+	BLT loop4
+
+loop5:
+	FMOVS (R3), F5
+	WORD $0x0e2178a5 // fcvtl.4s v5 v5
+	WORD $0x4e0404a5 // dup.4s [0] v5 v5
+	FMOVQ 2(R3), F6
+	FMOVQ 6(R3), F7
+	WORD $0x4e0300c8 // tbl.16b v8 v6 v3
+	WORD $0x4e218d08 // cmtst.16b v8 v8 v1
+	WORD $0x6e281c09 // eor.16b v9 v0 v8
+	WORD $0x6e288528 // sub.16b v8 v9 v8
+	WORD $0x4e221ce9 // and.16b v9 v7 v2
+	WORD $0x4e208529 // add.16b v9 v9 v0
+	WORD $0x4e288528 // add.16b v8 v9 v8
+	WORD $0x0f08a509 // sxtl.8h v9 v8
+	WORD $0x4f08a508 // sxtl2.8h v8 v8
+	FMOVQ F9, (R6)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F8, 16(R6)
 	WORD $0x4e0400c6 // tbl.16b v6 v6 v4
 	WORD $0x4e218cc6 // cmtst.16b v6 v6 v1
@@ -446,9 +1233,12 @@ loop2:
 	MOVD tile_pace+0(R0), R8
 	ADD R8, R1
 	SUBS $1, R7
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R7
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -480,8 +1270,10 @@ loop1:
 	MOVD tile_xSums+0(R0), R7
 	WORD $0x4f000408 // movi.4s #0 v8
 	MOVD tile_steps+0(R0), R8
+	SUBS $4, R8
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R3), F9
 	WORD $0x0e217929 // fcvtl.4s v9 v9
 	WORD $0x4e040529 // dup.4s [0] v9 v9
@@ -502,10 +1294,204 @@ loop2:
 	WORD $0x4e2c85ac // add.16b v12 v13 v12
 	WORD $0x0f08a58d // sxtl.8h v13 v12
 	WORD $0x4f08a58c // sxtl2.8h v12 v12
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R6), F14
 	WORD $0x0e6ec1af // smull.4s v15 v13 v14
 	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
+	PRFM (R1), PLDL2KEEP
+	FMOVQ 16(R6), F13
+	WORD $0x0e6d818f // smlal.4s v15 v12 v13
+	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
+	WORD $0x4e05014a // tbl.16b v10 v10 v5
+	WORD $0x4e208d4a // cmtst.16b v10 v10 v0
+	WORD $0x6e2a1c6c // eor.16b v12 v3 v10
+	WORD $0x6e2a858a // sub.16b v10 v12 v10
+	WORD $0x6f1c056b // ushr.8h #4 v11 v11
+	WORD $0x4e221d6b // and.16b v11 v11 v2
+	WORD $0x4e21856b // add.16b v11 v11 v1
+	WORD $0x4e2a856a // add.16b v10 v11 v10
+	WORD $0x0f08a54b // sxtl.8h v11 v10
+	WORD $0x4f08a54a // sxtl2.8h v10 v10
+	FMOVQ 32(R6), F12
+	WORD $0x0e6c816f // smlal.4s v15 v11 v12
+	WORD $0x4e6c816f // smlal2.4s v15 v11 v12
+	FMOVQ 48(R6), F11
+	WORD $0x0e6b814f // smlal.4s v15 v10 v11
+	WORD $0x4e6b814f // smlal2.4s v15 v10 v11
+	WORD $0x4e21d9ea // scvtf.4s v10 v15
+	WORD $0x4e29cd47 // fmla.4s v7 v10 v9
+	FMOVS 24(R3), F9
+	WORD $0x0e217929 // fcvtl.4s v9 v9
+	WORD $0x4e040529 // dup.4s [0] v9 v9
+	FMOVS 26(R3), F10
+	WORD $0x0e21794a // fcvtl.4s v10 v10
+	WORD $0x4e04054a // dup.4s [0] v10 v10
+	WORD $0x4e261d4a // and.16b v10 v10 v6
+	FMOVQ 4(R7), F11
+	WORD $0x4e2bcd48 // fmla.4s v8 v10 v11
+	FMOVQ 28(R3), F10
+	FMOVQ 32(R3), F11
+	WORD $0x4e04014c // tbl.16b v12 v10 v4
+	WORD $0x4e208d8c // cmtst.16b v12 v12 v0
+	WORD $0x6e2c1c6d // eor.16b v13 v3 v12
+	WORD $0x6e2c85ac // sub.16b v12 v13 v12
+	WORD $0x4e221d6d // and.16b v13 v11 v2
+	WORD $0x4e2185ad // add.16b v13 v13 v1
+	WORD $0x4e2c85ac // add.16b v12 v13 v12
+	WORD $0x0f08a58d // sxtl.8h v13 v12
+	WORD $0x4f08a58c // sxtl2.8h v12 v12
+	FMOVQ 64(R6), F14
+	WORD $0x0e6ec1af // smull.4s v15 v13 v14
+	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
+	FMOVQ 80(R6), F13
+	WORD $0x0e6d818f // smlal.4s v15 v12 v13
+	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
+	WORD $0x4e05014a // tbl.16b v10 v10 v5
+	WORD $0x4e208d4a // cmtst.16b v10 v10 v0
+	WORD $0x6e2a1c6c // eor.16b v12 v3 v10
+	WORD $0x6e2a858a // sub.16b v10 v12 v10
+	WORD $0x6f1c056b // ushr.8h #4 v11 v11
+	WORD $0x4e221d6b // and.16b v11 v11 v2
+	WORD $0x4e21856b // add.16b v11 v11 v1
+	WORD $0x4e2a856a // add.16b v10 v11 v10
+	WORD $0x0f08a54b // sxtl.8h v11 v10
+	WORD $0x4f08a54a // sxtl2.8h v10 v10
+	FMOVQ 96(R6), F12
+	WORD $0x0e6c816f // smlal.4s v15 v11 v12
+	WORD $0x4e6c816f // smlal2.4s v15 v11 v12
+	FMOVQ 112(R6), F11
+	WORD $0x0e6b814f // smlal.4s v15 v10 v11
+	WORD $0x4e6b814f // smlal2.4s v15 v10 v11
+	WORD $0x4e21d9ea // scvtf.4s v10 v15
+	WORD $0x4e29cd47 // fmla.4s v7 v10 v9
+	FMOVS 48(R3), F9
+	WORD $0x0e217929 // fcvtl.4s v9 v9
+	WORD $0x4e040529 // dup.4s [0] v9 v9
+	FMOVS 50(R3), F10
+	WORD $0x0e21794a // fcvtl.4s v10 v10
+	WORD $0x4e04054a // dup.4s [0] v10 v10
+	WORD $0x4e261d4a // and.16b v10 v10 v6
+	FMOVQ 8(R7), F11
+	WORD $0x4e2bcd48 // fmla.4s v8 v10 v11
+	FMOVQ 52(R3), F10
+	FMOVQ 56(R3), F11
+	WORD $0x4e04014c // tbl.16b v12 v10 v4
+	WORD $0x4e208d8c // cmtst.16b v12 v12 v0
+	WORD $0x6e2c1c6d // eor.16b v13 v3 v12
+	WORD $0x6e2c85ac // sub.16b v12 v13 v12
+	WORD $0x4e221d6d // and.16b v13 v11 v2
+	WORD $0x4e2185ad // add.16b v13 v13 v1
+	WORD $0x4e2c85ac // add.16b v12 v13 v12
+	WORD $0x0f08a58d // sxtl.8h v13 v12
+	WORD $0x4f08a58c // sxtl2.8h v12 v12
+	FMOVQ 128(R6), F14
+	WORD $0x0e6ec1af // smull.4s v15 v13 v14
+	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
+	FMOVQ 144(R6), F13
+	WORD $0x0e6d818f // smlal.4s v15 v12 v13
+	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
+	WORD $0x4e05014a // tbl.16b v10 v10 v5
+	WORD $0x4e208d4a // cmtst.16b v10 v10 v0
+	WORD $0x6e2a1c6c // eor.16b v12 v3 v10
+	WORD $0x6e2a858a // sub.16b v10 v12 v10
+	WORD $0x6f1c056b // ushr.8h #4 v11 v11
+	WORD $0x4e221d6b // and.16b v11 v11 v2
+	WORD $0x4e21856b // add.16b v11 v11 v1
+	WORD $0x4e2a856a // add.16b v10 v11 v10
+	WORD $0x0f08a54b // sxtl.8h v11 v10
+	WORD $0x4f08a54a // sxtl2.8h v10 v10
+	FMOVQ 160(R6), F12
+	WORD $0x0e6c816f // smlal.4s v15 v11 v12
+	WORD $0x4e6c816f // smlal2.4s v15 v11 v12
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ 176(R6), F11
+	WORD $0x0e6b814f // smlal.4s v15 v10 v11
+	WORD $0x4e6b814f // smlal2.4s v15 v10 v11
+	WORD $0x4e21d9ea // scvtf.4s v10 v15
+	WORD $0x4e29cd47 // fmla.4s v7 v10 v9
+	FMOVS 72(R3), F9
+	WORD $0x0e217929 // fcvtl.4s v9 v9
+	WORD $0x4e040529 // dup.4s [0] v9 v9
+	FMOVS 74(R3), F10
+	WORD $0x0e21794a // fcvtl.4s v10 v10
+	WORD $0x4e04054a // dup.4s [0] v10 v10
+	WORD $0x4e261d4a // and.16b v10 v10 v6
+	FMOVQ 12(R7), F11
+	WORD $0x4e2bcd48 // fmla.4s v8 v10 v11
+	FMOVQ 76(R3), F10
+	FMOVQ 80(R3), F11
+	WORD $0x4e04014c // tbl.16b v12 v10 v4
+	WORD $0x4e208d8c // cmtst.16b v12 v12 v0
+	WORD $0x6e2c1c6d // eor.16b v13 v3 v12
+	WORD $0x6e2c85ac // sub.16b v12 v13 v12
+	WORD $0x4e221d6d // and.16b v13 v11 v2
+	WORD $0x4e2185ad // add.16b v13 v13 v1
+	WORD $0x4e2c85ac // add.16b v12 v13 v12
+	WORD $0x0f08a58d // sxtl.8h v13 v12
+	WORD $0x4f08a58c // sxtl2.8h v12 v12
+	FMOVQ 192(R6), F14
+	WORD $0x0e6ec1af // smull.4s v15 v13 v14
+	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
+	FMOVQ 208(R6), F13
+	WORD $0x0e6d818f // smlal.4s v15 v12 v13
+	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
+	WORD $0x4e05014a // tbl.16b v10 v10 v5
+	WORD $0x4e208d4a // cmtst.16b v10 v10 v0
+	WORD $0x6e2a1c6c // eor.16b v12 v3 v10
+	WORD $0x6e2a858a // sub.16b v10 v12 v10
+	WORD $0x6f1c056b // ushr.8h #4 v11 v11
+	WORD $0x4e221d6b // and.16b v11 v11 v2
+	WORD $0x4e21856b // add.16b v11 v11 v1
+	WORD $0x4e2a856a // add.16b v10 v11 v10
+	WORD $0x0f08a54b // sxtl.8h v11 v10
+	WORD $0x4f08a54a // sxtl2.8h v10 v10
+	FMOVQ 224(R6), F12
+	WORD $0x0e6c816f // smlal.4s v15 v11 v12
+	WORD $0x4e6c816f // smlal2.4s v15 v11 v12
+	FMOVQ 240(R6), F11
+	WORD $0x0e6b814f // smlal.4s v15 v10 v11
+	WORD $0x4e6b814f // smlal2.4s v15 v10 v11
+	WORD $0x4e21d9ea // scvtf.4s v10 v15
+	WORD $0x4e29cd47 // fmla.4s v7 v10 v9
+	ADD $0x00000100, R6
+	ADD $0x00000010, R7
+	ADD $0x00000060, R3
+	MOVD tile_pace+0(R0), R9
+	ADD R9, R9
+	ADD R9, R9
+	ADD R9, R1
+	SUBS $4, R8
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R8
+	SUBS $1, R8
+	BLT loop4
+
+loop5:
+	FMOVS (R3), F9
+	WORD $0x0e217929 // fcvtl.4s v9 v9
+	WORD $0x4e040529 // dup.4s [0] v9 v9
+	FMOVS 2(R3), F10
+	WORD $0x0e21794a // fcvtl.4s v10 v10
+	WORD $0x4e04054a // dup.4s [0] v10 v10
+	WORD $0x4e261d4a // and.16b v10 v10 v6
+	FMOVQ (R7), F11
+	WORD $0x4e2bcd48 // fmla.4s v8 v10 v11
+	FMOVQ 4(R3), F10
+	FMOVQ 8(R3), F11
+	WORD $0x4e04014c // tbl.16b v12 v10 v4
+	WORD $0x4e208d8c // cmtst.16b v12 v12 v0
+	WORD $0x6e2c1c6d // eor.16b v13 v3 v12
+	WORD $0x6e2c85ac // sub.16b v12 v13 v12
+	WORD $0x4e221d6d // and.16b v13 v11 v2
+	WORD $0x4e2185ad // add.16b v13 v13 v1
+	WORD $0x4e2c85ac // add.16b v12 v13 v12
+	WORD $0x0f08a58d // sxtl.8h v13 v12
+	WORD $0x4f08a58c // sxtl2.8h v12 v12
+	FMOVQ (R6), F14
+	WORD $0x0e6ec1af // smull.4s v15 v13 v14
+	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R6), F13
 	WORD $0x0e6d818f // smlal.4s v15 v12 v13
 	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
@@ -533,7 +1519,10 @@ loop2:
 	MOVD tile_pace+0(R0), R9
 	ADD R9, R1
 	SUBS $1, R8
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R8
 	WORD $0x4e28d4e7 // fadd.4s v7 v7 v8
 	MOVD tile_from+0(R0), R3
 	MOVD tile_done+0(R0), R6
@@ -586,10 +1575,12 @@ loop1:
 	MOVD tile_unpacked+0(R0), R7
 	MOVD tile_done+0(R0), R8
 	ADD R8, R7
-	ADD $0x00001800, R7
+	ADD $0x00003c00, R7
 	MOVD tile_steps+0(R0), R8
+	SUBS $4, R8
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R3), F7
 	WORD $0x0e2178e7 // fcvtl.4s v7 v7
 	WORD $0x4e0404e7 // dup.4s [0] v7 v7
@@ -609,8 +1600,162 @@ loop2:
 	WORD $0x4e2a856a // add.16b v10 v11 v10
 	WORD $0x0f08a54b // sxtl.8h v11 v10
 	WORD $0x4f08a54a // sxtl2.8h v10 v10
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F11, (R6)
+	PRFM (R1), PLDL2KEEP
+	FMOVQ F10, 16(R6)
+	WORD $0x4e050108 // tbl.16b v8 v8 v5
+	WORD $0x4e208d08 // cmtst.16b v8 v8 v0
+	WORD $0x6e281c6a // eor.16b v10 v3 v8
+	WORD $0x6e288548 // sub.16b v8 v10 v8
+	WORD $0x6f1c0529 // ushr.8h #4 v9 v9
+	WORD $0x4e221d29 // and.16b v9 v9 v2
+	WORD $0x4e218529 // add.16b v9 v9 v1
+	WORD $0x4e288528 // add.16b v8 v9 v8
+	WORD $0x0f08a509 // sxtl.8h v9 v8
+	WORD $0x4f08a508 // sxtl2.8h v8 v8
+	FMOVQ F9, 32(R6)
+	FMOVQ F8, 48(R6)
+	FMOVQ F7, 64(R6)
+	FMOVS 24(R3), F7
+	WORD $0x0e2178e7 // fcvtl.4s v7 v7
+	WORD $0x4e0404e7 // dup.4s [0] v7 v7
+	FMOVS 26(R3), F8
+	WORD $0x0e217908 // fcvtl.4s v8 v8
+	WORD $0x4e040508 // dup.4s [0] v8 v8
+	WORD $0x4e261d08 // and.16b v8 v8 v6
+	FMOVQ F8, 16(R7)
+	FMOVQ 28(R3), F8
+	FMOVQ 32(R3), F9
+	WORD $0x4e04010a // tbl.16b v10 v8 v4
+	WORD $0x4e208d4a // cmtst.16b v10 v10 v0
+	WORD $0x6e2a1c6b // eor.16b v11 v3 v10
+	WORD $0x6e2a856a // sub.16b v10 v11 v10
+	WORD $0x4e221d2b // and.16b v11 v9 v2
+	WORD $0x4e21856b // add.16b v11 v11 v1
+	WORD $0x4e2a856a // add.16b v10 v11 v10
+	WORD $0x0f08a54b // sxtl.8h v11 v10
+	WORD $0x4f08a54a // sxtl2.8h v10 v10
+	FMOVQ F11, 80(R6)
+	FMOVQ F10, 96(R6)
+	WORD $0x4e050108 // tbl.16b v8 v8 v5
+	WORD $0x4e208d08 // cmtst.16b v8 v8 v0
+	WORD $0x6e281c6a // eor.16b v10 v3 v8
+	WORD $0x6e288548 // sub.16b v8 v10 v8
+	WORD $0x6f1c0529 // ushr.8h #4 v9 v9
+	WORD $0x4e221d29 // and.16b v9 v9 v2
+	WORD $0x4e218529 // add.16b v9 v9 v1
+	WORD $0x4e288528 // add.16b v8 v9 v8
+	WORD $0x0f08a509 // sxtl.8h v9 v8
+	WORD $0x4f08a508 // sxtl2.8h v8 v8
+	FMOVQ F9, 112(R6)
+	FMOVQ F8, 128(R6)
+	FMOVQ F7, 144(R6)
+	FMOVS 48(R3), F7
+	WORD $0x0e2178e7 // fcvtl.4s v7 v7
+	WORD $0x4e0404e7 // dup.4s [0] v7 v7
+	FMOVS 50(R3), F8
+	WORD $0x0e217908 // fcvtl.4s v8 v8
+	WORD $0x4e040508 // dup.4s [0] v8 v8
+	WORD $0x4e261d08 // and.16b v8 v8 v6
+	FMOVQ F8, 32(R7)
+	FMOVQ 52(R3), F8
+	FMOVQ 56(R3), F9
+	WORD $0x4e04010a // tbl.16b v10 v8 v4
+	WORD $0x4e208d4a // cmtst.16b v10 v10 v0
+	WORD $0x6e2a1c6b // eor.16b v11 v3 v10
+	WORD $0x6e2a856a // sub.16b v10 v11 v10
+	WORD $0x4e221d2b // and.16b v11 v9 v2
+	WORD $0x4e21856b // add.16b v11 v11 v1
+	WORD $0x4e2a856a // add.16b v10 v11 v10
+	WORD $0x0f08a54b // sxtl.8h v11 v10
+	WORD $0x4f08a54a // sxtl2.8h v10 v10
+	FMOVQ F11, 160(R6)
+	FMOVQ F10, 176(R6)
+	WORD $0x4e050108 // tbl.16b v8 v8 v5
+	WORD $0x4e208d08 // cmtst.16b v8 v8 v0
+	WORD $0x6e281c6a // eor.16b v10 v3 v8
+	WORD $0x6e288548 // sub.16b v8 v10 v8
+	WORD $0x6f1c0529 // ushr.8h #4 v9 v9
+	WORD $0x4e221d29 // and.16b v9 v9 v2
+	WORD $0x4e218529 // add.16b v9 v9 v1
+	WORD $0x4e288528 // add.16b v8 v9 v8
+	WORD $0x0f08a509 // sxtl.8h v9 v8
+	WORD $0x4f08a508 // sxtl2.8h v8 v8
+	FMOVQ F9, 192(R6)
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ F8, 208(R6)
+	FMOVQ F7, 224(R6)
+	FMOVS 72(R3), F7
+	WORD $0x0e2178e7 // fcvtl.4s v7 v7
+	WORD $0x4e0404e7 // dup.4s [0] v7 v7
+	FMOVS 74(R3), F8
+	WORD $0x0e217908 // fcvtl.4s v8 v8
+	WORD $0x4e040508 // dup.4s [0] v8 v8
+	WORD $0x4e261d08 // and.16b v8 v8 v6
+	FMOVQ F8, 48(R7)
+	FMOVQ 76(R3), F8
+	FMOVQ 80(R3), F9
+	WORD $0x4e04010a // tbl.16b v10 v8 v4
+	WORD $0x4e208d4a // cmtst.16b v10 v10 v0
+	WORD $0x6e2a1c6b // eor.16b v11 v3 v10
+	WORD $0x6e2a856a // sub.16b v10 v11 v10
+	WORD $0x4e221d2b // and.16b v11 v9 v2
+	WORD $0x4e21856b // add.16b v11 v11 v1
+	WORD $0x4e2a856a // add.16b v10 v11 v10
+	WORD $0x0f08a54b // sxtl.8h v11 v10
+	WORD $0x4f08a54a // sxtl2.8h v10 v10
+	FMOVQ F11, 240(R6)
+	FMOVQ F10, 256(R6)
+	WORD $0x4e050108 // tbl.16b v8 v8 v5
+	WORD $0x4e208d08 // cmtst.16b v8 v8 v0
+	WORD $0x6e281c6a // eor.16b v10 v3 v8
+	WORD $0x6e288548 // sub.16b v8 v10 v8
+	WORD $0x6f1c0529 // ushr.8h #4 v9 v9
+	WORD $0x4e221d29 // and.16b v9 v9 v2
+	WORD $0x4e218529 // add.16b v9 v9 v1
+	WORD $0x4e288528 // add.16b v8 v9 v8
+	WORD $0x0f08a509 // sxtl.8h v9 v8
+	WORD $0x4f08a508 // sxtl2.8h v8 v8
+	FMOVQ F9, 272(R6)
+	FMOVQ F8, 288(R6)
+	FMOVQ F7, 304(R6)
+	ADD $0x00000140, R6
+	ADD $0x00000040, R7
+	ADD $0x00000060, R3
+	MOVD tile_pace+0(R0), R9
+	ADD R9, R9
+	ADD R9, R9
+	ADD R9, R1
+	SUBS $4, R8
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R8
+	SUBS $1, R8
+	BLT loop4
+
+loop5:
+	FMOVS (R3), F7
+	WORD $0x0e2178e7 // fcvtl.4s v7 v7
+	WORD $0x4e0404e7 // dup.4s [0] v7 v7
+	FMOVS 2(R3), F8
+	WORD $0x0e217908 // fcvtl.4s v8 v8
+	WORD $0x4e040508 // dup.4s [0] v8 v8
+	WORD $0x4e261d08 // and.16b v8 v8 v6
+	FMOVQ F8, (R7)
+	FMOVQ 4(R3), F8
+	FMOVQ 8(R3), F9
+	WORD $0x4e04010a // tbl.16b v10 v8 v4
+	WORD $0x4e208d4a // cmtst.16b v10 v10 v0
+	WORD $0x6e2a1c6b // eor.16b v11 v3 v10
+	WORD $0x6e2a856a // sub.16b v10 v11 v10
+	WORD $0x4e221d2b // and.16b v11 v9 v2
+	WORD $0x4e21856b // add.16b v11 v11 v1
+	WORD $0x4e2a856a // add.16b v10 v11 v10
+	WORD $0x0f08a54b // sxtl.8h v11 v10
+	WORD $0x4f08a54a // sxtl2.8h v10 v10
+	FMOVQ F11, (R6)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F10, 16(R6)
 	WORD $0x4e050108 // tbl.16b v8 v8 v5
 	WORD $0x4e208d08 // cmtst.16b v8 v8 v0
@@ -631,9 +1776,12 @@ loop2:
 	MOVD tile_pace+0(R0), R9
 	ADD R9, R1
 	SUBS $1, R8
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R8
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -656,8 +1804,10 @@ loop1:
 	MOVD tile_x+0(R0), R6
 	WORD $0x4f000400 // movi.4s #0 v0
 	MOVD tile_steps+0(R0), R7
+	SUBS $4, R7
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R3), F1
 	WORD $0x0e217821 // fcvtl.4s v1 v1
 	WORD $0x4e040421 // dup.4s [0] v1 v1
@@ -665,10 +1815,120 @@ loop2:
 	FMOVQ 18(R3), F3
 	WORD $0x0f08a444 // sxtl.8h v4 v2
 	WORD $0x4f08a442 // sxtl2.8h v2 v2
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R6), F5
 	WORD $0x0e65c086 // smull.4s v6 v4 v5
 	WORD $0x4e658086 // smlal2.4s v6 v4 v5
+	PRFM (R1), PLDL2KEEP
+	FMOVQ 16(R6), F4
+	WORD $0x0e648046 // smlal.4s v6 v2 v4
+	WORD $0x4e648046 // smlal2.4s v6 v2 v4
+	WORD $0x0f08a462 // sxtl.8h v2 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ 32(R6), F4
+	WORD $0x0e648046 // smlal.4s v6 v2 v4
+	WORD $0x4e648046 // smlal2.4s v6 v2 v4
+	FMOVQ 48(R6), F2
+	WORD $0x0e628066 // smlal.4s v6 v3 v2
+	WORD $0x4e628066 // smlal2.4s v6 v3 v2
+	WORD $0x4e21d8c2 // scvtf.4s v2 v6
+	WORD $0x4e21cc40 // fmla.4s v0 v2 v1
+	FMOVS 34(R3), F1
+	WORD $0x0e217821 // fcvtl.4s v1 v1
+	WORD $0x4e040421 // dup.4s [0] v1 v1
+	FMOVQ 36(R3), F2
+	FMOVQ 52(R3), F3
+	WORD $0x0f08a444 // sxtl.8h v4 v2
+	WORD $0x4f08a442 // sxtl2.8h v2 v2
+	FMOVQ 64(R6), F5
+	WORD $0x0e65c086 // smull.4s v6 v4 v5
+	WORD $0x4e658086 // smlal2.4s v6 v4 v5
+	FMOVQ 80(R6), F4
+	WORD $0x0e648046 // smlal.4s v6 v2 v4
+	WORD $0x4e648046 // smlal2.4s v6 v2 v4
+	WORD $0x0f08a462 // sxtl.8h v2 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ 96(R6), F4
+	WORD $0x0e648046 // smlal.4s v6 v2 v4
+	WORD $0x4e648046 // smlal2.4s v6 v2 v4
+	FMOVQ 112(R6), F2
+	WORD $0x0e628066 // smlal.4s v6 v3 v2
+	WORD $0x4e628066 // smlal2.4s v6 v3 v2
+	PRFM 64(R1), PLDL2KEEP
+	WORD $0x4e21d8c2 // scvtf.4s v2 v6
+	WORD $0x4e21cc40 // fmla.4s v0 v2 v1
+	FMOVS 68(R3), F1
+	WORD $0x0e217821 // fcvtl.4s v1 v1
+	WORD $0x4e040421 // dup.4s [0] v1 v1
+	FMOVQ 70(R3), F2
+	FMOVQ 86(R3), F3
+	WORD $0x0f08a444 // sxtl.8h v4 v2
+	WORD $0x4f08a442 // sxtl2.8h v2 v2
+	FMOVQ 128(R6), F5
+	WORD $0x0e65c086 // smull.4s v6 v4 v5
+	WORD $0x4e658086 // smlal2.4s v6 v4 v5
+	FMOVQ 144(R6), F4
+	WORD $0x0e648046 // smlal.4s v6 v2 v4
+	WORD $0x4e648046 // smlal2.4s v6 v2 v4
+	WORD $0x0f08a462 // sxtl.8h v2 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ 160(R6), F4
+	WORD $0x0e648046 // smlal.4s v6 v2 v4
+	WORD $0x4e648046 // smlal2.4s v6 v2 v4
+	FMOVQ 176(R6), F2
+	WORD $0x0e628066 // smlal.4s v6 v3 v2
+	WORD $0x4e628066 // smlal2.4s v6 v3 v2
+	WORD $0x4e21d8c2 // scvtf.4s v2 v6
+	WORD $0x4e21cc40 // fmla.4s v0 v2 v1
+	FMOVS 102(R3), F1
+	WORD $0x0e217821 // fcvtl.4s v1 v1
+	WORD $0x4e040421 // dup.4s [0] v1 v1
+	FMOVQ 104(R3), F2
+	FMOVQ 120(R3), F3
+	WORD $0x0f08a444 // sxtl.8h v4 v2
+	WORD $0x4f08a442 // sxtl2.8h v2 v2
+	FMOVQ 192(R6), F5
+	WORD $0x0e65c086 // smull.4s v6 v4 v5
+	WORD $0x4e658086 // smlal2.4s v6 v4 v5
+	FMOVQ 208(R6), F4
+	WORD $0x0e648046 // smlal.4s v6 v2 v4
+	WORD $0x4e648046 // smlal2.4s v6 v2 v4
+	WORD $0x0f08a462 // sxtl.8h v2 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ 224(R6), F4
+	WORD $0x0e648046 // smlal.4s v6 v2 v4
+	WORD $0x4e648046 // smlal2.4s v6 v2 v4
+	PRFM 128(R1), PLDL2KEEP
+	FMOVQ 240(R6), F2
+	WORD $0x0e628066 // smlal.4s v6 v3 v2
+	WORD $0x4e628066 // smlal2.4s v6 v3 v2
+	WORD $0x4e21d8c2 // scvtf.4s v2 v6
+	WORD $0x4e21cc40 // fmla.4s v0 v2 v1
+	ADD $0x00000100, R6
+	ADD $0x00000088, R3
+	MOVD tile_pace+0(R0), R8
+	ADD R8, R8
+	ADD R8, R8
+	ADD R8, R1
+	SUBS $4, R7
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R7
+	SUBS $1, R7
+	BLT loop4
+
+loop5:
+	FMOVS (R3), F1
+	WORD $0x0e217821 // fcvtl.4s v1 v1
+	WORD $0x4e040421 // dup.4s [0] v1 v1
+	FMOVQ 2(R3), F2
+	FMOVQ 18(R3), F3
+	WORD $0x0f08a444 // sxtl.8h v4 v2
+	WORD $0x4f08a442 // sxtl2.8h v2 v2
+	FMOVQ (R6), F5
+	WORD $0x0e65c086 // smull.4s v6 v4 v5
+	WORD $0x4e658086 // smlal2.4s v6 v4 v5
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R6), F4
 	WORD $0x0e648046 // smlal.4s v6 v2 v4
 	WORD $0x4e648046 // smlal2.4s v6 v2 v4
@@ -687,7 +1947,10 @@ loop2:
 	MOVD tile_pace+0(R0), R8
 	ADD R8, R1
 	SUBS $1, R7
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R7
 	MOVD tile_from+0(R0), R3
 	MOVD tile_done+0(R0), R6
 	ADD R6, R3
@@ -726,8 +1989,10 @@ loop1:
 	MOVD tile_done+0(R0), R7
 	ADD R7, R6
 	MOVD tile_steps+0(R0), R7
+	SUBS $4, R7
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R3), F0
 	WORD $0x0e217800 // fcvtl.4s v0 v0
 	WORD $0x4e040400 // dup.4s [0] v0 v0
@@ -735,8 +2000,82 @@ loop2:
 	FMOVQ 18(R3), F2
 	WORD $0x0f08a423 // sxtl.8h v3 v1
 	WORD $0x4f08a421 // sxtl2.8h v1 v1
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F3, (R6)
+	PRFM (R1), PLDL2KEEP
+	FMOVQ F1, 16(R6)
+	WORD $0x0f08a441 // sxtl.8h v1 v2
+	WORD $0x4f08a442 // sxtl2.8h v2 v2
+	FMOVQ F1, 32(R6)
+	FMOVQ F2, 48(R6)
+	FMOVQ F0, 64(R6)
+	FMOVS 34(R3), F0
+	WORD $0x0e217800 // fcvtl.4s v0 v0
+	WORD $0x4e040400 // dup.4s [0] v0 v0
+	FMOVQ 36(R3), F1
+	FMOVQ 52(R3), F2
+	WORD $0x0f08a423 // sxtl.8h v3 v1
+	WORD $0x4f08a421 // sxtl2.8h v1 v1
+	FMOVQ F3, 80(R6)
+	FMOVQ F1, 96(R6)
+	WORD $0x0f08a441 // sxtl.8h v1 v2
+	WORD $0x4f08a442 // sxtl2.8h v2 v2
+	FMOVQ F1, 112(R6)
+	FMOVQ F2, 128(R6)
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ F0, 144(R6)
+	FMOVS 68(R3), F0
+	WORD $0x0e217800 // fcvtl.4s v0 v0
+	WORD $0x4e040400 // dup.4s [0] v0 v0
+	FMOVQ 70(R3), F1
+	FMOVQ 86(R3), F2
+	WORD $0x0f08a423 // sxtl.8h v3 v1
+	WORD $0x4f08a421 // sxtl2.8h v1 v1
+	FMOVQ F3, 160(R6)
+	FMOVQ F1, 176(R6)
+	WORD $0x0f08a441 // sxtl.8h v1 v2
+	WORD $0x4f08a442 // sxtl2.8h v2 v2
+	FMOVQ F1, 192(R6)
+	FMOVQ F2, 208(R6)
+	FMOVQ F0, 224(R6)
+	FMOVS 102(R3), F0
+	WORD $0x0e217800 // fcvtl.4s v0 v0
+	WORD $0x4e040400 // dup.4s [0] v0 v0
+	FMOVQ 104(R3), F1
+	FMOVQ 120(R3), F2
+	WORD $0x0f08a423 // sxtl.8h v3 v1
+	WORD $0x4f08a421 // sxtl2.8h v1 v1
+	FMOVQ F3, 240(R6)
+	FMOVQ F1, 256(R6)
+	WORD $0x0f08a441 // sxtl.8h v1 v2
+	WORD $0x4f08a442 // sxtl2.8h v2 v2
+	FMOVQ F1, 272(R6)
+	PRFM 128(R1), PLDL2KEEP
+	FMOVQ F2, 288(R6)
+	FMOVQ F0, 304(R6)
+	ADD $0x00000140, R6
+	ADD $0x00000088, R3
+	MOVD tile_pace+0(R0), R8
+	ADD R8, R8
+	ADD R8, R8
+	ADD R8, R1
+	SUBS $4, R7
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R7
+	SUBS $1, R7
+	BLT loop4
+
+loop5:
+	FMOVS (R3), F0
+	WORD $0x0e217800 // fcvtl.4s v0 v0
+	WORD $0x4e040400 // dup.4s [0] v0 v0
+	FMOVQ 2(R3), F1
+	FMOVQ 18(R3), F2
+	WORD $0x0f08a423 // sxtl.8h v3 v1
+	WORD $0x4f08a421 // sxtl2.8h v1 v1
+	FMOVQ F3, (R6)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F1, 16(R6)
 	WORD $0x0f08a441 // sxtl.8h v1 v2
 	WORD $0x4f08a442 // sxtl2.8h v2 v2
@@ -748,9 +2087,12 @@ loop2:
 	MOVD tile_pace+0(R0), R8
 	ADD R8, R1
 	SUBS $1, R7
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R7
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -795,10 +2137,10 @@ loop2:
 	WORD $0x6e2d85cd // sub.16b v13 v14 v13
 	WORD $0x0f08a5ae // sxtl.8h v14 v13
 	WORD $0x4f08a5ad // sxtl2.8h v13 v13
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R6), F15
 	WORD $0x0e6fc1d0 // smull.4s v16 v14 v15
 	WORD $0x4e6f81d0 // smlal2.4s v16 v14 v15
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R6), F14
 	WORD $0x0e6ec1af // smull.4s v15 v13 v14
 	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
@@ -983,8 +2325,8 @@ loop2:
 	WORD $0x6e2c85ac // sub.16b v12 v13 v12
 	WORD $0x0f08a58d // sxtl.8h v13 v12
 	WORD $0x4f08a58c // sxtl2.8h v12 v12
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F13, (R6)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F12, 16(R6)
 	WORD $0x4e03016c // tbl.16b v12 v11 v3
 	WORD $0x4e208d8c // cmtst.16b v12 v12 v0
@@ -1050,7 +2392,7 @@ loop2:
 	SUBS $1, R7
 	BNE loop2
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -1097,10 +2439,10 @@ loop2:
 	WORD $0x4e2385ad // add.16b v13 v13 v3
 	WORD $0x0f08a5ae // sxtl.8h v14 v13
 	WORD $0x4f08a5ad // sxtl2.8h v13 v13
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R6), F15
 	WORD $0x0e6fc1d0 // smull.4s v16 v14 v15
 	WORD $0x4e6f81d0 // smlal2.4s v16 v14 v15
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R6), F14
 	WORD $0x0e6ec1af // smull.4s v15 v13 v14
 	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
@@ -1456,8 +2798,8 @@ loop2:
 	WORD $0x4e23858c // add.16b v12 v12 v3
 	WORD $0x0f08a58d // sxtl.8h v13 v12
 	WORD $0x4f08a58c // sxtl2.8h v12 v12
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F13, (R6)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F12, 16(R6)
 	WORD $0x4e2a854c // add.16b v12 v10 v10
 	WORD $0x4e2a858a // add.16b v10 v12 v10
@@ -1656,7 +2998,7 @@ loop2:
 	SUBS $1, R7
 	BNE loop2
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -1692,10 +3034,10 @@ loop2:
 	WORD $0x4e2184c6 // add.16b v6 v6 v1
 	WORD $0x0f08a4c7 // sxtl.8h v7 v6
 	WORD $0x4f08a4c6 // sxtl2.8h v6 v6
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R6), F8
 	WORD $0x0e68c0e9 // smull.4s v9 v7 v8
 	WORD $0x4e6880e9 // smlal2.4s v9 v7 v8
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R6), F7
 	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
 	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
@@ -1805,10 +3147,10 @@ loop2:
 	FMOVQ 320(R6), F10
 	WORD $0x0e6a80e9 // smlal.4s v9 v7 v10
 	WORD $0x4e6a80e9 // smlal2.4s v9 v7 v10
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 336(R6), F7
 	WORD $0x0e6780c8 // smlal.4s v8 v6 v7
 	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	PRFM 64(R1), PLDL2KEEP
 	WORD $0x6f1e04a6 // ushr.8h #2 v6 v5
 	WORD $0x4e201cc6 // and.16b v6 v6 v0
 	WORD $0x4e2184c6 // add.16b v6 v6 v1
@@ -1924,8 +3266,8 @@ loop2:
 	WORD $0x4e2184a5 // add.16b v5 v5 v1
 	WORD $0x0f08a4a6 // sxtl.8h v6 v5
 	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F6, (R6)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F5, 16(R6)
 	WORD $0x4e201c85 // and.16b v5 v4 v0
 	WORD $0x4e2184a5 // add.16b v5 v5 v1
@@ -1995,8 +3337,8 @@ loop2:
 	WORD $0x0f08a4a6 // sxtl.8h v6 v5
 	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
 	FMOVQ F6, 320(R6)
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ F5, 336(R6)
+	PRFM 64(R1), PLDL2KEEP
 	WORD $0x6f1e0485 // ushr.8h #2 v5 v4
 	WORD $0x4e201ca5 // and.16b v5 v5 v0
 	WORD $0x4e2184a5 // add.16b v5 v5 v1
@@ -2040,7 +3382,7 @@ loop2:
 	SUBS $1, R7
 	BNE loop2
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -2054,490 +3396,15 @@ loop2:
 TEXT ·neonBlocksQ2_K(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant16<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant22<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant22<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F2
 	MOVD $constant23<>+0(SB), R16; FMOVQ (R16), F3
 	MOVD $constant24<>+0(SB), R16; FMOVQ (R16), F4
 	MOVD $constant25<>+0(SB), R16; FMOVQ (R16), F5
 	MOVD $constant26<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD tile_ahead+0(R0), R1
-	MOVD tile_tiles+0(R0), R2
-
-loop1:
-	MOVD tile_weights+0(R0), R3
-	MOVD tile_passed+0(R0), R6
-	ADD R6, R3
-	MOVD tile_x+0(R0), R6
-	WORD $0x4f000407 // movi.4s #0 v7
-	MOVD tile_xSums+0(R0), R7
-	WORD $0x4f000408 // movi.4s #0 v8
-	MOVD tile_steps+0(R0), R8
-
-loop2:
-	FMOVS 80(R3), F9
-	WORD $0x0e217929 // fcvtl.4s v9 v9
-	WORD $0x4e040529 // dup.4s [0] v9 v9
-	FMOVQ (R3), F10
-	WORD $0x6f1c054b // ushr.8h #4 v11 v10
-	WORD $0x4e211d6b // and.16b v11 v11 v1
-	FMOVS 80(R3), F12
-	WORD $0x0e21798c // fcvtl.4s v12 v12
-	WORD $0x4e0c058c // dup.4s [1] v12 v12
-	WORD $0x6e22dd8c // fmul.4s v12 v12 v2
-	WORD $0x4e03016d // tbl.16b v13 v11 v3
-	WORD $0x4e21d9ad // scvtf.4s v13 v13
-	WORD $0x6e2cddad // fmul.4s v13 v13 v12
-	FMOVQ (R7), F14
-	WORD $0x4e2ecda8 // fmla.4s v8 v13 v14
-	WORD $0x4e04016d // tbl.16b v13 v11 v4
-	WORD $0x4e21d9ad // scvtf.4s v13 v13
-	WORD $0x6e2cddad // fmul.4s v13 v13 v12
-	FMOVQ 16(R7), F14
-	WORD $0x4e2ecda8 // fmla.4s v8 v13 v14
-	WORD $0x4e05016d // tbl.16b v13 v11 v5
-	WORD $0x4e21d9ad // scvtf.4s v13 v13
-	WORD $0x6e2cddad // fmul.4s v13 v13 v12
-	FMOVQ 32(R7), F14
-	WORD $0x4e2ecda8 // fmla.4s v8 v13 v14
-	WORD $0x4e06016b // tbl.16b v11 v11 v6
-	WORD $0x4e21d96b // scvtf.4s v11 v11
-	WORD $0x6e2cdd6b // fmul.4s v11 v11 v12
-	FMOVQ 48(R7), F12
-	WORD $0x4e2ccd68 // fmla.4s v8 v11 v12
-	WORD $0x4e211d4a // and.16b v10 v10 v1
-	FMOVQ 16(R3), F11
-	FMOVQ 32(R3), F12
-	WORD $0x4e01054d // dup.16b [0] v13 v10
-	WORD $0x4e201d6e // and.16b v14 v11 v0
-	WORD $0x0e2dc1cf // smull.8h v15 v14 v13
-	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
-	PRFM (R1), PLDL2KEEP
-	FMOVQ (R6), F14
-	WORD $0x0e6ec1f0 // smull.4s v16 v15 v14
-	WORD $0x4e6e81f0 // smlal2.4s v16 v15 v14
-	FMOVQ 16(R6), F14
-	WORD $0x0e6ec1af // smull.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	WORD $0x4e03054d // dup.16b [1] v13 v10
-	WORD $0x4e201d8e // and.16b v14 v12 v0
-	WORD $0x0e2dc1d1 // smull.8h v17 v14 v13
-	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
-	FMOVQ 32(R6), F14
-	WORD $0x0e6e8230 // smlal.4s v16 v17 v14
-	WORD $0x4e6e8230 // smlal2.4s v16 v17 v14
-	FMOVQ 48(R6), F14
-	WORD $0x0e6e81af // smlal.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	WORD $0x4e05054d // dup.16b [2] v13 v10
-	WORD $0x6f1e056e // ushr.8h #2 v14 v11
-	WORD $0x4e201dce // and.16b v14 v14 v0
-	WORD $0x0e2dc1d1 // smull.8h v17 v14 v13
-	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
-	FMOVQ 64(R6), F14
-	WORD $0x0e6e8230 // smlal.4s v16 v17 v14
-	WORD $0x4e6e8230 // smlal2.4s v16 v17 v14
-	FMOVQ 80(R6), F14
-	WORD $0x0e6e81af // smlal.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	WORD $0x4e07054d // dup.16b [3] v13 v10
-	WORD $0x6f1e058e // ushr.8h #2 v14 v12
-	WORD $0x4e201dce // and.16b v14 v14 v0
-	WORD $0x0e2dc1d1 // smull.8h v17 v14 v13
-	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
-	FMOVQ 96(R6), F14
-	WORD $0x0e6e8230 // smlal.4s v16 v17 v14
-	WORD $0x4e6e8230 // smlal2.4s v16 v17 v14
-	FMOVQ 112(R6), F14
-	WORD $0x0e6e81af // smlal.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	WORD $0x4e09054d // dup.16b [4] v13 v10
-	WORD $0x6f1c056e // ushr.8h #4 v14 v11
-	WORD $0x4e201dce // and.16b v14 v14 v0
-	WORD $0x0e2dc1d1 // smull.8h v17 v14 v13
-	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
-	FMOVQ 128(R6), F14
-	WORD $0x0e6e8230 // smlal.4s v16 v17 v14
-	WORD $0x4e6e8230 // smlal2.4s v16 v17 v14
-	FMOVQ 144(R6), F14
-	WORD $0x0e6e81af // smlal.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	WORD $0x4e0b054d // dup.16b [5] v13 v10
-	WORD $0x6f1c058e // ushr.8h #4 v14 v12
-	WORD $0x4e201dce // and.16b v14 v14 v0
-	WORD $0x0e2dc1d1 // smull.8h v17 v14 v13
-	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
-	FMOVQ 160(R6), F14
-	WORD $0x0e6e8230 // smlal.4s v16 v17 v14
-	WORD $0x4e6e8230 // smlal2.4s v16 v17 v14
-	FMOVQ 176(R6), F14
-	WORD $0x0e6e81af // smlal.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	WORD $0x4e0d054d // dup.16b [6] v13 v10
-	WORD $0x6f1a056b // ushr.8h #6 v11 v11
-	WORD $0x4e201d6b // and.16b v11 v11 v0
-	WORD $0x0e2dc16e // smull.8h v14 v11 v13
-	WORD $0x4e2dc16b // smull2.8h v11 v11 v13
-	FMOVQ 192(R6), F13
-	WORD $0x0e6d81d0 // smlal.4s v16 v14 v13
-	WORD $0x4e6d81d0 // smlal2.4s v16 v14 v13
-	FMOVQ 208(R6), F13
-	WORD $0x0e6d816f // smlal.4s v15 v11 v13
-	WORD $0x4e6d816f // smlal2.4s v15 v11 v13
-	WORD $0x4e0f054b // dup.16b [7] v11 v10
-	WORD $0x6f1a058c // ushr.8h #6 v12 v12
-	WORD $0x4e201d8c // and.16b v12 v12 v0
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
-	FMOVQ 224(R6), F12
-	WORD $0x0e6c81b0 // smlal.4s v16 v13 v12
-	WORD $0x4e6c81b0 // smlal2.4s v16 v13 v12
-	FMOVQ 240(R6), F12
-	WORD $0x0e6c816f // smlal.4s v15 v11 v12
-	WORD $0x4e6c816f // smlal2.4s v15 v11 v12
-	FMOVQ 48(R3), F11
-	FMOVQ 64(R3), F12
-	WORD $0x4e11054d // dup.16b [8] v13 v10
-	WORD $0x4e201d6e // and.16b v14 v11 v0
-	WORD $0x0e2dc1d1 // smull.8h v17 v14 v13
-	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
-	FMOVQ 256(R6), F14
-	WORD $0x0e6e8230 // smlal.4s v16 v17 v14
-	WORD $0x4e6e8230 // smlal2.4s v16 v17 v14
-	FMOVQ 272(R6), F14
-	WORD $0x0e6e81af // smlal.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	WORD $0x4e13054d // dup.16b [9] v13 v10
-	WORD $0x4e201d8e // and.16b v14 v12 v0
-	WORD $0x0e2dc1d1 // smull.8h v17 v14 v13
-	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
-	FMOVQ 288(R6), F14
-	WORD $0x0e6e8230 // smlal.4s v16 v17 v14
-	WORD $0x4e6e8230 // smlal2.4s v16 v17 v14
-	FMOVQ 304(R6), F14
-	WORD $0x0e6e81af // smlal.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	WORD $0x4e15054d // dup.16b [10] v13 v10
-	WORD $0x6f1e056e // ushr.8h #2 v14 v11
-	WORD $0x4e201dce // and.16b v14 v14 v0
-	WORD $0x0e2dc1d1 // smull.8h v17 v14 v13
-	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
-	FMOVQ 320(R6), F14
-	WORD $0x0e6e8230 // smlal.4s v16 v17 v14
-	WORD $0x4e6e8230 // smlal2.4s v16 v17 v14
-	PRFM 64(R1), PLDL2KEEP
-	FMOVQ 336(R6), F14
-	WORD $0x0e6e81af // smlal.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	WORD $0x4e17054d // dup.16b [11] v13 v10
-	WORD $0x6f1e058e // ushr.8h #2 v14 v12
-	WORD $0x4e201dce // and.16b v14 v14 v0
-	WORD $0x0e2dc1d1 // smull.8h v17 v14 v13
-	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
-	FMOVQ 352(R6), F14
-	WORD $0x0e6e8230 // smlal.4s v16 v17 v14
-	WORD $0x4e6e8230 // smlal2.4s v16 v17 v14
-	FMOVQ 368(R6), F14
-	WORD $0x0e6e81af // smlal.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	WORD $0x4e19054d // dup.16b [12] v13 v10
-	WORD $0x6f1c056e // ushr.8h #4 v14 v11
-	WORD $0x4e201dce // and.16b v14 v14 v0
-	WORD $0x0e2dc1d1 // smull.8h v17 v14 v13
-	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
-	FMOVQ 384(R6), F14
-	WORD $0x0e6e8230 // smlal.4s v16 v17 v14
-	WORD $0x4e6e8230 // smlal2.4s v16 v17 v14
-	FMOVQ 400(R6), F14
-	WORD $0x0e6e81af // smlal.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	WORD $0x4e1b054d // dup.16b [13] v13 v10
-	WORD $0x6f1c058e // ushr.8h #4 v14 v12
-	WORD $0x4e201dce // and.16b v14 v14 v0
-	WORD $0x0e2dc1d1 // smull.8h v17 v14 v13
-	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
-	FMOVQ 416(R6), F14
-	WORD $0x0e6e8230 // smlal.4s v16 v17 v14
-	WORD $0x4e6e8230 // smlal2.4s v16 v17 v14
-	FMOVQ 432(R6), F14
-	WORD $0x0e6e81af // smlal.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	WORD $0x4e1d054d // dup.16b [14] v13 v10
-	WORD $0x6f1a056b // ushr.8h #6 v11 v11
-	WORD $0x4e201d6b // and.16b v11 v11 v0
-	WORD $0x0e2dc16e // smull.8h v14 v11 v13
-	WORD $0x4e2dc16b // smull2.8h v11 v11 v13
-	FMOVQ 448(R6), F13
-	WORD $0x0e6d81d0 // smlal.4s v16 v14 v13
-	WORD $0x4e6d81d0 // smlal2.4s v16 v14 v13
-	FMOVQ 464(R6), F13
-	WORD $0x0e6d816f // smlal.4s v15 v11 v13
-	WORD $0x4e6d816f // smlal2.4s v15 v11 v13
-	WORD $0x4e1f054a // dup.16b [15] v10 v10
-	WORD $0x6f1a058b // ushr.8h #6 v11 v12
-	WORD $0x4e201d6b // and.16b v11 v11 v0
-	WORD $0x0e2ac16c // smull.8h v12 v11 v10
-	WORD $0x4e2ac16a // smull2.8h v10 v11 v10
-	FMOVQ 480(R6), F11
-	WORD $0x0e6b8190 // smlal.4s v16 v12 v11
-	WORD $0x4e6b8190 // smlal2.4s v16 v12 v11
-	FMOVQ 496(R6), F11
-	WORD $0x0e6b814f // smlal.4s v15 v10 v11
-	WORD $0x4e6b814f // smlal2.4s v15 v10 v11
-	WORD $0x4eaf8610 // add.4s v16 v16 v15
-	WORD $0x4e21da0a // scvtf.4s v10 v16
-	WORD $0x4e29cd47 // fmla.4s v7 v10 v9
-	ADD $0x00000200, R6
-	ADD $0x00000040, R7
-	ADD $0x00000054, R3
-	MOVD tile_pace+0(R0), R9
-	ADD R9, R1
-	SUBS $1, R8
-	BNE loop2
-	WORD $0x4e28d4e7 // fadd.4s v7 v7 v8
-	MOVD tile_from+0(R0), R3
-	MOVD tile_done+0(R0), R6
-	ADD R6, R3
-	MOVD tile_to+0(R0), R6
-	MOVD tile_done+0(R0), R7
-	ADD R7, R6
-	FMOVS tile_scale+0(R0), F8
-	WORD $0x4e040508 // dup.4s [0] v8 v8
-	WORD $0x6e27d4e7 // faddp.4s v7 v7 v7
-	WORD $0x6e27d4e7 // faddp.4s v7 v7 v7
-	FMOVS (R3), F9
-	WORD $0x4e28cce9 // fmla.4s v9 v7 v8
-	FMOVS F9, (R6)
-	MOVD tile_done+0(R0), R3
-	ADD $0x00000004, R3
-	MOVD R3, tile_done+0(R0)
-	MOVD tile_passed+0(R0), R3
-	MOVD tile_jump+0(R0), R6
-	ADD R6, R3
-	MOVD R3, tile_passed+0(R0)
-	SUBS $1, R2
-	BNE loop1
-	RET
-
-DATA constant22<>+0(SB)/8, $0xbf800000bf800000
-DATA constant22<>+8(SB)/8, $0xbf800000bf800000
-GLOBL constant22<>(SB), RODATA|NOPTR, $16
-
-DATA constant23<>+0(SB)/8, $0x8080800180808000
-DATA constant23<>+8(SB)/8, $0x8080800380808002
-GLOBL constant23<>(SB), RODATA|NOPTR, $16
-
-DATA constant24<>+0(SB)/8, $0x8080800580808004
-DATA constant24<>+8(SB)/8, $0x8080800780808006
-GLOBL constant24<>(SB), RODATA|NOPTR, $16
-
-DATA constant25<>+0(SB)/8, $0x8080800980808008
-DATA constant25<>+8(SB)/8, $0x8080800b8080800a
-GLOBL constant25<>(SB), RODATA|NOPTR, $16
-
-DATA constant26<>+0(SB)/8, $0x8080800d8080800c
-DATA constant26<>+8(SB)/8, $0x8080800f8080800e
-GLOBL constant26<>(SB), RODATA|NOPTR, $16
-
-// func neonBlocksQ2_KUnpack(arg *tile)
-TEXT ·neonBlocksQ2_KUnpack(SB), NOSPLIT, $0-8
-	MOVD arg+0(FP), R0
-	MOVD $constant16<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant22<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant23<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant24<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant25<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant26<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD tile_ahead+0(R0), R1
-	MOVD tile_tiles+0(R0), R2
-
-loop1:
-	MOVD tile_weights+0(R0), R3
-	MOVD tile_passed+0(R0), R6
-	ADD R6, R3
-	MOVD tile_unpacked+0(R0), R6
-	MOVD tile_done+0(R0), R7
-	ADD R7, R6
-	MOVD tile_unpacked+0(R0), R7
-	MOVD tile_done+0(R0), R8
-	ADD R8, R7
-	ADD $0x00001800, R7
-	MOVD tile_steps+0(R0), R8
-
-loop2:
-	FMOVS 80(R3), F7
-	WORD $0x0e2178e7 // fcvtl.4s v7 v7
-	WORD $0x4e0404e7 // dup.4s [0] v7 v7
-	FMOVQ (R3), F8
-	WORD $0x6f1c0509 // ushr.8h #4 v9 v8
-	WORD $0x4e211d29 // and.16b v9 v9 v1
-	FMOVS 80(R3), F10
-	WORD $0x0e21794a // fcvtl.4s v10 v10
-	WORD $0x4e0c054a // dup.4s [1] v10 v10
-	WORD $0x6e22dd4a // fmul.4s v10 v10 v2
-	WORD $0x4e03012b // tbl.16b v11 v9 v3
-	WORD $0x4e21d96b // scvtf.4s v11 v11
-	WORD $0x6e2add6b // fmul.4s v11 v11 v10
-	FMOVQ F11, (R7)
-	WORD $0x4e04012b // tbl.16b v11 v9 v4
-	WORD $0x4e21d96b // scvtf.4s v11 v11
-	WORD $0x6e2add6b // fmul.4s v11 v11 v10
-	FMOVQ F11, 16(R7)
-	WORD $0x4e05012b // tbl.16b v11 v9 v5
-	WORD $0x4e21d96b // scvtf.4s v11 v11
-	WORD $0x6e2add6b // fmul.4s v11 v11 v10
-	FMOVQ F11, 32(R7)
-	WORD $0x4e060129 // tbl.16b v9 v9 v6
-	WORD $0x4e21d929 // scvtf.4s v9 v9
-	WORD $0x6e2add29 // fmul.4s v9 v9 v10
-	FMOVQ F9, 48(R7)
-	WORD $0x4e211d08 // and.16b v8 v8 v1
-	FMOVQ 16(R3), F9
-	FMOVQ 32(R3), F10
-	WORD $0x4e01050b // dup.16b [0] v11 v8
-	WORD $0x4e201d2c // and.16b v12 v9 v0
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
-	PRFM (R1), PLDL2KEEP
-	FMOVQ F13, (R6)
-	FMOVQ F11, 16(R6)
-	WORD $0x4e03050b // dup.16b [1] v11 v8
-	WORD $0x4e201d4c // and.16b v12 v10 v0
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
-	FMOVQ F13, 32(R6)
-	FMOVQ F11, 48(R6)
-	WORD $0x4e05050b // dup.16b [2] v11 v8
-	WORD $0x6f1e052c // ushr.8h #2 v12 v9
-	WORD $0x4e201d8c // and.16b v12 v12 v0
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
-	FMOVQ F13, 64(R6)
-	FMOVQ F11, 80(R6)
-	WORD $0x4e07050b // dup.16b [3] v11 v8
-	WORD $0x6f1e054c // ushr.8h #2 v12 v10
-	WORD $0x4e201d8c // and.16b v12 v12 v0
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
-	FMOVQ F13, 96(R6)
-	FMOVQ F11, 112(R6)
-	WORD $0x4e09050b // dup.16b [4] v11 v8
-	WORD $0x6f1c052c // ushr.8h #4 v12 v9
-	WORD $0x4e201d8c // and.16b v12 v12 v0
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
-	FMOVQ F13, 128(R6)
-	FMOVQ F11, 144(R6)
-	WORD $0x4e0b050b // dup.16b [5] v11 v8
-	WORD $0x6f1c054c // ushr.8h #4 v12 v10
-	WORD $0x4e201d8c // and.16b v12 v12 v0
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
-	FMOVQ F13, 160(R6)
-	FMOVQ F11, 176(R6)
-	WORD $0x4e0d050b // dup.16b [6] v11 v8
-	WORD $0x6f1a0529 // ushr.8h #6 v9 v9
-	WORD $0x4e201d29 // and.16b v9 v9 v0
-	WORD $0x0e2bc12c // smull.8h v12 v9 v11
-	WORD $0x4e2bc129 // smull2.8h v9 v9 v11
-	FMOVQ F12, 192(R6)
-	FMOVQ F9, 208(R6)
-	WORD $0x4e0f0509 // dup.16b [7] v9 v8
-	WORD $0x6f1a054a // ushr.8h #6 v10 v10
-	WORD $0x4e201d4a // and.16b v10 v10 v0
-	WORD $0x0e29c14b // smull.8h v11 v10 v9
-	WORD $0x4e29c149 // smull2.8h v9 v10 v9
-	FMOVQ F11, 224(R6)
-	FMOVQ F9, 240(R6)
-	FMOVQ 48(R3), F9
-	FMOVQ 64(R3), F10
-	WORD $0x4e11050b // dup.16b [8] v11 v8
-	WORD $0x4e201d2c // and.16b v12 v9 v0
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
-	FMOVQ F13, 256(R6)
-	FMOVQ F11, 272(R6)
-	WORD $0x4e13050b // dup.16b [9] v11 v8
-	WORD $0x4e201d4c // and.16b v12 v10 v0
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
-	FMOVQ F13, 288(R6)
-	FMOVQ F11, 304(R6)
-	WORD $0x4e15050b // dup.16b [10] v11 v8
-	WORD $0x6f1e052c // ushr.8h #2 v12 v9
-	WORD $0x4e201d8c // and.16b v12 v12 v0
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
-	FMOVQ F13, 320(R6)
-	PRFM 64(R1), PLDL2KEEP
-	FMOVQ F11, 336(R6)
-	WORD $0x4e17050b // dup.16b [11] v11 v8
-	WORD $0x6f1e054c // ushr.8h #2 v12 v10
-	WORD $0x4e201d8c // and.16b v12 v12 v0
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
-	FMOVQ F13, 352(R6)
-	FMOVQ F11, 368(R6)
-	WORD $0x4e19050b // dup.16b [12] v11 v8
-	WORD $0x6f1c052c // ushr.8h #4 v12 v9
-	WORD $0x4e201d8c // and.16b v12 v12 v0
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
-	FMOVQ F13, 384(R6)
-	FMOVQ F11, 400(R6)
-	WORD $0x4e1b050b // dup.16b [13] v11 v8
-	WORD $0x6f1c054c // ushr.8h #4 v12 v10
-	WORD $0x4e201d8c // and.16b v12 v12 v0
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
-	FMOVQ F13, 416(R6)
-	FMOVQ F11, 432(R6)
-	WORD $0x4e1d050b // dup.16b [14] v11 v8
-	WORD $0x6f1a0529 // ushr.8h #6 v9 v9
-	WORD $0x4e201d29 // and.16b v9 v9 v0
-	WORD $0x0e2bc12c // smull.8h v12 v9 v11
-	WORD $0x4e2bc129 // smull2.8h v9 v9 v11
-	FMOVQ F12, 448(R6)
-	FMOVQ F9, 464(R6)
-	WORD $0x4e1f0508 // dup.16b [15] v8 v8
-	WORD $0x6f1a0549 // ushr.8h #6 v9 v10
-	WORD $0x4e201d29 // and.16b v9 v9 v0
-	WORD $0x0e28c12a // smull.8h v10 v9 v8
-	WORD $0x4e28c128 // smull2.8h v8 v9 v8
-	FMOVQ F10, 480(R6)
-	FMOVQ F8, 496(R6)
-	FMOVQ F7, 512(R6)
-	ADD $0x00000210, R6
-	ADD $0x00000040, R7
-	ADD $0x00000054, R3
-	MOVD tile_pace+0(R0), R9
-	ADD R9, R1
-	SUBS $1, R8
-	BNE loop2
-	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
-	MOVD R3, tile_done+0(R0)
-	MOVD tile_passed+0(R0), R3
-	MOVD tile_jump+0(R0), R6
-	ADD R6, R3
-	MOVD R3, tile_passed+0(R0)
-	SUBS $1, R2
-	BNE loop1
-	RET
-
-// func neonBlocksQ3_K(arg *tile)
-TEXT ·neonBlocksQ3_K(SB), NOSPLIT, $0-8
-	MOVD arg+0(FP), R0
-	MOVD $constant16<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant27<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant28<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant29<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant17<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant30<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant31<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant32<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant33<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant34<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant27<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant28<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant29<>+0(SB), R16; FMOVQ (R16), F9
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -2547,283 +3414,225 @@ loop1:
 	ADD R6, R3
 	MOVD tile_x+0(R0), R6
 	WORD $0x4f00040a // movi.4s #0 v10
-	MOVD tile_steps+0(R0), R7
+	MOVD tile_xSums+0(R0), R7
+	WORD $0x4f00040b // movi.4s #0 v11
+	MOVD tile_steps+0(R0), R8
 
 loop2:
-	FMOVS 106(R3), F11
-	WORD $0x0e21796b // fcvtl.4s v11 v11
-	WORD $0x4e0c056b // dup.4s [1] v11 v11
-	FMOVQ (R3), F12
-	FMOVQ 16(R3), F13
-	FMOVQ 94(R3), F14
-	WORD $0x4e0301cf // tbl.16b v15 v14 v3
-	WORD $0x4e689def // mul.8h v15 v15 v8
-	WORD $0x6f1405ef // ushr.8h #12 v15 v15
-	WORD $0x4e0401ce // tbl.16b v14 v14 v4
-	WORD $0x4e699dce // mul.8h v14 v14 v9
-	WORD $0x6f1205ce // ushr.8h #14 v14 v14
-	WORD $0x4f1455ce // shl.8h #4 v14 v14
-	WORD $0x4eae1dee // orr.16b v14 v15 v14
-	WORD $0x4e2585ce // add.16b v14 v14 v5
+	FMOVS 80(R3), F12
+	WORD $0x0e21798c // fcvtl.4s v12 v12
+	WORD $0x4e04058c // dup.4s [0] v12 v12
+	WORD $0x6e23dd8c // fmul.4s v12 v12 v3
+	FMOVQ (R3), F13
+	WORD $0x6f1c05ae // ushr.8h #4 v14 v13
+	WORD $0x4e221dce // and.16b v14 v14 v2
+	FMOVS 80(R3), F15
+	WORD $0x0e2179ef // fcvtl.4s v15 v15
+	WORD $0x4e0c05ef // dup.4s [1] v15 v15
+	WORD $0x6e24ddef // fmul.4s v15 v15 v4
+	WORD $0x4e0501d0 // tbl.16b v16 v14 v5
+	WORD $0x4e21da10 // scvtf.4s v16 v16
+	WORD $0x6e2fde10 // fmul.4s v16 v16 v15
+	FMOVQ (R7), F17
+	WORD $0x4e31ce0b // fmla.4s v11 v16 v17
+	WORD $0x4e0701d0 // tbl.16b v16 v14 v7
+	WORD $0x4e21da10 // scvtf.4s v16 v16
+	WORD $0x6e2fde10 // fmul.4s v16 v16 v15
+	FMOVQ 16(R7), F17
+	WORD $0x4e31ce0b // fmla.4s v11 v16 v17
+	WORD $0x4e0801d0 // tbl.16b v16 v14 v8
+	WORD $0x4e21da10 // scvtf.4s v16 v16
+	WORD $0x6e2fde10 // fmul.4s v16 v16 v15
+	FMOVQ 32(R7), F17
+	WORD $0x4e31ce0b // fmla.4s v11 v16 v17
+	WORD $0x4e0901ce // tbl.16b v14 v14 v9
+	WORD $0x4e21d9ce // scvtf.4s v14 v14
+	WORD $0x6e2fddce // fmul.4s v14 v14 v15
+	FMOVQ 48(R7), F15
+	WORD $0x4e2fcdcb // fmla.4s v11 v14 v15
+	WORD $0x4e221dad // and.16b v13 v13 v2
+	WORD $0x4e669dad // mul.8h v13 v13 v6
+	FMOVQ 16(R3), F14
 	FMOVQ 32(R3), F15
-	FMOVQ 48(R3), F16
-	WORD $0x4e201df1 // and.16b v17 v15 v0
-	WORD $0x4f125592 // shl.8h #2 v18 v12
-	WORD $0x4e211e52 // and.16b v18 v18 v1
-	WORD $0x4eb21e31 // orr.16b v17 v17 v18
-	WORD $0x4e0105d2 // dup.16b [0] v18 v14
-	WORD $0x4e228631 // add.16b v17 v17 v2
-	WORD $0x0e32c233 // smull.8h v19 v17 v18
-	WORD $0x4e32c231 // smull2.8h v17 v17 v18
+	WORD $0x4e0105b0 // dup.16b [0] v16 v13
+	WORD $0x4e201dd1 // and.16b v17 v14 v0
+	WORD $0x0e30c232 // smull.8h v18 v17 v16
+	WORD $0x4e30c230 // smull2.8h v16 v17 v16
+	FMOVQ (R6), F17
+	WORD $0x0e71c253 // smull.4s v19 v18 v17
+	WORD $0x4e718253 // smlal2.4s v19 v18 v17
 	PRFM (R1), PLDL2KEEP
-	FMOVQ (R6), F18
-	WORD $0x0e72c274 // smull.4s v20 v19 v18
-	WORD $0x4e728274 // smlal2.4s v20 v19 v18
-	FMOVQ 16(R6), F18
-	WORD $0x0e72c233 // smull.4s v19 v17 v18
-	WORD $0x4e728233 // smlal2.4s v19 v17 v18
-	WORD $0x4e201e11 // and.16b v17 v16 v0
-	WORD $0x4f1255b2 // shl.8h #2 v18 v13
-	WORD $0x4e211e52 // and.16b v18 v18 v1
-	WORD $0x4eb21e31 // orr.16b v17 v17 v18
-	WORD $0x4e0505d2 // dup.16b [2] v18 v14
-	WORD $0x4e228631 // add.16b v17 v17 v2
-	WORD $0x0e32c235 // smull.8h v21 v17 v18
-	WORD $0x4e32c231 // smull2.8h v17 v17 v18
-	FMOVQ 32(R6), F18
-	WORD $0x0e7282b4 // smlal.4s v20 v21 v18
-	WORD $0x4e7282b4 // smlal2.4s v20 v21 v18
-	FMOVQ 48(R6), F18
-	WORD $0x0e728233 // smlal.4s v19 v17 v18
-	WORD $0x4e728233 // smlal2.4s v19 v17 v18
-	WORD $0x6f1e05f1 // ushr.8h #2 v17 v15
-	WORD $0x4e201e31 // and.16b v17 v17 v0
-	WORD $0x4f115592 // shl.8h #1 v18 v12
-	WORD $0x4e211e52 // and.16b v18 v18 v1
-	WORD $0x4eb21e31 // orr.16b v17 v17 v18
-	WORD $0x4e0905d2 // dup.16b [4] v18 v14
-	WORD $0x4e228631 // add.16b v17 v17 v2
-	WORD $0x0e32c235 // smull.8h v21 v17 v18
-	WORD $0x4e32c231 // smull2.8h v17 v17 v18
-	FMOVQ 64(R6), F18
-	WORD $0x0e7282b4 // smlal.4s v20 v21 v18
-	WORD $0x4e7282b4 // smlal2.4s v20 v21 v18
-	FMOVQ 80(R6), F18
-	WORD $0x0e728233 // smlal.4s v19 v17 v18
-	WORD $0x4e728233 // smlal2.4s v19 v17 v18
-	WORD $0x6f1e0611 // ushr.8h #2 v17 v16
-	WORD $0x4e201e31 // and.16b v17 v17 v0
-	WORD $0x4f1155b2 // shl.8h #1 v18 v13
-	WORD $0x4e211e52 // and.16b v18 v18 v1
-	WORD $0x4eb21e31 // orr.16b v17 v17 v18
-	WORD $0x4e0d05d2 // dup.16b [6] v18 v14
-	WORD $0x4e228631 // add.16b v17 v17 v2
-	WORD $0x0e32c235 // smull.8h v21 v17 v18
-	WORD $0x4e32c231 // smull2.8h v17 v17 v18
-	FMOVQ 96(R6), F18
-	WORD $0x0e7282b4 // smlal.4s v20 v21 v18
-	WORD $0x4e7282b4 // smlal2.4s v20 v21 v18
-	FMOVQ 112(R6), F18
-	WORD $0x0e728233 // smlal.4s v19 v17 v18
-	WORD $0x4e728233 // smlal2.4s v19 v17 v18
-	WORD $0x6f1c05f1 // ushr.8h #4 v17 v15
-	WORD $0x4e201e31 // and.16b v17 v17 v0
-	WORD $0x4e211d92 // and.16b v18 v12 v1
-	WORD $0x4eb21e31 // orr.16b v17 v17 v18
-	WORD $0x4e1105d2 // dup.16b [8] v18 v14
-	WORD $0x4e228631 // add.16b v17 v17 v2
-	WORD $0x0e32c235 // smull.8h v21 v17 v18
-	WORD $0x4e32c231 // smull2.8h v17 v17 v18
-	FMOVQ 128(R6), F18
-	WORD $0x0e7282b4 // smlal.4s v20 v21 v18
-	WORD $0x4e7282b4 // smlal2.4s v20 v21 v18
-	FMOVQ 144(R6), F18
-	WORD $0x0e728233 // smlal.4s v19 v17 v18
-	WORD $0x4e728233 // smlal2.4s v19 v17 v18
-	WORD $0x6f1c0611 // ushr.8h #4 v17 v16
-	WORD $0x4e201e31 // and.16b v17 v17 v0
-	WORD $0x4e211db2 // and.16b v18 v13 v1
-	WORD $0x4eb21e31 // orr.16b v17 v17 v18
-	WORD $0x4e1505d2 // dup.16b [10] v18 v14
-	WORD $0x4e228631 // add.16b v17 v17 v2
-	WORD $0x0e32c235 // smull.8h v21 v17 v18
-	WORD $0x4e32c231 // smull2.8h v17 v17 v18
-	FMOVQ 160(R6), F18
-	WORD $0x0e7282b4 // smlal.4s v20 v21 v18
-	WORD $0x4e7282b4 // smlal2.4s v20 v21 v18
-	FMOVQ 176(R6), F18
-	WORD $0x0e728233 // smlal.4s v19 v17 v18
-	WORD $0x4e728233 // smlal2.4s v19 v17 v18
-	WORD $0x6f1a05ef // ushr.8h #6 v15 v15
-	WORD $0x4e201def // and.16b v15 v15 v0
-	WORD $0x6f1f0591 // ushr.8h #1 v17 v12
-	WORD $0x4e211e31 // and.16b v17 v17 v1
-	WORD $0x4eb11def // orr.16b v15 v15 v17
-	WORD $0x4e1905d1 // dup.16b [12] v17 v14
-	WORD $0x4e2285ef // add.16b v15 v15 v2
-	WORD $0x0e31c1f2 // smull.8h v18 v15 v17
-	WORD $0x4e31c1ef // smull2.8h v15 v15 v17
-	FMOVQ 192(R6), F17
-	WORD $0x0e718254 // smlal.4s v20 v18 v17
-	WORD $0x4e718254 // smlal2.4s v20 v18 v17
-	FMOVQ 208(R6), F17
-	WORD $0x0e7181f3 // smlal.4s v19 v15 v17
-	WORD $0x4e7181f3 // smlal2.4s v19 v15 v17
-	WORD $0x6f1a060f // ushr.8h #6 v15 v16
-	WORD $0x4e201def // and.16b v15 v15 v0
-	WORD $0x6f1f05b0 // ushr.8h #1 v16 v13
-	WORD $0x4e211e10 // and.16b v16 v16 v1
-	WORD $0x4eb01def // orr.16b v15 v15 v16
-	WORD $0x4e1d05ce // dup.16b [14] v14 v14
-	WORD $0x4e2285ef // add.16b v15 v15 v2
+	FMOVQ 16(R6), F17
+	WORD $0x0e71c212 // smull.4s v18 v16 v17
+	WORD $0x4e718212 // smlal2.4s v18 v16 v17
+	WORD $0x4e0305b0 // dup.16b [1] v16 v13
+	WORD $0x4e201df1 // and.16b v17 v15 v0
+	WORD $0x0e30c234 // smull.8h v20 v17 v16
+	WORD $0x4e30c230 // smull2.8h v16 v17 v16
+	FMOVQ 32(R6), F17
+	WORD $0x0e718293 // smlal.4s v19 v20 v17
+	WORD $0x4e718293 // smlal2.4s v19 v20 v17
+	FMOVQ 48(R6), F17
+	WORD $0x0e718212 // smlal.4s v18 v16 v17
+	WORD $0x4e718212 // smlal2.4s v18 v16 v17
+	WORD $0x4e0505b0 // dup.16b [2] v16 v13
+	WORD $0x4e211dd1 // and.16b v17 v14 v1
+	WORD $0x0e30c234 // smull.8h v20 v17 v16
+	WORD $0x4e30c230 // smull2.8h v16 v17 v16
+	FMOVQ 64(R6), F17
+	WORD $0x0e718293 // smlal.4s v19 v20 v17
+	WORD $0x4e718293 // smlal2.4s v19 v20 v17
+	FMOVQ 80(R6), F17
+	WORD $0x0e718212 // smlal.4s v18 v16 v17
+	WORD $0x4e718212 // smlal2.4s v18 v16 v17
+	WORD $0x4e0705b0 // dup.16b [3] v16 v13
+	WORD $0x4e211df1 // and.16b v17 v15 v1
+	WORD $0x0e30c234 // smull.8h v20 v17 v16
+	WORD $0x4e30c230 // smull2.8h v16 v17 v16
+	FMOVQ 96(R6), F17
+	WORD $0x0e718293 // smlal.4s v19 v20 v17
+	WORD $0x4e718293 // smlal2.4s v19 v20 v17
+	FMOVQ 112(R6), F17
+	WORD $0x0e718212 // smlal.4s v18 v16 v17
+	WORD $0x4e718212 // smlal2.4s v18 v16 v17
+	WORD $0x4e0905b0 // dup.16b [4] v16 v13
+	WORD $0x6f1c05ce // ushr.8h #4 v14 v14
+	WORD $0x4e201dd1 // and.16b v17 v14 v0
+	WORD $0x0e30c234 // smull.8h v20 v17 v16
+	WORD $0x4e30c230 // smull2.8h v16 v17 v16
+	FMOVQ 128(R6), F17
+	WORD $0x0e718293 // smlal.4s v19 v20 v17
+	WORD $0x4e718293 // smlal2.4s v19 v20 v17
+	FMOVQ 144(R6), F17
+	WORD $0x0e718212 // smlal.4s v18 v16 v17
+	WORD $0x4e718212 // smlal2.4s v18 v16 v17
+	WORD $0x4e0b05b0 // dup.16b [5] v16 v13
+	WORD $0x6f1c05ef // ushr.8h #4 v15 v15
+	WORD $0x4e201df1 // and.16b v17 v15 v0
+	WORD $0x0e30c234 // smull.8h v20 v17 v16
+	WORD $0x4e30c230 // smull2.8h v16 v17 v16
+	FMOVQ 160(R6), F17
+	WORD $0x0e718293 // smlal.4s v19 v20 v17
+	WORD $0x4e718293 // smlal2.4s v19 v20 v17
+	FMOVQ 176(R6), F17
+	WORD $0x0e718212 // smlal.4s v18 v16 v17
+	WORD $0x4e718212 // smlal2.4s v18 v16 v17
+	WORD $0x4e0d05b0 // dup.16b [6] v16 v13
+	WORD $0x4e211dce // and.16b v14 v14 v1
+	WORD $0x0e30c1d1 // smull.8h v17 v14 v16
+	WORD $0x4e30c1ce // smull2.8h v14 v14 v16
+	FMOVQ 192(R6), F16
+	WORD $0x0e708233 // smlal.4s v19 v17 v16
+	WORD $0x4e708233 // smlal2.4s v19 v17 v16
+	FMOVQ 208(R6), F16
+	WORD $0x0e7081d2 // smlal.4s v18 v14 v16
+	WORD $0x4e7081d2 // smlal2.4s v18 v14 v16
+	WORD $0x4e0f05ae // dup.16b [7] v14 v13
+	WORD $0x4e211def // and.16b v15 v15 v1
 	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
 	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
 	FMOVQ 224(R6), F15
-	WORD $0x0e6f8214 // smlal.4s v20 v16 v15
-	WORD $0x4e6f8214 // smlal2.4s v20 v16 v15
+	WORD $0x0e6f8213 // smlal.4s v19 v16 v15
+	WORD $0x4e6f8213 // smlal2.4s v19 v16 v15
 	FMOVQ 240(R6), F15
-	WORD $0x0e6f81d3 // smlal.4s v19 v14 v15
-	WORD $0x4e6f81d3 // smlal2.4s v19 v14 v15
-	FMOVQ 94(R3), F14
-	WORD $0x4e0301cf // tbl.16b v15 v14 v3
-	WORD $0x4e669def // mul.8h v15 v15 v6
-	WORD $0x6f1405ef // ushr.8h #12 v15 v15
-	WORD $0x4e0401ce // tbl.16b v14 v14 v4
-	WORD $0x4e679dce // mul.8h v14 v14 v7
-	WORD $0x6f1205ce // ushr.8h #14 v14 v14
-	WORD $0x4f1455ce // shl.8h #4 v14 v14
-	WORD $0x4eae1dee // orr.16b v14 v15 v14
-	WORD $0x4e2585ce // add.16b v14 v14 v5
+	WORD $0x0e6f81d2 // smlal.4s v18 v14 v15
+	WORD $0x4e6f81d2 // smlal2.4s v18 v14 v15
+	FMOVQ 48(R3), F14
 	FMOVQ 64(R3), F15
-	FMOVQ 80(R3), F16
+	WORD $0x4e1105b0 // dup.16b [8] v16 v13
+	WORD $0x4e201dd1 // and.16b v17 v14 v0
+	WORD $0x0e30c234 // smull.8h v20 v17 v16
+	WORD $0x4e30c230 // smull2.8h v16 v17 v16
+	FMOVQ 256(R6), F17
+	WORD $0x0e718293 // smlal.4s v19 v20 v17
+	WORD $0x4e718293 // smlal2.4s v19 v20 v17
+	FMOVQ 272(R6), F17
+	WORD $0x0e718212 // smlal.4s v18 v16 v17
+	WORD $0x4e718212 // smlal2.4s v18 v16 v17
+	WORD $0x4e1305b0 // dup.16b [9] v16 v13
 	WORD $0x4e201df1 // and.16b v17 v15 v0
-	WORD $0x6f1e0592 // ushr.8h #2 v18 v12
-	WORD $0x4e211e52 // and.16b v18 v18 v1
-	WORD $0x4eb21e31 // orr.16b v17 v17 v18
-	WORD $0x4e0105d2 // dup.16b [0] v18 v14
-	WORD $0x4e228631 // add.16b v17 v17 v2
-	WORD $0x0e32c235 // smull.8h v21 v17 v18
-	WORD $0x4e32c231 // smull2.8h v17 v17 v18
+	WORD $0x0e30c234 // smull.8h v20 v17 v16
+	WORD $0x4e30c230 // smull2.8h v16 v17 v16
+	FMOVQ 288(R6), F17
+	WORD $0x0e718293 // smlal.4s v19 v20 v17
+	WORD $0x4e718293 // smlal2.4s v19 v20 v17
+	FMOVQ 304(R6), F17
+	WORD $0x0e718212 // smlal.4s v18 v16 v17
+	WORD $0x4e718212 // smlal2.4s v18 v16 v17
+	WORD $0x4e1505b0 // dup.16b [10] v16 v13
+	WORD $0x4e211dd1 // and.16b v17 v14 v1
+	WORD $0x0e30c234 // smull.8h v20 v17 v16
+	WORD $0x4e30c230 // smull2.8h v16 v17 v16
+	FMOVQ 320(R6), F17
+	WORD $0x0e718293 // smlal.4s v19 v20 v17
+	WORD $0x4e718293 // smlal2.4s v19 v20 v17
+	FMOVQ 336(R6), F17
+	WORD $0x0e718212 // smlal.4s v18 v16 v17
+	WORD $0x4e718212 // smlal2.4s v18 v16 v17
 	PRFM 64(R1), PLDL2KEEP
-	FMOVQ 256(R6), F18
-	WORD $0x0e7282b4 // smlal.4s v20 v21 v18
-	WORD $0x4e7282b4 // smlal2.4s v20 v21 v18
-	FMOVQ 272(R6), F18
-	WORD $0x0e728233 // smlal.4s v19 v17 v18
-	WORD $0x4e728233 // smlal2.4s v19 v17 v18
-	WORD $0x4e201e11 // and.16b v17 v16 v0
-	WORD $0x6f1e05b2 // ushr.8h #2 v18 v13
-	WORD $0x4e211e52 // and.16b v18 v18 v1
-	WORD $0x4eb21e31 // orr.16b v17 v17 v18
-	WORD $0x4e0505d2 // dup.16b [2] v18 v14
-	WORD $0x4e228631 // add.16b v17 v17 v2
-	WORD $0x0e32c235 // smull.8h v21 v17 v18
-	WORD $0x4e32c231 // smull2.8h v17 v17 v18
-	FMOVQ 288(R6), F18
-	WORD $0x0e7282b4 // smlal.4s v20 v21 v18
-	WORD $0x4e7282b4 // smlal2.4s v20 v21 v18
-	FMOVQ 304(R6), F18
-	WORD $0x0e728233 // smlal.4s v19 v17 v18
-	WORD $0x4e728233 // smlal2.4s v19 v17 v18
-	WORD $0x6f1e05f1 // ushr.8h #2 v17 v15
-	WORD $0x4e201e31 // and.16b v17 v17 v0
-	WORD $0x6f1d0592 // ushr.8h #3 v18 v12
-	WORD $0x4e211e52 // and.16b v18 v18 v1
-	WORD $0x4eb21e31 // orr.16b v17 v17 v18
-	WORD $0x4e0905d2 // dup.16b [4] v18 v14
-	WORD $0x4e228631 // add.16b v17 v17 v2
-	WORD $0x0e32c235 // smull.8h v21 v17 v18
-	WORD $0x4e32c231 // smull2.8h v17 v17 v18
-	FMOVQ 320(R6), F18
-	WORD $0x0e7282b4 // smlal.4s v20 v21 v18
-	WORD $0x4e7282b4 // smlal2.4s v20 v21 v18
-	FMOVQ 336(R6), F18
-	WORD $0x0e728233 // smlal.4s v19 v17 v18
-	WORD $0x4e728233 // smlal2.4s v19 v17 v18
-	WORD $0x6f1e0611 // ushr.8h #2 v17 v16
-	WORD $0x4e201e31 // and.16b v17 v17 v0
-	WORD $0x6f1d05b2 // ushr.8h #3 v18 v13
-	WORD $0x4e211e52 // and.16b v18 v18 v1
-	WORD $0x4eb21e31 // orr.16b v17 v17 v18
-	WORD $0x4e0d05d2 // dup.16b [6] v18 v14
-	WORD $0x4e228631 // add.16b v17 v17 v2
-	WORD $0x0e32c235 // smull.8h v21 v17 v18
-	WORD $0x4e32c231 // smull2.8h v17 v17 v18
-	FMOVQ 352(R6), F18
-	WORD $0x0e7282b4 // smlal.4s v20 v21 v18
-	WORD $0x4e7282b4 // smlal2.4s v20 v21 v18
-	FMOVQ 368(R6), F18
-	WORD $0x0e728233 // smlal.4s v19 v17 v18
-	WORD $0x4e728233 // smlal2.4s v19 v17 v18
-	WORD $0x6f1c05f1 // ushr.8h #4 v17 v15
-	WORD $0x4e201e31 // and.16b v17 v17 v0
-	WORD $0x6f1c0592 // ushr.8h #4 v18 v12
-	WORD $0x4e211e52 // and.16b v18 v18 v1
-	WORD $0x4eb21e31 // orr.16b v17 v17 v18
-	WORD $0x4e1105d2 // dup.16b [8] v18 v14
-	WORD $0x4e228631 // add.16b v17 v17 v2
-	WORD $0x0e32c235 // smull.8h v21 v17 v18
-	WORD $0x4e32c231 // smull2.8h v17 v17 v18
-	FMOVQ 384(R6), F18
-	WORD $0x0e7282b4 // smlal.4s v20 v21 v18
-	WORD $0x4e7282b4 // smlal2.4s v20 v21 v18
-	FMOVQ 400(R6), F18
-	WORD $0x0e728233 // smlal.4s v19 v17 v18
-	WORD $0x4e728233 // smlal2.4s v19 v17 v18
-	WORD $0x6f1c0611 // ushr.8h #4 v17 v16
-	WORD $0x4e201e31 // and.16b v17 v17 v0
-	WORD $0x6f1c05b2 // ushr.8h #4 v18 v13
-	WORD $0x4e211e52 // and.16b v18 v18 v1
-	WORD $0x4eb21e31 // orr.16b v17 v17 v18
-	WORD $0x4e1505d2 // dup.16b [10] v18 v14
-	WORD $0x4e228631 // add.16b v17 v17 v2
-	WORD $0x0e32c235 // smull.8h v21 v17 v18
-	WORD $0x4e32c231 // smull2.8h v17 v17 v18
-	FMOVQ 416(R6), F18
-	WORD $0x0e7282b4 // smlal.4s v20 v21 v18
-	WORD $0x4e7282b4 // smlal2.4s v20 v21 v18
-	FMOVQ 432(R6), F18
-	WORD $0x0e728233 // smlal.4s v19 v17 v18
-	WORD $0x4e728233 // smlal2.4s v19 v17 v18
-	WORD $0x6f1a05ef // ushr.8h #6 v15 v15
-	WORD $0x4e201def // and.16b v15 v15 v0
-	WORD $0x6f1b058c // ushr.8h #5 v12 v12
-	WORD $0x4e211d8c // and.16b v12 v12 v1
-	WORD $0x4eac1dec // orr.16b v12 v15 v12
-	WORD $0x4e1905cf // dup.16b [12] v15 v14
-	WORD $0x4e22858c // add.16b v12 v12 v2
-	WORD $0x0e2fc191 // smull.8h v17 v12 v15
-	WORD $0x4e2fc18c // smull2.8h v12 v12 v15
-	FMOVQ 448(R6), F15
-	WORD $0x0e6f8234 // smlal.4s v20 v17 v15
-	WORD $0x4e6f8234 // smlal2.4s v20 v17 v15
-	FMOVQ 464(R6), F15
-	WORD $0x0e6f8193 // smlal.4s v19 v12 v15
-	WORD $0x4e6f8193 // smlal2.4s v19 v12 v15
-	WORD $0x6f1a060c // ushr.8h #6 v12 v16
-	WORD $0x4e201d8c // and.16b v12 v12 v0
-	WORD $0x6f1b05ad // ushr.8h #5 v13 v13
-	WORD $0x4e211dad // and.16b v13 v13 v1
-	WORD $0x4ead1d8c // orr.16b v12 v12 v13
-	WORD $0x4e1d05cd // dup.16b [14] v13 v14
-	WORD $0x4e22858c // add.16b v12 v12 v2
-	WORD $0x0e2dc18e // smull.8h v14 v12 v13
-	WORD $0x4e2dc18c // smull2.8h v12 v12 v13
-	FMOVQ 480(R6), F13
-	WORD $0x0e6d81d4 // smlal.4s v20 v14 v13
-	WORD $0x4e6d81d4 // smlal2.4s v20 v14 v13
-	FMOVQ 496(R6), F13
-	WORD $0x0e6d8193 // smlal.4s v19 v12 v13
-	WORD $0x4e6d8193 // smlal2.4s v19 v12 v13
-	WORD $0x4eb38694 // add.4s v20 v20 v19
-	WORD $0x4e21da8c // scvtf.4s v12 v20
-	WORD $0x4e2bcd8a // fmla.4s v10 v12 v11
+	WORD $0x4e1705b0 // dup.16b [11] v16 v13
+	WORD $0x4e211df1 // and.16b v17 v15 v1
+	WORD $0x0e30c234 // smull.8h v20 v17 v16
+	WORD $0x4e30c230 // smull2.8h v16 v17 v16
+	FMOVQ 352(R6), F17
+	WORD $0x0e718293 // smlal.4s v19 v20 v17
+	WORD $0x4e718293 // smlal2.4s v19 v20 v17
+	FMOVQ 368(R6), F17
+	WORD $0x0e718212 // smlal.4s v18 v16 v17
+	WORD $0x4e718212 // smlal2.4s v18 v16 v17
+	WORD $0x4e1905b0 // dup.16b [12] v16 v13
+	WORD $0x6f1c05ce // ushr.8h #4 v14 v14
+	WORD $0x4e201dd1 // and.16b v17 v14 v0
+	WORD $0x0e30c234 // smull.8h v20 v17 v16
+	WORD $0x4e30c230 // smull2.8h v16 v17 v16
+	FMOVQ 384(R6), F17
+	WORD $0x0e718293 // smlal.4s v19 v20 v17
+	WORD $0x4e718293 // smlal2.4s v19 v20 v17
+	FMOVQ 400(R6), F17
+	WORD $0x0e718212 // smlal.4s v18 v16 v17
+	WORD $0x4e718212 // smlal2.4s v18 v16 v17
+	WORD $0x4e1b05b0 // dup.16b [13] v16 v13
+	WORD $0x6f1c05ef // ushr.8h #4 v15 v15
+	WORD $0x4e201df1 // and.16b v17 v15 v0
+	WORD $0x0e30c234 // smull.8h v20 v17 v16
+	WORD $0x4e30c230 // smull2.8h v16 v17 v16
+	FMOVQ 416(R6), F17
+	WORD $0x0e718293 // smlal.4s v19 v20 v17
+	WORD $0x4e718293 // smlal2.4s v19 v20 v17
+	FMOVQ 432(R6), F17
+	WORD $0x0e718212 // smlal.4s v18 v16 v17
+	WORD $0x4e718212 // smlal2.4s v18 v16 v17
+	WORD $0x4e1d05b0 // dup.16b [14] v16 v13
+	WORD $0x4e211dce // and.16b v14 v14 v1
+	WORD $0x0e30c1d1 // smull.8h v17 v14 v16
+	WORD $0x4e30c1ce // smull2.8h v14 v14 v16
+	FMOVQ 448(R6), F16
+	WORD $0x0e708233 // smlal.4s v19 v17 v16
+	WORD $0x4e708233 // smlal2.4s v19 v17 v16
+	FMOVQ 464(R6), F16
+	WORD $0x0e7081d2 // smlal.4s v18 v14 v16
+	WORD $0x4e7081d2 // smlal2.4s v18 v14 v16
+	WORD $0x4e1f05ad // dup.16b [15] v13 v13
+	WORD $0x4e211dee // and.16b v14 v15 v1
+	WORD $0x0e2dc1cf // smull.8h v15 v14 v13
+	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
+	FMOVQ 480(R6), F14
+	WORD $0x0e6e81f3 // smlal.4s v19 v15 v14
+	WORD $0x4e6e81f3 // smlal2.4s v19 v15 v14
+	FMOVQ 496(R6), F14
+	WORD $0x0e6e81b2 // smlal.4s v18 v13 v14
+	WORD $0x4e6e81b2 // smlal2.4s v18 v13 v14
+	WORD $0x4eb28673 // add.4s v19 v19 v18
+	WORD $0x4e21da6d // scvtf.4s v13 v19
+	WORD $0x4e2ccdaa // fmla.4s v10 v13 v12
 	ADD $0x00000200, R6
-	ADD $0x0000006e, R3
-	MOVD tile_pace+0(R0), R8
-	ADD R8, R1
-	SUBS $1, R7
+	ADD $0x00000040, R7
+	ADD $0x00000054, R3
+	MOVD tile_pace+0(R0), R9
+	ADD R9, R1
+	SUBS $1, R8
 	BNE loop2
+	WORD $0x4e2bd54a // fadd.4s v10 v10 v11
 	MOVD tile_from+0(R0), R3
 	MOVD tile_done+0(R0), R6
 	ADD R6, R3
@@ -2848,51 +3657,576 @@ loop2:
 	BNE loop1
 	RET
 
-DATA constant27<>+0(SB)/8, $0x0404040404040404
-DATA constant27<>+8(SB)/8, $0x0404040404040404
+DATA constant22<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant22<>+8(SB)/8, $0x0c0c0c0c0c0c0c0c
+GLOBL constant22<>(SB), RODATA|NOPTR, $16
+
+DATA constant23<>+0(SB)/8, $0x3e8000003e800000
+DATA constant23<>+8(SB)/8, $0x3e8000003e800000
+GLOBL constant23<>(SB), RODATA|NOPTR, $16
+
+DATA constant24<>+0(SB)/8, $0xbf800000bf800000
+DATA constant24<>+8(SB)/8, $0xbf800000bf800000
+GLOBL constant24<>(SB), RODATA|NOPTR, $16
+
+DATA constant25<>+0(SB)/8, $0x8080800180808000
+DATA constant25<>+8(SB)/8, $0x8080800380808002
+GLOBL constant25<>(SB), RODATA|NOPTR, $16
+
+DATA constant26<>+0(SB)/8, $0x0001000400010004
+DATA constant26<>+8(SB)/8, $0x0001000400010004
+GLOBL constant26<>(SB), RODATA|NOPTR, $16
+
+DATA constant27<>+0(SB)/8, $0x8080800580808004
+DATA constant27<>+8(SB)/8, $0x8080800780808006
 GLOBL constant27<>(SB), RODATA|NOPTR, $16
 
-DATA constant28<>+0(SB)/8, $0xfcfcfcfcfcfcfcfc
-DATA constant28<>+8(SB)/8, $0xfcfcfcfcfcfcfcfc
+DATA constant28<>+0(SB)/8, $0x8080800980808008
+DATA constant28<>+8(SB)/8, $0x8080800b8080800a
 GLOBL constant28<>(SB), RODATA|NOPTR, $16
 
-DATA constant29<>+0(SB)/8, $0x8005800480038002
-DATA constant29<>+8(SB)/8, $0x8009800880078006
+DATA constant29<>+0(SB)/8, $0x8080800d8080800c
+DATA constant29<>+8(SB)/8, $0x8080800f8080800e
 GLOBL constant29<>(SB), RODATA|NOPTR, $16
 
-DATA constant30<>+0(SB)/8, $0xe0e0e0e0e0e0e0e0
-DATA constant30<>+8(SB)/8, $0xe0e0e0e0e0e0e0e0
+// func neonBlocksQ2_KUnpack(arg *tile)
+TEXT ·neonBlocksQ2_KUnpack(SB), NOSPLIT, $0-8
+	MOVD arg+0(FP), R0
+	MOVD $constant16<>+0(SB), R16; FMOVQ (R16), F0
+	MOVD $constant22<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant23<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant24<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant25<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant26<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant27<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant28<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant29<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD tile_ahead+0(R0), R1
+	MOVD tile_tiles+0(R0), R2
+
+loop1:
+	MOVD tile_weights+0(R0), R3
+	MOVD tile_passed+0(R0), R6
+	ADD R6, R3
+	MOVD tile_unpacked+0(R0), R6
+	MOVD tile_done+0(R0), R7
+	ADD R7, R6
+	MOVD tile_unpacked+0(R0), R7
+	MOVD tile_done+0(R0), R8
+	ADD R8, R7
+	ADD $0x00003c00, R7
+	MOVD tile_steps+0(R0), R8
+
+loop2:
+	FMOVS 80(R3), F10
+	WORD $0x0e21794a // fcvtl.4s v10 v10
+	WORD $0x4e04054a // dup.4s [0] v10 v10
+	WORD $0x6e23dd4a // fmul.4s v10 v10 v3
+	FMOVQ (R3), F11
+	WORD $0x6f1c056c // ushr.8h #4 v12 v11
+	WORD $0x4e221d8c // and.16b v12 v12 v2
+	FMOVS 80(R3), F13
+	WORD $0x0e2179ad // fcvtl.4s v13 v13
+	WORD $0x4e0c05ad // dup.4s [1] v13 v13
+	WORD $0x6e24ddad // fmul.4s v13 v13 v4
+	WORD $0x4e05018e // tbl.16b v14 v12 v5
+	WORD $0x4e21d9ce // scvtf.4s v14 v14
+	WORD $0x6e2dddce // fmul.4s v14 v14 v13
+	FMOVQ F14, (R7)
+	WORD $0x4e07018e // tbl.16b v14 v12 v7
+	WORD $0x4e21d9ce // scvtf.4s v14 v14
+	WORD $0x6e2dddce // fmul.4s v14 v14 v13
+	FMOVQ F14, 16(R7)
+	WORD $0x4e08018e // tbl.16b v14 v12 v8
+	WORD $0x4e21d9ce // scvtf.4s v14 v14
+	WORD $0x6e2dddce // fmul.4s v14 v14 v13
+	FMOVQ F14, 32(R7)
+	WORD $0x4e09018c // tbl.16b v12 v12 v9
+	WORD $0x4e21d98c // scvtf.4s v12 v12
+	WORD $0x6e2ddd8c // fmul.4s v12 v12 v13
+	FMOVQ F12, 48(R7)
+	WORD $0x4e221d6b // and.16b v11 v11 v2
+	WORD $0x4e669d6b // mul.8h v11 v11 v6
+	FMOVQ 16(R3), F12
+	FMOVQ 32(R3), F13
+	WORD $0x4e01056e // dup.16b [0] v14 v11
+	WORD $0x4e201d8f // and.16b v15 v12 v0
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ F16, (R6)
+	PRFM (R1), PLDL2KEEP
+	FMOVQ F14, 16(R6)
+	WORD $0x4e03056e // dup.16b [1] v14 v11
+	WORD $0x4e201daf // and.16b v15 v13 v0
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ F16, 32(R6)
+	FMOVQ F14, 48(R6)
+	WORD $0x4e05056e // dup.16b [2] v14 v11
+	WORD $0x4e211d8f // and.16b v15 v12 v1
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ F16, 64(R6)
+	FMOVQ F14, 80(R6)
+	WORD $0x4e07056e // dup.16b [3] v14 v11
+	WORD $0x4e211daf // and.16b v15 v13 v1
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ F16, 96(R6)
+	FMOVQ F14, 112(R6)
+	WORD $0x4e09056e // dup.16b [4] v14 v11
+	WORD $0x6f1c058c // ushr.8h #4 v12 v12
+	WORD $0x4e201d8f // and.16b v15 v12 v0
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ F16, 128(R6)
+	FMOVQ F14, 144(R6)
+	WORD $0x4e0b056e // dup.16b [5] v14 v11
+	WORD $0x6f1c05ad // ushr.8h #4 v13 v13
+	WORD $0x4e201daf // and.16b v15 v13 v0
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ F16, 160(R6)
+	FMOVQ F14, 176(R6)
+	WORD $0x4e0d056e // dup.16b [6] v14 v11
+	WORD $0x4e211d8c // and.16b v12 v12 v1
+	WORD $0x0e2ec18f // smull.8h v15 v12 v14
+	WORD $0x4e2ec18c // smull2.8h v12 v12 v14
+	FMOVQ F15, 192(R6)
+	FMOVQ F12, 208(R6)
+	WORD $0x4e0f056c // dup.16b [7] v12 v11
+	WORD $0x4e211dad // and.16b v13 v13 v1
+	WORD $0x0e2cc1ae // smull.8h v14 v13 v12
+	WORD $0x4e2cc1ac // smull2.8h v12 v13 v12
+	FMOVQ F14, 224(R6)
+	FMOVQ F12, 240(R6)
+	FMOVQ 48(R3), F12
+	FMOVQ 64(R3), F13
+	WORD $0x4e11056e // dup.16b [8] v14 v11
+	WORD $0x4e201d8f // and.16b v15 v12 v0
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ F16, 256(R6)
+	FMOVQ F14, 272(R6)
+	WORD $0x4e13056e // dup.16b [9] v14 v11
+	WORD $0x4e201daf // and.16b v15 v13 v0
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ F16, 288(R6)
+	FMOVQ F14, 304(R6)
+	WORD $0x4e15056e // dup.16b [10] v14 v11
+	WORD $0x4e211d8f // and.16b v15 v12 v1
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ F16, 320(R6)
+	FMOVQ F14, 336(R6)
+	PRFM 64(R1), PLDL2KEEP
+	WORD $0x4e17056e // dup.16b [11] v14 v11
+	WORD $0x4e211daf // and.16b v15 v13 v1
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ F16, 352(R6)
+	FMOVQ F14, 368(R6)
+	WORD $0x4e19056e // dup.16b [12] v14 v11
+	WORD $0x6f1c058c // ushr.8h #4 v12 v12
+	WORD $0x4e201d8f // and.16b v15 v12 v0
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ F16, 384(R6)
+	FMOVQ F14, 400(R6)
+	WORD $0x4e1b056e // dup.16b [13] v14 v11
+	WORD $0x6f1c05ad // ushr.8h #4 v13 v13
+	WORD $0x4e201daf // and.16b v15 v13 v0
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ F16, 416(R6)
+	FMOVQ F14, 432(R6)
+	WORD $0x4e1d056e // dup.16b [14] v14 v11
+	WORD $0x4e211d8c // and.16b v12 v12 v1
+	WORD $0x0e2ec18f // smull.8h v15 v12 v14
+	WORD $0x4e2ec18c // smull2.8h v12 v12 v14
+	FMOVQ F15, 448(R6)
+	FMOVQ F12, 464(R6)
+	WORD $0x4e1f056b // dup.16b [15] v11 v11
+	WORD $0x4e211dac // and.16b v12 v13 v1
+	WORD $0x0e2bc18d // smull.8h v13 v12 v11
+	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
+	FMOVQ F13, 480(R6)
+	FMOVQ F11, 496(R6)
+	FMOVQ F10, 512(R6)
+	ADD $0x00000210, R6
+	ADD $0x00000040, R7
+	ADD $0x00000054, R3
+	MOVD tile_pace+0(R0), R9
+	ADD R9, R1
+	SUBS $1, R8
+	BNE loop2
+	MOVD tile_done+0(R0), R3
+	ADD $0x00004640, R3
+	MOVD R3, tile_done+0(R0)
+	MOVD tile_passed+0(R0), R3
+	MOVD tile_jump+0(R0), R6
+	ADD R6, R3
+	MOVD R3, tile_passed+0(R0)
+	SUBS $1, R2
+	BNE loop1
+	RET
+
+// func neonBlocksQ3_K(arg *tile)
+TEXT ·neonBlocksQ3_K(SB), NOSPLIT, $0-8
+	MOVD arg+0(FP), R0
+	MOVD $constant16<>+0(SB), R16; FMOVQ (R16), F0
+	MOVD $constant22<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant30<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant31<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant32<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant33<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant34<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant23<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant35<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant26<>+0(SB), R16; FMOVQ (R16), F10
+	MOVD $constant36<>+0(SB), R16; FMOVQ (R16), F11
+	MOVD $constant37<>+0(SB), R16; FMOVQ (R16), F12
+	MOVD $constant38<>+0(SB), R16; FMOVQ (R16), F13
+	MOVD $constant39<>+0(SB), R16; FMOVQ (R16), F14
+	MOVD $constant40<>+0(SB), R16; FMOVQ (R16), F15
+	MOVD tile_ahead+0(R0), R1
+	MOVD tile_tiles+0(R0), R2
+
+loop1:
+	MOVD tile_weights+0(R0), R3
+	MOVD tile_passed+0(R0), R6
+	ADD R6, R3
+	MOVD tile_x+0(R0), R6
+	WORD $0x4f000410 // movi.4s #0 v16
+	MOVD tile_steps+0(R0), R7
+
+loop2:
+	FMOVS 106(R3), F17
+	WORD $0x0e217a31 // fcvtl.4s v17 v17
+	WORD $0x4e0c0631 // dup.4s [1] v17 v17
+	WORD $0x6e28de31 // fmul.4s v17 v17 v8
+	FMOVQ 94(R3), F18
+	FMOVQ (R3), F19
+	FMOVQ 16(R3), F20
+	WORD $0x4e090255 // tbl.16b v21 v18 v9
+	WORD $0x4e2c1eb6 // and.16b v22 v21 v12
+	WORD $0x6f1c06b5 // ushr.8h #4 v21 v21
+	WORD $0x4e271eb5 // and.16b v21 v21 v7
+	WORD $0x4eb51ed5 // orr.16b v21 v22 v21
+	WORD $0x4e0b0252 // tbl.16b v18 v18 v11
+	WORD $0x4e6e9e52 // mul.8h v18 v18 v14
+	WORD $0x6f1e0652 // ushr.8h #2 v18 v18
+	WORD $0x4e2d1e52 // and.16b v18 v18 v13
+	WORD $0x4eb21eb2 // orr.16b v18 v21 v18
+	WORD $0x4e6a9e52 // mul.8h v18 v18 v10
+	WORD $0x4e2f8652 // add.16b v18 v18 v15
+	FMOVQ 32(R3), F21
+	FMOVQ 48(R3), F22
+	WORD $0x4e221e77 // and.16b v23 v19 v2
+	WORD $0x4e221e98 // and.16b v24 v20 v2
+	WORD $0x4e010659 // dup.16b [0] v25 v18
+	WORD $0x4e201eba // and.16b v26 v21 v0
+	WORD $0x4e1700bb // tbl.16b v27 v5 v23
+	WORD $0x4ebb1f5a // orr.16b v26 v26 v27
+	WORD $0x0e39c35b // smull.8h v27 v26 v25
+	WORD $0x4e39c359 // smull2.8h v25 v26 v25
+	FMOVQ (R6), F26
+	WORD $0x0e7ac37c // smull.4s v28 v27 v26
+	WORD $0x4e7a837c // smlal2.4s v28 v27 v26
+	PRFM (R1), PLDL2KEEP
+	FMOVQ 16(R6), F26
+	WORD $0x0e7ac33b // smull.4s v27 v25 v26
+	WORD $0x4e7a833b // smlal2.4s v27 v25 v26
+	WORD $0x4e030659 // dup.16b [1] v25 v18
+	WORD $0x4e201eda // and.16b v26 v22 v0
+	WORD $0x4e1800bd // tbl.16b v29 v5 v24
+	WORD $0x4ebd1f5a // orr.16b v26 v26 v29
+	WORD $0x0e39c35d // smull.8h v29 v26 v25
+	WORD $0x4e39c359 // smull2.8h v25 v26 v25
+	FMOVQ 32(R6), F26
+	WORD $0x0e7a83bc // smlal.4s v28 v29 v26
+	WORD $0x4e7a83bc // smlal2.4s v28 v29 v26
+	FMOVQ 48(R6), F26
+	WORD $0x0e7a833b // smlal.4s v27 v25 v26
+	WORD $0x4e7a833b // smlal2.4s v27 v25 v26
+	WORD $0x4e050659 // dup.16b [2] v25 v18
+	WORD $0x4e211eba // and.16b v26 v21 v1
+	WORD $0x4e17007d // tbl.16b v29 v3 v23
+	WORD $0x4ebd1f5a // orr.16b v26 v26 v29
+	WORD $0x0e39c35d // smull.8h v29 v26 v25
+	WORD $0x4e39c359 // smull2.8h v25 v26 v25
+	FMOVQ 64(R6), F26
+	WORD $0x0e7a83bc // smlal.4s v28 v29 v26
+	WORD $0x4e7a83bc // smlal2.4s v28 v29 v26
+	FMOVQ 80(R6), F26
+	WORD $0x0e7a833b // smlal.4s v27 v25 v26
+	WORD $0x4e7a833b // smlal2.4s v27 v25 v26
+	WORD $0x4e070659 // dup.16b [3] v25 v18
+	WORD $0x4e211eda // and.16b v26 v22 v1
+	WORD $0x4e18007d // tbl.16b v29 v3 v24
+	WORD $0x4ebd1f5a // orr.16b v26 v26 v29
+	WORD $0x0e39c35d // smull.8h v29 v26 v25
+	WORD $0x4e39c359 // smull2.8h v25 v26 v25
+	FMOVQ 96(R6), F26
+	WORD $0x0e7a83bc // smlal.4s v28 v29 v26
+	WORD $0x4e7a83bc // smlal2.4s v28 v29 v26
+	FMOVQ 112(R6), F26
+	WORD $0x0e7a833b // smlal.4s v27 v25 v26
+	WORD $0x4e7a833b // smlal2.4s v27 v25 v26
+	WORD $0x4e090659 // dup.16b [4] v25 v18
+	WORD $0x6f1c06b5 // ushr.8h #4 v21 v21
+	WORD $0x4e201eba // and.16b v26 v21 v0
+	WORD $0x4e1700dd // tbl.16b v29 v6 v23
+	WORD $0x4ebd1f5a // orr.16b v26 v26 v29
+	WORD $0x0e39c35d // smull.8h v29 v26 v25
+	WORD $0x4e39c359 // smull2.8h v25 v26 v25
+	FMOVQ 128(R6), F26
+	WORD $0x0e7a83bc // smlal.4s v28 v29 v26
+	WORD $0x4e7a83bc // smlal2.4s v28 v29 v26
+	FMOVQ 144(R6), F26
+	WORD $0x0e7a833b // smlal.4s v27 v25 v26
+	WORD $0x4e7a833b // smlal2.4s v27 v25 v26
+	WORD $0x4e0b0659 // dup.16b [5] v25 v18
+	WORD $0x6f1c06d6 // ushr.8h #4 v22 v22
+	WORD $0x4e201eda // and.16b v26 v22 v0
+	WORD $0x4e1800dd // tbl.16b v29 v6 v24
+	WORD $0x4ebd1f5a // orr.16b v26 v26 v29
+	WORD $0x0e39c35d // smull.8h v29 v26 v25
+	WORD $0x4e39c359 // smull2.8h v25 v26 v25
+	FMOVQ 160(R6), F26
+	WORD $0x0e7a83bc // smlal.4s v28 v29 v26
+	WORD $0x4e7a83bc // smlal2.4s v28 v29 v26
+	FMOVQ 176(R6), F26
+	WORD $0x0e7a833b // smlal.4s v27 v25 v26
+	WORD $0x4e7a833b // smlal2.4s v27 v25 v26
+	WORD $0x4e0d0659 // dup.16b [6] v25 v18
+	WORD $0x4e211eb5 // and.16b v21 v21 v1
+	WORD $0x4e170097 // tbl.16b v23 v4 v23
+	WORD $0x4eb71eb5 // orr.16b v21 v21 v23
+	WORD $0x0e39c2b7 // smull.8h v23 v21 v25
+	WORD $0x4e39c2b5 // smull2.8h v21 v21 v25
+	FMOVQ 192(R6), F25
+	WORD $0x0e7982fc // smlal.4s v28 v23 v25
+	WORD $0x4e7982fc // smlal2.4s v28 v23 v25
+	FMOVQ 208(R6), F23
+	WORD $0x0e7782bb // smlal.4s v27 v21 v23
+	WORD $0x4e7782bb // smlal2.4s v27 v21 v23
+	WORD $0x4e0f0655 // dup.16b [7] v21 v18
+	WORD $0x4e211ed6 // and.16b v22 v22 v1
+	WORD $0x4e180097 // tbl.16b v23 v4 v24
+	WORD $0x4eb71ed6 // orr.16b v22 v22 v23
+	WORD $0x0e35c2d7 // smull.8h v23 v22 v21
+	WORD $0x4e35c2d5 // smull2.8h v21 v22 v21
+	FMOVQ 224(R6), F22
+	WORD $0x0e7682fc // smlal.4s v28 v23 v22
+	WORD $0x4e7682fc // smlal2.4s v28 v23 v22
+	FMOVQ 240(R6), F22
+	WORD $0x0e7682bb // smlal.4s v27 v21 v22
+	WORD $0x4e7682bb // smlal2.4s v27 v21 v22
+	FMOVQ 64(R3), F21
+	FMOVQ 80(R3), F22
+	WORD $0x6f1c0673 // ushr.8h #4 v19 v19
+	WORD $0x4e221e73 // and.16b v19 v19 v2
+	WORD $0x6f1c0694 // ushr.8h #4 v20 v20
+	WORD $0x4e221e94 // and.16b v20 v20 v2
+	WORD $0x4e110657 // dup.16b [8] v23 v18
+	WORD $0x4e201eb8 // and.16b v24 v21 v0
+	WORD $0x4e1300b9 // tbl.16b v25 v5 v19
+	WORD $0x4eb91f18 // orr.16b v24 v24 v25
+	WORD $0x0e37c319 // smull.8h v25 v24 v23
+	WORD $0x4e37c317 // smull2.8h v23 v24 v23
+	FMOVQ 256(R6), F24
+	WORD $0x0e78833c // smlal.4s v28 v25 v24
+	WORD $0x4e78833c // smlal2.4s v28 v25 v24
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ 272(R6), F24
+	WORD $0x0e7882fb // smlal.4s v27 v23 v24
+	WORD $0x4e7882fb // smlal2.4s v27 v23 v24
+	WORD $0x4e130657 // dup.16b [9] v23 v18
+	WORD $0x4e201ed8 // and.16b v24 v22 v0
+	WORD $0x4e1400b9 // tbl.16b v25 v5 v20
+	WORD $0x4eb91f18 // orr.16b v24 v24 v25
+	WORD $0x0e37c319 // smull.8h v25 v24 v23
+	WORD $0x4e37c317 // smull2.8h v23 v24 v23
+	FMOVQ 288(R6), F24
+	WORD $0x0e78833c // smlal.4s v28 v25 v24
+	WORD $0x4e78833c // smlal2.4s v28 v25 v24
+	FMOVQ 304(R6), F24
+	WORD $0x0e7882fb // smlal.4s v27 v23 v24
+	WORD $0x4e7882fb // smlal2.4s v27 v23 v24
+	WORD $0x4e150657 // dup.16b [10] v23 v18
+	WORD $0x4e211eb8 // and.16b v24 v21 v1
+	WORD $0x4e130079 // tbl.16b v25 v3 v19
+	WORD $0x4eb91f18 // orr.16b v24 v24 v25
+	WORD $0x0e37c319 // smull.8h v25 v24 v23
+	WORD $0x4e37c317 // smull2.8h v23 v24 v23
+	FMOVQ 320(R6), F24
+	WORD $0x0e78833c // smlal.4s v28 v25 v24
+	WORD $0x4e78833c // smlal2.4s v28 v25 v24
+	FMOVQ 336(R6), F24
+	WORD $0x0e7882fb // smlal.4s v27 v23 v24
+	WORD $0x4e7882fb // smlal2.4s v27 v23 v24
+	WORD $0x4e170657 // dup.16b [11] v23 v18
+	WORD $0x4e211ed8 // and.16b v24 v22 v1
+	WORD $0x4e140079 // tbl.16b v25 v3 v20
+	WORD $0x4eb91f18 // orr.16b v24 v24 v25
+	WORD $0x0e37c319 // smull.8h v25 v24 v23
+	WORD $0x4e37c317 // smull2.8h v23 v24 v23
+	FMOVQ 352(R6), F24
+	WORD $0x0e78833c // smlal.4s v28 v25 v24
+	WORD $0x4e78833c // smlal2.4s v28 v25 v24
+	FMOVQ 368(R6), F24
+	WORD $0x0e7882fb // smlal.4s v27 v23 v24
+	WORD $0x4e7882fb // smlal2.4s v27 v23 v24
+	WORD $0x4e190657 // dup.16b [12] v23 v18
+	WORD $0x6f1c06b5 // ushr.8h #4 v21 v21
+	WORD $0x4e201eb8 // and.16b v24 v21 v0
+	WORD $0x4e1300d9 // tbl.16b v25 v6 v19
+	WORD $0x4eb91f18 // orr.16b v24 v24 v25
+	WORD $0x0e37c319 // smull.8h v25 v24 v23
+	WORD $0x4e37c317 // smull2.8h v23 v24 v23
+	FMOVQ 384(R6), F24
+	WORD $0x0e78833c // smlal.4s v28 v25 v24
+	WORD $0x4e78833c // smlal2.4s v28 v25 v24
+	FMOVQ 400(R6), F24
+	WORD $0x0e7882fb // smlal.4s v27 v23 v24
+	WORD $0x4e7882fb // smlal2.4s v27 v23 v24
+	WORD $0x4e1b0657 // dup.16b [13] v23 v18
+	WORD $0x6f1c06d6 // ushr.8h #4 v22 v22
+	WORD $0x4e201ed8 // and.16b v24 v22 v0
+	WORD $0x4e1400d9 // tbl.16b v25 v6 v20
+	WORD $0x4eb91f18 // orr.16b v24 v24 v25
+	WORD $0x0e37c319 // smull.8h v25 v24 v23
+	WORD $0x4e37c317 // smull2.8h v23 v24 v23
+	FMOVQ 416(R6), F24
+	WORD $0x0e78833c // smlal.4s v28 v25 v24
+	WORD $0x4e78833c // smlal2.4s v28 v25 v24
+	FMOVQ 432(R6), F24
+	WORD $0x0e7882fb // smlal.4s v27 v23 v24
+	WORD $0x4e7882fb // smlal2.4s v27 v23 v24
+	WORD $0x4e1d0657 // dup.16b [14] v23 v18
+	WORD $0x4e211eb5 // and.16b v21 v21 v1
+	WORD $0x4e130093 // tbl.16b v19 v4 v19
+	WORD $0x4eb31eb3 // orr.16b v19 v21 v19
+	WORD $0x0e37c275 // smull.8h v21 v19 v23
+	WORD $0x4e37c273 // smull2.8h v19 v19 v23
+	FMOVQ 448(R6), F23
+	WORD $0x0e7782bc // smlal.4s v28 v21 v23
+	WORD $0x4e7782bc // smlal2.4s v28 v21 v23
+	FMOVQ 464(R6), F21
+	WORD $0x0e75827b // smlal.4s v27 v19 v21
+	WORD $0x4e75827b // smlal2.4s v27 v19 v21
+	WORD $0x4e1f0652 // dup.16b [15] v18 v18
+	WORD $0x4e211ed3 // and.16b v19 v22 v1
+	WORD $0x4e140094 // tbl.16b v20 v4 v20
+	WORD $0x4eb41e73 // orr.16b v19 v19 v20
+	WORD $0x0e32c274 // smull.8h v20 v19 v18
+	WORD $0x4e32c272 // smull2.8h v18 v19 v18
+	FMOVQ 480(R6), F19
+	WORD $0x0e73829c // smlal.4s v28 v20 v19
+	WORD $0x4e73829c // smlal2.4s v28 v20 v19
+	FMOVQ 496(R6), F19
+	WORD $0x0e73825b // smlal.4s v27 v18 v19
+	WORD $0x4e73825b // smlal2.4s v27 v18 v19
+	WORD $0x4ebb879c // add.4s v28 v28 v27
+	WORD $0x4e21db92 // scvtf.4s v18 v28
+	WORD $0x4e31ce50 // fmla.4s v16 v18 v17
+	ADD $0x00000200, R6
+	ADD $0x0000006e, R3
+	MOVD tile_pace+0(R0), R8
+	ADD R8, R1
+	SUBS $1, R7
+	BNE loop2
+	MOVD tile_from+0(R0), R3
+	MOVD tile_done+0(R0), R6
+	ADD R6, R3
+	MOVD tile_to+0(R0), R6
+	MOVD tile_done+0(R0), R7
+	ADD R7, R6
+	FMOVS tile_scale+0(R0), F17
+	WORD $0x4e040631 // dup.4s [0] v17 v17
+	WORD $0x6e30d610 // faddp.4s v16 v16 v16
+	WORD $0x6e30d610 // faddp.4s v16 v16 v16
+	FMOVS (R3), F18
+	WORD $0x4e31ce12 // fmla.4s v18 v16 v17
+	FMOVS F18, (R6)
+	MOVD tile_done+0(R0), R3
+	ADD $0x00000004, R3
+	MOVD R3, tile_done+0(R0)
+	MOVD tile_passed+0(R0), R3
+	MOVD tile_jump+0(R0), R6
+	ADD R6, R3
+	MOVD R3, tile_passed+0(R0)
+	SUBS $1, R2
+	BNE loop1
+	RET
+
+DATA constant30<>+0(SB)/8, $0x0000f0f00000f0f0
+DATA constant30<>+8(SB)/8, $0x0000f0f00000f0f0
 GLOBL constant30<>(SB), RODATA|NOPTR, $16
 
-DATA constant31<>+0(SB)/8, $0x0100010001000100
-DATA constant31<>+8(SB)/8, $0x0100010001000100
+DATA constant31<>+0(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant31<>+8(SB)/8, $0x0000000000000000
 GLOBL constant31<>(SB), RODATA|NOPTR, $16
 
-DATA constant32<>+0(SB)/8, $0x0400040004000400
-DATA constant32<>+8(SB)/8, $0x0100010001000100
+DATA constant32<>+0(SB)/8, $0x00fc00fc00fc00fc
+DATA constant32<>+8(SB)/8, $0x00fc00fc00fc00fc
 GLOBL constant32<>(SB), RODATA|NOPTR, $16
 
-DATA constant33<>+0(SB)/8, $0x1000100010001000
-DATA constant33<>+8(SB)/8, $0x1000100010001000
+DATA constant33<>+0(SB)/8, $0x00000000fcfcfcfc
+DATA constant33<>+8(SB)/8, $0x00000000fcfcfcfc
 GLOBL constant33<>(SB), RODATA|NOPTR, $16
 
-DATA constant34<>+0(SB)/8, $0x4000400040004000
-DATA constant34<>+8(SB)/8, $0x1000100010001000
+DATA constant34<>+0(SB)/8, $0x0000000000000000
+DATA constant34<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
 GLOBL constant34<>(SB), RODATA|NOPTR, $16
+
+DATA constant35<>+0(SB)/8, $0x0908070605040302
+DATA constant35<>+8(SB)/8, $0x0908070605040302
+GLOBL constant35<>(SB), RODATA|NOPTR, $16
+
+DATA constant36<>+0(SB)/8, $0x0d0c0b0a0d0c0b0a
+DATA constant36<>+8(SB)/8, $0x0d0c0b0a0d0c0b0a
+GLOBL constant36<>(SB), RODATA|NOPTR, $16
+
+DATA constant37<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant37<>+8(SB)/8, $0x0000000000000000
+GLOBL constant37<>(SB), RODATA|NOPTR, $16
+
+DATA constant38<>+0(SB)/8, $0x3030303030303030
+DATA constant38<>+8(SB)/8, $0x3030303030303030
+GLOBL constant38<>(SB), RODATA|NOPTR, $16
+
+DATA constant39<>+0(SB)/8, $0x0010001000400040
+DATA constant39<>+8(SB)/8, $0x0001000100040004
+GLOBL constant39<>(SB), RODATA|NOPTR, $16
+
+DATA constant40<>+0(SB)/8, $0xe0e08080e0e08080
+DATA constant40<>+8(SB)/8, $0xe0e08080e0e08080
+GLOBL constant40<>(SB), RODATA|NOPTR, $16
 
 // func neonBlocksQ3_KUnpack(arg *tile)
 TEXT ·neonBlocksQ3_KUnpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant16<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant27<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant28<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant29<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant17<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant30<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant31<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant32<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant33<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant34<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant22<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant30<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant31<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant32<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant33<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant34<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant23<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant35<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant26<>+0(SB), R16; FMOVQ (R16), F10
+	MOVD $constant36<>+0(SB), R16; FMOVQ (R16), F11
+	MOVD $constant37<>+0(SB), R16; FMOVQ (R16), F12
+	MOVD $constant38<>+0(SB), R16; FMOVQ (R16), F13
+	MOVD $constant39<>+0(SB), R16; FMOVQ (R16), F14
+	MOVD $constant40<>+0(SB), R16; FMOVQ (R16), F15
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -2906,208 +4240,170 @@ loop1:
 	MOVD tile_steps+0(R0), R7
 
 loop2:
-	FMOVS 106(R3), F10
-	WORD $0x0e21794a // fcvtl.4s v10 v10
-	WORD $0x4e0c054a // dup.4s [1] v10 v10
-	FMOVQ (R3), F11
-	FMOVQ 16(R3), F12
-	FMOVQ 94(R3), F13
-	WORD $0x4e0301ae // tbl.16b v14 v13 v3
-	WORD $0x4e689dce // mul.8h v14 v14 v8
-	WORD $0x6f1405ce // ushr.8h #12 v14 v14
-	WORD $0x4e0401ad // tbl.16b v13 v13 v4
-	WORD $0x4e699dad // mul.8h v13 v13 v9
-	WORD $0x6f1205ad // ushr.8h #14 v13 v13
-	WORD $0x4f1455ad // shl.8h #4 v13 v13
-	WORD $0x4ead1dcd // orr.16b v13 v14 v13
-	WORD $0x4e2585ad // add.16b v13 v13 v5
-	FMOVQ 32(R3), F14
-	FMOVQ 48(R3), F15
-	WORD $0x4e201dd0 // and.16b v16 v14 v0
-	WORD $0x4f125571 // shl.8h #2 v17 v11
-	WORD $0x4e211e31 // and.16b v17 v17 v1
-	WORD $0x4eb11e10 // orr.16b v16 v16 v17
-	WORD $0x4e0105b1 // dup.16b [0] v17 v13
-	WORD $0x4e228610 // add.16b v16 v16 v2
-	WORD $0x0e31c212 // smull.8h v18 v16 v17
-	WORD $0x4e31c210 // smull2.8h v16 v16 v17
+	FMOVS 106(R3), F16
+	WORD $0x0e217a10 // fcvtl.4s v16 v16
+	WORD $0x4e0c0610 // dup.4s [1] v16 v16
+	WORD $0x6e28de10 // fmul.4s v16 v16 v8
+	FMOVQ 94(R3), F17
+	FMOVQ (R3), F18
+	FMOVQ 16(R3), F19
+	WORD $0x4e090234 // tbl.16b v20 v17 v9
+	WORD $0x4e2c1e95 // and.16b v21 v20 v12
+	WORD $0x6f1c0694 // ushr.8h #4 v20 v20
+	WORD $0x4e271e94 // and.16b v20 v20 v7
+	WORD $0x4eb41eb4 // orr.16b v20 v21 v20
+	WORD $0x4e0b0231 // tbl.16b v17 v17 v11
+	WORD $0x4e6e9e31 // mul.8h v17 v17 v14
+	WORD $0x6f1e0631 // ushr.8h #2 v17 v17
+	WORD $0x4e2d1e31 // and.16b v17 v17 v13
+	WORD $0x4eb11e91 // orr.16b v17 v20 v17
+	WORD $0x4e6a9e31 // mul.8h v17 v17 v10
+	WORD $0x4e2f8631 // add.16b v17 v17 v15
+	FMOVQ 32(R3), F20
+	FMOVQ 48(R3), F21
+	WORD $0x4e221e56 // and.16b v22 v18 v2
+	WORD $0x4e221e77 // and.16b v23 v19 v2
+	WORD $0x4e010638 // dup.16b [0] v24 v17
+	WORD $0x4e201e99 // and.16b v25 v20 v0
+	WORD $0x4e1600ba // tbl.16b v26 v5 v22
+	WORD $0x4eba1f39 // orr.16b v25 v25 v26
+	WORD $0x0e38c33a // smull.8h v26 v25 v24
+	WORD $0x4e38c338 // smull2.8h v24 v25 v24
+	FMOVQ F26, (R6)
 	PRFM (R1), PLDL2KEEP
-	FMOVQ F18, (R6)
-	FMOVQ F16, 16(R6)
-	WORD $0x4e201df0 // and.16b v16 v15 v0
-	WORD $0x4f125591 // shl.8h #2 v17 v12
-	WORD $0x4e211e31 // and.16b v17 v17 v1
-	WORD $0x4eb11e10 // orr.16b v16 v16 v17
-	WORD $0x4e0505b1 // dup.16b [2] v17 v13
-	WORD $0x4e228610 // add.16b v16 v16 v2
-	WORD $0x0e31c212 // smull.8h v18 v16 v17
-	WORD $0x4e31c210 // smull2.8h v16 v16 v17
-	FMOVQ F18, 32(R6)
-	FMOVQ F16, 48(R6)
-	WORD $0x6f1e05d0 // ushr.8h #2 v16 v14
-	WORD $0x4e201e10 // and.16b v16 v16 v0
-	WORD $0x4f115571 // shl.8h #1 v17 v11
-	WORD $0x4e211e31 // and.16b v17 v17 v1
-	WORD $0x4eb11e10 // orr.16b v16 v16 v17
-	WORD $0x4e0905b1 // dup.16b [4] v17 v13
-	WORD $0x4e228610 // add.16b v16 v16 v2
-	WORD $0x0e31c212 // smull.8h v18 v16 v17
-	WORD $0x4e31c210 // smull2.8h v16 v16 v17
-	FMOVQ F18, 64(R6)
-	FMOVQ F16, 80(R6)
-	WORD $0x6f1e05f0 // ushr.8h #2 v16 v15
-	WORD $0x4e201e10 // and.16b v16 v16 v0
-	WORD $0x4f115591 // shl.8h #1 v17 v12
-	WORD $0x4e211e31 // and.16b v17 v17 v1
-	WORD $0x4eb11e10 // orr.16b v16 v16 v17
-	WORD $0x4e0d05b1 // dup.16b [6] v17 v13
-	WORD $0x4e228610 // add.16b v16 v16 v2
-	WORD $0x0e31c212 // smull.8h v18 v16 v17
-	WORD $0x4e31c210 // smull2.8h v16 v16 v17
-	FMOVQ F18, 96(R6)
-	FMOVQ F16, 112(R6)
-	WORD $0x6f1c05d0 // ushr.8h #4 v16 v14
-	WORD $0x4e201e10 // and.16b v16 v16 v0
-	WORD $0x4e211d71 // and.16b v17 v11 v1
-	WORD $0x4eb11e10 // orr.16b v16 v16 v17
-	WORD $0x4e1105b1 // dup.16b [8] v17 v13
-	WORD $0x4e228610 // add.16b v16 v16 v2
-	WORD $0x0e31c212 // smull.8h v18 v16 v17
-	WORD $0x4e31c210 // smull2.8h v16 v16 v17
-	FMOVQ F18, 128(R6)
-	FMOVQ F16, 144(R6)
-	WORD $0x6f1c05f0 // ushr.8h #4 v16 v15
-	WORD $0x4e201e10 // and.16b v16 v16 v0
-	WORD $0x4e211d91 // and.16b v17 v12 v1
-	WORD $0x4eb11e10 // orr.16b v16 v16 v17
-	WORD $0x4e1505b1 // dup.16b [10] v17 v13
-	WORD $0x4e228610 // add.16b v16 v16 v2
-	WORD $0x0e31c212 // smull.8h v18 v16 v17
-	WORD $0x4e31c210 // smull2.8h v16 v16 v17
-	FMOVQ F18, 160(R6)
-	FMOVQ F16, 176(R6)
-	WORD $0x6f1a05ce // ushr.8h #6 v14 v14
-	WORD $0x4e201dce // and.16b v14 v14 v0
-	WORD $0x6f1f0570 // ushr.8h #1 v16 v11
-	WORD $0x4e211e10 // and.16b v16 v16 v1
-	WORD $0x4eb01dce // orr.16b v14 v14 v16
-	WORD $0x4e1905b0 // dup.16b [12] v16 v13
-	WORD $0x4e2285ce // add.16b v14 v14 v2
-	WORD $0x0e30c1d1 // smull.8h v17 v14 v16
-	WORD $0x4e30c1ce // smull2.8h v14 v14 v16
-	FMOVQ F17, 192(R6)
-	FMOVQ F14, 208(R6)
-	WORD $0x6f1a05ee // ushr.8h #6 v14 v15
-	WORD $0x4e201dce // and.16b v14 v14 v0
-	WORD $0x6f1f058f // ushr.8h #1 v15 v12
-	WORD $0x4e211def // and.16b v15 v15 v1
-	WORD $0x4eaf1dce // orr.16b v14 v14 v15
-	WORD $0x4e1d05ad // dup.16b [14] v13 v13
-	WORD $0x4e2285ce // add.16b v14 v14 v2
-	WORD $0x0e2dc1cf // smull.8h v15 v14 v13
-	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
-	FMOVQ F15, 224(R6)
-	FMOVQ F13, 240(R6)
-	FMOVQ 94(R3), F13
-	WORD $0x4e0301ae // tbl.16b v14 v13 v3
-	WORD $0x4e669dce // mul.8h v14 v14 v6
-	WORD $0x6f1405ce // ushr.8h #12 v14 v14
-	WORD $0x4e0401ad // tbl.16b v13 v13 v4
-	WORD $0x4e679dad // mul.8h v13 v13 v7
-	WORD $0x6f1205ad // ushr.8h #14 v13 v13
-	WORD $0x4f1455ad // shl.8h #4 v13 v13
-	WORD $0x4ead1dcd // orr.16b v13 v14 v13
-	WORD $0x4e2585ad // add.16b v13 v13 v5
-	FMOVQ 64(R3), F14
-	FMOVQ 80(R3), F15
-	WORD $0x4e201dd0 // and.16b v16 v14 v0
-	WORD $0x6f1e0571 // ushr.8h #2 v17 v11
-	WORD $0x4e211e31 // and.16b v17 v17 v1
-	WORD $0x4eb11e10 // orr.16b v16 v16 v17
-	WORD $0x4e0105b1 // dup.16b [0] v17 v13
-	WORD $0x4e228610 // add.16b v16 v16 v2
-	WORD $0x0e31c212 // smull.8h v18 v16 v17
-	WORD $0x4e31c210 // smull2.8h v16 v16 v17
+	FMOVQ F24, 16(R6)
+	WORD $0x4e030638 // dup.16b [1] v24 v17
+	WORD $0x4e201eb9 // and.16b v25 v21 v0
+	WORD $0x4e1700ba // tbl.16b v26 v5 v23
+	WORD $0x4eba1f39 // orr.16b v25 v25 v26
+	WORD $0x0e38c33a // smull.8h v26 v25 v24
+	WORD $0x4e38c338 // smull2.8h v24 v25 v24
+	FMOVQ F26, 32(R6)
+	FMOVQ F24, 48(R6)
+	WORD $0x4e050638 // dup.16b [2] v24 v17
+	WORD $0x4e211e99 // and.16b v25 v20 v1
+	WORD $0x4e16007a // tbl.16b v26 v3 v22
+	WORD $0x4eba1f39 // orr.16b v25 v25 v26
+	WORD $0x0e38c33a // smull.8h v26 v25 v24
+	WORD $0x4e38c338 // smull2.8h v24 v25 v24
+	FMOVQ F26, 64(R6)
+	FMOVQ F24, 80(R6)
+	WORD $0x4e070638 // dup.16b [3] v24 v17
+	WORD $0x4e211eb9 // and.16b v25 v21 v1
+	WORD $0x4e17007a // tbl.16b v26 v3 v23
+	WORD $0x4eba1f39 // orr.16b v25 v25 v26
+	WORD $0x0e38c33a // smull.8h v26 v25 v24
+	WORD $0x4e38c338 // smull2.8h v24 v25 v24
+	FMOVQ F26, 96(R6)
+	FMOVQ F24, 112(R6)
+	WORD $0x4e090638 // dup.16b [4] v24 v17
+	WORD $0x6f1c0694 // ushr.8h #4 v20 v20
+	WORD $0x4e201e99 // and.16b v25 v20 v0
+	WORD $0x4e1600da // tbl.16b v26 v6 v22
+	WORD $0x4eba1f39 // orr.16b v25 v25 v26
+	WORD $0x0e38c33a // smull.8h v26 v25 v24
+	WORD $0x4e38c338 // smull2.8h v24 v25 v24
+	FMOVQ F26, 128(R6)
+	FMOVQ F24, 144(R6)
+	WORD $0x4e0b0638 // dup.16b [5] v24 v17
+	WORD $0x6f1c06b5 // ushr.8h #4 v21 v21
+	WORD $0x4e201eb9 // and.16b v25 v21 v0
+	WORD $0x4e1700da // tbl.16b v26 v6 v23
+	WORD $0x4eba1f39 // orr.16b v25 v25 v26
+	WORD $0x0e38c33a // smull.8h v26 v25 v24
+	WORD $0x4e38c338 // smull2.8h v24 v25 v24
+	FMOVQ F26, 160(R6)
+	FMOVQ F24, 176(R6)
+	WORD $0x4e0d0638 // dup.16b [6] v24 v17
+	WORD $0x4e211e94 // and.16b v20 v20 v1
+	WORD $0x4e160096 // tbl.16b v22 v4 v22
+	WORD $0x4eb61e94 // orr.16b v20 v20 v22
+	WORD $0x0e38c296 // smull.8h v22 v20 v24
+	WORD $0x4e38c294 // smull2.8h v20 v20 v24
+	FMOVQ F22, 192(R6)
+	FMOVQ F20, 208(R6)
+	WORD $0x4e0f0634 // dup.16b [7] v20 v17
+	WORD $0x4e211eb5 // and.16b v21 v21 v1
+	WORD $0x4e170096 // tbl.16b v22 v4 v23
+	WORD $0x4eb61eb5 // orr.16b v21 v21 v22
+	WORD $0x0e34c2b6 // smull.8h v22 v21 v20
+	WORD $0x4e34c2b4 // smull2.8h v20 v21 v20
+	FMOVQ F22, 224(R6)
+	FMOVQ F20, 240(R6)
+	FMOVQ 64(R3), F20
+	FMOVQ 80(R3), F21
+	WORD $0x6f1c0652 // ushr.8h #4 v18 v18
+	WORD $0x4e221e52 // and.16b v18 v18 v2
+	WORD $0x6f1c0673 // ushr.8h #4 v19 v19
+	WORD $0x4e221e73 // and.16b v19 v19 v2
+	WORD $0x4e110636 // dup.16b [8] v22 v17
+	WORD $0x4e201e97 // and.16b v23 v20 v0
+	WORD $0x4e1200b8 // tbl.16b v24 v5 v18
+	WORD $0x4eb81ef7 // orr.16b v23 v23 v24
+	WORD $0x0e36c2f8 // smull.8h v24 v23 v22
+	WORD $0x4e36c2f6 // smull2.8h v22 v23 v22
+	FMOVQ F24, 256(R6)
 	PRFM 64(R1), PLDL2KEEP
-	FMOVQ F18, 256(R6)
-	FMOVQ F16, 272(R6)
-	WORD $0x4e201df0 // and.16b v16 v15 v0
-	WORD $0x6f1e0591 // ushr.8h #2 v17 v12
-	WORD $0x4e211e31 // and.16b v17 v17 v1
-	WORD $0x4eb11e10 // orr.16b v16 v16 v17
-	WORD $0x4e0505b1 // dup.16b [2] v17 v13
-	WORD $0x4e228610 // add.16b v16 v16 v2
-	WORD $0x0e31c212 // smull.8h v18 v16 v17
-	WORD $0x4e31c210 // smull2.8h v16 v16 v17
-	FMOVQ F18, 288(R6)
-	FMOVQ F16, 304(R6)
-	WORD $0x6f1e05d0 // ushr.8h #2 v16 v14
-	WORD $0x4e201e10 // and.16b v16 v16 v0
-	WORD $0x6f1d0571 // ushr.8h #3 v17 v11
-	WORD $0x4e211e31 // and.16b v17 v17 v1
-	WORD $0x4eb11e10 // orr.16b v16 v16 v17
-	WORD $0x4e0905b1 // dup.16b [4] v17 v13
-	WORD $0x4e228610 // add.16b v16 v16 v2
-	WORD $0x0e31c212 // smull.8h v18 v16 v17
-	WORD $0x4e31c210 // smull2.8h v16 v16 v17
-	FMOVQ F18, 320(R6)
-	FMOVQ F16, 336(R6)
-	WORD $0x6f1e05f0 // ushr.8h #2 v16 v15
-	WORD $0x4e201e10 // and.16b v16 v16 v0
-	WORD $0x6f1d0591 // ushr.8h #3 v17 v12
-	WORD $0x4e211e31 // and.16b v17 v17 v1
-	WORD $0x4eb11e10 // orr.16b v16 v16 v17
-	WORD $0x4e0d05b1 // dup.16b [6] v17 v13
-	WORD $0x4e228610 // add.16b v16 v16 v2
-	WORD $0x0e31c212 // smull.8h v18 v16 v17
-	WORD $0x4e31c210 // smull2.8h v16 v16 v17
-	FMOVQ F18, 352(R6)
-	FMOVQ F16, 368(R6)
-	WORD $0x6f1c05d0 // ushr.8h #4 v16 v14
-	WORD $0x4e201e10 // and.16b v16 v16 v0
-	WORD $0x6f1c0571 // ushr.8h #4 v17 v11
-	WORD $0x4e211e31 // and.16b v17 v17 v1
-	WORD $0x4eb11e10 // orr.16b v16 v16 v17
-	WORD $0x4e1105b1 // dup.16b [8] v17 v13
-	WORD $0x4e228610 // add.16b v16 v16 v2
-	WORD $0x0e31c212 // smull.8h v18 v16 v17
-	WORD $0x4e31c210 // smull2.8h v16 v16 v17
-	FMOVQ F18, 384(R6)
-	FMOVQ F16, 400(R6)
-	WORD $0x6f1c05f0 // ushr.8h #4 v16 v15
-	WORD $0x4e201e10 // and.16b v16 v16 v0
-	WORD $0x6f1c0591 // ushr.8h #4 v17 v12
-	WORD $0x4e211e31 // and.16b v17 v17 v1
-	WORD $0x4eb11e10 // orr.16b v16 v16 v17
-	WORD $0x4e1505b1 // dup.16b [10] v17 v13
-	WORD $0x4e228610 // add.16b v16 v16 v2
-	WORD $0x0e31c212 // smull.8h v18 v16 v17
-	WORD $0x4e31c210 // smull2.8h v16 v16 v17
-	FMOVQ F18, 416(R6)
-	FMOVQ F16, 432(R6)
-	WORD $0x6f1a05ce // ushr.8h #6 v14 v14
-	WORD $0x4e201dce // and.16b v14 v14 v0
-	WORD $0x6f1b056b // ushr.8h #5 v11 v11
-	WORD $0x4e211d6b // and.16b v11 v11 v1
-	WORD $0x4eab1dcb // orr.16b v11 v14 v11
-	WORD $0x4e1905ae // dup.16b [12] v14 v13
-	WORD $0x4e22856b // add.16b v11 v11 v2
-	WORD $0x0e2ec170 // smull.8h v16 v11 v14
-	WORD $0x4e2ec16b // smull2.8h v11 v11 v14
-	FMOVQ F16, 448(R6)
-	FMOVQ F11, 464(R6)
-	WORD $0x6f1a05eb // ushr.8h #6 v11 v15
-	WORD $0x4e201d6b // and.16b v11 v11 v0
-	WORD $0x6f1b058c // ushr.8h #5 v12 v12
-	WORD $0x4e211d8c // and.16b v12 v12 v1
-	WORD $0x4eac1d6b // orr.16b v11 v11 v12
-	WORD $0x4e1d05ac // dup.16b [14] v12 v13
-	WORD $0x4e22856b // add.16b v11 v11 v2
-	WORD $0x0e2cc16d // smull.8h v13 v11 v12
-	WORD $0x4e2cc16b // smull2.8h v11 v11 v12
-	FMOVQ F13, 480(R6)
-	FMOVQ F11, 496(R6)
-	FMOVQ F10, 512(R6)
+	FMOVQ F22, 272(R6)
+	WORD $0x4e130636 // dup.16b [9] v22 v17
+	WORD $0x4e201eb7 // and.16b v23 v21 v0
+	WORD $0x4e1300b8 // tbl.16b v24 v5 v19
+	WORD $0x4eb81ef7 // orr.16b v23 v23 v24
+	WORD $0x0e36c2f8 // smull.8h v24 v23 v22
+	WORD $0x4e36c2f6 // smull2.8h v22 v23 v22
+	FMOVQ F24, 288(R6)
+	FMOVQ F22, 304(R6)
+	WORD $0x4e150636 // dup.16b [10] v22 v17
+	WORD $0x4e211e97 // and.16b v23 v20 v1
+	WORD $0x4e120078 // tbl.16b v24 v3 v18
+	WORD $0x4eb81ef7 // orr.16b v23 v23 v24
+	WORD $0x0e36c2f8 // smull.8h v24 v23 v22
+	WORD $0x4e36c2f6 // smull2.8h v22 v23 v22
+	FMOVQ F24, 320(R6)
+	FMOVQ F22, 336(R6)
+	WORD $0x4e170636 // dup.16b [11] v22 v17
+	WORD $0x4e211eb7 // and.16b v23 v21 v1
+	WORD $0x4e130078 // tbl.16b v24 v3 v19
+	WORD $0x4eb81ef7 // orr.16b v23 v23 v24
+	WORD $0x0e36c2f8 // smull.8h v24 v23 v22
+	WORD $0x4e36c2f6 // smull2.8h v22 v23 v22
+	FMOVQ F24, 352(R6)
+	FMOVQ F22, 368(R6)
+	WORD $0x4e190636 // dup.16b [12] v22 v17
+	WORD $0x6f1c0694 // ushr.8h #4 v20 v20
+	WORD $0x4e201e97 // and.16b v23 v20 v0
+	WORD $0x4e1200d8 // tbl.16b v24 v6 v18
+	WORD $0x4eb81ef7 // orr.16b v23 v23 v24
+	WORD $0x0e36c2f8 // smull.8h v24 v23 v22
+	WORD $0x4e36c2f6 // smull2.8h v22 v23 v22
+	FMOVQ F24, 384(R6)
+	FMOVQ F22, 400(R6)
+	WORD $0x4e1b0636 // dup.16b [13] v22 v17
+	WORD $0x6f1c06b5 // ushr.8h #4 v21 v21
+	WORD $0x4e201eb7 // and.16b v23 v21 v0
+	WORD $0x4e1300d8 // tbl.16b v24 v6 v19
+	WORD $0x4eb81ef7 // orr.16b v23 v23 v24
+	WORD $0x0e36c2f8 // smull.8h v24 v23 v22
+	WORD $0x4e36c2f6 // smull2.8h v22 v23 v22
+	FMOVQ F24, 416(R6)
+	FMOVQ F22, 432(R6)
+	WORD $0x4e1d0636 // dup.16b [14] v22 v17
+	WORD $0x4e211e94 // and.16b v20 v20 v1
+	WORD $0x4e120092 // tbl.16b v18 v4 v18
+	WORD $0x4eb21e92 // orr.16b v18 v20 v18
+	WORD $0x0e36c254 // smull.8h v20 v18 v22
+	WORD $0x4e36c252 // smull2.8h v18 v18 v22
+	FMOVQ F20, 448(R6)
+	FMOVQ F18, 464(R6)
+	WORD $0x4e1f0631 // dup.16b [15] v17 v17
+	WORD $0x4e211eb2 // and.16b v18 v21 v1
+	WORD $0x4e130093 // tbl.16b v19 v4 v19
+	WORD $0x4eb31e52 // orr.16b v18 v18 v19
+	WORD $0x0e31c253 // smull.8h v19 v18 v17
+	WORD $0x4e31c251 // smull2.8h v17 v18 v17
+	FMOVQ F19, 480(R6)
+	FMOVQ F17, 496(R6)
+	FMOVQ F16, 512(R6)
 	ADD $0x00000210, R6
 	ADD $0x0000006e, R3
 	MOVD tile_pace+0(R0), R8
@@ -3115,7 +4411,7 @@ loop2:
 	SUBS $1, R7
 	BNE loop2
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -3129,15 +4425,15 @@ loop2:
 TEXT ·neonBlocksQ4_K(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant35<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant36<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant37<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant22<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant38<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant25<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant39<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant26<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant40<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant41<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant42<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant43<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant24<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant28<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant45<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant29<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant46<>+0(SB), R16; FMOVQ (R16), F9
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -3187,10 +4483,10 @@ loop2:
 	WORD $0x4e201dd1 // and.16b v17 v14 v0
 	WORD $0x0e30c232 // smull.8h v18 v17 v16
 	WORD $0x4e30c231 // smull2.8h v17 v17 v16
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R6), F19
 	WORD $0x0e73c254 // smull.4s v20 v18 v19
 	WORD $0x4e738254 // smlal2.4s v20 v18 v19
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R6), F18
 	WORD $0x0e72c233 // smull.4s v19 v17 v18
 	WORD $0x4e728233 // smlal2.4s v19 v17 v18
@@ -3250,10 +4546,10 @@ loop2:
 	WORD $0x4e201dce // and.16b v14 v14 v0
 	WORD $0x0e30c1d1 // smull.8h v17 v14 v16
 	WORD $0x4e30c1ce // smull2.8h v14 v14 v16
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 192(R6), F18
 	WORD $0x0e728234 // smlal.4s v20 v17 v18
 	WORD $0x4e728234 // smlal2.4s v20 v17 v18
+	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 208(R6), F17
 	WORD $0x0e7181d3 // smlal.4s v19 v14 v17
 	WORD $0x4e7181d3 // smlal2.4s v19 v14 v17
@@ -3318,10 +4614,10 @@ loop2:
 	FMOVQ 384(R6), F21
 	WORD $0x0e758254 // smlal.4s v20 v18 v21
 	WORD $0x4e758254 // smlal2.4s v20 v18 v21
-	PRFM 128(R1), PLDL2KEEP
 	FMOVQ 400(R6), F18
 	WORD $0x0e728233 // smlal.4s v19 v17 v18
 	WORD $0x4e728233 // smlal2.4s v19 v17 v18
+	PRFM 128(R1), PLDL2KEEP
 	WORD $0x4e201df1 // and.16b v17 v15 v0
 	WORD $0x0e30c232 // smull.8h v18 v17 v16
 	WORD $0x4e30c230 // smull2.8h v16 v17 v16
@@ -3387,43 +4683,43 @@ loop2:
 	BNE loop1
 	RET
 
-DATA constant35<>+0(SB)/8, $0x0000000000000000
-DATA constant35<>+8(SB)/8, $0x0f0f0f0f00000000
-GLOBL constant35<>(SB), RODATA|NOPTR, $16
+DATA constant41<>+0(SB)/8, $0x0000000000000000
+DATA constant41<>+8(SB)/8, $0x0f0f0f0f00000000
+GLOBL constant41<>(SB), RODATA|NOPTR, $16
 
-DATA constant36<>+0(SB)/8, $0x0f0f0f0f00000000
-DATA constant36<>+8(SB)/8, $0x0000000000000000
-GLOBL constant36<>(SB), RODATA|NOPTR, $16
+DATA constant42<>+0(SB)/8, $0x0f0f0f0f00000000
+DATA constant42<>+8(SB)/8, $0x0000000000000000
+GLOBL constant42<>(SB), RODATA|NOPTR, $16
 
-DATA constant37<>+0(SB)/8, $0x3030303000000000
-DATA constant37<>+8(SB)/8, $0x3030303000000000
-GLOBL constant37<>(SB), RODATA|NOPTR, $16
+DATA constant43<>+0(SB)/8, $0x3030303000000000
+DATA constant43<>+8(SB)/8, $0x3030303000000000
+GLOBL constant43<>(SB), RODATA|NOPTR, $16
 
-DATA constant38<>+0(SB)/8, $0x0706050407060504
-DATA constant38<>+8(SB)/8, $0x0b0a09080b0a0908
-GLOBL constant38<>(SB), RODATA|NOPTR, $16
+DATA constant44<>+0(SB)/8, $0x0706050407060504
+DATA constant44<>+8(SB)/8, $0x0b0a09080b0a0908
+GLOBL constant44<>(SB), RODATA|NOPTR, $16
 
-DATA constant39<>+0(SB)/8, $0x0f0e0d0c0f0e0d0c
-DATA constant39<>+8(SB)/8, $0x0f0e0d0c0f0e0d0c
-GLOBL constant39<>(SB), RODATA|NOPTR, $16
+DATA constant45<>+0(SB)/8, $0x0f0e0d0c0f0e0d0c
+DATA constant45<>+8(SB)/8, $0x0f0e0d0c0f0e0d0c
+GLOBL constant45<>(SB), RODATA|NOPTR, $16
 
-DATA constant40<>+0(SB)/8, $0x000000003f3f3f3f
-DATA constant40<>+8(SB)/8, $0x000000003f3f3f3f
-GLOBL constant40<>(SB), RODATA|NOPTR, $16
+DATA constant46<>+0(SB)/8, $0x000000003f3f3f3f
+DATA constant46<>+8(SB)/8, $0x000000003f3f3f3f
+GLOBL constant46<>(SB), RODATA|NOPTR, $16
 
 // func neonBlocksQ4_KUnpack(arg *tile)
 TEXT ·neonBlocksQ4_KUnpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant35<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant36<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant37<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant22<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant38<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant25<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant39<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant26<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant40<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant41<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant42<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant43<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant24<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant28<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant45<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant29<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant46<>+0(SB), R16; FMOVQ (R16), F9
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -3437,7 +4733,7 @@ loop1:
 	MOVD tile_unpacked+0(R0), R7
 	MOVD tile_done+0(R0), R8
 	ADD R8, R7
-	ADD $0x00001800, R7
+	ADD $0x00003c00, R7
 	MOVD tile_steps+0(R0), R8
 
 loop2:
@@ -3474,8 +4770,8 @@ loop2:
 	WORD $0x4e201d8f // and.16b v15 v12 v0
 	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
 	WORD $0x4e2ec1ef // smull2.8h v15 v15 v14
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F16, (R6)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F15, 16(R6)
 	WORD $0x4e201daf // and.16b v15 v13 v0
 	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
@@ -3513,8 +4809,8 @@ loop2:
 	WORD $0x4e201d8c // and.16b v12 v12 v0
 	WORD $0x0e2ec18f // smull.8h v15 v12 v14
 	WORD $0x4e2ec18c // smull2.8h v12 v12 v14
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ F15, 192(R6)
+	PRFM 64(R1), PLDL2KEEP
 	FMOVQ F12, 208(R6)
 	WORD $0x6f1c05ac // ushr.8h #4 v12 v13
 	WORD $0x4e201d8c // and.16b v12 v12 v0
@@ -3555,8 +4851,8 @@ loop2:
 	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
 	WORD $0x4e2ec1ef // smull2.8h v15 v15 v14
 	FMOVQ F16, 384(R6)
-	PRFM 128(R1), PLDL2KEEP
 	FMOVQ F15, 400(R6)
+	PRFM 128(R1), PLDL2KEEP
 	WORD $0x4e201daf // and.16b v15 v13 v0
 	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
 	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
@@ -3584,7 +4880,7 @@ loop2:
 	SUBS $1, R8
 	BNE loop2
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -3598,16 +4894,16 @@ loop2:
 TEXT ·neonBlocksQ5_K(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant41<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant35<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant36<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant37<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant22<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant38<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant25<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant39<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant26<>+0(SB), R16; FMOVQ (R16), F9
-	MOVD $constant40<>+0(SB), R16; FMOVQ (R16), F10
+	MOVD $constant47<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant41<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant42<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant43<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant24<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant28<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant45<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant29<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant46<>+0(SB), R16; FMOVQ (R16), F10
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -3662,10 +4958,10 @@ loop2:
 	WORD $0x4eb51e94 // orr.16b v20 v20 v21
 	WORD $0x0e33c295 // smull.8h v21 v20 v19
 	WORD $0x4e33c294 // smull2.8h v20 v20 v19
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R6), F22
 	WORD $0x0e76c2b7 // smull.4s v23 v21 v22
 	WORD $0x4e7682b7 // smlal2.4s v23 v21 v22
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R6), F21
 	WORD $0x0e75c296 // smull.4s v22 v20 v21
 	WORD $0x4e758296 // smlal2.4s v22 v20 v21
@@ -3729,10 +5025,10 @@ loop2:
 	WORD $0x4eb51e94 // orr.16b v20 v20 v21
 	WORD $0x0e33c295 // smull.8h v21 v20 v19
 	WORD $0x4e33c293 // smull2.8h v19 v20 v19
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 160(R6), F20
 	WORD $0x0e7482b7 // smlal.4s v23 v21 v20
 	WORD $0x4e7482b7 // smlal2.4s v23 v21 v20
+	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 176(R6), F20
 	WORD $0x0e748276 // smlal.4s v22 v19 v20
 	WORD $0x4e748276 // smlal2.4s v22 v19 v20
@@ -3802,10 +5098,10 @@ loop2:
 	FMOVQ 320(R6), F21
 	WORD $0x0e758297 // smlal.4s v23 v20 v21
 	WORD $0x4e758297 // smlal2.4s v23 v20 v21
-	PRFM 128(R1), PLDL2KEEP
 	FMOVQ 336(R6), F20
 	WORD $0x0e748236 // smlal.4s v22 v17 v20
 	WORD $0x4e748236 // smlal2.4s v22 v17 v20
+	PRFM 128(R1), PLDL2KEEP
 	WORD $0x6f1c0651 // ushr.8h #4 v17 v18
 	WORD $0x4e201e31 // and.16b v17 v17 v0
 	WORD $0x6f1f0612 // ushr.8h #1 v18 v16
@@ -3908,24 +5204,24 @@ loop2:
 	BNE loop1
 	RET
 
-DATA constant41<>+0(SB)/8, $0x1010101010101010
-DATA constant41<>+8(SB)/8, $0x1010101010101010
-GLOBL constant41<>(SB), RODATA|NOPTR, $16
+DATA constant47<>+0(SB)/8, $0x1010101010101010
+DATA constant47<>+8(SB)/8, $0x1010101010101010
+GLOBL constant47<>(SB), RODATA|NOPTR, $16
 
 // func neonBlocksQ5_KUnpack(arg *tile)
 TEXT ·neonBlocksQ5_KUnpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant41<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant35<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant36<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant37<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant22<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant38<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant25<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant39<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant26<>+0(SB), R16; FMOVQ (R16), F9
-	MOVD $constant40<>+0(SB), R16; FMOVQ (R16), F10
+	MOVD $constant47<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant41<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant42<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant43<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant24<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant28<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant45<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant29<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant46<>+0(SB), R16; FMOVQ (R16), F10
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -3939,7 +5235,7 @@ loop1:
 	MOVD tile_unpacked+0(R0), R7
 	MOVD tile_done+0(R0), R8
 	ADD R8, R7
-	ADD $0x00001800, R7
+	ADD $0x00003c00, R7
 	MOVD tile_steps+0(R0), R8
 
 loop2:
@@ -3981,8 +5277,8 @@ loop2:
 	WORD $0x4eb31e52 // orr.16b v18 v18 v19
 	WORD $0x0e31c253 // smull.8h v19 v18 v17
 	WORD $0x4e31c252 // smull2.8h v18 v18 v17
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F19, (R6)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F18, 16(R6)
 	WORD $0x4e201e12 // and.16b v18 v16 v0
 	WORD $0x4f1455d3 // shl.8h #4 v19 v14
@@ -4028,8 +5324,8 @@ loop2:
 	WORD $0x4eb31e52 // orr.16b v18 v18 v19
 	WORD $0x0e31c253 // smull.8h v19 v18 v17
 	WORD $0x4e31c251 // smull2.8h v17 v18 v17
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ F19, 160(R6)
+	PRFM 64(R1), PLDL2KEEP
 	FMOVQ F17, 176(R6)
 	WORD $0x4e070591 // dup.16b [3] v17 v12
 	WORD $0x6f1c05ef // ushr.8h #4 v15 v15
@@ -4077,8 +5373,8 @@ loop2:
 	WORD $0x0e31c1f2 // smull.8h v18 v15 v17
 	WORD $0x4e31c1ef // smull2.8h v15 v15 v17
 	FMOVQ F18, 336(R6)
-	PRFM 128(R1), PLDL2KEEP
 	FMOVQ F15, 352(R6)
+	PRFM 128(R1), PLDL2KEEP
 	WORD $0x6f1c060f // ushr.8h #4 v15 v16
 	WORD $0x4e201def // and.16b v15 v15 v0
 	WORD $0x6f1f05d0 // ushr.8h #1 v16 v14
@@ -4135,7 +5431,7 @@ loop2:
 	SUBS $1, R8
 	BNE loop2
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -4149,8 +5445,8 @@ loop2:
 TEXT ·neonBlocksQ6_K(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant42<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant30<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant48<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F2
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -4173,101 +5469,95 @@ loop2:
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
 	FMOVQ 48(R3), F11
-	WORD $0x4e201d0c // and.16b v12 v8 v0
-	WORD $0x4f1454cd // shl.8h #4 v13 v6
-	WORD $0x4e211dad // and.16b v13 v13 v1
-	WORD $0x4ead1d8c // orr.16b v12 v12 v13
-	WORD $0x4e0104ad // dup.16b [0] v13 v5
-	WORD $0x4e22858c // add.16b v12 v12 v2
-	WORD $0x0e2dc18e // smull.8h v14 v12 v13
-	WORD $0x4e2dc18c // smull2.8h v12 v12 v13
+	WORD $0x4e201ccc // and.16b v12 v6 v0
+	WORD $0x4e201ced // and.16b v13 v7 v0
+	WORD $0x4e0104ae // dup.16b [0] v14 v5
+	WORD $0x4e201d0f // and.16b v15 v8 v0
+	WORD $0x4e0c0050 // tbl.16b v16 v2 v12
+	WORD $0x4eb01def // orr.16b v15 v15 v16
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ (R6), F15
+	WORD $0x0e6fc211 // smull.4s v17 v16 v15
+	WORD $0x4e6f8211 // smlal2.4s v17 v16 v15
 	PRFM (R1), PLDL2KEEP
-	FMOVQ (R6), F13
-	WORD $0x0e6dc1cf // smull.4s v15 v14 v13
-	WORD $0x4e6d81cf // smlal2.4s v15 v14 v13
-	FMOVQ 16(R6), F13
-	WORD $0x0e6d818f // smlal.4s v15 v12 v13
-	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	WORD $0x4e201d2c // and.16b v12 v9 v0
-	WORD $0x4f1454ed // shl.8h #4 v13 v7
-	WORD $0x4e211dad // and.16b v13 v13 v1
-	WORD $0x4ead1d8c // orr.16b v12 v12 v13
-	WORD $0x4e0304ad // dup.16b [1] v13 v5
-	WORD $0x4e22858c // add.16b v12 v12 v2
-	WORD $0x0e2dc18e // smull.8h v14 v12 v13
-	WORD $0x4e2dc18c // smull2.8h v12 v12 v13
-	FMOVQ 32(R6), F13
-	WORD $0x0e6d81cf // smlal.4s v15 v14 v13
-	WORD $0x4e6d81cf // smlal2.4s v15 v14 v13
-	FMOVQ 48(R6), F13
-	WORD $0x0e6d818f // smlal.4s v15 v12 v13
-	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	WORD $0x4e201d4c // and.16b v12 v10 v0
-	WORD $0x4f1254cd // shl.8h #2 v13 v6
-	WORD $0x4e211dad // and.16b v13 v13 v1
-	WORD $0x4ead1d8c // orr.16b v12 v12 v13
-	WORD $0x4e0504ad // dup.16b [2] v13 v5
-	WORD $0x4e22858c // add.16b v12 v12 v2
-	WORD $0x0e2dc18e // smull.8h v14 v12 v13
-	WORD $0x4e2dc18c // smull2.8h v12 v12 v13
-	FMOVQ 64(R6), F13
-	WORD $0x0e6d81cf // smlal.4s v15 v14 v13
-	WORD $0x4e6d81cf // smlal2.4s v15 v14 v13
-	FMOVQ 80(R6), F13
-	WORD $0x0e6d818f // smlal.4s v15 v12 v13
-	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	WORD $0x4e201d6c // and.16b v12 v11 v0
-	WORD $0x4f1254ed // shl.8h #2 v13 v7
-	WORD $0x4e211dad // and.16b v13 v13 v1
-	WORD $0x4ead1d8c // orr.16b v12 v12 v13
-	WORD $0x4e0704ad // dup.16b [3] v13 v5
-	WORD $0x4e22858c // add.16b v12 v12 v2
-	WORD $0x0e2dc18e // smull.8h v14 v12 v13
-	WORD $0x4e2dc18c // smull2.8h v12 v12 v13
+	FMOVQ 16(R6), F15
+	WORD $0x0e6f81d1 // smlal.4s v17 v14 v15
+	WORD $0x4e6f81d1 // smlal2.4s v17 v14 v15
+	WORD $0x4e0304ae // dup.16b [1] v14 v5
+	WORD $0x4e201d2f // and.16b v15 v9 v0
+	WORD $0x4e0d0050 // tbl.16b v16 v2 v13
+	WORD $0x4eb01def // orr.16b v15 v15 v16
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ 32(R6), F15
+	WORD $0x0e6f8211 // smlal.4s v17 v16 v15
+	WORD $0x4e6f8211 // smlal2.4s v17 v16 v15
+	FMOVQ 48(R6), F15
+	WORD $0x0e6f81d1 // smlal.4s v17 v14 v15
+	WORD $0x4e6f81d1 // smlal2.4s v17 v14 v15
+	WORD $0x4e0504ae // dup.16b [2] v14 v5
+	WORD $0x4e201d4f // and.16b v15 v10 v0
+	WORD $0x4e0c002c // tbl.16b v12 v1 v12
+	WORD $0x4eac1dec // orr.16b v12 v15 v12
+	WORD $0x0e2ec18f // smull.8h v15 v12 v14
+	WORD $0x4e2ec18c // smull2.8h v12 v12 v14
+	FMOVQ 64(R6), F14
+	WORD $0x0e6e81f1 // smlal.4s v17 v15 v14
+	WORD $0x4e6e81f1 // smlal2.4s v17 v15 v14
+	FMOVQ 80(R6), F14
+	WORD $0x0e6e8191 // smlal.4s v17 v12 v14
+	WORD $0x4e6e8191 // smlal2.4s v17 v12 v14
+	WORD $0x4e0704ac // dup.16b [3] v12 v5
+	WORD $0x4e201d6e // and.16b v14 v11 v0
+	WORD $0x4e0d002d // tbl.16b v13 v1 v13
+	WORD $0x4ead1dcd // orr.16b v13 v14 v13
+	WORD $0x0e2cc1ae // smull.8h v14 v13 v12
+	WORD $0x4e2cc1ac // smull2.8h v12 v13 v12
 	FMOVQ 96(R6), F13
-	WORD $0x0e6d81cf // smlal.4s v15 v14 v13
-	WORD $0x4e6d81cf // smlal2.4s v15 v14 v13
+	WORD $0x0e6d81d1 // smlal.4s v17 v14 v13
+	WORD $0x4e6d81d1 // smlal2.4s v17 v14 v13
 	FMOVQ 112(R6), F13
-	WORD $0x0e6d818f // smlal.4s v15 v12 v13
-	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	WORD $0x4e21d9ec // scvtf.4s v12 v15
+	WORD $0x0e6d8191 // smlal.4s v17 v12 v13
+	WORD $0x4e6d8191 // smlal2.4s v17 v12 v13
+	WORD $0x4e21da2c // scvtf.4s v12 v17
 	WORD $0x4e24cd83 // fmla.4s v3 v12 v4
+	WORD $0x6f1c04c6 // ushr.8h #4 v6 v6
+	WORD $0x4e201cc6 // and.16b v6 v6 v0
+	WORD $0x6f1c04e7 // ushr.8h #4 v7 v7
+	WORD $0x4e201ce7 // and.16b v7 v7 v0
+	WORD $0x4e0904ac // dup.16b [4] v12 v5
 	WORD $0x6f1c0508 // ushr.8h #4 v8 v8
 	WORD $0x4e201d08 // and.16b v8 v8 v0
-	WORD $0x4e211ccc // and.16b v12 v6 v1
-	WORD $0x4eac1d08 // orr.16b v8 v8 v12
-	WORD $0x4e0904ac // dup.16b [4] v12 v5
-	WORD $0x4e228508 // add.16b v8 v8 v2
+	WORD $0x4e06004d // tbl.16b v13 v2 v6
+	WORD $0x4ead1d08 // orr.16b v8 v8 v13
 	WORD $0x0e2cc10d // smull.8h v13 v8 v12
 	WORD $0x4e2cc108 // smull2.8h v8 v8 v12
 	FMOVQ 128(R6), F12
 	WORD $0x0e6cc1ae // smull.4s v14 v13 v12
 	WORD $0x4e6c81ae // smlal2.4s v14 v13 v12
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 144(R6), F12
 	WORD $0x0e6c810e // smlal.4s v14 v8 v12
 	WORD $0x4e6c810e // smlal2.4s v14 v8 v12
-	WORD $0x6f1c0528 // ushr.8h #4 v8 v9
-	WORD $0x4e201d08 // and.16b v8 v8 v0
-	WORD $0x4e211ce9 // and.16b v9 v7 v1
-	WORD $0x4ea91d08 // orr.16b v8 v8 v9
-	WORD $0x4e0b04a9 // dup.16b [5] v9 v5
-	WORD $0x4e228508 // add.16b v8 v8 v2
-	WORD $0x0e29c10c // smull.8h v12 v8 v9
-	WORD $0x4e29c108 // smull2.8h v8 v8 v9
+	PRFM 64(R1), PLDL2KEEP
+	WORD $0x4e0b04a8 // dup.16b [5] v8 v5
+	WORD $0x6f1c0529 // ushr.8h #4 v9 v9
+	WORD $0x4e201d29 // and.16b v9 v9 v0
+	WORD $0x4e07004c // tbl.16b v12 v2 v7
+	WORD $0x4eac1d29 // orr.16b v9 v9 v12
+	WORD $0x0e28c12c // smull.8h v12 v9 v8
+	WORD $0x4e28c128 // smull2.8h v8 v9 v8
 	FMOVQ 160(R6), F9
 	WORD $0x0e69818e // smlal.4s v14 v12 v9
 	WORD $0x4e69818e // smlal2.4s v14 v12 v9
 	FMOVQ 176(R6), F9
 	WORD $0x0e69810e // smlal.4s v14 v8 v9
 	WORD $0x4e69810e // smlal2.4s v14 v8 v9
-	WORD $0x6f1c0548 // ushr.8h #4 v8 v10
-	WORD $0x4e201d08 // and.16b v8 v8 v0
-	WORD $0x6f1e04c6 // ushr.8h #2 v6 v6
-	WORD $0x4e211cc6 // and.16b v6 v6 v1
-	WORD $0x4ea61d06 // orr.16b v6 v8 v6
 	WORD $0x4e0d04a8 // dup.16b [6] v8 v5
-	WORD $0x4e2284c6 // add.16b v6 v6 v2
+	WORD $0x6f1c0549 // ushr.8h #4 v9 v10
+	WORD $0x4e201d29 // and.16b v9 v9 v0
+	WORD $0x4e060026 // tbl.16b v6 v1 v6
+	WORD $0x4ea61d26 // orr.16b v6 v9 v6
 	WORD $0x0e28c0c9 // smull.8h v9 v6 v8
 	WORD $0x4e28c0c6 // smull2.8h v6 v6 v8
 	FMOVQ 192(R6), F8
@@ -4276,15 +5566,13 @@ loop2:
 	FMOVQ 208(R6), F8
 	WORD $0x0e6880ce // smlal.4s v14 v6 v8
 	WORD $0x4e6880ce // smlal2.4s v14 v6 v8
-	WORD $0x6f1c0566 // ushr.8h #4 v6 v11
-	WORD $0x4e201cc6 // and.16b v6 v6 v0
-	WORD $0x6f1e04e7 // ushr.8h #2 v7 v7
-	WORD $0x4e211ce7 // and.16b v7 v7 v1
-	WORD $0x4ea71cc6 // orr.16b v6 v6 v7
-	WORD $0x4e0f04a7 // dup.16b [7] v7 v5
-	WORD $0x4e2284c6 // add.16b v6 v6 v2
-	WORD $0x0e27c0c8 // smull.8h v8 v6 v7
-	WORD $0x4e27c0c6 // smull2.8h v6 v6 v7
+	WORD $0x4e0f04a6 // dup.16b [7] v6 v5
+	WORD $0x6f1c0568 // ushr.8h #4 v8 v11
+	WORD $0x4e201d08 // and.16b v8 v8 v0
+	WORD $0x4e070027 // tbl.16b v7 v1 v7
+	WORD $0x4ea71d07 // orr.16b v7 v8 v7
+	WORD $0x0e26c0e8 // smull.8h v8 v7 v6
+	WORD $0x4e26c0e6 // smull2.8h v6 v7 v6
 	FMOVQ 224(R6), F7
 	WORD $0x0e67810e // smlal.4s v14 v8 v7
 	WORD $0x4e67810e // smlal2.4s v14 v8 v7
@@ -4299,71 +5587,68 @@ loop2:
 	FMOVQ 80(R3), F9
 	FMOVQ 96(R3), F10
 	FMOVQ 112(R3), F11
-	WORD $0x4e201d0c // and.16b v12 v8 v0
-	WORD $0x4f1454cd // shl.8h #4 v13 v6
-	WORD $0x4e211dad // and.16b v13 v13 v1
-	WORD $0x4ead1d8c // orr.16b v12 v12 v13
-	WORD $0x4e1104ad // dup.16b [8] v13 v5
-	WORD $0x4e22858c // add.16b v12 v12 v2
-	WORD $0x0e2dc18e // smull.8h v14 v12 v13
-	WORD $0x4e2dc18c // smull2.8h v12 v12 v13
-	FMOVQ 256(R6), F13
-	WORD $0x0e6dc1cf // smull.4s v15 v14 v13
-	WORD $0x4e6d81cf // smlal2.4s v15 v14 v13
-	FMOVQ 272(R6), F13
-	WORD $0x0e6d818f // smlal.4s v15 v12 v13
-	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	WORD $0x4e201d2c // and.16b v12 v9 v0
-	WORD $0x4f1454ed // shl.8h #4 v13 v7
-	WORD $0x4e211dad // and.16b v13 v13 v1
-	WORD $0x4ead1d8c // orr.16b v12 v12 v13
-	WORD $0x4e1304ad // dup.16b [9] v13 v5
-	WORD $0x4e22858c // add.16b v12 v12 v2
-	WORD $0x0e2dc18e // smull.8h v14 v12 v13
-	WORD $0x4e2dc18c // smull2.8h v12 v12 v13
+	WORD $0x4e201ccc // and.16b v12 v6 v0
+	WORD $0x4e201ced // and.16b v13 v7 v0
+	WORD $0x4e1104ae // dup.16b [8] v14 v5
+	WORD $0x4e201d0f // and.16b v15 v8 v0
+	WORD $0x4e0c0050 // tbl.16b v16 v2 v12
+	WORD $0x4eb01def // orr.16b v15 v15 v16
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ 256(R6), F15
+	WORD $0x0e6fc211 // smull.4s v17 v16 v15
+	WORD $0x4e6f8211 // smlal2.4s v17 v16 v15
+	FMOVQ 272(R6), F15
+	WORD $0x0e6f81d1 // smlal.4s v17 v14 v15
+	WORD $0x4e6f81d1 // smlal2.4s v17 v14 v15
+	WORD $0x4e1304ae // dup.16b [9] v14 v5
+	WORD $0x4e201d2f // and.16b v15 v9 v0
+	WORD $0x4e0d0050 // tbl.16b v16 v2 v13
+	WORD $0x4eb01def // orr.16b v15 v15 v16
+	WORD $0x0e2ec1f0 // smull.8h v16 v15 v14
+	WORD $0x4e2ec1ee // smull2.8h v14 v15 v14
+	FMOVQ 288(R6), F15
+	WORD $0x0e6f8211 // smlal.4s v17 v16 v15
+	WORD $0x4e6f8211 // smlal2.4s v17 v16 v15
 	PRFM 128(R1), PLDL2KEEP
-	FMOVQ 288(R6), F13
-	WORD $0x0e6d81cf // smlal.4s v15 v14 v13
-	WORD $0x4e6d81cf // smlal2.4s v15 v14 v13
-	FMOVQ 304(R6), F13
-	WORD $0x0e6d818f // smlal.4s v15 v12 v13
-	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	WORD $0x4e201d4c // and.16b v12 v10 v0
-	WORD $0x4f1254cd // shl.8h #2 v13 v6
-	WORD $0x4e211dad // and.16b v13 v13 v1
-	WORD $0x4ead1d8c // orr.16b v12 v12 v13
-	WORD $0x4e1504ad // dup.16b [10] v13 v5
-	WORD $0x4e22858c // add.16b v12 v12 v2
-	WORD $0x0e2dc18e // smull.8h v14 v12 v13
-	WORD $0x4e2dc18c // smull2.8h v12 v12 v13
-	FMOVQ 320(R6), F13
-	WORD $0x0e6d81cf // smlal.4s v15 v14 v13
-	WORD $0x4e6d81cf // smlal2.4s v15 v14 v13
-	FMOVQ 336(R6), F13
-	WORD $0x0e6d818f // smlal.4s v15 v12 v13
-	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	WORD $0x4e201d6c // and.16b v12 v11 v0
-	WORD $0x4f1254ed // shl.8h #2 v13 v7
-	WORD $0x4e211dad // and.16b v13 v13 v1
-	WORD $0x4ead1d8c // orr.16b v12 v12 v13
-	WORD $0x4e1704ad // dup.16b [11] v13 v5
-	WORD $0x4e22858c // add.16b v12 v12 v2
-	WORD $0x0e2dc18e // smull.8h v14 v12 v13
-	WORD $0x4e2dc18c // smull2.8h v12 v12 v13
+	FMOVQ 304(R6), F15
+	WORD $0x0e6f81d1 // smlal.4s v17 v14 v15
+	WORD $0x4e6f81d1 // smlal2.4s v17 v14 v15
+	WORD $0x4e1504ae // dup.16b [10] v14 v5
+	WORD $0x4e201d4f // and.16b v15 v10 v0
+	WORD $0x4e0c002c // tbl.16b v12 v1 v12
+	WORD $0x4eac1dec // orr.16b v12 v15 v12
+	WORD $0x0e2ec18f // smull.8h v15 v12 v14
+	WORD $0x4e2ec18c // smull2.8h v12 v12 v14
+	FMOVQ 320(R6), F14
+	WORD $0x0e6e81f1 // smlal.4s v17 v15 v14
+	WORD $0x4e6e81f1 // smlal2.4s v17 v15 v14
+	FMOVQ 336(R6), F14
+	WORD $0x0e6e8191 // smlal.4s v17 v12 v14
+	WORD $0x4e6e8191 // smlal2.4s v17 v12 v14
+	WORD $0x4e1704ac // dup.16b [11] v12 v5
+	WORD $0x4e201d6e // and.16b v14 v11 v0
+	WORD $0x4e0d002d // tbl.16b v13 v1 v13
+	WORD $0x4ead1dcd // orr.16b v13 v14 v13
+	WORD $0x0e2cc1ae // smull.8h v14 v13 v12
+	WORD $0x4e2cc1ac // smull2.8h v12 v13 v12
 	FMOVQ 352(R6), F13
-	WORD $0x0e6d81cf // smlal.4s v15 v14 v13
-	WORD $0x4e6d81cf // smlal2.4s v15 v14 v13
+	WORD $0x0e6d81d1 // smlal.4s v17 v14 v13
+	WORD $0x4e6d81d1 // smlal2.4s v17 v14 v13
 	FMOVQ 368(R6), F13
-	WORD $0x0e6d818f // smlal.4s v15 v12 v13
-	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	WORD $0x4e21d9ec // scvtf.4s v12 v15
+	WORD $0x0e6d8191 // smlal.4s v17 v12 v13
+	WORD $0x4e6d8191 // smlal2.4s v17 v12 v13
+	WORD $0x4e21da2c // scvtf.4s v12 v17
 	WORD $0x4e24cd83 // fmla.4s v3 v12 v4
+	WORD $0x6f1c04c6 // ushr.8h #4 v6 v6
+	WORD $0x4e201cc6 // and.16b v6 v6 v0
+	WORD $0x6f1c04e7 // ushr.8h #4 v7 v7
+	WORD $0x4e201ce7 // and.16b v7 v7 v0
+	WORD $0x4e1904ac // dup.16b [12] v12 v5
 	WORD $0x6f1c0508 // ushr.8h #4 v8 v8
 	WORD $0x4e201d08 // and.16b v8 v8 v0
-	WORD $0x4e211ccc // and.16b v12 v6 v1
-	WORD $0x4eac1d08 // orr.16b v8 v8 v12
-	WORD $0x4e1904ac // dup.16b [12] v12 v5
-	WORD $0x4e228508 // add.16b v8 v8 v2
+	WORD $0x4e06004d // tbl.16b v13 v2 v6
+	WORD $0x4ead1d08 // orr.16b v8 v8 v13
 	WORD $0x0e2cc10d // smull.8h v13 v8 v12
 	WORD $0x4e2cc108 // smull2.8h v8 v8 v12
 	FMOVQ 384(R6), F12
@@ -4372,28 +5657,25 @@ loop2:
 	FMOVQ 400(R6), F12
 	WORD $0x0e6c810e // smlal.4s v14 v8 v12
 	WORD $0x4e6c810e // smlal2.4s v14 v8 v12
-	WORD $0x6f1c0528 // ushr.8h #4 v8 v9
-	WORD $0x4e201d08 // and.16b v8 v8 v0
-	WORD $0x4e211ce9 // and.16b v9 v7 v1
-	WORD $0x4ea91d08 // orr.16b v8 v8 v9
-	WORD $0x4e1b04a9 // dup.16b [13] v9 v5
-	WORD $0x4e228508 // add.16b v8 v8 v2
-	WORD $0x0e29c10c // smull.8h v12 v8 v9
-	WORD $0x4e29c108 // smull2.8h v8 v8 v9
+	WORD $0x4e1b04a8 // dup.16b [13] v8 v5
+	WORD $0x6f1c0529 // ushr.8h #4 v9 v9
+	WORD $0x4e201d29 // and.16b v9 v9 v0
+	WORD $0x4e07004c // tbl.16b v12 v2 v7
+	WORD $0x4eac1d29 // orr.16b v9 v9 v12
+	WORD $0x0e28c12c // smull.8h v12 v9 v8
+	WORD $0x4e28c128 // smull2.8h v8 v9 v8
 	FMOVQ 416(R6), F9
 	WORD $0x0e69818e // smlal.4s v14 v12 v9
 	WORD $0x4e69818e // smlal2.4s v14 v12 v9
-	PRFM 192(R1), PLDL2KEEP
 	FMOVQ 432(R6), F9
 	WORD $0x0e69810e // smlal.4s v14 v8 v9
 	WORD $0x4e69810e // smlal2.4s v14 v8 v9
-	WORD $0x6f1c0548 // ushr.8h #4 v8 v10
-	WORD $0x4e201d08 // and.16b v8 v8 v0
-	WORD $0x6f1e04c6 // ushr.8h #2 v6 v6
-	WORD $0x4e211cc6 // and.16b v6 v6 v1
-	WORD $0x4ea61d06 // orr.16b v6 v8 v6
+	PRFM 192(R1), PLDL2KEEP
 	WORD $0x4e1d04a8 // dup.16b [14] v8 v5
-	WORD $0x4e2284c6 // add.16b v6 v6 v2
+	WORD $0x6f1c0549 // ushr.8h #4 v9 v10
+	WORD $0x4e201d29 // and.16b v9 v9 v0
+	WORD $0x4e060026 // tbl.16b v6 v1 v6
+	WORD $0x4ea61d26 // orr.16b v6 v9 v6
 	WORD $0x0e28c0c9 // smull.8h v9 v6 v8
 	WORD $0x4e28c0c6 // smull2.8h v6 v6 v8
 	FMOVQ 448(R6), F8
@@ -4402,13 +5684,11 @@ loop2:
 	FMOVQ 464(R6), F8
 	WORD $0x0e6880ce // smlal.4s v14 v6 v8
 	WORD $0x4e6880ce // smlal2.4s v14 v6 v8
+	WORD $0x4e1f04a5 // dup.16b [15] v5 v5
 	WORD $0x6f1c0566 // ushr.8h #4 v6 v11
 	WORD $0x4e201cc6 // and.16b v6 v6 v0
-	WORD $0x6f1e04e7 // ushr.8h #2 v7 v7
-	WORD $0x4e211ce7 // and.16b v7 v7 v1
+	WORD $0x4e070027 // tbl.16b v7 v1 v7
 	WORD $0x4ea71cc6 // orr.16b v6 v6 v7
-	WORD $0x4e1f04a5 // dup.16b [15] v5 v5
-	WORD $0x4e2284c6 // add.16b v6 v6 v2
 	WORD $0x0e25c0c7 // smull.8h v7 v6 v5
 	WORD $0x4e25c0c5 // smull2.8h v5 v6 v5
 	FMOVQ 480(R6), F6
@@ -4449,16 +5729,20 @@ loop2:
 	BNE loop1
 	RET
 
-DATA constant42<>+0(SB)/8, $0x3030303030303030
-DATA constant42<>+8(SB)/8, $0x3030303030303030
-GLOBL constant42<>(SB), RODATA|NOPTR, $16
+DATA constant48<>+0(SB)/8, $0xf0f0f0f0e0e0e0e0
+DATA constant48<>+8(SB)/8, $0x1010101000000000
+GLOBL constant48<>(SB), RODATA|NOPTR, $16
+
+DATA constant49<>+0(SB)/8, $0x1000f0e01000f0e0
+DATA constant49<>+8(SB)/8, $0x1000f0e01000f0e0
+GLOBL constant49<>(SB), RODATA|NOPTR, $16
 
 // func neonBlocksQ6_KUnpack(arg *tile)
 TEXT ·neonBlocksQ6_KUnpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant42<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant30<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant48<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F2
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -4482,89 +5766,81 @@ loop2:
 	FMOVQ 16(R3), F8
 	FMOVQ 32(R3), F9
 	FMOVQ 48(R3), F10
-	WORD $0x4e201ceb // and.16b v11 v7 v0
-	WORD $0x4f1454ac // shl.8h #4 v12 v5
-	WORD $0x4e211d8c // and.16b v12 v12 v1
-	WORD $0x4eac1d6b // orr.16b v11 v11 v12
-	WORD $0x4e01048c // dup.16b [0] v12 v4
-	WORD $0x4e22856b // add.16b v11 v11 v2
-	WORD $0x0e2cc16d // smull.8h v13 v11 v12
-	WORD $0x4e2cc16b // smull2.8h v11 v11 v12
+	WORD $0x4e201cab // and.16b v11 v5 v0
+	WORD $0x4e201ccc // and.16b v12 v6 v0
+	WORD $0x4e01048d // dup.16b [0] v13 v4
+	WORD $0x4e201cee // and.16b v14 v7 v0
+	WORD $0x4e0b004f // tbl.16b v15 v2 v11
+	WORD $0x4eaf1dce // orr.16b v14 v14 v15
+	WORD $0x0e2dc1cf // smull.8h v15 v14 v13
+	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
+	FMOVQ F15, (R6)
 	PRFM (R1), PLDL2KEEP
-	FMOVQ F13, (R6)
-	FMOVQ F11, 16(R6)
-	WORD $0x4e201d0b // and.16b v11 v8 v0
-	WORD $0x4f1454cc // shl.8h #4 v12 v6
-	WORD $0x4e211d8c // and.16b v12 v12 v1
-	WORD $0x4eac1d6b // orr.16b v11 v11 v12
-	WORD $0x4e03048c // dup.16b [1] v12 v4
-	WORD $0x4e22856b // add.16b v11 v11 v2
-	WORD $0x0e2cc16d // smull.8h v13 v11 v12
-	WORD $0x4e2cc16b // smull2.8h v11 v11 v12
-	FMOVQ F13, 32(R6)
-	FMOVQ F11, 48(R6)
-	WORD $0x4e201d2b // and.16b v11 v9 v0
-	WORD $0x4f1254ac // shl.8h #2 v12 v5
-	WORD $0x4e211d8c // and.16b v12 v12 v1
-	WORD $0x4eac1d6b // orr.16b v11 v11 v12
-	WORD $0x4e05048c // dup.16b [2] v12 v4
-	WORD $0x4e22856b // add.16b v11 v11 v2
-	WORD $0x0e2cc16d // smull.8h v13 v11 v12
-	WORD $0x4e2cc16b // smull2.8h v11 v11 v12
-	FMOVQ F13, 64(R6)
+	FMOVQ F13, 16(R6)
+	WORD $0x4e03048d // dup.16b [1] v13 v4
+	WORD $0x4e201d0e // and.16b v14 v8 v0
+	WORD $0x4e0c004f // tbl.16b v15 v2 v12
+	WORD $0x4eaf1dce // orr.16b v14 v14 v15
+	WORD $0x0e2dc1cf // smull.8h v15 v14 v13
+	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
+	FMOVQ F15, 32(R6)
+	FMOVQ F13, 48(R6)
+	WORD $0x4e05048d // dup.16b [2] v13 v4
+	WORD $0x4e201d2e // and.16b v14 v9 v0
+	WORD $0x4e0b002b // tbl.16b v11 v1 v11
+	WORD $0x4eab1dcb // orr.16b v11 v14 v11
+	WORD $0x0e2dc16e // smull.8h v14 v11 v13
+	WORD $0x4e2dc16b // smull2.8h v11 v11 v13
+	FMOVQ F14, 64(R6)
 	FMOVQ F11, 80(R6)
-	WORD $0x4e201d4b // and.16b v11 v10 v0
-	WORD $0x4f1254cc // shl.8h #2 v12 v6
-	WORD $0x4e211d8c // and.16b v12 v12 v1
-	WORD $0x4eac1d6b // orr.16b v11 v11 v12
-	WORD $0x4e07048c // dup.16b [3] v12 v4
-	WORD $0x4e22856b // add.16b v11 v11 v2
-	WORD $0x0e2cc16d // smull.8h v13 v11 v12
-	WORD $0x4e2cc16b // smull2.8h v11 v11 v12
+	WORD $0x4e07048b // dup.16b [3] v11 v4
+	WORD $0x4e201d4d // and.16b v13 v10 v0
+	WORD $0x4e0c002c // tbl.16b v12 v1 v12
+	WORD $0x4eac1dac // orr.16b v12 v13 v12
+	WORD $0x0e2bc18d // smull.8h v13 v12 v11
+	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
 	FMOVQ F13, 96(R6)
 	FMOVQ F11, 112(R6)
 	FMOVQ F3, 128(R6)
+	WORD $0x6f1c04a5 // ushr.8h #4 v5 v5
+	WORD $0x4e201ca5 // and.16b v5 v5 v0
+	WORD $0x6f1c04c6 // ushr.8h #4 v6 v6
+	WORD $0x4e201cc6 // and.16b v6 v6 v0
+	WORD $0x4e09048b // dup.16b [4] v11 v4
 	WORD $0x6f1c04e7 // ushr.8h #4 v7 v7
 	WORD $0x4e201ce7 // and.16b v7 v7 v0
-	WORD $0x4e211cab // and.16b v11 v5 v1
-	WORD $0x4eab1ce7 // orr.16b v7 v7 v11
-	WORD $0x4e09048b // dup.16b [4] v11 v4
-	WORD $0x4e2284e7 // add.16b v7 v7 v2
+	WORD $0x4e05004c // tbl.16b v12 v2 v5
+	WORD $0x4eac1ce7 // orr.16b v7 v7 v12
 	WORD $0x0e2bc0ec // smull.8h v12 v7 v11
 	WORD $0x4e2bc0e7 // smull2.8h v7 v7 v11
 	FMOVQ F12, 144(R6)
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ F7, 160(R6)
-	WORD $0x6f1c0507 // ushr.8h #4 v7 v8
-	WORD $0x4e201ce7 // and.16b v7 v7 v0
-	WORD $0x4e211cc8 // and.16b v8 v6 v1
-	WORD $0x4ea81ce7 // orr.16b v7 v7 v8
-	WORD $0x4e0b0488 // dup.16b [5] v8 v4
-	WORD $0x4e2284e7 // add.16b v7 v7 v2
-	WORD $0x0e28c0eb // smull.8h v11 v7 v8
-	WORD $0x4e28c0e7 // smull2.8h v7 v7 v8
+	PRFM 64(R1), PLDL2KEEP
+	WORD $0x4e0b0487 // dup.16b [5] v7 v4
+	WORD $0x6f1c0508 // ushr.8h #4 v8 v8
+	WORD $0x4e201d08 // and.16b v8 v8 v0
+	WORD $0x4e06004b // tbl.16b v11 v2 v6
+	WORD $0x4eab1d08 // orr.16b v8 v8 v11
+	WORD $0x0e27c10b // smull.8h v11 v8 v7
+	WORD $0x4e27c107 // smull2.8h v7 v8 v7
 	FMOVQ F11, 176(R6)
 	FMOVQ F7, 192(R6)
-	WORD $0x6f1c0527 // ushr.8h #4 v7 v9
-	WORD $0x4e201ce7 // and.16b v7 v7 v0
-	WORD $0x6f1e04a5 // ushr.8h #2 v5 v5
-	WORD $0x4e211ca5 // and.16b v5 v5 v1
-	WORD $0x4ea51ce5 // orr.16b v5 v7 v5
 	WORD $0x4e0d0487 // dup.16b [6] v7 v4
-	WORD $0x4e2284a5 // add.16b v5 v5 v2
+	WORD $0x6f1c0528 // ushr.8h #4 v8 v9
+	WORD $0x4e201d08 // and.16b v8 v8 v0
+	WORD $0x4e050025 // tbl.16b v5 v1 v5
+	WORD $0x4ea51d05 // orr.16b v5 v8 v5
 	WORD $0x0e27c0a8 // smull.8h v8 v5 v7
 	WORD $0x4e27c0a5 // smull2.8h v5 v5 v7
 	FMOVQ F8, 208(R6)
 	FMOVQ F5, 224(R6)
-	WORD $0x6f1c0545 // ushr.8h #4 v5 v10
-	WORD $0x4e201ca5 // and.16b v5 v5 v0
-	WORD $0x6f1e04c6 // ushr.8h #2 v6 v6
-	WORD $0x4e211cc6 // and.16b v6 v6 v1
-	WORD $0x4ea61ca5 // orr.16b v5 v5 v6
-	WORD $0x4e0f0486 // dup.16b [7] v6 v4
-	WORD $0x4e2284a5 // add.16b v5 v5 v2
-	WORD $0x0e26c0a7 // smull.8h v7 v5 v6
-	WORD $0x4e26c0a5 // smull2.8h v5 v5 v6
+	WORD $0x4e0f0485 // dup.16b [7] v5 v4
+	WORD $0x6f1c0547 // ushr.8h #4 v7 v10
+	WORD $0x4e201ce7 // and.16b v7 v7 v0
+	WORD $0x4e060026 // tbl.16b v6 v1 v6
+	WORD $0x4ea61ce6 // orr.16b v6 v7 v6
+	WORD $0x0e25c0c7 // smull.8h v7 v6 v5
+	WORD $0x4e25c0c5 // smull2.8h v5 v6 v5
 	FMOVQ F7, 240(R6)
 	FMOVQ F5, 256(R6)
 	FMOVQ F3, 272(R6)
@@ -4574,87 +5850,79 @@ loop2:
 	FMOVQ 80(R3), F8
 	FMOVQ 96(R3), F9
 	FMOVQ 112(R3), F10
-	WORD $0x4e201ceb // and.16b v11 v7 v0
-	WORD $0x4f1454ac // shl.8h #4 v12 v5
-	WORD $0x4e211d8c // and.16b v12 v12 v1
-	WORD $0x4eac1d6b // orr.16b v11 v11 v12
-	WORD $0x4e11048c // dup.16b [8] v12 v4
-	WORD $0x4e22856b // add.16b v11 v11 v2
-	WORD $0x0e2cc16d // smull.8h v13 v11 v12
-	WORD $0x4e2cc16b // smull2.8h v11 v11 v12
-	FMOVQ F13, 288(R6)
-	FMOVQ F11, 304(R6)
-	WORD $0x4e201d0b // and.16b v11 v8 v0
-	WORD $0x4f1454cc // shl.8h #4 v12 v6
-	WORD $0x4e211d8c // and.16b v12 v12 v1
-	WORD $0x4eac1d6b // orr.16b v11 v11 v12
-	WORD $0x4e13048c // dup.16b [9] v12 v4
-	WORD $0x4e22856b // add.16b v11 v11 v2
-	WORD $0x0e2cc16d // smull.8h v13 v11 v12
-	WORD $0x4e2cc16b // smull2.8h v11 v11 v12
+	WORD $0x4e201cab // and.16b v11 v5 v0
+	WORD $0x4e201ccc // and.16b v12 v6 v0
+	WORD $0x4e11048d // dup.16b [8] v13 v4
+	WORD $0x4e201cee // and.16b v14 v7 v0
+	WORD $0x4e0b004f // tbl.16b v15 v2 v11
+	WORD $0x4eaf1dce // orr.16b v14 v14 v15
+	WORD $0x0e2dc1cf // smull.8h v15 v14 v13
+	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
+	FMOVQ F15, 288(R6)
+	FMOVQ F13, 304(R6)
+	WORD $0x4e13048d // dup.16b [9] v13 v4
+	WORD $0x4e201d0e // and.16b v14 v8 v0
+	WORD $0x4e0c004f // tbl.16b v15 v2 v12
+	WORD $0x4eaf1dce // orr.16b v14 v14 v15
+	WORD $0x0e2dc1cf // smull.8h v15 v14 v13
+	WORD $0x4e2dc1cd // smull2.8h v13 v14 v13
+	FMOVQ F15, 320(R6)
 	PRFM 128(R1), PLDL2KEEP
-	FMOVQ F13, 320(R6)
-	FMOVQ F11, 336(R6)
-	WORD $0x4e201d2b // and.16b v11 v9 v0
-	WORD $0x4f1254ac // shl.8h #2 v12 v5
-	WORD $0x4e211d8c // and.16b v12 v12 v1
-	WORD $0x4eac1d6b // orr.16b v11 v11 v12
-	WORD $0x4e15048c // dup.16b [10] v12 v4
-	WORD $0x4e22856b // add.16b v11 v11 v2
-	WORD $0x0e2cc16d // smull.8h v13 v11 v12
-	WORD $0x4e2cc16b // smull2.8h v11 v11 v12
-	FMOVQ F13, 352(R6)
+	FMOVQ F13, 336(R6)
+	WORD $0x4e15048d // dup.16b [10] v13 v4
+	WORD $0x4e201d2e // and.16b v14 v9 v0
+	WORD $0x4e0b002b // tbl.16b v11 v1 v11
+	WORD $0x4eab1dcb // orr.16b v11 v14 v11
+	WORD $0x0e2dc16e // smull.8h v14 v11 v13
+	WORD $0x4e2dc16b // smull2.8h v11 v11 v13
+	FMOVQ F14, 352(R6)
 	FMOVQ F11, 368(R6)
-	WORD $0x4e201d4b // and.16b v11 v10 v0
-	WORD $0x4f1254cc // shl.8h #2 v12 v6
-	WORD $0x4e211d8c // and.16b v12 v12 v1
-	WORD $0x4eac1d6b // orr.16b v11 v11 v12
-	WORD $0x4e17048c // dup.16b [11] v12 v4
-	WORD $0x4e22856b // add.16b v11 v11 v2
-	WORD $0x0e2cc16d // smull.8h v13 v11 v12
-	WORD $0x4e2cc16b // smull2.8h v11 v11 v12
+	WORD $0x4e17048b // dup.16b [11] v11 v4
+	WORD $0x4e201d4d // and.16b v13 v10 v0
+	WORD $0x4e0c002c // tbl.16b v12 v1 v12
+	WORD $0x4eac1dac // orr.16b v12 v13 v12
+	WORD $0x0e2bc18d // smull.8h v13 v12 v11
+	WORD $0x4e2bc18b // smull2.8h v11 v12 v11
 	FMOVQ F13, 384(R6)
 	FMOVQ F11, 400(R6)
 	FMOVQ F3, 416(R6)
+	WORD $0x6f1c04a5 // ushr.8h #4 v5 v5
+	WORD $0x4e201ca5 // and.16b v5 v5 v0
+	WORD $0x6f1c04c6 // ushr.8h #4 v6 v6
+	WORD $0x4e201cc6 // and.16b v6 v6 v0
+	WORD $0x4e19048b // dup.16b [12] v11 v4
 	WORD $0x6f1c04e7 // ushr.8h #4 v7 v7
 	WORD $0x4e201ce7 // and.16b v7 v7 v0
-	WORD $0x4e211cab // and.16b v11 v5 v1
-	WORD $0x4eab1ce7 // orr.16b v7 v7 v11
-	WORD $0x4e19048b // dup.16b [12] v11 v4
-	WORD $0x4e2284e7 // add.16b v7 v7 v2
+	WORD $0x4e05004c // tbl.16b v12 v2 v5
+	WORD $0x4eac1ce7 // orr.16b v7 v7 v12
 	WORD $0x0e2bc0ec // smull.8h v12 v7 v11
 	WORD $0x4e2bc0e7 // smull2.8h v7 v7 v11
 	FMOVQ F12, 432(R6)
 	FMOVQ F7, 448(R6)
-	WORD $0x6f1c0507 // ushr.8h #4 v7 v8
-	WORD $0x4e201ce7 // and.16b v7 v7 v0
-	WORD $0x4e211cc8 // and.16b v8 v6 v1
-	WORD $0x4ea81ce7 // orr.16b v7 v7 v8
-	WORD $0x4e1b0488 // dup.16b [13] v8 v4
-	WORD $0x4e2284e7 // add.16b v7 v7 v2
-	WORD $0x0e28c0eb // smull.8h v11 v7 v8
-	WORD $0x4e28c0e7 // smull2.8h v7 v7 v8
+	WORD $0x4e1b0487 // dup.16b [13] v7 v4
+	WORD $0x6f1c0508 // ushr.8h #4 v8 v8
+	WORD $0x4e201d08 // and.16b v8 v8 v0
+	WORD $0x4e06004b // tbl.16b v11 v2 v6
+	WORD $0x4eab1d08 // orr.16b v8 v8 v11
+	WORD $0x0e27c10b // smull.8h v11 v8 v7
+	WORD $0x4e27c107 // smull2.8h v7 v8 v7
 	FMOVQ F11, 464(R6)
-	PRFM 192(R1), PLDL2KEEP
 	FMOVQ F7, 480(R6)
-	WORD $0x6f1c0527 // ushr.8h #4 v7 v9
-	WORD $0x4e201ce7 // and.16b v7 v7 v0
-	WORD $0x6f1e04a5 // ushr.8h #2 v5 v5
-	WORD $0x4e211ca5 // and.16b v5 v5 v1
-	WORD $0x4ea51ce5 // orr.16b v5 v7 v5
+	PRFM 192(R1), PLDL2KEEP
 	WORD $0x4e1d0487 // dup.16b [14] v7 v4
-	WORD $0x4e2284a5 // add.16b v5 v5 v2
+	WORD $0x6f1c0528 // ushr.8h #4 v8 v9
+	WORD $0x4e201d08 // and.16b v8 v8 v0
+	WORD $0x4e050025 // tbl.16b v5 v1 v5
+	WORD $0x4ea51d05 // orr.16b v5 v8 v5
 	WORD $0x0e27c0a8 // smull.8h v8 v5 v7
 	WORD $0x4e27c0a5 // smull2.8h v5 v5 v7
 	FMOVQ F8, 496(R6)
 	FMOVQ F5, 512(R6)
+	WORD $0x4e1f0484 // dup.16b [15] v4 v4
 	WORD $0x6f1c0545 // ushr.8h #4 v5 v10
 	WORD $0x4e201ca5 // and.16b v5 v5 v0
-	WORD $0x6f1e04c6 // ushr.8h #2 v6 v6
-	WORD $0x4e211cc6 // and.16b v6 v6 v1
+	WORD $0x4e060026 // tbl.16b v6 v1 v6
 	WORD $0x4ea61ca5 // orr.16b v5 v5 v6
-	WORD $0x4e1f0484 // dup.16b [15] v4 v4
-	WORD $0x4e2284a5 // add.16b v5 v5 v2
 	WORD $0x0e24c0a6 // smull.8h v6 v5 v4
 	WORD $0x4e24c0a4 // smull2.8h v4 v5 v4
 	FMOVQ F6, 528(R6)
@@ -4667,7 +5935,7 @@ loop2:
 	SUBS $1, R7
 	BNE loop2
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -4680,23 +5948,23 @@ loop2:
 // func neonBlocksIQ1_S(arg *tile)
 TEXT ·neonBlocksIQ1_S(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
-	MOVD $constant43<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant45<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant50<>+0(SB), R16; FMOVQ (R16), F0
+	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant52<>+0(SB), R16; FMOVQ (R16), F2
 	MOVD $constant14<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant46<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant47<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant48<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant50<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F9
-	MOVD $constant52<>+0(SB), R16; FMOVQ (R16), F10
-	MOVD $constant27<>+0(SB), R16; FMOVQ (R16), F11
-	MOVD $constant53<>+0(SB), R16; FMOVQ (R16), F12
-	MOVD $constant54<>+0(SB), R16; FMOVQ (R16), F13
+	MOVD $constant53<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant54<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant55<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant57<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant58<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant59<>+0(SB), R16; FMOVQ (R16), F10
+	MOVD $constant60<>+0(SB), R16; FMOVQ (R16), F11
+	MOVD $constant61<>+0(SB), R16; FMOVQ (R16), F12
+	MOVD $constant62<>+0(SB), R16; FMOVQ (R16), F13
 	MOVD $constant6<>+0(SB), R16; FMOVQ (R16), F14
-	MOVD $constant55<>+0(SB), R16; FMOVQ (R16), F15
-	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F16
+	MOVD $constant63<>+0(SB), R16; FMOVQ (R16), F15
+	MOVD $constant64<>+0(SB), R16; FMOVQ (R16), F16
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_book+0(R0), R2
 	MOVD tile_tiles+0(R0), R3
@@ -4734,7 +6002,7 @@ loop2:
 	WORD $0x4eb61eb5 // orr.16b v21 v21 v22
 	FMOVQ 18(R6), F22
 	WORD $0x4e0202d6 // tbl.16b v22 v22 v2
-	MOVD $constant57<>+0(SB), R16; FMOVQ (R16), F23
+	MOVD $constant65<>+0(SB), R16; FMOVQ (R16), F23
 	WORD $0x4e170257 // tbl.16b v23 v18 v23
 	WORD $0x4e609ef7 // mul.8h v23 v23 v0
 	WORD $0x6f1306f7 // ushr.8h #13 v23 v23
@@ -4758,10 +6026,10 @@ loop2:
 	WORD $0x4e3a877b // add.16b v27 v27 v26
 	WORD $0x0e39c37c // smull.8h v28 v27 v25
 	WORD $0x4e39c37b // smull2.8h v27 v27 v25
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R7), F29
 	WORD $0x0e7dc39e // smull.4s v30 v28 v29
 	WORD $0x4e7d839e // smlal2.4s v30 v28 v29
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R7), F28
 	WORD $0x0e7cc37d // smull.4s v29 v27 v28
 	WORD $0x4e7c837d // smlal2.4s v29 v27 v28
@@ -4897,7 +6165,7 @@ loop2:
 	WORD $0x0e74827d // smlal.4s v29 v19 v20
 	WORD $0x4e74827d // smlal2.4s v29 v19 v20
 	WORD $0x4e190713 // dup.16b [12] v19 v24
-	MOVD $constant58<>+0(SB), R16; FMOVQ (R16), F20
+	MOVD $constant22<>+0(SB), R16; FMOVQ (R16), F20
 	WORD $0x4e140254 // tbl.16b v20 v18 v20
 	VMOV V22.H[0], R16; ADD R16<<3, R2, R16; FMOVD (R16), F21
 	VMOV V22.H[1], R16; ADD R16<<3, R2, R16; VLD1 (R16), V21.D[1]
@@ -4922,7 +6190,7 @@ loop2:
 	WORD $0x0e74827d // smlal.4s v29 v19 v20
 	WORD $0x4e74827d // smlal2.4s v29 v19 v20
 	WORD $0x4e1d0713 // dup.16b [14] v19 v24
-	MOVD $constant59<>+0(SB), R16; FMOVQ (R16), F20
+	MOVD $constant66<>+0(SB), R16; FMOVQ (R16), F20
 	WORD $0x4e140252 // tbl.16b v18 v18 v20
 	VMOV V22.H[4], R16; ADD R16<<3, R2, R16; FMOVD (R16), F20
 	VMOV V22.H[5], R16; ADD R16<<3, R2, R16; VLD1 (R16), V20.D[1]
@@ -4979,97 +6247,97 @@ loop2:
 	BNE loop1
 	RET
 
-DATA constant43<>+0(SB)/8, $0x1000008004002000
-DATA constant43<>+8(SB)/8, $0x1000008004002000
-GLOBL constant43<>(SB), RODATA|NOPTR, $16
-
-DATA constant44<>+0(SB)/8, $0x8003800280018000
-DATA constant44<>+8(SB)/8, $0x8007800680058004
-GLOBL constant44<>(SB), RODATA|NOPTR, $16
-
-DATA constant45<>+0(SB)/8, $0x800b800a80098008
-DATA constant45<>+8(SB)/8, $0x800f800e800d800c
-GLOBL constant45<>(SB), RODATA|NOPTR, $16
-
-DATA constant46<>+0(SB)/8, $0x3e0000003e000000
-DATA constant46<>+8(SB)/8, $0x3e0000003e000000
-GLOBL constant46<>(SB), RODATA|NOPTR, $16
-
-DATA constant47<>+0(SB)/8, $0x0200020002000200
-DATA constant47<>+8(SB)/8, $0x0200020002000200
-GLOBL constant47<>(SB), RODATA|NOPTR, $16
-
-DATA constant48<>+0(SB)/8, $0x8001010080008000
-DATA constant48<>+8(SB)/8, $0x8003030280028002
-GLOBL constant48<>(SB), RODATA|NOPTR, $16
-
-DATA constant49<>+0(SB)/8, $0x0001000100010001
-DATA constant49<>+8(SB)/8, $0x0001000100010001
-GLOBL constant49<>(SB), RODATA|NOPTR, $16
-
-DATA constant50<>+0(SB)/8, $0x8007800580038001
-DATA constant50<>+8(SB)/8, $0x800f800d800b8009
+DATA constant50<>+0(SB)/8, $0x1000008004002000
+DATA constant50<>+8(SB)/8, $0x1000008004002000
 GLOBL constant50<>(SB), RODATA|NOPTR, $16
 
-DATA constant51<>+0(SB)/8, $0x000000000000ff01
-DATA constant51<>+8(SB)/8, $0x0000000000000000
+DATA constant51<>+0(SB)/8, $0x8003800280018000
+DATA constant51<>+8(SB)/8, $0x8007800680058004
 GLOBL constant51<>(SB), RODATA|NOPTR, $16
 
-DATA constant52<>+0(SB)/8, $0x0202020202020202
-DATA constant52<>+8(SB)/8, $0x0202020202020202
+DATA constant52<>+0(SB)/8, $0x800b800a80098008
+DATA constant52<>+8(SB)/8, $0x800f800e800d800c
 GLOBL constant52<>(SB), RODATA|NOPTR, $16
 
-DATA constant53<>+0(SB)/8, $0x8005050480048004
-DATA constant53<>+8(SB)/8, $0x8007070680068006
+DATA constant53<>+0(SB)/8, $0x3e0000003e000000
+DATA constant53<>+8(SB)/8, $0x3e0000003e000000
 GLOBL constant53<>(SB), RODATA|NOPTR, $16
 
-DATA constant54<>+0(SB)/8, $0x0606060606060606
-DATA constant54<>+8(SB)/8, $0x0606060606060606
+DATA constant54<>+0(SB)/8, $0x0200020002000200
+DATA constant54<>+8(SB)/8, $0x0200020002000200
 GLOBL constant54<>(SB), RODATA|NOPTR, $16
 
-DATA constant55<>+0(SB)/8, $0x8009090880088008
-DATA constant55<>+8(SB)/8, $0x800b0b0a800a800a
+DATA constant55<>+0(SB)/8, $0x8001010080008000
+DATA constant55<>+8(SB)/8, $0x8003030280028002
 GLOBL constant55<>(SB), RODATA|NOPTR, $16
 
-DATA constant56<>+0(SB)/8, $0x0a0a0a0a0a0a0a0a
-DATA constant56<>+8(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant56<>+0(SB)/8, $0x0001000100010001
+DATA constant56<>+8(SB)/8, $0x0001000100010001
 GLOBL constant56<>(SB), RODATA|NOPTR, $16
 
-DATA constant57<>+0(SB)/8, $0x800d0d0c800c800c
-DATA constant57<>+8(SB)/8, $0x800f0f0e800e800e
+DATA constant57<>+0(SB)/8, $0x8007800580038001
+DATA constant57<>+8(SB)/8, $0x800f800d800b8009
 GLOBL constant57<>(SB), RODATA|NOPTR, $16
 
-DATA constant58<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant58<>+8(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant58<>+0(SB)/8, $0x000000000000ff01
+DATA constant58<>+8(SB)/8, $0x0000000000000000
 GLOBL constant58<>(SB), RODATA|NOPTR, $16
 
-DATA constant59<>+0(SB)/8, $0x0e0e0e0e0e0e0e0e
-DATA constant59<>+8(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant59<>+0(SB)/8, $0x0202020202020202
+DATA constant59<>+8(SB)/8, $0x0202020202020202
 GLOBL constant59<>(SB), RODATA|NOPTR, $16
+
+DATA constant60<>+0(SB)/8, $0x0404040404040404
+DATA constant60<>+8(SB)/8, $0x0404040404040404
+GLOBL constant60<>(SB), RODATA|NOPTR, $16
+
+DATA constant61<>+0(SB)/8, $0x8005050480048004
+DATA constant61<>+8(SB)/8, $0x8007070680068006
+GLOBL constant61<>(SB), RODATA|NOPTR, $16
+
+DATA constant62<>+0(SB)/8, $0x0606060606060606
+DATA constant62<>+8(SB)/8, $0x0606060606060606
+GLOBL constant62<>(SB), RODATA|NOPTR, $16
+
+DATA constant63<>+0(SB)/8, $0x8009090880088008
+DATA constant63<>+8(SB)/8, $0x800b0b0a800a800a
+GLOBL constant63<>(SB), RODATA|NOPTR, $16
+
+DATA constant64<>+0(SB)/8, $0x0a0a0a0a0a0a0a0a
+DATA constant64<>+8(SB)/8, $0x0a0a0a0a0a0a0a0a
+GLOBL constant64<>(SB), RODATA|NOPTR, $16
+
+DATA constant65<>+0(SB)/8, $0x800d0d0c800c800c
+DATA constant65<>+8(SB)/8, $0x800f0f0e800e800e
+GLOBL constant65<>(SB), RODATA|NOPTR, $16
+
+DATA constant66<>+0(SB)/8, $0x0e0e0e0e0e0e0e0e
+DATA constant66<>+8(SB)/8, $0x0e0e0e0e0e0e0e0e
+GLOBL constant66<>(SB), RODATA|NOPTR, $16
 
 // func neonBlocksIQ1_SUnpack(arg *tile)
 TEXT ·neonBlocksIQ1_SUnpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
-	MOVD $constant43<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant45<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant50<>+0(SB), R16; FMOVQ (R16), F0
+	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant52<>+0(SB), R16; FMOVQ (R16), F2
 	MOVD $constant14<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant46<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant47<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant48<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant50<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F9
-	MOVD $constant52<>+0(SB), R16; FMOVQ (R16), F10
-	MOVD $constant27<>+0(SB), R16; FMOVQ (R16), F11
-	MOVD $constant53<>+0(SB), R16; FMOVQ (R16), F12
-	MOVD $constant54<>+0(SB), R16; FMOVQ (R16), F13
+	MOVD $constant53<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant54<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant55<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant57<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant58<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant59<>+0(SB), R16; FMOVQ (R16), F10
+	MOVD $constant60<>+0(SB), R16; FMOVQ (R16), F11
+	MOVD $constant61<>+0(SB), R16; FMOVQ (R16), F12
+	MOVD $constant62<>+0(SB), R16; FMOVQ (R16), F13
 	MOVD $constant6<>+0(SB), R16; FMOVQ (R16), F14
-	MOVD $constant55<>+0(SB), R16; FMOVQ (R16), F15
-	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F16
-	MOVD $constant58<>+0(SB), R16; FMOVQ (R16), F17
-	MOVD $constant57<>+0(SB), R16; FMOVQ (R16), F18
-	MOVD $constant59<>+0(SB), R16; FMOVQ (R16), F19
+	MOVD $constant63<>+0(SB), R16; FMOVQ (R16), F15
+	MOVD $constant64<>+0(SB), R16; FMOVQ (R16), F16
+	MOVD $constant22<>+0(SB), R16; FMOVQ (R16), F17
+	MOVD $constant65<>+0(SB), R16; FMOVQ (R16), F18
+	MOVD $constant66<>+0(SB), R16; FMOVQ (R16), F19
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_book+0(R0), R2
 	MOVD tile_tiles+0(R0), R3
@@ -5131,8 +6399,8 @@ loop2:
 	WORD $0x4e3c87bd // add.16b v29 v29 v28
 	WORD $0x0e3bc3be // smull.8h v30 v29 v27
 	WORD $0x4e3bc3bd // smull2.8h v29 v29 v27
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F30, (R7)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F29, 16(R7)
 	VMOV V21.H[2], R16; ADD R16<<3, R2, R16; FMOVD (R16), F29
 	VMOV V21.H[3], R16; ADD R16<<3, R2, R16; VLD1 (R16), V29.D[1]
@@ -5261,7 +6529,7 @@ loop2:
 	SUBS $1, R8
 	BNE loop2
 	MOVD tile_done+0(R0), R6
-	ADD $0x00001c40, R6
+	ADD $0x00004640, R6
 	MOVD R6, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R6
 	MOVD tile_jump+0(R0), R7
@@ -5274,23 +6542,23 @@ loop2:
 // func neonBlocksIQ1_M(arg *tile)
 TEXT ·neonBlocksIQ1_M(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
-	MOVD $constant60<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant61<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant62<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant63<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant64<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant65<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant43<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant66<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F9
-	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F10
-	MOVD $constant67<>+0(SB), R16; FMOVQ (R16), F11
-	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F12
-	MOVD $constant45<>+0(SB), R16; FMOVQ (R16), F13
-	MOVD $constant69<>+0(SB), R16; FMOVQ (R16), F14
-	MOVD $constant46<>+0(SB), R16; FMOVQ (R16), F15
-	MOVD $constant55<>+0(SB), R16; FMOVQ (R16), F16
+	MOVD $constant67<>+0(SB), R16; FMOVQ (R16), F0
+	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant69<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant58<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant70<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant71<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant72<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant50<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant73<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F10
+	MOVD $constant74<>+0(SB), R16; FMOVQ (R16), F11
+	MOVD $constant75<>+0(SB), R16; FMOVQ (R16), F12
+	MOVD $constant52<>+0(SB), R16; FMOVQ (R16), F13
+	MOVD $constant76<>+0(SB), R16; FMOVQ (R16), F14
+	MOVD $constant53<>+0(SB), R16; FMOVQ (R16), F15
+	MOVD $constant63<>+0(SB), R16; FMOVQ (R16), F16
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_book+0(R0), R2
 	MOVD tile_tiles+0(R0), R3
@@ -5334,14 +6602,14 @@ loop2:
 	WORD $0x6f130718 // ushr.8h #13 v24 v24
 	WORD $0x4f185718 // shl.8h #8 v24 v24
 	WORD $0x4eb81ef7 // orr.16b v23 v23 v24
-	MOVD $constant70<>+0(SB), R16; FMOVQ (R16), F24
+	MOVD $constant77<>+0(SB), R16; FMOVQ (R16), F24
 	WORD $0x4e180278 // tbl.16b v24 v19 v24
-	MOVD $constant71<>+0(SB), R16; FMOVQ (R16), F25
+	MOVD $constant78<>+0(SB), R16; FMOVQ (R16), F25
 	WORD $0x4e190279 // tbl.16b v25 v19 v25
 	WORD $0x6f1c0718 // ushr.8h #4 v24 v24
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F26
 	WORD $0x4e3a1f18 // and.16b v24 v24 v26
-	MOVD $constant72<>+0(SB), R16; FMOVQ (R16), F26
+	MOVD $constant79<>+0(SB), R16; FMOVQ (R16), F26
 	WORD $0x4e3a1f39 // and.16b v25 v25 v26
 	WORD $0x4eb91f18 // orr.16b v24 v24 v25
 	WORD $0x0e217b18 // fcvtl.4s v24 v24
@@ -5362,10 +6630,10 @@ loop2:
 	WORD $0x4e3b87bb // add.16b v27 v29 v27
 	WORD $0x0e3cc37d // smull.8h v29 v27 v28
 	WORD $0x4e3cc37b // smull2.8h v27 v27 v28
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R7), F28
 	WORD $0x0e7cc3be // smull.4s v30 v29 v28
 	WORD $0x4e7c83be // smlal2.4s v30 v29 v28
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R7), F28
 	WORD $0x0e7cc37d // smull.4s v29 v27 v28
 	WORD $0x4e7c837d // smlal2.4s v29 v27 v28
@@ -5464,7 +6732,7 @@ loop2:
 	FMOVQ 240(R7), F21
 	WORD $0x0e75829d // smlal.4s v29 v20 v21
 	WORD $0x4e75829d // smlal2.4s v29 v20 v21
-	MOVD $constant57<>+0(SB), R16; FMOVQ (R16), F20
+	MOVD $constant65<>+0(SB), R16; FMOVQ (R16), F20
 	WORD $0x4e140273 // tbl.16b v19 v19 v20
 	WORD $0x4e679e73 // mul.8h v19 v19 v7
 	WORD $0x6f130673 // ushr.8h #13 v19 v19
@@ -5615,81 +6883,81 @@ loop2:
 	BNE loop1
 	RET
 
-DATA constant60<>+0(SB)/8, $0x0000000000000000
-DATA constant60<>+8(SB)/8, $0x0202020202020202
-GLOBL constant60<>(SB), RODATA|NOPTR, $16
-
-DATA constant61<>+0(SB)/8, $0x0100100001001000
-DATA constant61<>+8(SB)/8, $0x0100100001001000
-GLOBL constant61<>(SB), RODATA|NOPTR, $16
-
-DATA constant62<>+0(SB)/8, $0x0200200002002000
-DATA constant62<>+8(SB)/8, $0x0200200002002000
-GLOBL constant62<>(SB), RODATA|NOPTR, $16
-
-DATA constant63<>+0(SB)/8, $0x0404040404040404
-DATA constant63<>+8(SB)/8, $0x0606060606060606
-GLOBL constant63<>(SB), RODATA|NOPTR, $16
-
-DATA constant64<>+0(SB)/8, $0x0808080808080808
-DATA constant64<>+8(SB)/8, $0x0a0a0a0a0a0a0a0a
-GLOBL constant64<>(SB), RODATA|NOPTR, $16
-
-DATA constant65<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant65<>+8(SB)/8, $0x0e0e0e0e0e0e0e0e
-GLOBL constant65<>(SB), RODATA|NOPTR, $16
-
-DATA constant66<>+0(SB)/8, $0x8001800180008000
-DATA constant66<>+8(SB)/8, $0x8003800380028002
-GLOBL constant66<>(SB), RODATA|NOPTR, $16
-
-DATA constant67<>+0(SB)/8, $0x8005800580048004
-DATA constant67<>+8(SB)/8, $0x8007800780068006
+DATA constant67<>+0(SB)/8, $0x0000000000000000
+DATA constant67<>+8(SB)/8, $0x0202020202020202
 GLOBL constant67<>(SB), RODATA|NOPTR, $16
 
-DATA constant68<>+0(SB)/8, $0x8009800980088008
-DATA constant68<>+8(SB)/8, $0x800b800b800a800a
+DATA constant68<>+0(SB)/8, $0x0100100001001000
+DATA constant68<>+8(SB)/8, $0x0100100001001000
 GLOBL constant68<>(SB), RODATA|NOPTR, $16
 
-DATA constant69<>+0(SB)/8, $0x800d800d800c800c
-DATA constant69<>+8(SB)/8, $0x800f800f800e800e
+DATA constant69<>+0(SB)/8, $0x0200200002002000
+DATA constant69<>+8(SB)/8, $0x0200200002002000
 GLOBL constant69<>(SB), RODATA|NOPTR, $16
 
-DATA constant70<>+0(SB)/8, $0x0d090d090d090d09
-DATA constant70<>+8(SB)/8, $0x0d090d090d090d09
+DATA constant70<>+0(SB)/8, $0x0404040404040404
+DATA constant70<>+8(SB)/8, $0x0606060606060606
 GLOBL constant70<>(SB), RODATA|NOPTR, $16
 
-DATA constant71<>+0(SB)/8, $0x0f0b0f0b0f0b0f0b
-DATA constant71<>+8(SB)/8, $0x0f0b0f0b0f0b0f0b
+DATA constant71<>+0(SB)/8, $0x0808080808080808
+DATA constant71<>+8(SB)/8, $0x0a0a0a0a0a0a0a0a
 GLOBL constant71<>(SB), RODATA|NOPTR, $16
 
-DATA constant72<>+0(SB)/8, $0xf0f0f0f0f0f0f0f0
-DATA constant72<>+8(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant72<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant72<>+8(SB)/8, $0x0e0e0e0e0e0e0e0e
 GLOBL constant72<>(SB), RODATA|NOPTR, $16
+
+DATA constant73<>+0(SB)/8, $0x8001800180008000
+DATA constant73<>+8(SB)/8, $0x8003800380028002
+GLOBL constant73<>(SB), RODATA|NOPTR, $16
+
+DATA constant74<>+0(SB)/8, $0x8005800580048004
+DATA constant74<>+8(SB)/8, $0x8007800780068006
+GLOBL constant74<>(SB), RODATA|NOPTR, $16
+
+DATA constant75<>+0(SB)/8, $0x8009800980088008
+DATA constant75<>+8(SB)/8, $0x800b800b800a800a
+GLOBL constant75<>(SB), RODATA|NOPTR, $16
+
+DATA constant76<>+0(SB)/8, $0x800d800d800c800c
+DATA constant76<>+8(SB)/8, $0x800f800f800e800e
+GLOBL constant76<>(SB), RODATA|NOPTR, $16
+
+DATA constant77<>+0(SB)/8, $0x0d090d090d090d09
+DATA constant77<>+8(SB)/8, $0x0d090d090d090d09
+GLOBL constant77<>(SB), RODATA|NOPTR, $16
+
+DATA constant78<>+0(SB)/8, $0x0f0b0f0b0f0b0f0b
+DATA constant78<>+8(SB)/8, $0x0f0b0f0b0f0b0f0b
+GLOBL constant78<>(SB), RODATA|NOPTR, $16
+
+DATA constant79<>+0(SB)/8, $0xf0f0f0f0f0f0f0f0
+DATA constant79<>+8(SB)/8, $0xf0f0f0f0f0f0f0f0
+GLOBL constant79<>(SB), RODATA|NOPTR, $16
 
 // func neonBlocksIQ1_MUnpack(arg *tile)
 TEXT ·neonBlocksIQ1_MUnpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
-	MOVD $constant60<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant61<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant62<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant63<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant64<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant65<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant43<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant66<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F9
-	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F10
-	MOVD $constant67<>+0(SB), R16; FMOVQ (R16), F11
-	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F12
-	MOVD $constant45<>+0(SB), R16; FMOVQ (R16), F13
-	MOVD $constant69<>+0(SB), R16; FMOVQ (R16), F14
-	MOVD $constant46<>+0(SB), R16; FMOVQ (R16), F15
-	MOVD $constant55<>+0(SB), R16; FMOVQ (R16), F16
-	MOVD $constant70<>+0(SB), R16; FMOVQ (R16), F17
-	MOVD $constant71<>+0(SB), R16; FMOVQ (R16), F18
-	MOVD $constant57<>+0(SB), R16; FMOVQ (R16), F19
+	MOVD $constant67<>+0(SB), R16; FMOVQ (R16), F0
+	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant69<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant58<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant70<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant71<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant72<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant50<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant73<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F10
+	MOVD $constant74<>+0(SB), R16; FMOVQ (R16), F11
+	MOVD $constant75<>+0(SB), R16; FMOVQ (R16), F12
+	MOVD $constant52<>+0(SB), R16; FMOVQ (R16), F13
+	MOVD $constant76<>+0(SB), R16; FMOVQ (R16), F14
+	MOVD $constant53<>+0(SB), R16; FMOVQ (R16), F15
+	MOVD $constant63<>+0(SB), R16; FMOVQ (R16), F16
+	MOVD $constant77<>+0(SB), R16; FMOVQ (R16), F17
+	MOVD $constant78<>+0(SB), R16; FMOVQ (R16), F18
+	MOVD $constant65<>+0(SB), R16; FMOVQ (R16), F19
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_book+0(R0), R2
 	MOVD tile_tiles+0(R0), R3
@@ -5739,7 +7007,7 @@ loop2:
 	WORD $0x6f1c075a // ushr.8h #4 v26 v26
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F28
 	WORD $0x4e3c1f5a // and.16b v26 v26 v28
-	MOVD $constant72<>+0(SB), R16; FMOVQ (R16), F28
+	MOVD $constant79<>+0(SB), R16; FMOVQ (R16), F28
 	WORD $0x4e3c1f7b // and.16b v27 v27 v28
 	WORD $0x4ebb1f5a // orr.16b v26 v26 v27
 	WORD $0x0e217b5a // fcvtl.4s v26 v26
@@ -5760,8 +7028,8 @@ loop2:
 	WORD $0x4e3d87fd // add.16b v29 v31 v29
 	WORD $0x0e3ec3bf // smull.8h v31 v29 v30
 	WORD $0x4e3ec3bd // smull2.8h v29 v29 v30
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F31, (R7)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F29, 16(R7)
 	WORD $0x4e04039d // tbl.16b v29 v28 v4
 	WORD $0x4e05077e // dup.16b [2] v30 v27
@@ -5923,7 +7191,7 @@ loop2:
 	SUBS $1, R8
 	BNE loop2
 	MOVD tile_done+0(R0), R6
-	ADD $0x00001c40, R6
+	ADD $0x00004640, R6
 	MOVD R6, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R6
 	MOVD tile_jump+0(R0), R7
@@ -5937,17 +7205,17 @@ loop2:
 TEXT ·neonBlocksIQ2_XXS(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant3<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant60<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant73<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant74<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant75<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant63<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant76<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant64<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant65<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant67<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant80<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant81<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant82<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant70<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant83<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant71<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant72<>+0(SB), R16; FMOVQ (R16), F9
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F10
-	MOVD $constant46<>+0(SB), R16; FMOVQ (R16), F11
+	MOVD $constant53<>+0(SB), R16; FMOVQ (R16), F11
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_book+0(R0), R2
 	MOVD tile_tiles+0(R0), R3
@@ -5994,10 +7262,10 @@ loop2:
 	WORD $0x6e3686b5 // sub.16b v21 v21 v22
 	WORD $0x0e34c2b6 // smull.8h v22 v21 v20
 	WORD $0x4e34c2b5 // smull2.8h v21 v21 v20
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R7), F23
 	WORD $0x0e77c2d8 // smull.4s v24 v22 v23
 	WORD $0x4e7782d8 // smlal2.4s v24 v22 v23
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R7), F22
 	WORD $0x0e76c2b7 // smull.4s v23 v21 v22
 	WORD $0x4e7682b7 // smlal2.4s v23 v21 v22
@@ -6170,10 +7438,10 @@ loop2:
 	FMOVQ 320(R7), F20
 	WORD $0x0e748276 // smlal.4s v22 v19 v20
 	WORD $0x4e748276 // smlal2.4s v22 v19 v20
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 336(R7), F19
 	WORD $0x0e738255 // smlal.4s v21 v18 v19
 	WORD $0x4e738255 // smlal2.4s v21 v18 v19
+	PRFM 64(R1), PLDL2KEEP
 	VMOV V15.H[6], R16; ADD R16<<3, R2, R16; FMOVD (R16), F18
 	VMOV V15.H[7], R16; ADD R16<<3, R2, R16; VLD1 (R16), V18.D[1]
 	WORD $0x4e0901ce // tbl.16b v14 v14 v9
@@ -6291,37 +7559,37 @@ loop2:
 	BNE loop1
 	RET
 
-DATA constant73<>+0(SB)/8, $0x0010000800040200
-DATA constant73<>+8(SB)/8, $0x0010000800040200
-GLOBL constant73<>(SB), RODATA|NOPTR, $16
+DATA constant80<>+0(SB)/8, $0x0010000800040200
+DATA constant80<>+8(SB)/8, $0x0010000800040200
+GLOBL constant80<>(SB), RODATA|NOPTR, $16
 
-DATA constant74<>+0(SB)/8, $0x8003800280018000
-DATA constant74<>+8(SB)/8, $0x800b800a80098008
-GLOBL constant74<>(SB), RODATA|NOPTR, $16
+DATA constant81<>+0(SB)/8, $0x8003800280018000
+DATA constant81<>+8(SB)/8, $0x800b800a80098008
+GLOBL constant81<>(SB), RODATA|NOPTR, $16
 
-DATA constant75<>+0(SB)/8, $0x8000008000808000
-DATA constant75<>+8(SB)/8, $0x0080800080000080
-GLOBL constant75<>(SB), RODATA|NOPTR, $16
+DATA constant82<>+0(SB)/8, $0x8000008000808000
+DATA constant82<>+8(SB)/8, $0x0080800080000080
+GLOBL constant82<>(SB), RODATA|NOPTR, $16
 
-DATA constant76<>+0(SB)/8, $0x0706060505048004
-DATA constant76<>+8(SB)/8, $0x0f0e0e0d0d0c800c
-GLOBL constant76<>(SB), RODATA|NOPTR, $16
+DATA constant83<>+0(SB)/8, $0x0706060505048004
+DATA constant83<>+8(SB)/8, $0x0f0e0e0d0d0c800c
+GLOBL constant83<>(SB), RODATA|NOPTR, $16
 
 // func neonBlocksIQ2_XXSUnpack(arg *tile)
 TEXT ·neonBlocksIQ2_XXSUnpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant3<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant60<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant73<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant74<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant75<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant63<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant76<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant64<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant65<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant67<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant80<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant81<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant82<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant70<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant83<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant71<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant72<>+0(SB), R16; FMOVQ (R16), F9
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F10
-	MOVD $constant46<>+0(SB), R16; FMOVQ (R16), F11
+	MOVD $constant53<>+0(SB), R16; FMOVQ (R16), F11
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_book+0(R0), R2
 	MOVD tile_tiles+0(R0), R3
@@ -6369,8 +7637,8 @@ loop2:
 	WORD $0x6e358694 // sub.16b v20 v20 v21
 	WORD $0x0e33c295 // smull.8h v21 v20 v19
 	WORD $0x4e33c294 // smull2.8h v20 v20 v19
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F21, (R7)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F20, 16(R7)
 	VMOV V12.H[2], R16; ADD R16<<3, R2, R16; FMOVD (R16), F20
 	VMOV V12.H[3], R16; ADD R16<<3, R2, R16; VLD1 (R16), V20.D[1]
@@ -6501,8 +7769,8 @@ loop2:
 	WORD $0x0e2cc232 // smull.8h v18 v17 v12
 	WORD $0x4e2cc231 // smull2.8h v17 v17 v12
 	FMOVQ F18, 336(R7)
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ F17, 352(R7)
+	PRFM 64(R1), PLDL2KEEP
 	VMOV V14.H[6], R16; ADD R16<<3, R2, R16; FMOVD (R16), F17
 	VMOV V14.H[7], R16; ADD R16<<3, R2, R16; VLD1 (R16), V17.D[1]
 	WORD $0x4e0901ad // tbl.16b v13 v13 v9
@@ -6575,7 +7843,7 @@ loop2:
 	SUBS $1, R8
 	BNE loop2
 	MOVD tile_done+0(R0), R6
-	ADD $0x00001c40, R6
+	ADD $0x00004640, R6
 	MOVD R6, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R6
 	MOVD tile_jump+0(R0), R7
@@ -6589,18 +7857,18 @@ loop2:
 TEXT ·neonBlocksIQ2_XS(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant3<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant60<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant75<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant63<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant64<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant65<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant67<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant82<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant70<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant71<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant72<>+0(SB), R16; FMOVQ (R16), F5
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant77<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant61<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F9
-	MOVD $constant46<>+0(SB), R16; FMOVQ (R16), F10
-	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F11
-	MOVD $constant69<>+0(SB), R16; FMOVQ (R16), F12
+	MOVD $constant84<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant53<>+0(SB), R16; FMOVQ (R16), F10
+	MOVD $constant75<>+0(SB), R16; FMOVQ (R16), F11
+	MOVD $constant76<>+0(SB), R16; FMOVQ (R16), F12
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_book+0(R0), R2
 	MOVD tile_tiles+0(R0), R3
@@ -6648,10 +7916,10 @@ loop2:
 	WORD $0x6e3786d6 // sub.16b v22 v22 v23
 	WORD $0x0e35c2d7 // smull.8h v23 v22 v21
 	WORD $0x4e35c2d5 // smull2.8h v21 v22 v21
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R7), F22
 	WORD $0x0e76c2f8 // smull.4s v24 v23 v22
 	WORD $0x4e7682f8 // smlal2.4s v24 v23 v22
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R7), F22
 	WORD $0x0e76c2b7 // smull.4s v23 v21 v22
 	WORD $0x4e7682b7 // smlal2.4s v23 v21 v22
@@ -6825,10 +8093,10 @@ loop2:
 	FMOVQ 320(R7), F20
 	WORD $0x0e7482f6 // smlal.4s v22 v23 v20
 	WORD $0x4e7482f6 // smlal2.4s v22 v23 v20
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 336(R7), F20
 	WORD $0x0e748275 // smlal.4s v21 v19 v20
 	WORD $0x4e748275 // smlal2.4s v21 v19 v20
+	PRFM 64(R1), PLDL2KEEP
 	WORD $0x4e0d05d3 // dup.16b [6] v19 v14
 	VMOV V16.H[6], R16; ADD R16<<3, R2, R16; FMOVD (R16), F20
 	VMOV V16.H[7], R16; ADD R16<<3, R2, R16; VLD1 (R16), V20.D[1]
@@ -6944,26 +8212,26 @@ loop2:
 	BNE loop1
 	RET
 
-DATA constant77<>+0(SB)/8, $0x01ff01ff01ff01ff
-DATA constant77<>+8(SB)/8, $0x01ff01ff01ff01ff
-GLOBL constant77<>(SB), RODATA|NOPTR, $16
+DATA constant84<>+0(SB)/8, $0x01ff01ff01ff01ff
+DATA constant84<>+8(SB)/8, $0x01ff01ff01ff01ff
+GLOBL constant84<>(SB), RODATA|NOPTR, $16
 
 // func neonBlocksIQ2_XSUnpack(arg *tile)
 TEXT ·neonBlocksIQ2_XSUnpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant3<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant60<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant75<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant63<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant64<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant65<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant67<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant82<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant70<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant71<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant72<>+0(SB), R16; FMOVQ (R16), F5
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant77<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant61<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F9
-	MOVD $constant46<>+0(SB), R16; FMOVQ (R16), F10
-	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F11
-	MOVD $constant69<>+0(SB), R16; FMOVQ (R16), F12
+	MOVD $constant84<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant53<>+0(SB), R16; FMOVQ (R16), F10
+	MOVD $constant75<>+0(SB), R16; FMOVQ (R16), F11
+	MOVD $constant76<>+0(SB), R16; FMOVQ (R16), F12
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_book+0(R0), R2
 	MOVD tile_tiles+0(R0), R3
@@ -7012,8 +8280,8 @@ loop2:
 	WORD $0x6e3686b5 // sub.16b v21 v21 v22
 	WORD $0x0e34c2b6 // smull.8h v22 v21 v20
 	WORD $0x4e34c2b4 // smull2.8h v20 v21 v20
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F22, (R7)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F20, 16(R7)
 	WORD $0x4e050654 // dup.16b [2] v20 v18
 	VMOV V13.H[2], R16; ADD R16<<3, R2, R16; FMOVD (R16), F21
@@ -7145,8 +8413,8 @@ loop2:
 	WORD $0x0e32c274 // smull.8h v20 v19 v18
 	WORD $0x4e32c272 // smull2.8h v18 v19 v18
 	FMOVQ F20, 336(R7)
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ F18, 352(R7)
+	PRFM 64(R1), PLDL2KEEP
 	WORD $0x4e0d05b2 // dup.16b [6] v18 v13
 	VMOV V15.H[6], R16; ADD R16<<3, R2, R16; FMOVD (R16), F19
 	VMOV V15.H[7], R16; ADD R16<<3, R2, R16; VLD1 (R16), V19.D[1]
@@ -7217,7 +8485,7 @@ loop2:
 	SUBS $1, R8
 	BNE loop2
 	MOVD tile_done+0(R0), R6
-	ADD $0x00001c40, R6
+	ADD $0x00004640, R6
 	MOVD R6, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R6
 	MOVD tile_jump+0(R0), R7
@@ -7231,22 +8499,22 @@ loop2:
 TEXT ·neonBlocksIQ2_S(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant3<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant78<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant85<>+0(SB), R16; FMOVQ (R16), F1
 	MOVD $constant4<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant61<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F5
 	MOVD $constant5<>+0(SB), R16; FMOVQ (R16), F6
 	MOVD $constant8<>+0(SB), R16; FMOVQ (R16), F7
 	MOVD $constant9<>+0(SB), R16; FMOVQ (R16), F8
 	MOVD $constant10<>+0(SB), R16; FMOVQ (R16), F9
-	MOVD $constant45<>+0(SB), R16; FMOVQ (R16), F10
+	MOVD $constant52<>+0(SB), R16; FMOVQ (R16), F10
 	MOVD $constant11<>+0(SB), R16; FMOVQ (R16), F11
 	MOVD $constant12<>+0(SB), R16; FMOVQ (R16), F12
 	MOVD $constant13<>+0(SB), R16; FMOVQ (R16), F13
-	MOVD $constant46<>+0(SB), R16; FMOVQ (R16), F14
-	MOVD $constant79<>+0(SB), R16; FMOVQ (R16), F15
-	MOVD $constant80<>+0(SB), R16; FMOVQ (R16), F16
+	MOVD $constant53<>+0(SB), R16; FMOVQ (R16), F14
+	MOVD $constant86<>+0(SB), R16; FMOVQ (R16), F15
+	MOVD $constant87<>+0(SB), R16; FMOVQ (R16), F16
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_book+0(R0), R2
 	MOVD tile_tiles+0(R0), R3
@@ -7277,7 +8545,7 @@ loop2:
 	WORD $0x4eb51e94 // orr.16b v20 v20 v21
 	FMOVQ 18(R6), F21
 	WORD $0x4e0402b5 // tbl.16b v21 v21 v4
-	MOVD $constant81<>+0(SB), R16; FMOVQ (R16), F22
+	MOVD $constant88<>+0(SB), R16; FMOVQ (R16), F22
 	WORD $0x4e160256 // tbl.16b v22 v18 v22
 	WORD $0x4e619ed6 // mul.8h v22 v22 v1
 	WORD $0x6f1206d6 // ushr.8h #14 v22 v22
@@ -7285,7 +8553,7 @@ loop2:
 	WORD $0x4eb61eb5 // orr.16b v21 v21 v22
 	FMOVQ 18(R6), F22
 	WORD $0x4e0a02d6 // tbl.16b v22 v22 v10
-	MOVD $constant82<>+0(SB), R16; FMOVQ (R16), F23
+	MOVD $constant89<>+0(SB), R16; FMOVQ (R16), F23
 	WORD $0x4e170257 // tbl.16b v23 v18 v23
 	WORD $0x4e619ef7 // mul.8h v23 v23 v1
 	WORD $0x6f1206f7 // ushr.8h #14 v23 v23
@@ -7295,7 +8563,7 @@ loop2:
 	WORD $0x0e217af7 // fcvtl.4s v23 v23
 	WORD $0x4e0406f7 // dup.4s [0] v23 v23
 	WORD $0x6e2edef7 // fmul.4s v23 v23 v14
-	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F24
+	MOVD $constant75<>+0(SB), R16; FMOVQ (R16), F24
 	WORD $0x4e180258 // tbl.16b v24 v18 v24
 	WORD $0x4e639f18 // mul.8h v24 v24 v3
 	WORD $0x6f140718 // ushr.8h #12 v24 v24
@@ -7311,10 +8579,10 @@ loop2:
 	WORD $0x6e3c877b // sub.16b v27 v27 v28
 	WORD $0x0e3ac37c // smull.8h v28 v27 v26
 	WORD $0x4e3ac37a // smull2.8h v26 v27 v26
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R7), F27
 	WORD $0x0e7bc39d // smull.4s v29 v28 v27
 	WORD $0x4e7b839d // smlal2.4s v29 v28 v27
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R7), F27
 	WORD $0x0e7bc35c // smull.4s v28 v26 v27
 	WORD $0x4e7b835c // smlal2.4s v28 v26 v27
@@ -7426,7 +8694,7 @@ loop2:
 	WORD $0x4ebc87bd // add.4s v29 v29 v28
 	WORD $0x4e21dbb3 // scvtf.4s v19 v29
 	WORD $0x4e37ce71 // fmla.4s v17 v19 v23
-	MOVD $constant69<>+0(SB), R16; FMOVQ (R16), F19
+	MOVD $constant76<>+0(SB), R16; FMOVQ (R16), F19
 	WORD $0x4e130252 // tbl.16b v18 v18 v19
 	WORD $0x4e639e52 // mul.8h v18 v18 v3
 	WORD $0x6f140652 // ushr.8h #12 v18 v18
@@ -7475,10 +8743,10 @@ loop2:
 	FMOVQ 320(R7), F24
 	WORD $0x0e78837a // smlal.4s v26 v27 v24
 	WORD $0x4e78837a // smlal2.4s v26 v27 v24
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 336(R7), F24
 	WORD $0x0e788299 // smlal.4s v25 v20 v24
 	WORD $0x4e788299 // smlal2.4s v25 v20 v24
+	PRFM 64(R1), PLDL2KEEP
 	WORD $0x4e0d0654 // dup.16b [6] v20 v18
 	VMOV V21.H[6], R16; ADD R16<<3, R2, R16; FMOVD (R16), F24
 	VMOV V21.H[7], R16; ADD R16<<3, R2, R16; VLD1 (R16), V24.D[1]
@@ -7587,49 +8855,49 @@ loop2:
 	BNE loop1
 	RET
 
-DATA constant78<>+0(SB)/8, $0x0100040010004000
-DATA constant78<>+8(SB)/8, $0x0100040010004000
-GLOBL constant78<>(SB), RODATA|NOPTR, $16
+DATA constant85<>+0(SB)/8, $0x0100040010004000
+DATA constant85<>+8(SB)/8, $0x0100040010004000
+GLOBL constant85<>(SB), RODATA|NOPTR, $16
 
-DATA constant79<>+0(SB)/8, $0x8000800080008000
-DATA constant79<>+8(SB)/8, $0x8001800180018001
-GLOBL constant79<>(SB), RODATA|NOPTR, $16
+DATA constant86<>+0(SB)/8, $0x8000800080008000
+DATA constant86<>+8(SB)/8, $0x8001800180018001
+GLOBL constant86<>(SB), RODATA|NOPTR, $16
 
-DATA constant80<>+0(SB)/8, $0x8002800280028002
-DATA constant80<>+8(SB)/8, $0x8003800380038003
-GLOBL constant80<>(SB), RODATA|NOPTR, $16
+DATA constant87<>+0(SB)/8, $0x8002800280028002
+DATA constant87<>+8(SB)/8, $0x8003800380038003
+GLOBL constant87<>(SB), RODATA|NOPTR, $16
 
-DATA constant81<>+0(SB)/8, $0x8004800480048004
-DATA constant81<>+8(SB)/8, $0x8005800580058005
-GLOBL constant81<>(SB), RODATA|NOPTR, $16
+DATA constant88<>+0(SB)/8, $0x8004800480048004
+DATA constant88<>+8(SB)/8, $0x8005800580058005
+GLOBL constant88<>(SB), RODATA|NOPTR, $16
 
-DATA constant82<>+0(SB)/8, $0x8006800680068006
-DATA constant82<>+8(SB)/8, $0x8007800780078007
-GLOBL constant82<>(SB), RODATA|NOPTR, $16
+DATA constant89<>+0(SB)/8, $0x8006800680068006
+DATA constant89<>+8(SB)/8, $0x8007800780078007
+GLOBL constant89<>(SB), RODATA|NOPTR, $16
 
 // func neonBlocksIQ2_SUnpack(arg *tile)
 TEXT ·neonBlocksIQ2_SUnpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant3<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant78<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant85<>+0(SB), R16; FMOVQ (R16), F1
 	MOVD $constant4<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant61<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F5
 	MOVD $constant5<>+0(SB), R16; FMOVQ (R16), F6
 	MOVD $constant8<>+0(SB), R16; FMOVQ (R16), F7
 	MOVD $constant9<>+0(SB), R16; FMOVQ (R16), F8
 	MOVD $constant10<>+0(SB), R16; FMOVQ (R16), F9
-	MOVD $constant45<>+0(SB), R16; FMOVQ (R16), F10
+	MOVD $constant52<>+0(SB), R16; FMOVQ (R16), F10
 	MOVD $constant11<>+0(SB), R16; FMOVQ (R16), F11
 	MOVD $constant12<>+0(SB), R16; FMOVQ (R16), F12
 	MOVD $constant13<>+0(SB), R16; FMOVQ (R16), F13
-	MOVD $constant46<>+0(SB), R16; FMOVQ (R16), F14
-	MOVD $constant79<>+0(SB), R16; FMOVQ (R16), F15
-	MOVD $constant80<>+0(SB), R16; FMOVQ (R16), F16
-	MOVD $constant81<>+0(SB), R16; FMOVQ (R16), F17
-	MOVD $constant82<>+0(SB), R16; FMOVQ (R16), F18
-	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F19
+	MOVD $constant53<>+0(SB), R16; FMOVQ (R16), F14
+	MOVD $constant86<>+0(SB), R16; FMOVQ (R16), F15
+	MOVD $constant87<>+0(SB), R16; FMOVQ (R16), F16
+	MOVD $constant88<>+0(SB), R16; FMOVQ (R16), F17
+	MOVD $constant89<>+0(SB), R16; FMOVQ (R16), F18
+	MOVD $constant75<>+0(SB), R16; FMOVQ (R16), F19
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_book+0(R0), R2
 	MOVD tile_tiles+0(R0), R3
@@ -7692,8 +8960,8 @@ loop2:
 	WORD $0x6e3e87bd // sub.16b v29 v29 v30
 	WORD $0x0e3cc3be // smull.8h v30 v29 v28
 	WORD $0x4e3cc3bc // smull2.8h v28 v29 v28
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F30, (R7)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F28, 16(R7)
 	WORD $0x4e05075c // dup.16b [2] v28 v26
 	VMOV V21.H[2], R16; ADD R16<<3, R2, R16; FMOVD (R16), F29
@@ -7773,7 +9041,7 @@ loop2:
 	FMOVQ F26, 224(R7)
 	FMOVQ F21, 240(R7)
 	FMOVQ F25, 256(R7)
-	MOVD $constant69<>+0(SB), R16; FMOVQ (R16), F21
+	MOVD $constant76<>+0(SB), R16; FMOVQ (R16), F21
 	WORD $0x4e150294 // tbl.16b v20 v20 v21
 	WORD $0x4e639e94 // mul.8h v20 v20 v3
 	WORD $0x6f140694 // ushr.8h #12 v20 v20
@@ -7812,8 +9080,8 @@ loop2:
 	WORD $0x0e36c35b // smull.8h v27 v26 v22
 	WORD $0x4e36c356 // smull2.8h v22 v26 v22
 	FMOVQ F27, 336(R7)
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ F22, 352(R7)
+	PRFM 64(R1), PLDL2KEEP
 	WORD $0x4e0d0696 // dup.16b [6] v22 v20
 	VMOV V23.H[6], R16; ADD R16<<3, R2, R16; FMOVD (R16), F26
 	VMOV V23.H[7], R16; ADD R16<<3, R2, R16; VLD1 (R16), V26.D[1]
@@ -7877,7 +9145,7 @@ loop2:
 	SUBS $1, R8
 	BNE loop2
 	MOVD tile_done+0(R0), R6
-	ADD $0x00001c40, R6
+	ADD $0x00004640, R6
 	MOVD R6, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R6
 	MOVD tile_jump+0(R0), R7
@@ -7891,19 +9159,19 @@ loop2:
 TEXT ·neonBlocksIQ3_XXS(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant3<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant60<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant73<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant75<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant63<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant64<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant45<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant65<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant67<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant80<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant82<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant70<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant71<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant52<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant72<>+0(SB), R16; FMOVQ (R16), F8
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F9
-	MOVD $constant83<>+0(SB), R16; FMOVQ (R16), F10
-	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F11
-	MOVD $constant84<>+0(SB), R16; FMOVQ (R16), F12
-	MOVD $constant85<>+0(SB), R16; FMOVQ (R16), F13
+	MOVD $constant90<>+0(SB), R16; FMOVQ (R16), F10
+	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F11
+	MOVD $constant91<>+0(SB), R16; FMOVQ (R16), F12
+	MOVD $constant23<>+0(SB), R16; FMOVQ (R16), F13
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_book+0(R0), R2
 	MOVD tile_tiles+0(R0), R3
@@ -7960,10 +9228,10 @@ loop2:
 	WORD $0x6e3d879c // sub.16b v28 v28 v29
 	WORD $0x0e3bc39d // smull.8h v29 v28 v27
 	WORD $0x4e3bc39c // smull2.8h v28 v28 v27
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R7), F30
 	WORD $0x0e7ec3bf // smull.4s v31 v29 v30
 	WORD $0x4e7e83bf // smlal2.4s v31 v29 v30
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R7), F29
 	WORD $0x0e7dc39e // smull.4s v30 v28 v29
 	WORD $0x4e7d839e // smlal2.4s v30 v28 v29
@@ -8116,10 +9384,10 @@ loop2:
 	WORD $0x6e398718 // sub.16b v24 v24 v25
 	WORD $0x0e32c319 // smull.8h v25 v24 v18
 	WORD $0x4e32c318 // smull2.8h v24 v24 v18
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 256(R7), F26
 	WORD $0x0e7ac33b // smull.4s v27 v25 v26
 	WORD $0x4e7a833b // smlal2.4s v27 v25 v26
+	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 272(R7), F25
 	WORD $0x0e79c31a // smull.4s v26 v24 v25
 	WORD $0x4e79831a // smlal2.4s v26 v24 v25
@@ -8279,35 +9547,31 @@ loop2:
 	BNE loop1
 	RET
 
-DATA constant83<>+0(SB)/8, $0x0302020101008000
-DATA constant83<>+8(SB)/8, $0x0706060505048004
-GLOBL constant83<>(SB), RODATA|NOPTR, $16
+DATA constant90<>+0(SB)/8, $0x0302020101008000
+DATA constant90<>+8(SB)/8, $0x0706060505048004
+GLOBL constant90<>(SB), RODATA|NOPTR, $16
 
-DATA constant84<>+0(SB)/8, $0x0b0a0a0909088008
-DATA constant84<>+8(SB)/8, $0x0f0e0e0d0d0c800c
-GLOBL constant84<>(SB), RODATA|NOPTR, $16
-
-DATA constant85<>+0(SB)/8, $0x3e8000003e800000
-DATA constant85<>+8(SB)/8, $0x3e8000003e800000
-GLOBL constant85<>(SB), RODATA|NOPTR, $16
+DATA constant91<>+0(SB)/8, $0x0b0a0a0909088008
+DATA constant91<>+8(SB)/8, $0x0f0e0e0d0d0c800c
+GLOBL constant91<>(SB), RODATA|NOPTR, $16
 
 // func neonBlocksIQ3_XXSUnpack(arg *tile)
 TEXT ·neonBlocksIQ3_XXSUnpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant3<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant60<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant73<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant75<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant63<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant64<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant45<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant65<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant67<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant80<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant82<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant70<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant71<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant52<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant72<>+0(SB), R16; FMOVQ (R16), F8
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F9
-	MOVD $constant83<>+0(SB), R16; FMOVQ (R16), F10
-	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F11
-	MOVD $constant84<>+0(SB), R16; FMOVQ (R16), F12
-	MOVD $constant85<>+0(SB), R16; FMOVQ (R16), F13
+	MOVD $constant90<>+0(SB), R16; FMOVQ (R16), F10
+	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F11
+	MOVD $constant91<>+0(SB), R16; FMOVQ (R16), F12
+	MOVD $constant23<>+0(SB), R16; FMOVQ (R16), F13
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_book+0(R0), R2
 	MOVD tile_tiles+0(R0), R3
@@ -8365,8 +9629,8 @@ loop2:
 	WORD $0x6e3c877b // sub.16b v27 v27 v28
 	WORD $0x0e3ac37c // smull.8h v28 v27 v26
 	WORD $0x4e3ac37b // smull2.8h v27 v27 v26
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F28, (R7)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F27, 16(R7)
 	VMOV V14.H[4], R16; ADD R16<<2, R2, R16; FMOVS (R16), F27
 	VMOV V14.H[5], R16; ADD R16<<2, R2, R16; VLD1 (R16), V27.S[1]
@@ -8487,8 +9751,8 @@ loop2:
 	WORD $0x6e3886f7 // sub.16b v23 v23 v24
 	WORD $0x0e31c2f8 // smull.8h v24 v23 v17
 	WORD $0x4e31c2f7 // smull2.8h v23 v23 v17
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ F24, 272(R7)
+	PRFM 64(R1), PLDL2KEEP
 	FMOVQ F23, 288(R7)
 	VMOV V18.H[4], R16; ADD R16<<2, R2, R16; FMOVS (R16), F23
 	VMOV V18.H[5], R16; ADD R16<<2, R2, R16; VLD1 (R16), V23.S[1]
@@ -8593,7 +9857,7 @@ loop2:
 	SUBS $1, R8
 	BNE loop2
 	MOVD tile_done+0(R0), R6
-	ADD $0x00001c40, R6
+	ADD $0x00004640, R6
 	MOVD R6, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R6
 	MOVD tile_jump+0(R0), R7
@@ -8607,9 +9871,9 @@ loop2:
 TEXT ·neonBlocksIQ3_S(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant3<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant86<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant45<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant92<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant52<>+0(SB), R16; FMOVQ (R16), F3
 	MOVD $constant4<>+0(SB), R16; FMOVQ (R16), F4
 	MOVD $constant5<>+0(SB), R16; FMOVQ (R16), F5
 	MOVD $constant8<>+0(SB), R16; FMOVQ (R16), F6
@@ -8618,9 +9882,9 @@ TEXT ·neonBlocksIQ3_S(SB), NOSPLIT, $0-8
 	MOVD $constant11<>+0(SB), R16; FMOVQ (R16), F9
 	MOVD $constant12<>+0(SB), R16; FMOVQ (R16), F10
 	MOVD $constant13<>+0(SB), R16; FMOVQ (R16), F11
-	MOVD $constant61<>+0(SB), R16; FMOVQ (R16), F12
-	MOVD $constant87<>+0(SB), R16; FMOVQ (R16), F13
-	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F14
+	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F12
+	MOVD $constant93<>+0(SB), R16; FMOVQ (R16), F13
+	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F14
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_book+0(R0), R2
 	MOVD tile_tiles+0(R0), R3
@@ -8644,7 +9908,7 @@ loop2:
 	WORD $0x4eb21e31 // orr.16b v17 v17 v18
 	FMOVQ 2(R6), F18
 	WORD $0x4e030252 // tbl.16b v18 v18 v3
-	MOVD $constant88<>+0(SB), R16; FMOVQ (R16), F19
+	MOVD $constant94<>+0(SB), R16; FMOVQ (R16), F19
 	WORD $0x4e130213 // tbl.16b v19 v16 v19
 	WORD $0x4e619e73 // mul.8h v19 v19 v1
 	WORD $0x6f110673 // ushr.8h #15 v19 v19
@@ -8652,7 +9916,7 @@ loop2:
 	WORD $0x4eb31e52 // orr.16b v18 v18 v19
 	FMOVQ 18(R6), F19
 	WORD $0x4e020273 // tbl.16b v19 v19 v2
-	MOVD $constant89<>+0(SB), R16; FMOVQ (R16), F20
+	MOVD $constant95<>+0(SB), R16; FMOVQ (R16), F20
 	WORD $0x4e140214 // tbl.16b v20 v16 v20
 	WORD $0x4e619e94 // mul.8h v20 v20 v1
 	WORD $0x6f110694 // ushr.8h #15 v20 v20
@@ -8660,7 +9924,7 @@ loop2:
 	WORD $0x4eb41e73 // orr.16b v19 v19 v20
 	FMOVQ 18(R6), F20
 	WORD $0x4e030294 // tbl.16b v20 v20 v3
-	MOVD $constant90<>+0(SB), R16; FMOVQ (R16), F21
+	MOVD $constant96<>+0(SB), R16; FMOVQ (R16), F21
 	WORD $0x4e150215 // tbl.16b v21 v16 v21
 	WORD $0x4e619eb5 // mul.8h v21 v21 v1
 	WORD $0x6f1106b5 // ushr.8h #15 v21 v21
@@ -8668,7 +9932,7 @@ loop2:
 	WORD $0x4eb51e94 // orr.16b v20 v20 v21
 	FMOVQ 34(R6), F21
 	WORD $0x4e0202b5 // tbl.16b v21 v21 v2
-	MOVD $constant91<>+0(SB), R16; FMOVQ (R16), F22
+	MOVD $constant97<>+0(SB), R16; FMOVQ (R16), F22
 	WORD $0x4e160216 // tbl.16b v22 v16 v22
 	WORD $0x4e619ed6 // mul.8h v22 v22 v1
 	WORD $0x6f1106d6 // ushr.8h #15 v22 v22
@@ -8676,7 +9940,7 @@ loop2:
 	WORD $0x4eb61eb5 // orr.16b v21 v21 v22
 	FMOVQ 34(R6), F22
 	WORD $0x4e0302d6 // tbl.16b v22 v22 v3
-	MOVD $constant92<>+0(SB), R16; FMOVQ (R16), F23
+	MOVD $constant98<>+0(SB), R16; FMOVQ (R16), F23
 	WORD $0x4e170217 // tbl.16b v23 v16 v23
 	WORD $0x4e619ef7 // mul.8h v23 v23 v1
 	WORD $0x6f1106f7 // ushr.8h #15 v23 v23
@@ -8684,7 +9948,7 @@ loop2:
 	WORD $0x4eb71ed6 // orr.16b v22 v22 v23
 	FMOVQ 50(R6), F23
 	WORD $0x4e0202f7 // tbl.16b v23 v23 v2
-	MOVD $constant93<>+0(SB), R16; FMOVQ (R16), F24
+	MOVD $constant99<>+0(SB), R16; FMOVQ (R16), F24
 	WORD $0x4e180218 // tbl.16b v24 v16 v24
 	WORD $0x4e619f18 // mul.8h v24 v24 v1
 	WORD $0x6f110718 // ushr.8h #15 v24 v24
@@ -8692,7 +9956,7 @@ loop2:
 	WORD $0x4eb81ef7 // orr.16b v23 v23 v24
 	FMOVQ 50(R6), F24
 	WORD $0x4e030318 // tbl.16b v24 v24 v3
-	MOVD $constant94<>+0(SB), R16; FMOVQ (R16), F25
+	MOVD $constant100<>+0(SB), R16; FMOVQ (R16), F25
 	WORD $0x4e190210 // tbl.16b v16 v16 v25
 	WORD $0x4e619e10 // mul.8h v16 v16 v1
 	WORD $0x6f110610 // ushr.8h #15 v16 v16
@@ -8702,7 +9966,7 @@ loop2:
 	WORD $0x0e217b18 // fcvtl.4s v24 v24
 	WORD $0x4e040718 // dup.4s [0] v24 v24
 	FMOVQ 94(R6), F25
-	MOVD $constant69<>+0(SB), R16; FMOVQ (R16), F26
+	MOVD $constant76<>+0(SB), R16; FMOVQ (R16), F26
 	WORD $0x4e1a0339 // tbl.16b v25 v25 v26
 	WORD $0x4e6c9f39 // mul.8h v25 v25 v12
 	WORD $0x6f140739 // ushr.8h #12 v25 v25
@@ -8720,10 +9984,10 @@ loop2:
 	WORD $0x6e3d879c // sub.16b v28 v28 v29
 	WORD $0x0e3bc39d // smull.8h v29 v28 v27
 	WORD $0x4e3bc39c // smull2.8h v28 v28 v27
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R7), F30
 	WORD $0x0e7ec3bf // smull.4s v31 v29 v30
 	WORD $0x4e7e83bf // smlal2.4s v31 v29 v30
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R7), F29
 	WORD $0x0e7dc39e // smull.4s v30 v28 v29
 	WORD $0x4e7d839e // smlal2.4s v30 v28 v29
@@ -8854,10 +10118,10 @@ loop2:
 	WORD $0x6e348673 // sub.16b v19 v19 v20
 	WORD $0x0e32c274 // smull.8h v20 v19 v18
 	WORD $0x4e32c273 // smull2.8h v19 v19 v18
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 256(R7), F26
 	WORD $0x0e7a829f // smlal.4s v31 v20 v26
 	WORD $0x4e7a829f // smlal2.4s v31 v20 v26
+	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 272(R7), F20
 	WORD $0x0e74827e // smlal.4s v30 v19 v20
 	WORD $0x4e74827e // smlal2.4s v30 v19 v20
@@ -9009,49 +10273,49 @@ loop2:
 	BNE loop1
 	RET
 
-DATA constant86<>+0(SB)/8, $0x1000200040008000
-DATA constant86<>+8(SB)/8, $0x0100020004000800
-GLOBL constant86<>(SB), RODATA|NOPTR, $16
-
-DATA constant87<>+0(SB)/8, $0x8000800080008000
-DATA constant87<>+8(SB)/8, $0x8000800080008000
-GLOBL constant87<>(SB), RODATA|NOPTR, $16
-
-DATA constant88<>+0(SB)/8, $0x8001800180018001
-DATA constant88<>+8(SB)/8, $0x8001800180018001
-GLOBL constant88<>(SB), RODATA|NOPTR, $16
-
-DATA constant89<>+0(SB)/8, $0x8002800280028002
-DATA constant89<>+8(SB)/8, $0x8002800280028002
-GLOBL constant89<>(SB), RODATA|NOPTR, $16
-
-DATA constant90<>+0(SB)/8, $0x8003800380038003
-DATA constant90<>+8(SB)/8, $0x8003800380038003
-GLOBL constant90<>(SB), RODATA|NOPTR, $16
-
-DATA constant91<>+0(SB)/8, $0x8004800480048004
-DATA constant91<>+8(SB)/8, $0x8004800480048004
-GLOBL constant91<>(SB), RODATA|NOPTR, $16
-
-DATA constant92<>+0(SB)/8, $0x8005800580058005
-DATA constant92<>+8(SB)/8, $0x8005800580058005
+DATA constant92<>+0(SB)/8, $0x1000200040008000
+DATA constant92<>+8(SB)/8, $0x0100020004000800
 GLOBL constant92<>(SB), RODATA|NOPTR, $16
 
-DATA constant93<>+0(SB)/8, $0x8006800680068006
-DATA constant93<>+8(SB)/8, $0x8006800680068006
+DATA constant93<>+0(SB)/8, $0x8000800080008000
+DATA constant93<>+8(SB)/8, $0x8000800080008000
 GLOBL constant93<>(SB), RODATA|NOPTR, $16
 
-DATA constant94<>+0(SB)/8, $0x8007800780078007
-DATA constant94<>+8(SB)/8, $0x8007800780078007
+DATA constant94<>+0(SB)/8, $0x8001800180018001
+DATA constant94<>+8(SB)/8, $0x8001800180018001
 GLOBL constant94<>(SB), RODATA|NOPTR, $16
+
+DATA constant95<>+0(SB)/8, $0x8002800280028002
+DATA constant95<>+8(SB)/8, $0x8002800280028002
+GLOBL constant95<>(SB), RODATA|NOPTR, $16
+
+DATA constant96<>+0(SB)/8, $0x8003800380038003
+DATA constant96<>+8(SB)/8, $0x8003800380038003
+GLOBL constant96<>(SB), RODATA|NOPTR, $16
+
+DATA constant97<>+0(SB)/8, $0x8004800480048004
+DATA constant97<>+8(SB)/8, $0x8004800480048004
+GLOBL constant97<>(SB), RODATA|NOPTR, $16
+
+DATA constant98<>+0(SB)/8, $0x8005800580058005
+DATA constant98<>+8(SB)/8, $0x8005800580058005
+GLOBL constant98<>(SB), RODATA|NOPTR, $16
+
+DATA constant99<>+0(SB)/8, $0x8006800680068006
+DATA constant99<>+8(SB)/8, $0x8006800680068006
+GLOBL constant99<>(SB), RODATA|NOPTR, $16
+
+DATA constant100<>+0(SB)/8, $0x8007800780078007
+DATA constant100<>+8(SB)/8, $0x8007800780078007
+GLOBL constant100<>(SB), RODATA|NOPTR, $16
 
 // func neonBlocksIQ3_SUnpack(arg *tile)
 TEXT ·neonBlocksIQ3_SUnpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant3<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant86<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant45<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant92<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant52<>+0(SB), R16; FMOVQ (R16), F3
 	MOVD $constant4<>+0(SB), R16; FMOVQ (R16), F4
 	MOVD $constant5<>+0(SB), R16; FMOVQ (R16), F5
 	MOVD $constant8<>+0(SB), R16; FMOVQ (R16), F6
@@ -9060,11 +10324,11 @@ TEXT ·neonBlocksIQ3_SUnpack(SB), NOSPLIT, $0-8
 	MOVD $constant11<>+0(SB), R16; FMOVQ (R16), F9
 	MOVD $constant12<>+0(SB), R16; FMOVQ (R16), F10
 	MOVD $constant13<>+0(SB), R16; FMOVQ (R16), F11
-	MOVD $constant61<>+0(SB), R16; FMOVQ (R16), F12
-	MOVD $constant87<>+0(SB), R16; FMOVQ (R16), F13
-	MOVD $constant49<>+0(SB), R16; FMOVQ (R16), F14
-	MOVD $constant88<>+0(SB), R16; FMOVQ (R16), F15
-	MOVD $constant89<>+0(SB), R16; FMOVQ (R16), F16
+	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F12
+	MOVD $constant93<>+0(SB), R16; FMOVQ (R16), F13
+	MOVD $constant56<>+0(SB), R16; FMOVQ (R16), F14
+	MOVD $constant94<>+0(SB), R16; FMOVQ (R16), F15
+	MOVD $constant95<>+0(SB), R16; FMOVQ (R16), F16
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_book+0(R0), R2
 	MOVD tile_tiles+0(R0), R3
@@ -9103,7 +10367,7 @@ loop2:
 	WORD $0x4eb51e94 // orr.16b v20 v20 v21
 	FMOVQ 18(R6), F21
 	WORD $0x4e0302b5 // tbl.16b v21 v21 v3
-	MOVD $constant90<>+0(SB), R16; FMOVQ (R16), F22
+	MOVD $constant96<>+0(SB), R16; FMOVQ (R16), F22
 	WORD $0x4e160236 // tbl.16b v22 v17 v22
 	WORD $0x4e619ed6 // mul.8h v22 v22 v1
 	WORD $0x6f1106d6 // ushr.8h #15 v22 v22
@@ -9111,7 +10375,7 @@ loop2:
 	WORD $0x4eb61eb5 // orr.16b v21 v21 v22
 	FMOVQ 34(R6), F22
 	WORD $0x4e0202d6 // tbl.16b v22 v22 v2
-	MOVD $constant91<>+0(SB), R16; FMOVQ (R16), F23
+	MOVD $constant97<>+0(SB), R16; FMOVQ (R16), F23
 	WORD $0x4e170237 // tbl.16b v23 v17 v23
 	WORD $0x4e619ef7 // mul.8h v23 v23 v1
 	WORD $0x6f1106f7 // ushr.8h #15 v23 v23
@@ -9119,7 +10383,7 @@ loop2:
 	WORD $0x4eb71ed6 // orr.16b v22 v22 v23
 	FMOVQ 34(R6), F23
 	WORD $0x4e0302f7 // tbl.16b v23 v23 v3
-	MOVD $constant92<>+0(SB), R16; FMOVQ (R16), F24
+	MOVD $constant98<>+0(SB), R16; FMOVQ (R16), F24
 	WORD $0x4e180238 // tbl.16b v24 v17 v24
 	WORD $0x4e619f18 // mul.8h v24 v24 v1
 	WORD $0x6f110718 // ushr.8h #15 v24 v24
@@ -9127,7 +10391,7 @@ loop2:
 	WORD $0x4eb81ef7 // orr.16b v23 v23 v24
 	FMOVQ 50(R6), F24
 	WORD $0x4e020318 // tbl.16b v24 v24 v2
-	MOVD $constant93<>+0(SB), R16; FMOVQ (R16), F25
+	MOVD $constant99<>+0(SB), R16; FMOVQ (R16), F25
 	WORD $0x4e190239 // tbl.16b v25 v17 v25
 	WORD $0x4e619f39 // mul.8h v25 v25 v1
 	WORD $0x6f110739 // ushr.8h #15 v25 v25
@@ -9135,7 +10399,7 @@ loop2:
 	WORD $0x4eb91f18 // orr.16b v24 v24 v25
 	FMOVQ 50(R6), F25
 	WORD $0x4e030339 // tbl.16b v25 v25 v3
-	MOVD $constant94<>+0(SB), R16; FMOVQ (R16), F26
+	MOVD $constant100<>+0(SB), R16; FMOVQ (R16), F26
 	WORD $0x4e1a0231 // tbl.16b v17 v17 v26
 	WORD $0x4e619e31 // mul.8h v17 v17 v1
 	WORD $0x6f110631 // ushr.8h #15 v17 v17
@@ -9145,7 +10409,7 @@ loop2:
 	WORD $0x0e217b39 // fcvtl.4s v25 v25
 	WORD $0x4e040739 // dup.4s [0] v25 v25
 	FMOVQ 94(R6), F26
-	MOVD $constant69<>+0(SB), R16; FMOVQ (R16), F27
+	MOVD $constant76<>+0(SB), R16; FMOVQ (R16), F27
 	WORD $0x4e1b035a // tbl.16b v26 v26 v27
 	WORD $0x4e6c9f5a // mul.8h v26 v26 v12
 	WORD $0x6f14075a // ushr.8h #12 v26 v26
@@ -9163,8 +10427,8 @@ loop2:
 	WORD $0x6e3e87bd // sub.16b v29 v29 v30
 	WORD $0x0e3cc3be // smull.8h v30 v29 v28
 	WORD $0x4e3cc3bd // smull2.8h v29 v29 v28
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F30, (R7)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F29, 16(R7)
 	VMOV V18.H[4], R16; ADD R16<<2, R2, R16; FMOVS (R16), F29
 	VMOV V18.H[5], R16; ADD R16<<2, R2, R16; VLD1 (R16), V29.S[1]
@@ -9265,8 +10529,8 @@ loop2:
 	WORD $0x6e358694 // sub.16b v20 v20 v21
 	WORD $0x0e33c295 // smull.8h v21 v20 v19
 	WORD $0x4e33c294 // smull2.8h v20 v20 v19
-	PRFM 64(R1), PLDL2KEEP
 	FMOVQ F21, 256(R7)
+	PRFM 64(R1), PLDL2KEEP
 	FMOVQ F20, 272(R7)
 	VMOV V22.H[4], R16; ADD R16<<2, R2, R16; FMOVS (R16), F20
 	VMOV V22.H[5], R16; ADD R16<<2, R2, R16; VLD1 (R16), V20.S[1]
@@ -9363,7 +10627,7 @@ loop2:
 	SUBS $1, R8
 	BNE loop2
 	MOVD tile_done+0(R0), R6
-	ADD $0x00001c40, R6
+	ADD $0x00004640, R6
 	MOVD R6, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R6
 	MOVD tile_jump+0(R0), R7
@@ -9377,7 +10641,7 @@ loop2:
 TEXT ·neonBlocksIQ4_NL(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant95<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant101<>+0(SB), R16; FMOVQ (R16), F1
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -9388,8 +10652,10 @@ loop1:
 	MOVD tile_x+0(R0), R6
 	WORD $0x4f000402 // movi.4s #0 v2
 	MOVD tile_steps+0(R0), R7
+	SUBS $4, R7
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R3), F3
 	WORD $0x0e217863 // fcvtl.4s v3 v3
 	WORD $0x4e040463 // dup.4s [0] v3 v3
@@ -9398,10 +10664,135 @@ loop2:
 	WORD $0x4e050025 // tbl.16b v5 v1 v5
 	WORD $0x0f08a4a6 // sxtl.8h v6 v5
 	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R6), F7
 	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
 	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	PRFM (R1), PLDL2KEEP
+	FMOVQ 16(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	WORD $0x4e040024 // tbl.16b v4 v1 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 32(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 48(R6), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	FMOVS 18(R3), F3
+	WORD $0x0e217863 // fcvtl.4s v3 v3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 20(R3), F4
+	WORD $0x4e201c85 // and.16b v5 v4 v0
+	WORD $0x4e050025 // tbl.16b v5 v1 v5
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ 64(R6), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	FMOVQ 80(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	WORD $0x4e040024 // tbl.16b v4 v1 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 96(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 112(R6), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	FMOVS 36(R3), F3
+	WORD $0x0e217863 // fcvtl.4s v3 v3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 38(R3), F4
+	WORD $0x4e201c85 // and.16b v5 v4 v0
+	WORD $0x4e050025 // tbl.16b v5 v1 v5
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ 128(R6), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	FMOVQ 144(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	WORD $0x4e040024 // tbl.16b v4 v1 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 160(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 176(R6), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	FMOVS 54(R3), F3
+	WORD $0x0e217863 // fcvtl.4s v3 v3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 56(R3), F4
+	WORD $0x4e201c85 // and.16b v5 v4 v0
+	WORD $0x4e050025 // tbl.16b v5 v1 v5
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ 192(R6), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ 208(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	WORD $0x4e040024 // tbl.16b v4 v1 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 224(R6), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 240(R6), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	ADD $0x00000100, R6
+	ADD $0x00000048, R3
+	MOVD tile_pace+0(R0), R8
+	ADD R8, R8
+	ADD R8, R8
+	ADD R8, R1
+	SUBS $4, R7
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R7
+	SUBS $1, R7
+	BLT loop4
+
+loop5:
+	FMOVS (R3), F3
+	WORD $0x0e217863 // fcvtl.4s v3 v3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 2(R3), F4
+	WORD $0x4e201c85 // and.16b v5 v4 v0
+	WORD $0x4e050025 // tbl.16b v5 v1 v5
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ (R6), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R6), F6
 	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
 	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
@@ -9423,7 +10814,10 @@ loop2:
 	MOVD tile_pace+0(R0), R8
 	ADD R8, R1
 	SUBS $1, R7
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R7
 	MOVD tile_from+0(R0), R3
 	MOVD tile_done+0(R0), R6
 	ADD R6, R3
@@ -9448,15 +10842,15 @@ loop2:
 	BNE loop1
 	RET
 
-DATA constant95<>+0(SB)/8, $0xf6eaddcfbfad9881
-DATA constant95<>+8(SB)/8, $0x7159453526190d01
-GLOBL constant95<>(SB), RODATA|NOPTR, $16
+DATA constant101<>+0(SB)/8, $0xf6eaddcfbfad9881
+DATA constant101<>+8(SB)/8, $0x7159453526190d01
+GLOBL constant101<>(SB), RODATA|NOPTR, $16
 
 // func neonBlocksIQ4_NLUnpack(arg *tile)
 TEXT ·neonBlocksIQ4_NLUnpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant95<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant101<>+0(SB), R16; FMOVQ (R16), F1
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -9468,8 +10862,10 @@ loop1:
 	MOVD tile_done+0(R0), R7
 	ADD R7, R6
 	MOVD tile_steps+0(R0), R7
+	SUBS $4, R7
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R3), F2
 	WORD $0x0e217842 // fcvtl.4s v2 v2
 	WORD $0x4e040442 // dup.4s [0] v2 v2
@@ -9478,8 +10874,97 @@ loop2:
 	WORD $0x4e040024 // tbl.16b v4 v1 v4
 	WORD $0x0f08a485 // sxtl.8h v5 v4
 	WORD $0x4f08a484 // sxtl2.8h v4 v4
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F5, (R6)
+	PRFM (R1), PLDL2KEEP
+	FMOVQ F4, 16(R6)
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e030023 // tbl.16b v3 v1 v3
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 32(R6)
+	FMOVQ F3, 48(R6)
+	FMOVQ F2, 64(R6)
+	FMOVS 18(R3), F2
+	WORD $0x0e217842 // fcvtl.4s v2 v2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 20(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x4e040024 // tbl.16b v4 v1 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, 80(R6)
+	FMOVQ F4, 96(R6)
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e030023 // tbl.16b v3 v1 v3
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 112(R6)
+	FMOVQ F3, 128(R6)
+	FMOVQ F2, 144(R6)
+	FMOVS 36(R3), F2
+	WORD $0x0e217842 // fcvtl.4s v2 v2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 38(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x4e040024 // tbl.16b v4 v1 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, 160(R6)
+	FMOVQ F4, 176(R6)
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e030023 // tbl.16b v3 v1 v3
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 192(R6)
+	FMOVQ F3, 208(R6)
+	FMOVQ F2, 224(R6)
+	FMOVS 54(R3), F2
+	WORD $0x0e217842 // fcvtl.4s v2 v2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 56(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x4e040024 // tbl.16b v4 v1 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, 240(R6)
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ F4, 256(R6)
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e030023 // tbl.16b v3 v1 v3
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 272(R6)
+	FMOVQ F3, 288(R6)
+	FMOVQ F2, 304(R6)
+	ADD $0x00000140, R6
+	ADD $0x00000048, R3
+	MOVD tile_pace+0(R0), R8
+	ADD R8, R8
+	ADD R8, R8
+	ADD R8, R1
+	SUBS $4, R7
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R7
+	SUBS $1, R7
+	BLT loop4
+
+loop5:
+	FMOVS (R3), F2
+	WORD $0x0e217842 // fcvtl.4s v2 v2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 2(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x4e040024 // tbl.16b v4 v1 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, (R6)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F4, 16(R6)
 	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
 	WORD $0x4e201c63 // and.16b v3 v3 v0
@@ -9494,9 +10979,12 @@ loop2:
 	MOVD tile_pace+0(R0), R8
 	ADD R8, R1
 	SUBS $1, R7
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R7
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -9510,12 +10998,13 @@ loop2:
 TEXT ·neonBlocksIQ4_XS(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant95<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant61<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant78<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant80<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant67<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant30<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant101<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant14<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant102<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant85<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant87<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant74<>+0(SB), R16; FMOVQ (R16), F7
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -9524,218 +11013,233 @@ loop1:
 	MOVD tile_passed+0(R0), R6
 	ADD R6, R3
 	MOVD tile_x+0(R0), R6
-	WORD $0x4f000407 // movi.4s #0 v7
+	WORD $0x4f000408 // movi.4s #0 v8
 	MOVD tile_steps+0(R0), R7
 
 loop2:
-	FMOVS (R3), F8
-	WORD $0x0e217908 // fcvtl.4s v8 v8
-	WORD $0x4e040508 // dup.4s [0] v8 v8
-	FMOVQ (R3), F9
-	WORD $0x4e05012a // tbl.16b v10 v9 v5
-	WORD $0x4e629d4a // mul.8h v10 v10 v2
-	WORD $0x6f14054a // ushr.8h #12 v10 v10
-	WORD $0x4e040129 // tbl.16b v9 v9 v4
-	WORD $0x4e639d29 // mul.8h v9 v9 v3
-	WORD $0x6f120529 // ushr.8h #14 v9 v9
-	WORD $0x4f145529 // shl.8h #4 v9 v9
-	WORD $0x4ea91d49 // orr.16b v9 v10 v9
-	WORD $0x4e268529 // add.16b v9 v9 v6
-	FMOVQ 8(R3), F10
-	WORD $0x4e01052b // dup.16b [0] v11 v9
-	WORD $0x4e201d4c // and.16b v12 v10 v0
-	WORD $0x4e0c002c // tbl.16b v12 v1 v12
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18c // smull2.8h v12 v12 v11
+	FMOVS (R3), F9
+	WORD $0x0e217929 // fcvtl.4s v9 v9
+	WORD $0x4e040529 // dup.4s [0] v9 v9
+	FMOVQ (R3), F10
+	WORD $0x4e07014b // tbl.16b v11 v10 v7
+	WORD $0x4e649d6b // mul.8h v11 v11 v4
+	WORD $0x6f14056b // ushr.8h #12 v11 v11
+	WORD $0x4e06014a // tbl.16b v10 v10 v6
+	WORD $0x4e659d4a // mul.8h v10 v10 v5
+	WORD $0x6f12054a // ushr.8h #14 v10 v10
+	WORD $0x4f14554a // shl.8h #4 v10 v10
+	WORD $0x4eaa1d6a // orr.16b v10 v11 v10
+	WORD $0x4e42394b // zip1.8h v11 v10 v2
+	WORD $0x4ea3856b // add.4s v11 v11 v3
+	WORD $0x4e21d96b // scvtf.4s v11 v11
+	WORD $0x6e29dd6b // fmul.4s v11 v11 v9
+	WORD $0x4e04056c // dup.4s [0] v12 v11
+	FMOVQ 8(R3), F13
+	WORD $0x4e201dae // and.16b v14 v13 v0
+	WORD $0x4e0e002e // tbl.16b v14 v1 v14
+	WORD $0x0f08a5cf // sxtl.8h v15 v14
+	WORD $0x4f08a5ce // sxtl2.8h v14 v14
+	FMOVQ (R6), F16
+	WORD $0x0e70c1f1 // smull.4s v17 v15 v16
+	WORD $0x4e7081f1 // smlal2.4s v17 v15 v16
 	PRFM (R1), PLDL2KEEP
-	FMOVQ (R6), F14
-	WORD $0x0e6ec1af // smull.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	FMOVQ 16(R6), F13
-	WORD $0x0e6d818f // smlal.4s v15 v12 v13
-	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	WORD $0x6f1c054a // ushr.8h #4 v10 v10
-	WORD $0x4e201d4a // and.16b v10 v10 v0
-	WORD $0x4e0a002a // tbl.16b v10 v1 v10
-	WORD $0x0e2bc14c // smull.8h v12 v10 v11
-	WORD $0x4e2bc14a // smull2.8h v10 v10 v11
-	FMOVQ 32(R6), F11
-	WORD $0x0e6b818f // smlal.4s v15 v12 v11
-	WORD $0x4e6b818f // smlal2.4s v15 v12 v11
-	FMOVQ 48(R6), F11
-	WORD $0x0e6b814f // smlal.4s v15 v10 v11
-	WORD $0x4e6b814f // smlal2.4s v15 v10 v11
-	FMOVQ 24(R3), F10
-	WORD $0x4e05052b // dup.16b [2] v11 v9
-	WORD $0x4e201d4c // and.16b v12 v10 v0
-	WORD $0x4e0c002c // tbl.16b v12 v1 v12
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18c // smull2.8h v12 v12 v11
-	FMOVQ 64(R6), F14
-	WORD $0x0e6e81af // smlal.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	FMOVQ 80(R6), F13
-	WORD $0x0e6d818f // smlal.4s v15 v12 v13
-	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	WORD $0x6f1c054a // ushr.8h #4 v10 v10
-	WORD $0x4e201d4a // and.16b v10 v10 v0
-	WORD $0x4e0a002a // tbl.16b v10 v1 v10
-	WORD $0x0e2bc14c // smull.8h v12 v10 v11
-	WORD $0x4e2bc14a // smull2.8h v10 v10 v11
-	FMOVQ 96(R6), F11
-	WORD $0x0e6b818f // smlal.4s v15 v12 v11
-	WORD $0x4e6b818f // smlal2.4s v15 v12 v11
-	FMOVQ 112(R6), F11
-	WORD $0x0e6b814f // smlal.4s v15 v10 v11
-	WORD $0x4e6b814f // smlal2.4s v15 v10 v11
-	WORD $0x4e21d9ea // scvtf.4s v10 v15
-	WORD $0x4e28cd47 // fmla.4s v7 v10 v8
-	FMOVQ 40(R3), F10
-	WORD $0x4e09052b // dup.16b [4] v11 v9
-	WORD $0x4e201d4c // and.16b v12 v10 v0
-	WORD $0x4e0c002c // tbl.16b v12 v1 v12
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18c // smull2.8h v12 v12 v11
-	FMOVQ 128(R6), F14
-	WORD $0x0e6ec1af // smull.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	FMOVQ 144(R6), F13
-	WORD $0x0e6d818f // smlal.4s v15 v12 v13
-	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	WORD $0x6f1c054a // ushr.8h #4 v10 v10
-	WORD $0x4e201d4a // and.16b v10 v10 v0
-	WORD $0x4e0a002a // tbl.16b v10 v1 v10
-	WORD $0x0e2bc14c // smull.8h v12 v10 v11
-	WORD $0x4e2bc14a // smull2.8h v10 v10 v11
-	FMOVQ 160(R6), F11
-	WORD $0x0e6b818f // smlal.4s v15 v12 v11
-	WORD $0x4e6b818f // smlal2.4s v15 v12 v11
-	FMOVQ 176(R6), F11
-	WORD $0x0e6b814f // smlal.4s v15 v10 v11
-	WORD $0x4e6b814f // smlal2.4s v15 v10 v11
-	FMOVQ 56(R3), F10
-	WORD $0x4e0d052b // dup.16b [6] v11 v9
-	WORD $0x4e201d4c // and.16b v12 v10 v0
-	WORD $0x4e0c002c // tbl.16b v12 v1 v12
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18c // smull2.8h v12 v12 v11
+	FMOVQ 16(R6), F15
+	WORD $0x0e6f81d1 // smlal.4s v17 v14 v15
+	WORD $0x4e6f81d1 // smlal2.4s v17 v14 v15
+	WORD $0x6f1c05ad // ushr.8h #4 v13 v13
+	WORD $0x4e201dad // and.16b v13 v13 v0
+	WORD $0x4e0d002d // tbl.16b v13 v1 v13
+	WORD $0x0f08a5ae // sxtl.8h v14 v13
+	WORD $0x4f08a5ad // sxtl2.8h v13 v13
+	FMOVQ 32(R6), F15
+	WORD $0x0e6f81d1 // smlal.4s v17 v14 v15
+	WORD $0x4e6f81d1 // smlal2.4s v17 v14 v15
+	FMOVQ 48(R6), F14
+	WORD $0x0e6e81b1 // smlal.4s v17 v13 v14
+	WORD $0x4e6e81b1 // smlal2.4s v17 v13 v14
+	WORD $0x4e21da2d // scvtf.4s v13 v17
+	WORD $0x4e2ccda8 // fmla.4s v8 v13 v12
+	WORD $0x4e0c056c // dup.4s [1] v12 v11
+	FMOVQ 24(R3), F13
+	WORD $0x4e201dae // and.16b v14 v13 v0
+	WORD $0x4e0e002e // tbl.16b v14 v1 v14
+	WORD $0x0f08a5cf // sxtl.8h v15 v14
+	WORD $0x4f08a5ce // sxtl2.8h v14 v14
+	FMOVQ 64(R6), F16
+	WORD $0x0e70c1f1 // smull.4s v17 v15 v16
+	WORD $0x4e7081f1 // smlal2.4s v17 v15 v16
+	FMOVQ 80(R6), F15
+	WORD $0x0e6f81d1 // smlal.4s v17 v14 v15
+	WORD $0x4e6f81d1 // smlal2.4s v17 v14 v15
+	WORD $0x6f1c05ad // ushr.8h #4 v13 v13
+	WORD $0x4e201dad // and.16b v13 v13 v0
+	WORD $0x4e0d002d // tbl.16b v13 v1 v13
+	WORD $0x0f08a5ae // sxtl.8h v14 v13
+	WORD $0x4f08a5ad // sxtl2.8h v13 v13
+	FMOVQ 96(R6), F15
+	WORD $0x0e6f81d1 // smlal.4s v17 v14 v15
+	WORD $0x4e6f81d1 // smlal2.4s v17 v14 v15
+	FMOVQ 112(R6), F14
+	WORD $0x0e6e81b1 // smlal.4s v17 v13 v14
+	WORD $0x4e6e81b1 // smlal2.4s v17 v13 v14
+	WORD $0x4e21da2d // scvtf.4s v13 v17
+	WORD $0x4e2ccda8 // fmla.4s v8 v13 v12
+	WORD $0x4e14056c // dup.4s [2] v12 v11
+	FMOVQ 40(R3), F13
+	WORD $0x4e201dae // and.16b v14 v13 v0
+	WORD $0x4e0e002e // tbl.16b v14 v1 v14
+	WORD $0x0f08a5cf // sxtl.8h v15 v14
+	WORD $0x4f08a5ce // sxtl2.8h v14 v14
+	FMOVQ 128(R6), F16
+	WORD $0x0e70c1f1 // smull.4s v17 v15 v16
+	WORD $0x4e7081f1 // smlal2.4s v17 v15 v16
+	FMOVQ 144(R6), F15
+	WORD $0x0e6f81d1 // smlal.4s v17 v14 v15
+	WORD $0x4e6f81d1 // smlal2.4s v17 v14 v15
+	WORD $0x6f1c05ad // ushr.8h #4 v13 v13
+	WORD $0x4e201dad // and.16b v13 v13 v0
+	WORD $0x4e0d002d // tbl.16b v13 v1 v13
+	WORD $0x0f08a5ae // sxtl.8h v14 v13
+	WORD $0x4f08a5ad // sxtl2.8h v13 v13
+	FMOVQ 160(R6), F15
+	WORD $0x0e6f81d1 // smlal.4s v17 v14 v15
+	WORD $0x4e6f81d1 // smlal2.4s v17 v14 v15
+	FMOVQ 176(R6), F14
+	WORD $0x0e6e81b1 // smlal.4s v17 v13 v14
+	WORD $0x4e6e81b1 // smlal2.4s v17 v13 v14
+	WORD $0x4e21da2d // scvtf.4s v13 v17
+	WORD $0x4e2ccda8 // fmla.4s v8 v13 v12
+	WORD $0x4e1c056b // dup.4s [3] v11 v11
+	FMOVQ 56(R3), F12
+	WORD $0x4e201d8d // and.16b v13 v12 v0
+	WORD $0x4e0d002d // tbl.16b v13 v1 v13
+	WORD $0x0f08a5ae // sxtl.8h v14 v13
+	WORD $0x4f08a5ad // sxtl2.8h v13 v13
+	FMOVQ 192(R6), F15
+	WORD $0x0e6fc1d0 // smull.4s v16 v14 v15
+	WORD $0x4e6f81d0 // smlal2.4s v16 v14 v15
 	PRFM 64(R1), PLDL2KEEP
-	FMOVQ 192(R6), F14
-	WORD $0x0e6e81af // smlal.4s v15 v13 v14
-	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	FMOVQ 208(R6), F13
-	WORD $0x0e6d818f // smlal.4s v15 v12 v13
-	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	WORD $0x6f1c054a // ushr.8h #4 v10 v10
-	WORD $0x4e201d4a // and.16b v10 v10 v0
-	WORD $0x4e0a002a // tbl.16b v10 v1 v10
-	WORD $0x0e2bc14c // smull.8h v12 v10 v11
-	WORD $0x4e2bc14a // smull2.8h v10 v10 v11
-	FMOVQ 224(R6), F11
-	WORD $0x0e6b818f // smlal.4s v15 v12 v11
-	WORD $0x4e6b818f // smlal2.4s v15 v12 v11
-	FMOVQ 240(R6), F11
-	WORD $0x0e6b814f // smlal.4s v15 v10 v11
-	WORD $0x4e6b814f // smlal2.4s v15 v10 v11
-	WORD $0x4e21d9ea // scvtf.4s v10 v15
-	WORD $0x4e28cd47 // fmla.4s v7 v10 v8
-	FMOVQ 72(R3), F10
-	WORD $0x4e11052b // dup.16b [8] v11 v9
-	WORD $0x4e201d4c // and.16b v12 v10 v0
+	FMOVQ 208(R6), F14
+	WORD $0x0e6e81b0 // smlal.4s v16 v13 v14
+	WORD $0x4e6e81b0 // smlal2.4s v16 v13 v14
+	WORD $0x6f1c058c // ushr.8h #4 v12 v12
+	WORD $0x4e201d8c // and.16b v12 v12 v0
 	WORD $0x4e0c002c // tbl.16b v12 v1 v12
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18c // smull2.8h v12 v12 v11
+	WORD $0x0f08a58d // sxtl.8h v13 v12
+	WORD $0x4f08a58c // sxtl2.8h v12 v12
+	FMOVQ 224(R6), F14
+	WORD $0x0e6e81b0 // smlal.4s v16 v13 v14
+	WORD $0x4e6e81b0 // smlal2.4s v16 v13 v14
+	FMOVQ 240(R6), F13
+	WORD $0x0e6d8190 // smlal.4s v16 v12 v13
+	WORD $0x4e6d8190 // smlal2.4s v16 v12 v13
+	WORD $0x4e21da0c // scvtf.4s v12 v16
+	WORD $0x4e2bcd88 // fmla.4s v8 v12 v11
+	WORD $0x4e42794a // zip2.8h v10 v10 v2
+	WORD $0x4ea3854a // add.4s v10 v10 v3
+	WORD $0x4e21d94a // scvtf.4s v10 v10
+	WORD $0x6e29dd49 // fmul.4s v9 v10 v9
+	WORD $0x4e04052a // dup.4s [0] v10 v9
+	FMOVQ 72(R3), F11
+	WORD $0x4e201d6c // and.16b v12 v11 v0
+	WORD $0x4e0c002c // tbl.16b v12 v1 v12
+	WORD $0x0f08a58d // sxtl.8h v13 v12
+	WORD $0x4f08a58c // sxtl2.8h v12 v12
 	FMOVQ 256(R6), F14
 	WORD $0x0e6ec1af // smull.4s v15 v13 v14
 	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
 	FMOVQ 272(R6), F13
 	WORD $0x0e6d818f // smlal.4s v15 v12 v13
 	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	WORD $0x6f1c054a // ushr.8h #4 v10 v10
-	WORD $0x4e201d4a // and.16b v10 v10 v0
-	WORD $0x4e0a002a // tbl.16b v10 v1 v10
-	WORD $0x0e2bc14c // smull.8h v12 v10 v11
-	WORD $0x4e2bc14a // smull2.8h v10 v10 v11
-	FMOVQ 288(R6), F11
-	WORD $0x0e6b818f // smlal.4s v15 v12 v11
-	WORD $0x4e6b818f // smlal2.4s v15 v12 v11
-	FMOVQ 304(R6), F11
-	WORD $0x0e6b814f // smlal.4s v15 v10 v11
-	WORD $0x4e6b814f // smlal2.4s v15 v10 v11
-	FMOVQ 88(R3), F10
-	WORD $0x4e15052b // dup.16b [10] v11 v9
-	WORD $0x4e201d4c // and.16b v12 v10 v0
+	WORD $0x6f1c056b // ushr.8h #4 v11 v11
+	WORD $0x4e201d6b // and.16b v11 v11 v0
+	WORD $0x4e0b002b // tbl.16b v11 v1 v11
+	WORD $0x0f08a56c // sxtl.8h v12 v11
+	WORD $0x4f08a56b // sxtl2.8h v11 v11
+	FMOVQ 288(R6), F13
+	WORD $0x0e6d818f // smlal.4s v15 v12 v13
+	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
+	FMOVQ 304(R6), F12
+	WORD $0x0e6c816f // smlal.4s v15 v11 v12
+	WORD $0x4e6c816f // smlal2.4s v15 v11 v12
+	WORD $0x4e21d9eb // scvtf.4s v11 v15
+	WORD $0x4e2acd68 // fmla.4s v8 v11 v10
+	WORD $0x4e0c052a // dup.4s [1] v10 v9
+	FMOVQ 88(R3), F11
+	WORD $0x4e201d6c // and.16b v12 v11 v0
 	WORD $0x4e0c002c // tbl.16b v12 v1 v12
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18c // smull2.8h v12 v12 v11
+	WORD $0x0f08a58d // sxtl.8h v13 v12
+	WORD $0x4f08a58c // sxtl2.8h v12 v12
 	FMOVQ 320(R6), F14
-	WORD $0x0e6e81af // smlal.4s v15 v13 v14
+	WORD $0x0e6ec1af // smull.4s v15 v13 v14
 	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
 	FMOVQ 336(R6), F13
 	WORD $0x0e6d818f // smlal.4s v15 v12 v13
 	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	WORD $0x6f1c054a // ushr.8h #4 v10 v10
-	WORD $0x4e201d4a // and.16b v10 v10 v0
-	WORD $0x4e0a002a // tbl.16b v10 v1 v10
-	WORD $0x0e2bc14c // smull.8h v12 v10 v11
-	WORD $0x4e2bc14a // smull2.8h v10 v10 v11
-	FMOVQ 352(R6), F11
-	WORD $0x0e6b818f // smlal.4s v15 v12 v11
-	WORD $0x4e6b818f // smlal2.4s v15 v12 v11
-	FMOVQ 368(R6), F11
-	WORD $0x0e6b814f // smlal.4s v15 v10 v11
-	WORD $0x4e6b814f // smlal2.4s v15 v10 v11
-	WORD $0x4e21d9ea // scvtf.4s v10 v15
-	WORD $0x4e28cd47 // fmla.4s v7 v10 v8
-	FMOVQ 104(R3), F10
-	WORD $0x4e19052b // dup.16b [12] v11 v9
-	WORD $0x4e201d4c // and.16b v12 v10 v0
+	WORD $0x6f1c056b // ushr.8h #4 v11 v11
+	WORD $0x4e201d6b // and.16b v11 v11 v0
+	WORD $0x4e0b002b // tbl.16b v11 v1 v11
+	WORD $0x0f08a56c // sxtl.8h v12 v11
+	WORD $0x4f08a56b // sxtl2.8h v11 v11
+	FMOVQ 352(R6), F13
+	WORD $0x0e6d818f // smlal.4s v15 v12 v13
+	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
+	FMOVQ 368(R6), F12
+	WORD $0x0e6c816f // smlal.4s v15 v11 v12
+	WORD $0x4e6c816f // smlal2.4s v15 v11 v12
+	WORD $0x4e21d9eb // scvtf.4s v11 v15
+	WORD $0x4e2acd68 // fmla.4s v8 v11 v10
+	WORD $0x4e14052a // dup.4s [2] v10 v9
+	FMOVQ 104(R3), F11
+	WORD $0x4e201d6c // and.16b v12 v11 v0
 	WORD $0x4e0c002c // tbl.16b v12 v1 v12
-	WORD $0x0e2bc18d // smull.8h v13 v12 v11
-	WORD $0x4e2bc18c // smull2.8h v12 v12 v11
+	WORD $0x0f08a58d // sxtl.8h v13 v12
+	WORD $0x4f08a58c // sxtl2.8h v12 v12
 	FMOVQ 384(R6), F14
 	WORD $0x0e6ec1af // smull.4s v15 v13 v14
 	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
-	PRFM 128(R1), PLDL2KEEP
 	FMOVQ 400(R6), F13
 	WORD $0x0e6d818f // smlal.4s v15 v12 v13
 	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	WORD $0x6f1c054a // ushr.8h #4 v10 v10
-	WORD $0x4e201d4a // and.16b v10 v10 v0
-	WORD $0x4e0a002a // tbl.16b v10 v1 v10
-	WORD $0x0e2bc14c // smull.8h v12 v10 v11
-	WORD $0x4e2bc14a // smull2.8h v10 v10 v11
-	FMOVQ 416(R6), F11
-	WORD $0x0e6b818f // smlal.4s v15 v12 v11
-	WORD $0x4e6b818f // smlal2.4s v15 v12 v11
-	FMOVQ 432(R6), F11
-	WORD $0x0e6b814f // smlal.4s v15 v10 v11
-	WORD $0x4e6b814f // smlal2.4s v15 v10 v11
-	FMOVQ 120(R3), F10
-	WORD $0x4e1d0529 // dup.16b [14] v9 v9
-	WORD $0x4e201d4b // and.16b v11 v10 v0
+	PRFM 128(R1), PLDL2KEEP
+	WORD $0x6f1c056b // ushr.8h #4 v11 v11
+	WORD $0x4e201d6b // and.16b v11 v11 v0
 	WORD $0x4e0b002b // tbl.16b v11 v1 v11
-	WORD $0x0e29c16c // smull.8h v12 v11 v9
-	WORD $0x4e29c16b // smull2.8h v11 v11 v9
-	FMOVQ 448(R6), F13
+	WORD $0x0f08a56c // sxtl.8h v12 v11
+	WORD $0x4f08a56b // sxtl2.8h v11 v11
+	FMOVQ 416(R6), F13
 	WORD $0x0e6d818f // smlal.4s v15 v12 v13
 	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
-	FMOVQ 464(R6), F12
+	FMOVQ 432(R6), F12
 	WORD $0x0e6c816f // smlal.4s v15 v11 v12
 	WORD $0x4e6c816f // smlal2.4s v15 v11 v12
+	WORD $0x4e21d9eb // scvtf.4s v11 v15
+	WORD $0x4e2acd68 // fmla.4s v8 v11 v10
+	WORD $0x4e1c0529 // dup.4s [3] v9 v9
+	FMOVQ 120(R3), F10
+	WORD $0x4e201d4b // and.16b v11 v10 v0
+	WORD $0x4e0b002b // tbl.16b v11 v1 v11
+	WORD $0x0f08a56c // sxtl.8h v12 v11
+	WORD $0x4f08a56b // sxtl2.8h v11 v11
+	FMOVQ 448(R6), F13
+	WORD $0x0e6dc18e // smull.4s v14 v12 v13
+	WORD $0x4e6d818e // smlal2.4s v14 v12 v13
+	FMOVQ 464(R6), F12
+	WORD $0x0e6c816e // smlal.4s v14 v11 v12
+	WORD $0x4e6c816e // smlal2.4s v14 v11 v12
 	WORD $0x6f1c054a // ushr.8h #4 v10 v10
 	WORD $0x4e201d4a // and.16b v10 v10 v0
 	WORD $0x4e0a002a // tbl.16b v10 v1 v10
-	WORD $0x0e29c14b // smull.8h v11 v10 v9
-	WORD $0x4e29c149 // smull2.8h v9 v10 v9
-	FMOVQ 480(R6), F10
-	WORD $0x0e6a816f // smlal.4s v15 v11 v10
-	WORD $0x4e6a816f // smlal2.4s v15 v11 v10
-	FMOVQ 496(R6), F10
-	WORD $0x0e6a812f // smlal.4s v15 v9 v10
-	WORD $0x4e6a812f // smlal2.4s v15 v9 v10
-	WORD $0x4e21d9e9 // scvtf.4s v9 v15
-	WORD $0x4e28cd27 // fmla.4s v7 v9 v8
+	WORD $0x0f08a54b // sxtl.8h v11 v10
+	WORD $0x4f08a54a // sxtl2.8h v10 v10
+	FMOVQ 480(R6), F12
+	WORD $0x0e6c816e // smlal.4s v14 v11 v12
+	WORD $0x4e6c816e // smlal2.4s v14 v11 v12
+	FMOVQ 496(R6), F11
+	WORD $0x0e6b814e // smlal.4s v14 v10 v11
+	WORD $0x4e6b814e // smlal2.4s v14 v10 v11
+	WORD $0x4e21d9ca // scvtf.4s v10 v14
+	WORD $0x4e29cd48 // fmla.4s v8 v10 v9
 	ADD $0x00000200, R6
 	ADD $0x00000088, R3
 	MOVD tile_pace+0(R0), R8
@@ -9748,13 +11252,13 @@ loop2:
 	MOVD tile_to+0(R0), R6
 	MOVD tile_done+0(R0), R7
 	ADD R7, R6
-	FMOVS tile_scale+0(R0), F8
-	WORD $0x4e040508 // dup.4s [0] v8 v8
-	WORD $0x6e27d4e7 // faddp.4s v7 v7 v7
-	WORD $0x6e27d4e7 // faddp.4s v7 v7 v7
-	FMOVS (R3), F9
-	WORD $0x4e28cce9 // fmla.4s v9 v7 v8
-	FMOVS F9, (R6)
+	FMOVS tile_scale+0(R0), F9
+	WORD $0x4e040529 // dup.4s [0] v9 v9
+	WORD $0x6e28d508 // faddp.4s v8 v8 v8
+	WORD $0x6e28d508 // faddp.4s v8 v8 v8
+	FMOVS (R3), F10
+	WORD $0x4e29cd0a // fmla.4s v10 v8 v9
+	FMOVS F10, (R6)
 	MOVD tile_done+0(R0), R3
 	ADD $0x00000004, R3
 	MOVD R3, tile_done+0(R0)
@@ -9766,16 +11270,21 @@ loop2:
 	BNE loop1
 	RET
 
+DATA constant102<>+0(SB)/8, $0xffffffe0ffffffe0
+DATA constant102<>+8(SB)/8, $0xffffffe0ffffffe0
+GLOBL constant102<>(SB), RODATA|NOPTR, $16
+
 // func neonBlocksIQ4_XSUnpack(arg *tile)
 TEXT ·neonBlocksIQ4_XSUnpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant95<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant61<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant78<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant80<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant67<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant30<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant101<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant14<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant102<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant68<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant85<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant87<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant74<>+0(SB), R16; FMOVQ (R16), F7
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -9789,154 +11298,165 @@ loop1:
 	MOVD tile_steps+0(R0), R7
 
 loop2:
-	FMOVS (R3), F7
-	WORD $0x0e2178e7 // fcvtl.4s v7 v7
-	WORD $0x4e0404e7 // dup.4s [0] v7 v7
-	FMOVQ (R3), F8
-	WORD $0x4e050109 // tbl.16b v9 v8 v5
-	WORD $0x4e629d29 // mul.8h v9 v9 v2
-	WORD $0x6f140529 // ushr.8h #12 v9 v9
-	WORD $0x4e040108 // tbl.16b v8 v8 v4
-	WORD $0x4e639d08 // mul.8h v8 v8 v3
-	WORD $0x6f120508 // ushr.8h #14 v8 v8
-	WORD $0x4f145508 // shl.8h #4 v8 v8
-	WORD $0x4ea81d28 // orr.16b v8 v9 v8
-	WORD $0x4e268508 // add.16b v8 v8 v6
-	FMOVQ 8(R3), F9
-	WORD $0x4e01050a // dup.16b [0] v10 v8
-	WORD $0x4e201d2b // and.16b v11 v9 v0
-	WORD $0x4e0b002b // tbl.16b v11 v1 v11
-	WORD $0x0e2ac16c // smull.8h v12 v11 v10
-	WORD $0x4e2ac16b // smull2.8h v11 v11 v10
+	FMOVS (R3), F8
+	WORD $0x0e217908 // fcvtl.4s v8 v8
+	WORD $0x4e040508 // dup.4s [0] v8 v8
+	FMOVQ (R3), F9
+	WORD $0x4e07012a // tbl.16b v10 v9 v7
+	WORD $0x4e649d4a // mul.8h v10 v10 v4
+	WORD $0x6f14054a // ushr.8h #12 v10 v10
+	WORD $0x4e060129 // tbl.16b v9 v9 v6
+	WORD $0x4e659d29 // mul.8h v9 v9 v5
+	WORD $0x6f120529 // ushr.8h #14 v9 v9
+	WORD $0x4f145529 // shl.8h #4 v9 v9
+	WORD $0x4ea91d49 // orr.16b v9 v10 v9
+	WORD $0x4e42392a // zip1.8h v10 v9 v2
+	WORD $0x4ea3854a // add.4s v10 v10 v3
+	WORD $0x4e21d94a // scvtf.4s v10 v10
+	WORD $0x6e28dd4a // fmul.4s v10 v10 v8
+	WORD $0x4e04054b // dup.4s [0] v11 v10
+	FMOVQ 8(R3), F12
+	WORD $0x4e201d8d // and.16b v13 v12 v0
+	WORD $0x4e0d002d // tbl.16b v13 v1 v13
+	WORD $0x0f08a5ae // sxtl.8h v14 v13
+	WORD $0x4f08a5ad // sxtl2.8h v13 v13
+	FMOVQ F14, (R6)
 	PRFM (R1), PLDL2KEEP
-	FMOVQ F12, (R6)
-	FMOVQ F11, 16(R6)
-	WORD $0x6f1c0529 // ushr.8h #4 v9 v9
-	WORD $0x4e201d29 // and.16b v9 v9 v0
-	WORD $0x4e090029 // tbl.16b v9 v1 v9
-	WORD $0x0e2ac12b // smull.8h v11 v9 v10
-	WORD $0x4e2ac129 // smull2.8h v9 v9 v10
-	FMOVQ F11, 32(R6)
-	FMOVQ F9, 48(R6)
-	FMOVQ 24(R3), F9
-	WORD $0x4e05050a // dup.16b [2] v10 v8
-	WORD $0x4e201d2b // and.16b v11 v9 v0
-	WORD $0x4e0b002b // tbl.16b v11 v1 v11
-	WORD $0x0e2ac16c // smull.8h v12 v11 v10
-	WORD $0x4e2ac16b // smull2.8h v11 v11 v10
-	FMOVQ F12, 64(R6)
-	FMOVQ F11, 80(R6)
-	WORD $0x6f1c0529 // ushr.8h #4 v9 v9
-	WORD $0x4e201d29 // and.16b v9 v9 v0
-	WORD $0x4e090029 // tbl.16b v9 v1 v9
-	WORD $0x0e2ac12b // smull.8h v11 v9 v10
-	WORD $0x4e2ac129 // smull2.8h v9 v9 v10
-	FMOVQ F11, 96(R6)
-	FMOVQ F9, 112(R6)
-	FMOVQ F7, 128(R6)
-	FMOVQ 40(R3), F9
-	WORD $0x4e09050a // dup.16b [4] v10 v8
-	WORD $0x4e201d2b // and.16b v11 v9 v0
-	WORD $0x4e0b002b // tbl.16b v11 v1 v11
-	WORD $0x0e2ac16c // smull.8h v12 v11 v10
-	WORD $0x4e2ac16b // smull2.8h v11 v11 v10
-	FMOVQ F12, 144(R6)
-	FMOVQ F11, 160(R6)
-	WORD $0x6f1c0529 // ushr.8h #4 v9 v9
-	WORD $0x4e201d29 // and.16b v9 v9 v0
-	WORD $0x4e090029 // tbl.16b v9 v1 v9
-	WORD $0x0e2ac12b // smull.8h v11 v9 v10
-	WORD $0x4e2ac129 // smull2.8h v9 v9 v10
-	FMOVQ F11, 176(R6)
-	FMOVQ F9, 192(R6)
-	FMOVQ 56(R3), F9
-	WORD $0x4e0d050a // dup.16b [6] v10 v8
-	WORD $0x4e201d2b // and.16b v11 v9 v0
-	WORD $0x4e0b002b // tbl.16b v11 v1 v11
-	WORD $0x0e2ac16c // smull.8h v12 v11 v10
-	WORD $0x4e2ac16b // smull2.8h v11 v11 v10
-	PRFM 64(R1), PLDL2KEEP
+	FMOVQ F13, 16(R6)
+	WORD $0x6f1c058c // ushr.8h #4 v12 v12
+	WORD $0x4e201d8c // and.16b v12 v12 v0
+	WORD $0x4e0c002c // tbl.16b v12 v1 v12
+	WORD $0x0f08a58d // sxtl.8h v13 v12
+	WORD $0x4f08a58c // sxtl2.8h v12 v12
+	FMOVQ F13, 32(R6)
+	FMOVQ F12, 48(R6)
+	FMOVQ F11, 64(R6)
+	WORD $0x4e0c054b // dup.4s [1] v11 v10
+	FMOVQ 24(R3), F12
+	WORD $0x4e201d8d // and.16b v13 v12 v0
+	WORD $0x4e0d002d // tbl.16b v13 v1 v13
+	WORD $0x0f08a5ae // sxtl.8h v14 v13
+	WORD $0x4f08a5ad // sxtl2.8h v13 v13
+	FMOVQ F14, 80(R6)
+	FMOVQ F13, 96(R6)
+	WORD $0x6f1c058c // ushr.8h #4 v12 v12
+	WORD $0x4e201d8c // and.16b v12 v12 v0
+	WORD $0x4e0c002c // tbl.16b v12 v1 v12
+	WORD $0x0f08a58d // sxtl.8h v13 v12
+	WORD $0x4f08a58c // sxtl2.8h v12 v12
+	FMOVQ F13, 112(R6)
+	FMOVQ F12, 128(R6)
+	FMOVQ F11, 144(R6)
+	WORD $0x4e14054b // dup.4s [2] v11 v10
+	FMOVQ 40(R3), F12
+	WORD $0x4e201d8d // and.16b v13 v12 v0
+	WORD $0x4e0d002d // tbl.16b v13 v1 v13
+	WORD $0x0f08a5ae // sxtl.8h v14 v13
+	WORD $0x4f08a5ad // sxtl2.8h v13 v13
+	FMOVQ F14, 160(R6)
+	FMOVQ F13, 176(R6)
+	WORD $0x6f1c058c // ushr.8h #4 v12 v12
+	WORD $0x4e201d8c // and.16b v12 v12 v0
+	WORD $0x4e0c002c // tbl.16b v12 v1 v12
+	WORD $0x0f08a58d // sxtl.8h v13 v12
+	WORD $0x4f08a58c // sxtl2.8h v12 v12
+	FMOVQ F13, 192(R6)
 	FMOVQ F12, 208(R6)
 	FMOVQ F11, 224(R6)
-	WORD $0x6f1c0529 // ushr.8h #4 v9 v9
-	WORD $0x4e201d29 // and.16b v9 v9 v0
-	WORD $0x4e090029 // tbl.16b v9 v1 v9
-	WORD $0x0e2ac12b // smull.8h v11 v9 v10
-	WORD $0x4e2ac129 // smull2.8h v9 v9 v10
-	FMOVQ F11, 240(R6)
-	FMOVQ F9, 256(R6)
-	FMOVQ F7, 272(R6)
-	FMOVQ 72(R3), F9
-	WORD $0x4e11050a // dup.16b [8] v10 v8
-	WORD $0x4e201d2b // and.16b v11 v9 v0
+	WORD $0x4e1c054a // dup.4s [3] v10 v10
+	FMOVQ 56(R3), F11
+	WORD $0x4e201d6c // and.16b v12 v11 v0
+	WORD $0x4e0c002c // tbl.16b v12 v1 v12
+	WORD $0x0f08a58d // sxtl.8h v13 v12
+	WORD $0x4f08a58c // sxtl2.8h v12 v12
+	FMOVQ F13, 240(R6)
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ F12, 256(R6)
+	WORD $0x6f1c056b // ushr.8h #4 v11 v11
+	WORD $0x4e201d6b // and.16b v11 v11 v0
 	WORD $0x4e0b002b // tbl.16b v11 v1 v11
-	WORD $0x0e2ac16c // smull.8h v12 v11 v10
-	WORD $0x4e2ac16b // smull2.8h v11 v11 v10
-	FMOVQ F12, 288(R6)
-	FMOVQ F11, 304(R6)
-	WORD $0x6f1c0529 // ushr.8h #4 v9 v9
-	WORD $0x4e201d29 // and.16b v9 v9 v0
-	WORD $0x4e090029 // tbl.16b v9 v1 v9
-	WORD $0x0e2ac12b // smull.8h v11 v9 v10
-	WORD $0x4e2ac129 // smull2.8h v9 v9 v10
-	FMOVQ F11, 320(R6)
-	FMOVQ F9, 336(R6)
-	FMOVQ 88(R3), F9
-	WORD $0x4e15050a // dup.16b [10] v10 v8
-	WORD $0x4e201d2b // and.16b v11 v9 v0
+	WORD $0x0f08a56c // sxtl.8h v12 v11
+	WORD $0x4f08a56b // sxtl2.8h v11 v11
+	FMOVQ F12, 272(R6)
+	FMOVQ F11, 288(R6)
+	FMOVQ F10, 304(R6)
+	WORD $0x4e427929 // zip2.8h v9 v9 v2
+	WORD $0x4ea38529 // add.4s v9 v9 v3
+	WORD $0x4e21d929 // scvtf.4s v9 v9
+	WORD $0x6e28dd28 // fmul.4s v8 v9 v8
+	WORD $0x4e040509 // dup.4s [0] v9 v8
+	FMOVQ 72(R3), F10
+	WORD $0x4e201d4b // and.16b v11 v10 v0
 	WORD $0x4e0b002b // tbl.16b v11 v1 v11
-	WORD $0x0e2ac16c // smull.8h v12 v11 v10
-	WORD $0x4e2ac16b // smull2.8h v11 v11 v10
-	FMOVQ F12, 352(R6)
-	FMOVQ F11, 368(R6)
-	WORD $0x6f1c0529 // ushr.8h #4 v9 v9
-	WORD $0x4e201d29 // and.16b v9 v9 v0
-	WORD $0x4e090029 // tbl.16b v9 v1 v9
-	WORD $0x0e2ac12b // smull.8h v11 v9 v10
-	WORD $0x4e2ac129 // smull2.8h v9 v9 v10
-	FMOVQ F11, 384(R6)
-	FMOVQ F9, 400(R6)
-	FMOVQ F7, 416(R6)
-	FMOVQ 104(R3), F9
-	WORD $0x4e19050a // dup.16b [12] v10 v8
-	WORD $0x4e201d2b // and.16b v11 v9 v0
+	WORD $0x0f08a56c // sxtl.8h v12 v11
+	WORD $0x4f08a56b // sxtl2.8h v11 v11
+	FMOVQ F12, 320(R6)
+	FMOVQ F11, 336(R6)
+	WORD $0x6f1c054a // ushr.8h #4 v10 v10
+	WORD $0x4e201d4a // and.16b v10 v10 v0
+	WORD $0x4e0a002a // tbl.16b v10 v1 v10
+	WORD $0x0f08a54b // sxtl.8h v11 v10
+	WORD $0x4f08a54a // sxtl2.8h v10 v10
+	FMOVQ F11, 352(R6)
+	FMOVQ F10, 368(R6)
+	FMOVQ F9, 384(R6)
+	WORD $0x4e0c0509 // dup.4s [1] v9 v8
+	FMOVQ 88(R3), F10
+	WORD $0x4e201d4b // and.16b v11 v10 v0
 	WORD $0x4e0b002b // tbl.16b v11 v1 v11
-	WORD $0x0e2ac16c // smull.8h v12 v11 v10
-	WORD $0x4e2ac16b // smull2.8h v11 v11 v10
-	FMOVQ F12, 432(R6)
+	WORD $0x0f08a56c // sxtl.8h v12 v11
+	WORD $0x4f08a56b // sxtl2.8h v11 v11
+	FMOVQ F12, 400(R6)
+	FMOVQ F11, 416(R6)
+	WORD $0x6f1c054a // ushr.8h #4 v10 v10
+	WORD $0x4e201d4a // and.16b v10 v10 v0
+	WORD $0x4e0a002a // tbl.16b v10 v1 v10
+	WORD $0x0f08a54b // sxtl.8h v11 v10
+	WORD $0x4f08a54a // sxtl2.8h v10 v10
+	FMOVQ F11, 432(R6)
+	FMOVQ F10, 448(R6)
+	FMOVQ F9, 464(R6)
+	WORD $0x4e140509 // dup.4s [2] v9 v8
+	FMOVQ 104(R3), F10
+	WORD $0x4e201d4b // and.16b v11 v10 v0
+	WORD $0x4e0b002b // tbl.16b v11 v1 v11
+	WORD $0x0f08a56c // sxtl.8h v12 v11
+	WORD $0x4f08a56b // sxtl2.8h v11 v11
+	FMOVQ F12, 480(R6)
+	FMOVQ F11, 496(R6)
 	PRFM 128(R1), PLDL2KEEP
-	FMOVQ F11, 448(R6)
-	WORD $0x6f1c0529 // ushr.8h #4 v9 v9
-	WORD $0x4e201d29 // and.16b v9 v9 v0
-	WORD $0x4e090029 // tbl.16b v9 v1 v9
-	WORD $0x0e2ac12b // smull.8h v11 v9 v10
-	WORD $0x4e2ac129 // smull2.8h v9 v9 v10
-	FMOVQ F11, 464(R6)
-	FMOVQ F9, 480(R6)
+	WORD $0x6f1c054a // ushr.8h #4 v10 v10
+	WORD $0x4e201d4a // and.16b v10 v10 v0
+	WORD $0x4e0a002a // tbl.16b v10 v1 v10
+	WORD $0x0f08a54b // sxtl.8h v11 v10
+	WORD $0x4f08a54a // sxtl2.8h v10 v10
+	FMOVQ F11, 512(R6)
+	FMOVQ F10, 528(R6)
+	FMOVQ F9, 544(R6)
+	WORD $0x4e1c0508 // dup.4s [3] v8 v8
 	FMOVQ 120(R3), F9
-	WORD $0x4e1d0508 // dup.16b [14] v8 v8
 	WORD $0x4e201d2a // and.16b v10 v9 v0
 	WORD $0x4e0a002a // tbl.16b v10 v1 v10
-	WORD $0x0e28c14b // smull.8h v11 v10 v8
-	WORD $0x4e28c14a // smull2.8h v10 v10 v8
-	FMOVQ F11, 496(R6)
-	FMOVQ F10, 512(R6)
+	WORD $0x0f08a54b // sxtl.8h v11 v10
+	WORD $0x4f08a54a // sxtl2.8h v10 v10
+	FMOVQ F11, 560(R6)
+	FMOVQ F10, 576(R6)
 	WORD $0x6f1c0529 // ushr.8h #4 v9 v9
 	WORD $0x4e201d29 // and.16b v9 v9 v0
 	WORD $0x4e090029 // tbl.16b v9 v1 v9
-	WORD $0x0e28c12a // smull.8h v10 v9 v8
-	WORD $0x4e28c128 // smull2.8h v8 v9 v8
-	FMOVQ F10, 528(R6)
-	FMOVQ F8, 544(R6)
-	FMOVQ F7, 560(R6)
-	ADD $0x00000240, R6
+	WORD $0x0f08a52a // sxtl.8h v10 v9
+	WORD $0x4f08a529 // sxtl2.8h v9 v9
+	FMOVQ F10, 592(R6)
+	FMOVQ F9, 608(R6)
+	FMOVQ F8, 624(R6)
+	ADD $0x00000280, R6
 	ADD $0x00000088, R3
 	MOVD tile_pace+0(R0), R8
 	ADD R8, R1
 	SUBS $1, R7
 	BNE loop2
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -9949,170 +11469,382 @@ loop2:
 // func neonBlocksMXFP4(arg *tile)
 TEXT ·neonBlocksMXFP4(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
-	MOVD $constant96<>+0(SB), R16; FMOVQ (R16), F0
+	MOVD $constant103<>+0(SB), R16; FMOVQ (R16), F0
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant97<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant98<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant7<>+0(SB), R16; FMOVQ (R16), F4
 	MOVD tile_ahead+0(R0), R1
-	MOVD tile_tiles+0(R0), R2
+	MOVD tile_book+0(R0), R2
+	MOVD tile_tiles+0(R0), R3
 
 loop1:
-	MOVD tile_weights+0(R0), R3
-	MOVD tile_passed+0(R0), R6
-	ADD R6, R3
-	MOVD tile_x+0(R0), R6
-	WORD $0x4f000405 // movi.4s #0 v5
-	MOVD tile_steps+0(R0), R7
+	MOVD tile_weights+0(R0), R6
+	MOVD tile_passed+0(R0), R7
+	ADD R7, R6
+	MOVD tile_x+0(R0), R7
+	WORD $0x4f000402 // movi.4s #0 v2
+	MOVD tile_steps+0(R0), R8
+	SUBS $4, R8
+	BLT loop2
+
+loop3:
+	MOVBU (R6), R9
+	ADD R9<<2, R2, R9
+	FMOVS (R9), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 1(R6), F4
+	WORD $0x4e211c85 // and.16b v5 v4 v1
+	WORD $0x4e050005 // tbl.16b v5 v0 v5
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ (R7), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	PRFM (R1), PLDL2KEEP
+	FMOVQ 16(R7), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e211c84 // and.16b v4 v4 v1
+	WORD $0x4e040004 // tbl.16b v4 v0 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 32(R7), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 48(R7), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	MOVBU 17(R6), R9
+	ADD R9<<2, R2, R9
+	FMOVS (R9), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 18(R6), F4
+	WORD $0x4e211c85 // and.16b v5 v4 v1
+	WORD $0x4e050005 // tbl.16b v5 v0 v5
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ 64(R7), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	FMOVQ 80(R7), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e211c84 // and.16b v4 v4 v1
+	WORD $0x4e040004 // tbl.16b v4 v0 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 96(R7), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 112(R7), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	MOVBU 34(R6), R9
+	ADD R9<<2, R2, R9
+	FMOVS (R9), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 35(R6), F4
+	WORD $0x4e211c85 // and.16b v5 v4 v1
+	WORD $0x4e050005 // tbl.16b v5 v0 v5
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ 128(R7), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	FMOVQ 144(R7), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e211c84 // and.16b v4 v4 v1
+	WORD $0x4e040004 // tbl.16b v4 v0 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 160(R7), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 176(R7), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	MOVBU 51(R6), R9
+	ADD R9<<2, R2, R9
+	FMOVS (R9), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 52(R6), F4
+	WORD $0x4e211c85 // and.16b v5 v4 v1
+	WORD $0x4e050005 // tbl.16b v5 v0 v5
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ 192(R7), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ 208(R7), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e211c84 // and.16b v4 v4 v1
+	WORD $0x4e040004 // tbl.16b v4 v0 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 224(R7), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 240(R7), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	ADD $0x00000100, R7
+	ADD $0x00000044, R6
+	MOVD tile_pace+0(R0), R9
+	ADD R9, R9
+	ADD R9, R9
+	ADD R9, R1
+	SUBS $4, R8
+	BGE loop3
 
 loop2:
-	FMOVS (R3), F6
-	WORD $0x4e0404c6 // dup.4s [0] v6 v6
-	WORD $0x4e231cc6 // and.16b v6 v6 v3
-	WORD $0x4ea484c7 // add.4s v7 v6 v4
-	WORD $0x4f3754e7 // shl.4s #23 v7 v7
-	WORD $0x4ea284c6 // add.4s v6 v6 v2
-	WORD $0x4f3554c6 // shl.4s #21 v6 v6
-	WORD $0x4ea664e6 // smax.4s v6 v7 v6
-	FMOVQ 1(R3), F7
-	WORD $0x4e211ce8 // and.16b v8 v7 v1
-	WORD $0x4e080008 // tbl.16b v8 v0 v8
-	WORD $0x0f08a509 // sxtl.8h v9 v8
-	WORD $0x4f08a508 // sxtl2.8h v8 v8
+	ADD $0x00000004, R8
+	SUBS $1, R8
+	BLT loop4
+
+loop5:
+	MOVBU (R6), R9
+	ADD R9<<2, R2, R9
+	FMOVS (R9), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 1(R6), F4
+	WORD $0x4e211c85 // and.16b v5 v4 v1
+	WORD $0x4e050005 // tbl.16b v5 v0 v5
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ (R7), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
 	PRFM (R1), PLDL2KEEP
-	FMOVQ (R6), F10
-	WORD $0x0e6ac12b // smull.4s v11 v9 v10
-	WORD $0x4e6a812b // smlal2.4s v11 v9 v10
-	FMOVQ 16(R6), F9
-	WORD $0x0e69810b // smlal.4s v11 v8 v9
-	WORD $0x4e69810b // smlal2.4s v11 v8 v9
-	WORD $0x6f1c04e7 // ushr.8h #4 v7 v7
-	WORD $0x4e211ce7 // and.16b v7 v7 v1
-	WORD $0x4e070007 // tbl.16b v7 v0 v7
-	WORD $0x0f08a4e8 // sxtl.8h v8 v7
-	WORD $0x4f08a4e7 // sxtl2.8h v7 v7
-	FMOVQ 32(R6), F9
-	WORD $0x0e69810b // smlal.4s v11 v8 v9
-	WORD $0x4e69810b // smlal2.4s v11 v8 v9
-	FMOVQ 48(R6), F8
-	WORD $0x0e6880eb // smlal.4s v11 v7 v8
-	WORD $0x4e6880eb // smlal2.4s v11 v7 v8
-	WORD $0x4e21d967 // scvtf.4s v7 v11
-	WORD $0x4e26cce5 // fmla.4s v5 v7 v6
-	ADD $0x00000040, R6
-	ADD $0x00000011, R3
-	MOVD tile_pace+0(R0), R8
-	ADD R8, R1
-	SUBS $1, R7
-	BNE loop2
-	MOVD tile_from+0(R0), R3
-	MOVD tile_done+0(R0), R6
-	ADD R6, R3
-	MOVD tile_to+0(R0), R6
+	FMOVQ 16(R7), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e211c84 // and.16b v4 v4 v1
+	WORD $0x4e040004 // tbl.16b v4 v0 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 32(R7), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 48(R7), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	ADD $0x00000040, R7
+	ADD $0x00000011, R6
+	MOVD tile_pace+0(R0), R9
+	ADD R9, R1
+	SUBS $1, R8
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R8
+	MOVD tile_from+0(R0), R6
 	MOVD tile_done+0(R0), R7
 	ADD R7, R6
-	FMOVS tile_scale+0(R0), F6
-	WORD $0x4e0404c6 // dup.4s [0] v6 v6
-	WORD $0x6e25d4a5 // faddp.4s v5 v5 v5
-	WORD $0x6e25d4a5 // faddp.4s v5 v5 v5
-	FMOVS (R3), F7
-	WORD $0x4e26cca7 // fmla.4s v7 v5 v6
-	FMOVS F7, (R6)
-	MOVD tile_done+0(R0), R3
-	ADD $0x00000004, R3
-	MOVD R3, tile_done+0(R0)
-	MOVD tile_passed+0(R0), R3
-	MOVD tile_jump+0(R0), R6
-	ADD R6, R3
-	MOVD R3, tile_passed+0(R0)
-	SUBS $1, R2
+	MOVD tile_to+0(R0), R7
+	MOVD tile_done+0(R0), R8
+	ADD R8, R7
+	FMOVS tile_scale+0(R0), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	WORD $0x6e22d442 // faddp.4s v2 v2 v2
+	WORD $0x6e22d442 // faddp.4s v2 v2 v2
+	FMOVS (R6), F4
+	WORD $0x4e23cc44 // fmla.4s v4 v2 v3
+	FMOVS F4, (R7)
+	MOVD tile_done+0(R0), R6
+	ADD $0x00000004, R6
+	MOVD R6, tile_done+0(R0)
+	MOVD tile_passed+0(R0), R6
+	MOVD tile_jump+0(R0), R7
+	ADD R7, R6
+	MOVD R6, tile_passed+0(R0)
+	SUBS $1, R3
 	BNE loop1
 	RET
 
-DATA constant96<>+0(SB)/8, $0x0c08060403020100
-DATA constant96<>+8(SB)/8, $0xf4f8fafcfdfeff00
-GLOBL constant96<>(SB), RODATA|NOPTR, $16
-
-DATA constant97<>+0(SB)/8, $0x0000000100000001
-DATA constant97<>+8(SB)/8, $0x0000000100000001
-GLOBL constant97<>(SB), RODATA|NOPTR, $16
-
-DATA constant98<>+0(SB)/8, $0x000000ff000000ff
-DATA constant98<>+8(SB)/8, $0x000000ff000000ff
-GLOBL constant98<>(SB), RODATA|NOPTR, $16
+DATA constant103<>+0(SB)/8, $0x0c08060403020100
+DATA constant103<>+8(SB)/8, $0xf4f8fafcfdfeff00
+GLOBL constant103<>(SB), RODATA|NOPTR, $16
 
 // func neonBlocksMXFP4Unpack(arg *tile)
 TEXT ·neonBlocksMXFP4Unpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
-	MOVD $constant96<>+0(SB), R16; FMOVQ (R16), F0
+	MOVD $constant103<>+0(SB), R16; FMOVQ (R16), F0
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant97<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant98<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant7<>+0(SB), R16; FMOVQ (R16), F4
 	MOVD tile_ahead+0(R0), R1
-	MOVD tile_tiles+0(R0), R2
+	MOVD tile_book+0(R0), R2
+	MOVD tile_tiles+0(R0), R3
 
 loop1:
-	MOVD tile_weights+0(R0), R3
-	MOVD tile_passed+0(R0), R6
-	ADD R6, R3
-	MOVD tile_unpacked+0(R0), R6
-	MOVD tile_done+0(R0), R7
+	MOVD tile_weights+0(R0), R6
+	MOVD tile_passed+0(R0), R7
 	ADD R7, R6
-	MOVD tile_steps+0(R0), R7
+	MOVD tile_unpacked+0(R0), R7
+	MOVD tile_done+0(R0), R8
+	ADD R8, R7
+	MOVD tile_steps+0(R0), R8
+	SUBS $4, R8
+	BLT loop2
+
+loop3:
+	MOVBU (R6), R9
+	ADD R9<<2, R2, R9
+	FMOVS (R9), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 1(R6), F3
+	WORD $0x4e211c64 // and.16b v4 v3 v1
+	WORD $0x4e040004 // tbl.16b v4 v0 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, (R7)
+	PRFM (R1), PLDL2KEEP
+	FMOVQ F4, 16(R7)
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e211c63 // and.16b v3 v3 v1
+	WORD $0x4e030003 // tbl.16b v3 v0 v3
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 32(R7)
+	FMOVQ F3, 48(R7)
+	FMOVQ F2, 64(R7)
+	MOVBU 17(R6), R9
+	ADD R9<<2, R2, R9
+	FMOVS (R9), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 18(R6), F3
+	WORD $0x4e211c64 // and.16b v4 v3 v1
+	WORD $0x4e040004 // tbl.16b v4 v0 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, 80(R7)
+	FMOVQ F4, 96(R7)
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e211c63 // and.16b v3 v3 v1
+	WORD $0x4e030003 // tbl.16b v3 v0 v3
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 112(R7)
+	FMOVQ F3, 128(R7)
+	FMOVQ F2, 144(R7)
+	MOVBU 34(R6), R9
+	ADD R9<<2, R2, R9
+	FMOVS (R9), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 35(R6), F3
+	WORD $0x4e211c64 // and.16b v4 v3 v1
+	WORD $0x4e040004 // tbl.16b v4 v0 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, 160(R7)
+	FMOVQ F4, 176(R7)
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e211c63 // and.16b v3 v3 v1
+	WORD $0x4e030003 // tbl.16b v3 v0 v3
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 192(R7)
+	FMOVQ F3, 208(R7)
+	FMOVQ F2, 224(R7)
+	MOVBU 51(R6), R9
+	ADD R9<<2, R2, R9
+	FMOVS (R9), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 52(R6), F3
+	WORD $0x4e211c64 // and.16b v4 v3 v1
+	WORD $0x4e040004 // tbl.16b v4 v0 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, 240(R7)
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ F4, 256(R7)
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e211c63 // and.16b v3 v3 v1
+	WORD $0x4e030003 // tbl.16b v3 v0 v3
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 272(R7)
+	FMOVQ F3, 288(R7)
+	FMOVQ F2, 304(R7)
+	ADD $0x00000140, R7
+	ADD $0x00000044, R6
+	MOVD tile_pace+0(R0), R9
+	ADD R9, R9
+	ADD R9, R9
+	ADD R9, R1
+	SUBS $4, R8
+	BGE loop3
 
 loop2:
-	FMOVS (R3), F5
-	WORD $0x4e0404a5 // dup.4s [0] v5 v5
-	WORD $0x4e231ca5 // and.16b v5 v5 v3
-	WORD $0x4ea484a6 // add.4s v6 v5 v4
-	WORD $0x4f3754c6 // shl.4s #23 v6 v6
-	WORD $0x4ea284a5 // add.4s v5 v5 v2
-	WORD $0x4f3554a5 // shl.4s #21 v5 v5
-	WORD $0x4ea564c5 // smax.4s v5 v6 v5
-	FMOVQ 1(R3), F6
-	WORD $0x4e211cc7 // and.16b v7 v6 v1
-	WORD $0x4e070007 // tbl.16b v7 v0 v7
-	WORD $0x0f08a4e8 // sxtl.8h v8 v7
-	WORD $0x4f08a4e7 // sxtl2.8h v7 v7
+	ADD $0x00000004, R8
+	SUBS $1, R8
+	BLT loop4
+
+loop5:
+	MOVBU (R6), R9
+	ADD R9<<2, R2, R9
+	FMOVS (R9), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 1(R6), F3
+	WORD $0x4e211c64 // and.16b v4 v3 v1
+	WORD $0x4e040004 // tbl.16b v4 v0 v4
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, (R7)
 	PRFM (R1), PLDL2KEEP
-	FMOVQ F8, (R6)
-	FMOVQ F7, 16(R6)
-	WORD $0x6f1c04c6 // ushr.8h #4 v6 v6
-	WORD $0x4e211cc6 // and.16b v6 v6 v1
-	WORD $0x4e060006 // tbl.16b v6 v0 v6
-	WORD $0x0f08a4c7 // sxtl.8h v7 v6
-	WORD $0x4f08a4c6 // sxtl2.8h v6 v6
-	FMOVQ F7, 32(R6)
-	FMOVQ F6, 48(R6)
-	FMOVQ F5, 64(R6)
-	ADD $0x00000050, R6
-	ADD $0x00000011, R3
-	MOVD tile_pace+0(R0), R8
-	ADD R8, R1
-	SUBS $1, R7
-	BNE loop2
-	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
-	MOVD R3, tile_done+0(R0)
-	MOVD tile_passed+0(R0), R3
-	MOVD tile_jump+0(R0), R6
-	ADD R6, R3
-	MOVD R3, tile_passed+0(R0)
-	SUBS $1, R2
+	FMOVQ F4, 16(R7)
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e211c63 // and.16b v3 v3 v1
+	WORD $0x4e030003 // tbl.16b v3 v0 v3
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 32(R7)
+	FMOVQ F3, 48(R7)
+	FMOVQ F2, 64(R7)
+	ADD $0x00000050, R7
+	ADD $0x00000011, R6
+	MOVD tile_pace+0(R0), R9
+	ADD R9, R1
+	SUBS $1, R8
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R8
+	MOVD tile_done+0(R0), R6
+	ADD $0x00004640, R6
+	MOVD R6, tile_done+0(R0)
+	MOVD tile_passed+0(R0), R6
+	MOVD tile_jump+0(R0), R7
+	ADD R7, R6
+	MOVD R6, tile_passed+0(R0)
+	SUBS $1, R3
 	BNE loop1
 	RET
 
 // func neonBlocksNVFP4(arg *tile)
 TEXT ·neonBlocksNVFP4(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
-	MOVD $constant96<>+0(SB), R16; FMOVQ (R16), F0
+	MOVD $constant103<>+0(SB), R16; FMOVQ (R16), F0
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant99<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant100<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant101<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant102<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant104<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant105<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant106<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant107<>+0(SB), R16; FMOVQ (R16), F6
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -10153,10 +11885,10 @@ loop2:
 	WORD $0x4ec9394c // zip1.2d v12 v10 v9
 	WORD $0x0f08a58d // sxtl.8h v13 v12
 	WORD $0x4f08a58c // sxtl2.8h v12 v12
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R8), F14
 	WORD $0x0e6ec1af // smull.4s v15 v13 v14
 	WORD $0x4e6e81af // smlal2.4s v15 v13 v14
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R8), F13
 	WORD $0x0e6d818f // smlal.4s v15 v12 v13
 	WORD $0x4e6d818f // smlal2.4s v15 v12 v13
@@ -10204,12 +11936,12 @@ loop2:
 	WORD $0x4e6a812c // smlal2.4s v12 v9 v10
 	WORD $0x4e21d989 // scvtf.4s v9 v12
 	WORD $0x4e28cd27 // fmla.4s v7 v9 v8
+	MOVD (R7), R10
+	ADD R10, R6
 	ADD $0x00000080, R8
 	ADD $0x00000024, R3
 	MOVD tile_pace+0(R0), R10
 	ADD R10, R1
-	MOVD (R7), R10
-	ADD R10, R6
 	ADD $0x00000008, R7
 	SUBS $1, R9
 	BNE loop2
@@ -10241,32 +11973,32 @@ loop2:
 	BNE loop1
 	RET
 
-DATA constant99<>+0(SB)/8, $0x4300000043000000
-DATA constant99<>+8(SB)/8, $0x4300000043000000
-GLOBL constant99<>(SB), RODATA|NOPTR, $16
+DATA constant104<>+0(SB)/8, $0x4300000043000000
+DATA constant104<>+8(SB)/8, $0x4300000043000000
+GLOBL constant104<>(SB), RODATA|NOPTR, $16
 
-DATA constant100<>+0(SB)/8, $0x007f007f007f007f
-DATA constant100<>+8(SB)/8, $0x007f007f007f007f
-GLOBL constant100<>(SB), RODATA|NOPTR, $16
+DATA constant105<>+0(SB)/8, $0x007f007f007f007f
+DATA constant105<>+8(SB)/8, $0x007f007f007f007f
+GLOBL constant105<>(SB), RODATA|NOPTR, $16
 
-DATA constant101<>+0(SB)/8, $0x7f7f7f7f7f7f7f7f
-DATA constant101<>+8(SB)/8, $0x7f7f7f7f7f7f7f7f
-GLOBL constant101<>(SB), RODATA|NOPTR, $16
+DATA constant106<>+0(SB)/8, $0x7f7f7f7f7f7f7f7f
+DATA constant106<>+8(SB)/8, $0x7f7f7f7f7f7f7f7f
+GLOBL constant106<>(SB), RODATA|NOPTR, $16
 
-DATA constant102<>+0(SB)/8, $0x7fff7fff7fff7fff
-DATA constant102<>+8(SB)/8, $0x7fff7fff7fff7fff
-GLOBL constant102<>(SB), RODATA|NOPTR, $16
+DATA constant107<>+0(SB)/8, $0x7fff7fff7fff7fff
+DATA constant107<>+8(SB)/8, $0x7fff7fff7fff7fff
+GLOBL constant107<>(SB), RODATA|NOPTR, $16
 
 // func neonBlocksNVFP4Unpack(arg *tile)
 TEXT ·neonBlocksNVFP4Unpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
-	MOVD $constant96<>+0(SB), R16; FMOVQ (R16), F0
+	MOVD $constant103<>+0(SB), R16; FMOVQ (R16), F0
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant99<>+0(SB), R16; FMOVQ (R16), F2
-	MOVD $constant44<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant100<>+0(SB), R16; FMOVQ (R16), F4
-	MOVD $constant101<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant102<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant104<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant51<>+0(SB), R16; FMOVQ (R16), F3
+	MOVD $constant105<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant106<>+0(SB), R16; FMOVQ (R16), F5
+	MOVD $constant107<>+0(SB), R16; FMOVQ (R16), F6
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -10308,8 +12040,8 @@ loop2:
 	WORD $0x4ec8392b // zip1.2d v11 v9 v8
 	WORD $0x0f08a56c // sxtl.8h v12 v11
 	WORD $0x4f08a56b // sxtl2.8h v11 v11
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F12, (R8)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F11, 16(R8)
 	FMOVQ F10, 32(R8)
 	WORD $0x4e0c04ea // dup.4s [1] v10 v7
@@ -10339,17 +12071,17 @@ loop2:
 	FMOVQ F9, 144(R8)
 	FMOVQ F8, 160(R8)
 	FMOVQ F7, 176(R8)
+	MOVD (R7), R10
+	ADD R10, R6
 	ADD $0x000000c0, R8
 	ADD $0x00000024, R3
 	MOVD tile_pace+0(R0), R10
 	ADD R10, R1
-	MOVD (R7), R10
-	ADD R10, R6
 	ADD $0x00000008, R7
 	SUBS $1, R9
 	BNE loop2
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -10367,15 +12099,15 @@ loop2:
 TEXT ·neonBlocksF8E4M3(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant14<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant103<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant104<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant108<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant109<>+0(SB), R16; FMOVQ (R16), F2
 	MOVD $constant15<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant105<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant110<>+0(SB), R16; FMOVQ (R16), F4
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant106<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant101<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant72<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant107<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant111<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant106<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant79<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant112<>+0(SB), R16; FMOVQ (R16), F9
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -10390,8 +12122,10 @@ loop1:
 	MOVD tile_x+0(R0), R8
 	WORD $0x4f00040a // movi.4s #0 v10
 	MOVD tile_steps+0(R0), R9
+	SUBS $4, R9
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R6), F11
 	WORD $0x4e04056b // dup.4s [0] v11 v11
 	WORD $0x6e29dd6b // fmul.4s v11 v11 v9
@@ -10412,9 +12146,9 @@ loop2:
 	WORD $0x4e0c39ee // zip1.16b v14 v15 v12
 	WORD $0x4e4e3810 // zip1.8h v16 v0 v14
 	WORD $0x4e4e780e // zip2.8h v14 v0 v14
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R8), F17
 	WORD $0x6e31de10 // fmul.4s v16 v16 v17
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R8), F17
 	WORD $0x4e31cdd0 // fmla.4s v16 v14 v17
 	WORD $0x4e0c79ec // zip2.16b v12 v15 v12
@@ -10451,15 +12185,276 @@ loop2:
 	FMOVQ 112(R8), F13
 	WORD $0x4e2dcd90 // fmla.4s v16 v12 v13
 	WORD $0x4e2bce0a // fmla.4s v10 v16 v11
+	MOVD (R7), R10
+	ADD R10, R6
+	FMOVS (R6), F11
+	WORD $0x4e04056b // dup.4s [0] v11 v11
+	WORD $0x6e29dd6b // fmul.4s v11 v11 v9
+	FMOVQ 32(R3), F12
+	FMOVQ 48(R3), F13
+	WORD $0x4e23858e // add.16b v14 v12 v3
+	WORD $0x4e271dce // and.16b v14 v14 v7
+	WORD $0x6e2e2c8e // uqsub.16b v14 v4 v14
+	WORD $0x4f14558f // shl.8h #4 v15 v12
+	WORD $0x4e281def // and.16b v15 v15 v8
+	WORD $0x4e0e0050 // tbl.16b v16 v2 v14
+	WORD $0x6e301def // eor.16b v15 v15 v16
+	WORD $0x6f1c058c // ushr.8h #4 v12 v12
+	WORD $0x4e251d8c // and.16b v12 v12 v5
+	WORD $0x4e0c00cc // tbl.16b v12 v6 v12
+	WORD $0x4e0e002e // tbl.16b v14 v1 v14
+	WORD $0x6e2e1d8c // eor.16b v12 v12 v14
+	WORD $0x4e0c39ee // zip1.16b v14 v15 v12
+	WORD $0x4e4e3810 // zip1.8h v16 v0 v14
+	WORD $0x4e4e780e // zip2.8h v14 v0 v14
+	FMOVQ 128(R8), F17
+	WORD $0x6e31de10 // fmul.4s v16 v16 v17
+	FMOVQ 144(R8), F17
+	WORD $0x4e31cdd0 // fmla.4s v16 v14 v17
+	WORD $0x4e0c79ec // zip2.16b v12 v15 v12
+	WORD $0x4e4c380e // zip1.8h v14 v0 v12
+	WORD $0x4e4c780c // zip2.8h v12 v0 v12
+	FMOVQ 160(R8), F15
+	WORD $0x4e2fcdd0 // fmla.4s v16 v14 v15
+	FMOVQ 176(R8), F14
+	WORD $0x4e2ecd90 // fmla.4s v16 v12 v14
+	WORD $0x4e2385ac // add.16b v12 v13 v3
+	WORD $0x4e271d8c // and.16b v12 v12 v7
+	WORD $0x6e2c2c8c // uqsub.16b v12 v4 v12
+	WORD $0x4f1455ae // shl.8h #4 v14 v13
+	WORD $0x4e281dce // and.16b v14 v14 v8
+	WORD $0x4e0c004f // tbl.16b v15 v2 v12
+	WORD $0x6e2f1dce // eor.16b v14 v14 v15
+	WORD $0x6f1c05ad // ushr.8h #4 v13 v13
+	WORD $0x4e251dad // and.16b v13 v13 v5
+	WORD $0x4e0d00cd // tbl.16b v13 v6 v13
+	WORD $0x4e0c002c // tbl.16b v12 v1 v12
+	WORD $0x6e2c1dac // eor.16b v12 v13 v12
+	WORD $0x4e0c39cd // zip1.16b v13 v14 v12
+	WORD $0x4e4d380f // zip1.8h v15 v0 v13
+	WORD $0x4e4d780d // zip2.8h v13 v0 v13
+	FMOVQ 192(R8), F17
+	WORD $0x4e31cdf0 // fmla.4s v16 v15 v17
+	FMOVQ 208(R8), F15
+	WORD $0x4e2fcdb0 // fmla.4s v16 v13 v15
+	WORD $0x4e0c79cc // zip2.16b v12 v14 v12
+	WORD $0x4e4c380d // zip1.8h v13 v0 v12
+	WORD $0x4e4c780c // zip2.8h v12 v0 v12
+	FMOVQ 224(R8), F14
+	WORD $0x4e2ecdb0 // fmla.4s v16 v13 v14
+	FMOVQ 240(R8), F13
+	WORD $0x4e2dcd90 // fmla.4s v16 v12 v13
+	WORD $0x4e2bce0a // fmla.4s v10 v16 v11
+	MOVD 8(R7), R10
+	ADD R10, R6
+	FMOVS (R6), F11
+	WORD $0x4e04056b // dup.4s [0] v11 v11
+	WORD $0x6e29dd6b // fmul.4s v11 v11 v9
+	FMOVQ 64(R3), F12
+	FMOVQ 80(R3), F13
+	WORD $0x4e23858e // add.16b v14 v12 v3
+	WORD $0x4e271dce // and.16b v14 v14 v7
+	WORD $0x6e2e2c8e // uqsub.16b v14 v4 v14
+	WORD $0x4f14558f // shl.8h #4 v15 v12
+	WORD $0x4e281def // and.16b v15 v15 v8
+	WORD $0x4e0e0050 // tbl.16b v16 v2 v14
+	WORD $0x6e301def // eor.16b v15 v15 v16
+	WORD $0x6f1c058c // ushr.8h #4 v12 v12
+	WORD $0x4e251d8c // and.16b v12 v12 v5
+	WORD $0x4e0c00cc // tbl.16b v12 v6 v12
+	WORD $0x4e0e002e // tbl.16b v14 v1 v14
+	WORD $0x6e2e1d8c // eor.16b v12 v12 v14
+	WORD $0x4e0c39ee // zip1.16b v14 v15 v12
+	WORD $0x4e4e3810 // zip1.8h v16 v0 v14
+	WORD $0x4e4e780e // zip2.8h v14 v0 v14
+	FMOVQ 256(R8), F17
+	WORD $0x6e31de10 // fmul.4s v16 v16 v17
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ 272(R8), F17
+	WORD $0x4e31cdd0 // fmla.4s v16 v14 v17
+	WORD $0x4e0c79ec // zip2.16b v12 v15 v12
+	WORD $0x4e4c380e // zip1.8h v14 v0 v12
+	WORD $0x4e4c780c // zip2.8h v12 v0 v12
+	FMOVQ 288(R8), F15
+	WORD $0x4e2fcdd0 // fmla.4s v16 v14 v15
+	FMOVQ 304(R8), F14
+	WORD $0x4e2ecd90 // fmla.4s v16 v12 v14
+	WORD $0x4e2385ac // add.16b v12 v13 v3
+	WORD $0x4e271d8c // and.16b v12 v12 v7
+	WORD $0x6e2c2c8c // uqsub.16b v12 v4 v12
+	WORD $0x4f1455ae // shl.8h #4 v14 v13
+	WORD $0x4e281dce // and.16b v14 v14 v8
+	WORD $0x4e0c004f // tbl.16b v15 v2 v12
+	WORD $0x6e2f1dce // eor.16b v14 v14 v15
+	WORD $0x6f1c05ad // ushr.8h #4 v13 v13
+	WORD $0x4e251dad // and.16b v13 v13 v5
+	WORD $0x4e0d00cd // tbl.16b v13 v6 v13
+	WORD $0x4e0c002c // tbl.16b v12 v1 v12
+	WORD $0x6e2c1dac // eor.16b v12 v13 v12
+	WORD $0x4e0c39cd // zip1.16b v13 v14 v12
+	WORD $0x4e4d380f // zip1.8h v15 v0 v13
+	WORD $0x4e4d780d // zip2.8h v13 v0 v13
+	FMOVQ 320(R8), F17
+	WORD $0x4e31cdf0 // fmla.4s v16 v15 v17
+	FMOVQ 336(R8), F15
+	WORD $0x4e2fcdb0 // fmla.4s v16 v13 v15
+	WORD $0x4e0c79cc // zip2.16b v12 v14 v12
+	WORD $0x4e4c380d // zip1.8h v13 v0 v12
+	WORD $0x4e4c780c // zip2.8h v12 v0 v12
+	FMOVQ 352(R8), F14
+	WORD $0x4e2ecdb0 // fmla.4s v16 v13 v14
+	FMOVQ 368(R8), F13
+	WORD $0x4e2dcd90 // fmla.4s v16 v12 v13
+	WORD $0x4e2bce0a // fmla.4s v10 v16 v11
+	MOVD 16(R7), R10
+	ADD R10, R6
+	FMOVS (R6), F11
+	WORD $0x4e04056b // dup.4s [0] v11 v11
+	WORD $0x6e29dd6b // fmul.4s v11 v11 v9
+	FMOVQ 96(R3), F12
+	FMOVQ 112(R3), F13
+	WORD $0x4e23858e // add.16b v14 v12 v3
+	WORD $0x4e271dce // and.16b v14 v14 v7
+	WORD $0x6e2e2c8e // uqsub.16b v14 v4 v14
+	WORD $0x4f14558f // shl.8h #4 v15 v12
+	WORD $0x4e281def // and.16b v15 v15 v8
+	WORD $0x4e0e0050 // tbl.16b v16 v2 v14
+	WORD $0x6e301def // eor.16b v15 v15 v16
+	WORD $0x6f1c058c // ushr.8h #4 v12 v12
+	WORD $0x4e251d8c // and.16b v12 v12 v5
+	WORD $0x4e0c00cc // tbl.16b v12 v6 v12
+	WORD $0x4e0e002e // tbl.16b v14 v1 v14
+	WORD $0x6e2e1d8c // eor.16b v12 v12 v14
+	WORD $0x4e0c39ee // zip1.16b v14 v15 v12
+	WORD $0x4e4e3810 // zip1.8h v16 v0 v14
+	WORD $0x4e4e780e // zip2.8h v14 v0 v14
+	FMOVQ 384(R8), F17
+	WORD $0x6e31de10 // fmul.4s v16 v16 v17
+	FMOVQ 400(R8), F17
+	WORD $0x4e31cdd0 // fmla.4s v16 v14 v17
+	WORD $0x4e0c79ec // zip2.16b v12 v15 v12
+	WORD $0x4e4c380e // zip1.8h v14 v0 v12
+	WORD $0x4e4c780c // zip2.8h v12 v0 v12
+	FMOVQ 416(R8), F15
+	WORD $0x4e2fcdd0 // fmla.4s v16 v14 v15
+	FMOVQ 432(R8), F14
+	WORD $0x4e2ecd90 // fmla.4s v16 v12 v14
+	WORD $0x4e2385ac // add.16b v12 v13 v3
+	WORD $0x4e271d8c // and.16b v12 v12 v7
+	WORD $0x6e2c2c8c // uqsub.16b v12 v4 v12
+	WORD $0x4f1455ae // shl.8h #4 v14 v13
+	WORD $0x4e281dce // and.16b v14 v14 v8
+	WORD $0x4e0c004f // tbl.16b v15 v2 v12
+	WORD $0x6e2f1dce // eor.16b v14 v14 v15
+	WORD $0x6f1c05ad // ushr.8h #4 v13 v13
+	WORD $0x4e251dad // and.16b v13 v13 v5
+	WORD $0x4e0d00cd // tbl.16b v13 v6 v13
+	WORD $0x4e0c002c // tbl.16b v12 v1 v12
+	WORD $0x6e2c1dac // eor.16b v12 v13 v12
+	WORD $0x4e0c39cd // zip1.16b v13 v14 v12
+	WORD $0x4e4d380f // zip1.8h v15 v0 v13
+	WORD $0x4e4d780d // zip2.8h v13 v0 v13
+	FMOVQ 448(R8), F17
+	WORD $0x4e31cdf0 // fmla.4s v16 v15 v17
+	FMOVQ 464(R8), F15
+	WORD $0x4e2fcdb0 // fmla.4s v16 v13 v15
+	WORD $0x4e0c79cc // zip2.16b v12 v14 v12
+	WORD $0x4e4c380d // zip1.8h v13 v0 v12
+	WORD $0x4e4c780c // zip2.8h v12 v0 v12
+	FMOVQ 480(R8), F14
+	WORD $0x4e2ecdb0 // fmla.4s v16 v13 v14
+	FMOVQ 496(R8), F13
+	WORD $0x4e2dcd90 // fmla.4s v16 v12 v13
+	WORD $0x4e2bce0a // fmla.4s v10 v16 v11
+	MOVD 24(R7), R10
+	ADD R10, R6
+	ADD $0x00000200, R8
+	ADD $0x00000080, R3
+	MOVD tile_pace+0(R0), R10
+	ADD R10, R10
+	ADD R10, R10
+	ADD R10, R1
+	ADD $0x00000020, R7
+	SUBS $4, R9
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R9
+	SUBS $1, R9
+	BLT loop4
+
+loop5:
+	FMOVS (R6), F11
+	WORD $0x4e04056b // dup.4s [0] v11 v11
+	WORD $0x6e29dd6b // fmul.4s v11 v11 v9
+	FMOVQ (R3), F12
+	FMOVQ 16(R3), F13
+	WORD $0x4e23858e // add.16b v14 v12 v3
+	WORD $0x4e271dce // and.16b v14 v14 v7
+	WORD $0x6e2e2c8e // uqsub.16b v14 v4 v14
+	WORD $0x4f14558f // shl.8h #4 v15 v12
+	WORD $0x4e281def // and.16b v15 v15 v8
+	WORD $0x4e0e0050 // tbl.16b v16 v2 v14
+	WORD $0x6e301def // eor.16b v15 v15 v16
+	WORD $0x6f1c058c // ushr.8h #4 v12 v12
+	WORD $0x4e251d8c // and.16b v12 v12 v5
+	WORD $0x4e0c00cc // tbl.16b v12 v6 v12
+	WORD $0x4e0e002e // tbl.16b v14 v1 v14
+	WORD $0x6e2e1d8c // eor.16b v12 v12 v14
+	WORD $0x4e0c39ee // zip1.16b v14 v15 v12
+	WORD $0x4e4e3810 // zip1.8h v16 v0 v14
+	WORD $0x4e4e780e // zip2.8h v14 v0 v14
+	FMOVQ (R8), F17
+	WORD $0x6e31de10 // fmul.4s v16 v16 v17
+	PRFM (R1), PLDL2KEEP
+	FMOVQ 16(R8), F17
+	WORD $0x4e31cdd0 // fmla.4s v16 v14 v17
+	WORD $0x4e0c79ec // zip2.16b v12 v15 v12
+	WORD $0x4e4c380e // zip1.8h v14 v0 v12
+	WORD $0x4e4c780c // zip2.8h v12 v0 v12
+	FMOVQ 32(R8), F15
+	WORD $0x4e2fcdd0 // fmla.4s v16 v14 v15
+	FMOVQ 48(R8), F14
+	WORD $0x4e2ecd90 // fmla.4s v16 v12 v14
+	WORD $0x4e2385ac // add.16b v12 v13 v3
+	WORD $0x4e271d8c // and.16b v12 v12 v7
+	WORD $0x6e2c2c8c // uqsub.16b v12 v4 v12
+	WORD $0x4f1455ae // shl.8h #4 v14 v13
+	WORD $0x4e281dce // and.16b v14 v14 v8
+	WORD $0x4e0c004f // tbl.16b v15 v2 v12
+	WORD $0x6e2f1dce // eor.16b v14 v14 v15
+	WORD $0x6f1c05ad // ushr.8h #4 v13 v13
+	WORD $0x4e251dad // and.16b v13 v13 v5
+	WORD $0x4e0d00cd // tbl.16b v13 v6 v13
+	WORD $0x4e0c002c // tbl.16b v12 v1 v12
+	WORD $0x6e2c1dac // eor.16b v12 v13 v12
+	WORD $0x4e0c39cd // zip1.16b v13 v14 v12
+	WORD $0x4e4d380f // zip1.8h v15 v0 v13
+	WORD $0x4e4d780d // zip2.8h v13 v0 v13
+	FMOVQ 64(R8), F17
+	WORD $0x4e31cdf0 // fmla.4s v16 v15 v17
+	FMOVQ 80(R8), F15
+	WORD $0x4e2fcdb0 // fmla.4s v16 v13 v15
+	WORD $0x4e0c79cc // zip2.16b v12 v14 v12
+	WORD $0x4e4c380d // zip1.8h v13 v0 v12
+	WORD $0x4e4c780c // zip2.8h v12 v0 v12
+	FMOVQ 96(R8), F14
+	WORD $0x4e2ecdb0 // fmla.4s v16 v13 v14
+	FMOVQ 112(R8), F13
+	WORD $0x4e2dcd90 // fmla.4s v16 v12 v13
+	WORD $0x4e2bce0a // fmla.4s v10 v16 v11
+	MOVD (R7), R10
+	ADD R10, R6
 	ADD $0x00000080, R8
 	ADD $0x00000020, R3
 	MOVD tile_pace+0(R0), R10
 	ADD R10, R1
-	MOVD (R7), R10
-	ADD R10, R6
 	ADD $0x00000008, R7
 	SUBS $1, R9
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R9
 	MOVD tile_from+0(R0), R3
 	MOVD tile_done+0(R0), R6
 	ADD R6, R3
@@ -10488,39 +12483,39 @@ loop2:
 	BNE loop1
 	RET
 
-DATA constant103<>+0(SB)/8, $0x0303030000000000
-DATA constant103<>+8(SB)/8, $0x0000000000004236
-GLOBL constant103<>(SB), RODATA|NOPTR, $16
+DATA constant108<>+0(SB)/8, $0x0303030000000000
+DATA constant108<>+8(SB)/8, $0x0000000000004236
+GLOBL constant108<>(SB), RODATA|NOPTR, $16
 
-DATA constant104<>+0(SB)/8, $0x10a0f04070201000
-DATA constant104<>+8(SB)/8, $0x0000000000003000
-GLOBL constant104<>(SB), RODATA|NOPTR, $16
+DATA constant109<>+0(SB)/8, $0x10a0f04070201000
+DATA constant109<>+8(SB)/8, $0x0000000000003000
+GLOBL constant109<>(SB), RODATA|NOPTR, $16
 
-DATA constant105<>+0(SB)/8, $0x0909090909090909
-DATA constant105<>+8(SB)/8, $0x0909090909090909
-GLOBL constant105<>(SB), RODATA|NOPTR, $16
+DATA constant110<>+0(SB)/8, $0x0909090909090909
+DATA constant110<>+8(SB)/8, $0x0909090909090909
+GLOBL constant110<>(SB), RODATA|NOPTR, $16
 
-DATA constant106<>+0(SB)/8, $0x3d3c3b3a39383736
-DATA constant106<>+8(SB)/8, $0xbdbcbbbab9b8b7b6
-GLOBL constant106<>(SB), RODATA|NOPTR, $16
+DATA constant111<>+0(SB)/8, $0x3d3c3b3a39383736
+DATA constant111<>+8(SB)/8, $0xbdbcbbbab9b8b7b6
+GLOBL constant111<>(SB), RODATA|NOPTR, $16
 
-DATA constant107<>+0(SB)/8, $0x4580000045800000
-DATA constant107<>+8(SB)/8, $0x4580000045800000
-GLOBL constant107<>(SB), RODATA|NOPTR, $16
+DATA constant112<>+0(SB)/8, $0x4580000045800000
+DATA constant112<>+8(SB)/8, $0x4580000045800000
+GLOBL constant112<>(SB), RODATA|NOPTR, $16
 
 // func neonBlocksF8E4M3Unpack(arg *tile)
 TEXT ·neonBlocksF8E4M3Unpack(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
 	MOVD $constant14<>+0(SB), R16; FMOVQ (R16), F0
-	MOVD $constant103<>+0(SB), R16; FMOVQ (R16), F1
-	MOVD $constant104<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant108<>+0(SB), R16; FMOVQ (R16), F1
+	MOVD $constant109<>+0(SB), R16; FMOVQ (R16), F2
 	MOVD $constant15<>+0(SB), R16; FMOVQ (R16), F3
-	MOVD $constant105<>+0(SB), R16; FMOVQ (R16), F4
+	MOVD $constant110<>+0(SB), R16; FMOVQ (R16), F4
 	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant106<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant101<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant72<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant107<>+0(SB), R16; FMOVQ (R16), F9
+	MOVD $constant111<>+0(SB), R16; FMOVQ (R16), F6
+	MOVD $constant106<>+0(SB), R16; FMOVQ (R16), F7
+	MOVD $constant79<>+0(SB), R16; FMOVQ (R16), F8
+	MOVD $constant112<>+0(SB), R16; FMOVQ (R16), F9
 	MOVD tile_ahead+0(R0), R1
 	MOVD tile_tiles+0(R0), R2
 
@@ -10536,8 +12531,10 @@ loop1:
 	MOVD tile_done+0(R0), R9
 	ADD R9, R8
 	MOVD tile_steps+0(R0), R9
+	SUBS $4, R9
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R6), F10
 	WORD $0x4e04054a // dup.4s [0] v10 v10
 	WORD $0x6e29dd4a // fmul.4s v10 v10 v9
@@ -10558,8 +12555,8 @@ loop2:
 	WORD $0x4e0b39cd // zip1.16b v13 v14 v11
 	WORD $0x4e4d380f // zip1.8h v15 v0 v13
 	WORD $0x4e4d780d // zip2.8h v13 v0 v13
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F15, (R8)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F13, 16(R8)
 	WORD $0x4e0b79cb // zip2.16b v11 v14 v11
 	WORD $0x4e4b380d // zip1.8h v13 v0 v11
@@ -10589,17 +12586,246 @@ loop2:
 	FMOVQ F12, 96(R8)
 	FMOVQ F11, 112(R8)
 	FMOVQ F10, 128(R8)
+	MOVD (R7), R10
+	ADD R10, R6
+	FMOVS (R6), F10
+	WORD $0x4e04054a // dup.4s [0] v10 v10
+	WORD $0x6e29dd4a // fmul.4s v10 v10 v9
+	FMOVQ 32(R3), F11
+	FMOVQ 48(R3), F12
+	WORD $0x4e23856d // add.16b v13 v11 v3
+	WORD $0x4e271dad // and.16b v13 v13 v7
+	WORD $0x6e2d2c8d // uqsub.16b v13 v4 v13
+	WORD $0x4f14556e // shl.8h #4 v14 v11
+	WORD $0x4e281dce // and.16b v14 v14 v8
+	WORD $0x4e0d004f // tbl.16b v15 v2 v13
+	WORD $0x6e2f1dce // eor.16b v14 v14 v15
+	WORD $0x6f1c056b // ushr.8h #4 v11 v11
+	WORD $0x4e251d6b // and.16b v11 v11 v5
+	WORD $0x4e0b00cb // tbl.16b v11 v6 v11
+	WORD $0x4e0d002d // tbl.16b v13 v1 v13
+	WORD $0x6e2d1d6b // eor.16b v11 v11 v13
+	WORD $0x4e0b39cd // zip1.16b v13 v14 v11
+	WORD $0x4e4d380f // zip1.8h v15 v0 v13
+	WORD $0x4e4d780d // zip2.8h v13 v0 v13
+	FMOVQ F15, 144(R8)
+	FMOVQ F13, 160(R8)
+	WORD $0x4e0b79cb // zip2.16b v11 v14 v11
+	WORD $0x4e4b380d // zip1.8h v13 v0 v11
+	WORD $0x4e4b780b // zip2.8h v11 v0 v11
+	FMOVQ F13, 176(R8)
+	FMOVQ F11, 192(R8)
+	WORD $0x4e23858b // add.16b v11 v12 v3
+	WORD $0x4e271d6b // and.16b v11 v11 v7
+	WORD $0x6e2b2c8b // uqsub.16b v11 v4 v11
+	WORD $0x4f14558d // shl.8h #4 v13 v12
+	WORD $0x4e281dad // and.16b v13 v13 v8
+	WORD $0x4e0b004e // tbl.16b v14 v2 v11
+	WORD $0x6e2e1dad // eor.16b v13 v13 v14
+	WORD $0x6f1c058c // ushr.8h #4 v12 v12
+	WORD $0x4e251d8c // and.16b v12 v12 v5
+	WORD $0x4e0c00cc // tbl.16b v12 v6 v12
+	WORD $0x4e0b002b // tbl.16b v11 v1 v11
+	WORD $0x6e2b1d8b // eor.16b v11 v12 v11
+	WORD $0x4e0b39ac // zip1.16b v12 v13 v11
+	WORD $0x4e4c380e // zip1.8h v14 v0 v12
+	WORD $0x4e4c780c // zip2.8h v12 v0 v12
+	FMOVQ F14, 208(R8)
+	FMOVQ F12, 224(R8)
+	WORD $0x4e0b79ab // zip2.16b v11 v13 v11
+	WORD $0x4e4b380c // zip1.8h v12 v0 v11
+	WORD $0x4e4b780b // zip2.8h v11 v0 v11
+	FMOVQ F12, 240(R8)
+	FMOVQ F11, 256(R8)
+	FMOVQ F10, 272(R8)
+	MOVD 8(R7), R10
+	ADD R10, R6
+	FMOVS (R6), F10
+	WORD $0x4e04054a // dup.4s [0] v10 v10
+	WORD $0x6e29dd4a // fmul.4s v10 v10 v9
+	FMOVQ 64(R3), F11
+	FMOVQ 80(R3), F12
+	WORD $0x4e23856d // add.16b v13 v11 v3
+	WORD $0x4e271dad // and.16b v13 v13 v7
+	WORD $0x6e2d2c8d // uqsub.16b v13 v4 v13
+	WORD $0x4f14556e // shl.8h #4 v14 v11
+	WORD $0x4e281dce // and.16b v14 v14 v8
+	WORD $0x4e0d004f // tbl.16b v15 v2 v13
+	WORD $0x6e2f1dce // eor.16b v14 v14 v15
+	WORD $0x6f1c056b // ushr.8h #4 v11 v11
+	WORD $0x4e251d6b // and.16b v11 v11 v5
+	WORD $0x4e0b00cb // tbl.16b v11 v6 v11
+	WORD $0x4e0d002d // tbl.16b v13 v1 v13
+	WORD $0x6e2d1d6b // eor.16b v11 v11 v13
+	WORD $0x4e0b39cd // zip1.16b v13 v14 v11
+	WORD $0x4e4d380f // zip1.8h v15 v0 v13
+	WORD $0x4e4d780d // zip2.8h v13 v0 v13
+	FMOVQ F15, 288(R8)
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ F13, 304(R8)
+	WORD $0x4e0b79cb // zip2.16b v11 v14 v11
+	WORD $0x4e4b380d // zip1.8h v13 v0 v11
+	WORD $0x4e4b780b // zip2.8h v11 v0 v11
+	FMOVQ F13, 320(R8)
+	FMOVQ F11, 336(R8)
+	WORD $0x4e23858b // add.16b v11 v12 v3
+	WORD $0x4e271d6b // and.16b v11 v11 v7
+	WORD $0x6e2b2c8b // uqsub.16b v11 v4 v11
+	WORD $0x4f14558d // shl.8h #4 v13 v12
+	WORD $0x4e281dad // and.16b v13 v13 v8
+	WORD $0x4e0b004e // tbl.16b v14 v2 v11
+	WORD $0x6e2e1dad // eor.16b v13 v13 v14
+	WORD $0x6f1c058c // ushr.8h #4 v12 v12
+	WORD $0x4e251d8c // and.16b v12 v12 v5
+	WORD $0x4e0c00cc // tbl.16b v12 v6 v12
+	WORD $0x4e0b002b // tbl.16b v11 v1 v11
+	WORD $0x6e2b1d8b // eor.16b v11 v12 v11
+	WORD $0x4e0b39ac // zip1.16b v12 v13 v11
+	WORD $0x4e4c380e // zip1.8h v14 v0 v12
+	WORD $0x4e4c780c // zip2.8h v12 v0 v12
+	FMOVQ F14, 352(R8)
+	FMOVQ F12, 368(R8)
+	WORD $0x4e0b79ab // zip2.16b v11 v13 v11
+	WORD $0x4e4b380c // zip1.8h v12 v0 v11
+	WORD $0x4e4b780b // zip2.8h v11 v0 v11
+	FMOVQ F12, 384(R8)
+	FMOVQ F11, 400(R8)
+	FMOVQ F10, 416(R8)
+	MOVD 16(R7), R10
+	ADD R10, R6
+	FMOVS (R6), F10
+	WORD $0x4e04054a // dup.4s [0] v10 v10
+	WORD $0x6e29dd4a // fmul.4s v10 v10 v9
+	FMOVQ 96(R3), F11
+	FMOVQ 112(R3), F12
+	WORD $0x4e23856d // add.16b v13 v11 v3
+	WORD $0x4e271dad // and.16b v13 v13 v7
+	WORD $0x6e2d2c8d // uqsub.16b v13 v4 v13
+	WORD $0x4f14556e // shl.8h #4 v14 v11
+	WORD $0x4e281dce // and.16b v14 v14 v8
+	WORD $0x4e0d004f // tbl.16b v15 v2 v13
+	WORD $0x6e2f1dce // eor.16b v14 v14 v15
+	WORD $0x6f1c056b // ushr.8h #4 v11 v11
+	WORD $0x4e251d6b // and.16b v11 v11 v5
+	WORD $0x4e0b00cb // tbl.16b v11 v6 v11
+	WORD $0x4e0d002d // tbl.16b v13 v1 v13
+	WORD $0x6e2d1d6b // eor.16b v11 v11 v13
+	WORD $0x4e0b39cd // zip1.16b v13 v14 v11
+	WORD $0x4e4d380f // zip1.8h v15 v0 v13
+	WORD $0x4e4d780d // zip2.8h v13 v0 v13
+	FMOVQ F15, 432(R8)
+	FMOVQ F13, 448(R8)
+	WORD $0x4e0b79cb // zip2.16b v11 v14 v11
+	WORD $0x4e4b380d // zip1.8h v13 v0 v11
+	WORD $0x4e4b780b // zip2.8h v11 v0 v11
+	FMOVQ F13, 464(R8)
+	FMOVQ F11, 480(R8)
+	WORD $0x4e23858b // add.16b v11 v12 v3
+	WORD $0x4e271d6b // and.16b v11 v11 v7
+	WORD $0x6e2b2c8b // uqsub.16b v11 v4 v11
+	WORD $0x4f14558d // shl.8h #4 v13 v12
+	WORD $0x4e281dad // and.16b v13 v13 v8
+	WORD $0x4e0b004e // tbl.16b v14 v2 v11
+	WORD $0x6e2e1dad // eor.16b v13 v13 v14
+	WORD $0x6f1c058c // ushr.8h #4 v12 v12
+	WORD $0x4e251d8c // and.16b v12 v12 v5
+	WORD $0x4e0c00cc // tbl.16b v12 v6 v12
+	WORD $0x4e0b002b // tbl.16b v11 v1 v11
+	WORD $0x6e2b1d8b // eor.16b v11 v12 v11
+	WORD $0x4e0b39ac // zip1.16b v12 v13 v11
+	WORD $0x4e4c380e // zip1.8h v14 v0 v12
+	WORD $0x4e4c780c // zip2.8h v12 v0 v12
+	FMOVQ F14, 496(R8)
+	FMOVQ F12, 512(R8)
+	WORD $0x4e0b79ab // zip2.16b v11 v13 v11
+	WORD $0x4e4b380c // zip1.8h v12 v0 v11
+	WORD $0x4e4b780b // zip2.8h v11 v0 v11
+	FMOVQ F12, 528(R8)
+	FMOVQ F11, 544(R8)
+	FMOVQ F10, 560(R8)
+	MOVD 24(R7), R10
+	ADD R10, R6
+	ADD $0x00000240, R8
+	ADD $0x00000080, R3
+	MOVD tile_pace+0(R0), R10
+	ADD R10, R10
+	ADD R10, R10
+	ADD R10, R1
+	ADD $0x00000020, R7
+	SUBS $4, R9
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R9
+	SUBS $1, R9
+	BLT loop4
+
+loop5:
+	FMOVS (R6), F10
+	WORD $0x4e04054a // dup.4s [0] v10 v10
+	WORD $0x6e29dd4a // fmul.4s v10 v10 v9
+	FMOVQ (R3), F11
+	FMOVQ 16(R3), F12
+	WORD $0x4e23856d // add.16b v13 v11 v3
+	WORD $0x4e271dad // and.16b v13 v13 v7
+	WORD $0x6e2d2c8d // uqsub.16b v13 v4 v13
+	WORD $0x4f14556e // shl.8h #4 v14 v11
+	WORD $0x4e281dce // and.16b v14 v14 v8
+	WORD $0x4e0d004f // tbl.16b v15 v2 v13
+	WORD $0x6e2f1dce // eor.16b v14 v14 v15
+	WORD $0x6f1c056b // ushr.8h #4 v11 v11
+	WORD $0x4e251d6b // and.16b v11 v11 v5
+	WORD $0x4e0b00cb // tbl.16b v11 v6 v11
+	WORD $0x4e0d002d // tbl.16b v13 v1 v13
+	WORD $0x6e2d1d6b // eor.16b v11 v11 v13
+	WORD $0x4e0b39cd // zip1.16b v13 v14 v11
+	WORD $0x4e4d380f // zip1.8h v15 v0 v13
+	WORD $0x4e4d780d // zip2.8h v13 v0 v13
+	FMOVQ F15, (R8)
+	PRFM (R1), PLDL2KEEP
+	FMOVQ F13, 16(R8)
+	WORD $0x4e0b79cb // zip2.16b v11 v14 v11
+	WORD $0x4e4b380d // zip1.8h v13 v0 v11
+	WORD $0x4e4b780b // zip2.8h v11 v0 v11
+	FMOVQ F13, 32(R8)
+	FMOVQ F11, 48(R8)
+	WORD $0x4e23858b // add.16b v11 v12 v3
+	WORD $0x4e271d6b // and.16b v11 v11 v7
+	WORD $0x6e2b2c8b // uqsub.16b v11 v4 v11
+	WORD $0x4f14558d // shl.8h #4 v13 v12
+	WORD $0x4e281dad // and.16b v13 v13 v8
+	WORD $0x4e0b004e // tbl.16b v14 v2 v11
+	WORD $0x6e2e1dad // eor.16b v13 v13 v14
+	WORD $0x6f1c058c // ushr.8h #4 v12 v12
+	WORD $0x4e251d8c // and.16b v12 v12 v5
+	WORD $0x4e0c00cc // tbl.16b v12 v6 v12
+	WORD $0x4e0b002b // tbl.16b v11 v1 v11
+	WORD $0x6e2b1d8b // eor.16b v11 v12 v11
+	WORD $0x4e0b39ac // zip1.16b v12 v13 v11
+	WORD $0x4e4c380e // zip1.8h v14 v0 v12
+	WORD $0x4e4c780c // zip2.8h v12 v0 v12
+	FMOVQ F14, 64(R8)
+	FMOVQ F12, 80(R8)
+	WORD $0x4e0b79ab // zip2.16b v11 v13 v11
+	WORD $0x4e4b380c // zip1.8h v12 v0 v11
+	WORD $0x4e4b780b // zip2.8h v11 v0 v11
+	FMOVQ F12, 96(R8)
+	FMOVQ F11, 112(R8)
+	FMOVQ F10, 128(R8)
+	MOVD (R7), R10
+	ADD R10, R6
 	ADD $0x00000090, R8
 	ADD $0x00000020, R3
 	MOVD tile_pace+0(R0), R10
 	ADD R10, R1
-	MOVD (R7), R10
-	ADD R10, R6
 	ADD $0x00000008, R7
 	SUBS $1, R9
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R9
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -10634,8 +12860,10 @@ loop1:
 	MOVD tile_xSums+0(R0), R9
 	WORD $0x4f000403 // movi.4s #0 v3
 	MOVD tile_steps+0(R0), R10
+	SUBS $4, R10
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R6), F4
 	WORD $0x4e040484 // dup.4s [0] v4 v4
 	FMOVS 4(R6), F5
@@ -10651,10 +12879,10 @@ loop2:
 	WORD $0x4e0578c5 // zip2.16b v5 v6 v5
 	WORD $0x2f08a4e6 // uxtl.8h v6 v7
 	WORD $0x6f08a4e7 // uxtl2.8h v7 v7
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R8), F8
 	WORD $0x0e68c0c9 // smull.4s v9 v6 v8
 	WORD $0x4e6880c9 // smlal2.4s v9 v6 v8
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R8), F6
 	WORD $0x0e6680e9 // smlal.4s v9 v7 v6
 	WORD $0x4e6680e9 // smlal2.4s v9 v7 v6
@@ -10668,16 +12896,169 @@ loop2:
 	WORD $0x4e6680a9 // smlal2.4s v9 v5 v6
 	WORD $0x4e21d925 // scvtf.4s v5 v9
 	WORD $0x4e24cca2 // fmla.4s v2 v5 v4
+	MOVD (R7), R11
+	ADD R11, R6
+	FMOVS (R6), F4
+	WORD $0x4e040484 // dup.4s [0] v4 v4
+	FMOVS 4(R6), F5
+	WORD $0x4e0404a5 // dup.4s [0] v5 v5
+	WORD $0x4e211ca5 // and.16b v5 v5 v1
+	FMOVQ 4(R9), F6
+	WORD $0x4e26cca3 // fmla.4s v3 v5 v6
+	FMOVQ 16(R3), F5
+	WORD $0x4e201ca6 // and.16b v6 v5 v0
+	WORD $0x6f1c04a5 // ushr.8h #4 v5 v5
+	WORD $0x4e201ca5 // and.16b v5 v5 v0
+	WORD $0x4e0538c7 // zip1.16b v7 v6 v5
+	WORD $0x4e0578c5 // zip2.16b v5 v6 v5
+	WORD $0x2f08a4e6 // uxtl.8h v6 v7
+	WORD $0x6f08a4e7 // uxtl2.8h v7 v7
+	FMOVQ 64(R8), F8
+	WORD $0x0e68c0c9 // smull.4s v9 v6 v8
+	WORD $0x4e6880c9 // smlal2.4s v9 v6 v8
+	FMOVQ 80(R8), F6
+	WORD $0x0e6680e9 // smlal.4s v9 v7 v6
+	WORD $0x4e6680e9 // smlal2.4s v9 v7 v6
+	WORD $0x2f08a4a6 // uxtl.8h v6 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ 96(R8), F7
+	WORD $0x0e6780c9 // smlal.4s v9 v6 v7
+	WORD $0x4e6780c9 // smlal2.4s v9 v6 v7
+	FMOVQ 112(R8), F6
+	WORD $0x0e6680a9 // smlal.4s v9 v5 v6
+	WORD $0x4e6680a9 // smlal2.4s v9 v5 v6
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	WORD $0x4e24cca2 // fmla.4s v2 v5 v4
+	MOVD 8(R7), R11
+	ADD R11, R6
+	FMOVS (R6), F4
+	WORD $0x4e040484 // dup.4s [0] v4 v4
+	FMOVS 4(R6), F5
+	WORD $0x4e0404a5 // dup.4s [0] v5 v5
+	WORD $0x4e211ca5 // and.16b v5 v5 v1
+	FMOVQ 8(R9), F6
+	WORD $0x4e26cca3 // fmla.4s v3 v5 v6
+	FMOVQ 32(R3), F5
+	WORD $0x4e201ca6 // and.16b v6 v5 v0
+	WORD $0x6f1c04a5 // ushr.8h #4 v5 v5
+	WORD $0x4e201ca5 // and.16b v5 v5 v0
+	WORD $0x4e0538c7 // zip1.16b v7 v6 v5
+	WORD $0x4e0578c5 // zip2.16b v5 v6 v5
+	WORD $0x2f08a4e6 // uxtl.8h v6 v7
+	WORD $0x6f08a4e7 // uxtl2.8h v7 v7
+	FMOVQ 128(R8), F8
+	WORD $0x0e68c0c9 // smull.4s v9 v6 v8
+	WORD $0x4e6880c9 // smlal2.4s v9 v6 v8
+	FMOVQ 144(R8), F6
+	WORD $0x0e6680e9 // smlal.4s v9 v7 v6
+	WORD $0x4e6680e9 // smlal2.4s v9 v7 v6
+	WORD $0x2f08a4a6 // uxtl.8h v6 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ 160(R8), F7
+	WORD $0x0e6780c9 // smlal.4s v9 v6 v7
+	WORD $0x4e6780c9 // smlal2.4s v9 v6 v7
+	FMOVQ 176(R8), F6
+	WORD $0x0e6680a9 // smlal.4s v9 v5 v6
+	WORD $0x4e6680a9 // smlal2.4s v9 v5 v6
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	WORD $0x4e24cca2 // fmla.4s v2 v5 v4
+	MOVD 16(R7), R11
+	ADD R11, R6
+	FMOVS (R6), F4
+	WORD $0x4e040484 // dup.4s [0] v4 v4
+	FMOVS 4(R6), F5
+	WORD $0x4e0404a5 // dup.4s [0] v5 v5
+	WORD $0x4e211ca5 // and.16b v5 v5 v1
+	FMOVQ 12(R9), F6
+	WORD $0x4e26cca3 // fmla.4s v3 v5 v6
+	FMOVQ 48(R3), F5
+	WORD $0x4e201ca6 // and.16b v6 v5 v0
+	WORD $0x6f1c04a5 // ushr.8h #4 v5 v5
+	WORD $0x4e201ca5 // and.16b v5 v5 v0
+	WORD $0x4e0538c7 // zip1.16b v7 v6 v5
+	WORD $0x4e0578c5 // zip2.16b v5 v6 v5
+	WORD $0x2f08a4e6 // uxtl.8h v6 v7
+	WORD $0x6f08a4e7 // uxtl2.8h v7 v7
+	FMOVQ 192(R8), F8
+	WORD $0x0e68c0c9 // smull.4s v9 v6 v8
+	WORD $0x4e6880c9 // smlal2.4s v9 v6 v8
+	FMOVQ 208(R8), F6
+	WORD $0x0e6680e9 // smlal.4s v9 v7 v6
+	WORD $0x4e6680e9 // smlal2.4s v9 v7 v6
+	WORD $0x2f08a4a6 // uxtl.8h v6 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ 224(R8), F7
+	WORD $0x0e6780c9 // smlal.4s v9 v6 v7
+	WORD $0x4e6780c9 // smlal2.4s v9 v6 v7
+	FMOVQ 240(R8), F6
+	WORD $0x0e6680a9 // smlal.4s v9 v5 v6
+	WORD $0x4e6680a9 // smlal2.4s v9 v5 v6
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	WORD $0x4e24cca2 // fmla.4s v2 v5 v4
+	MOVD 24(R7), R11
+	ADD R11, R6
+	ADD $0x00000100, R8
+	ADD $0x00000010, R9
+	ADD $0x00000040, R3
+	MOVD tile_pace+0(R0), R11
+	ADD R11, R11
+	ADD R11, R11
+	ADD R11, R1
+	ADD $0x00000020, R7
+	SUBS $4, R10
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R10
+	SUBS $1, R10
+	BLT loop4
+
+loop5:
+	FMOVS (R6), F4
+	WORD $0x4e040484 // dup.4s [0] v4 v4
+	FMOVS 4(R6), F5
+	WORD $0x4e0404a5 // dup.4s [0] v5 v5
+	WORD $0x4e211ca5 // and.16b v5 v5 v1
+	FMOVQ (R9), F6
+	WORD $0x4e26cca3 // fmla.4s v3 v5 v6
+	FMOVQ (R3), F5
+	WORD $0x4e201ca6 // and.16b v6 v5 v0
+	WORD $0x6f1c04a5 // ushr.8h #4 v5 v5
+	WORD $0x4e201ca5 // and.16b v5 v5 v0
+	WORD $0x4e0538c7 // zip1.16b v7 v6 v5
+	WORD $0x4e0578c5 // zip2.16b v5 v6 v5
+	WORD $0x2f08a4e6 // uxtl.8h v6 v7
+	WORD $0x6f08a4e7 // uxtl2.8h v7 v7
+	FMOVQ (R8), F8
+	WORD $0x0e68c0c9 // smull.4s v9 v6 v8
+	WORD $0x4e6880c9 // smlal2.4s v9 v6 v8
+	PRFM (R1), PLDL2KEEP
+	FMOVQ 16(R8), F6
+	WORD $0x0e6680e9 // smlal.4s v9 v7 v6
+	WORD $0x4e6680e9 // smlal2.4s v9 v7 v6
+	WORD $0x2f08a4a6 // uxtl.8h v6 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ 32(R8), F7
+	WORD $0x0e6780c9 // smlal.4s v9 v6 v7
+	WORD $0x4e6780c9 // smlal2.4s v9 v6 v7
+	FMOVQ 48(R8), F6
+	WORD $0x0e6680a9 // smlal.4s v9 v5 v6
+	WORD $0x4e6680a9 // smlal2.4s v9 v5 v6
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	WORD $0x4e24cca2 // fmla.4s v2 v5 v4
+	MOVD (R7), R11
+	ADD R11, R6
 	ADD $0x00000040, R8
 	ADD $0x00000004, R9
 	ADD $0x00000010, R3
 	MOVD tile_pace+0(R0), R11
 	ADD R11, R1
-	MOVD (R7), R11
-	ADD R11, R6
 	ADD $0x00000008, R7
 	SUBS $1, R10
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R10
 	WORD $0x4e23d442 // fadd.4s v2 v2 v3
 	MOVD tile_from+0(R0), R3
 	MOVD tile_done+0(R0), R6
@@ -10729,10 +13110,12 @@ loop1:
 	MOVD tile_unpacked+0(R0), R9
 	MOVD tile_done+0(R0), R10
 	ADD R10, R9
-	ADD $0x00001800, R9
+	ADD $0x00003c00, R9
 	MOVD tile_steps+0(R0), R10
+	SUBS $4, R10
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R6), F2
 	WORD $0x4e040442 // dup.4s [0] v2 v2
 	FMOVS 4(R6), F3
@@ -10747,26 +13130,139 @@ loop2:
 	WORD $0x4e037883 // zip2.16b v3 v4 v3
 	WORD $0x2f08a4a4 // uxtl.8h v4 v5
 	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F4, (R8)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F5, 16(R8)
 	WORD $0x2f08a464 // uxtl.8h v4 v3
 	WORD $0x6f08a463 // uxtl2.8h v3 v3
 	FMOVQ F4, 32(R8)
 	FMOVQ F3, 48(R8)
 	FMOVQ F2, 64(R8)
+	MOVD (R7), R11
+	ADD R11, R6
+	FMOVS (R6), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVS 4(R6), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	WORD $0x4e211c63 // and.16b v3 v3 v1
+	FMOVQ F3, 16(R9)
+	FMOVQ 16(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e033885 // zip1.16b v5 v4 v3
+	WORD $0x4e037883 // zip2.16b v3 v4 v3
+	WORD $0x2f08a4a4 // uxtl.8h v4 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ F4, 80(R8)
+	FMOVQ F5, 96(R8)
+	WORD $0x2f08a464 // uxtl.8h v4 v3
+	WORD $0x6f08a463 // uxtl2.8h v3 v3
+	FMOVQ F4, 112(R8)
+	FMOVQ F3, 128(R8)
+	FMOVQ F2, 144(R8)
+	MOVD 8(R7), R11
+	ADD R11, R6
+	FMOVS (R6), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVS 4(R6), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	WORD $0x4e211c63 // and.16b v3 v3 v1
+	FMOVQ F3, 32(R9)
+	FMOVQ 32(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e033885 // zip1.16b v5 v4 v3
+	WORD $0x4e037883 // zip2.16b v3 v4 v3
+	WORD $0x2f08a4a4 // uxtl.8h v4 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ F4, 160(R8)
+	FMOVQ F5, 176(R8)
+	WORD $0x2f08a464 // uxtl.8h v4 v3
+	WORD $0x6f08a463 // uxtl2.8h v3 v3
+	FMOVQ F4, 192(R8)
+	FMOVQ F3, 208(R8)
+	FMOVQ F2, 224(R8)
+	MOVD 16(R7), R11
+	ADD R11, R6
+	FMOVS (R6), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVS 4(R6), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	WORD $0x4e211c63 // and.16b v3 v3 v1
+	FMOVQ F3, 48(R9)
+	FMOVQ 48(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e033885 // zip1.16b v5 v4 v3
+	WORD $0x4e037883 // zip2.16b v3 v4 v3
+	WORD $0x2f08a4a4 // uxtl.8h v4 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ F4, 240(R8)
+	FMOVQ F5, 256(R8)
+	WORD $0x2f08a464 // uxtl.8h v4 v3
+	WORD $0x6f08a463 // uxtl2.8h v3 v3
+	FMOVQ F4, 272(R8)
+	FMOVQ F3, 288(R8)
+	FMOVQ F2, 304(R8)
+	MOVD 24(R7), R11
+	ADD R11, R6
+	ADD $0x00000140, R8
+	ADD $0x00000040, R9
+	ADD $0x00000040, R3
+	MOVD tile_pace+0(R0), R11
+	ADD R11, R11
+	ADD R11, R11
+	ADD R11, R1
+	ADD $0x00000020, R7
+	SUBS $4, R10
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R10
+	SUBS $1, R10
+	BLT loop4
+
+loop5:
+	FMOVS (R6), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVS 4(R6), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	WORD $0x4e211c63 // and.16b v3 v3 v1
+	FMOVQ F3, (R9)
+	FMOVQ (R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e033885 // zip1.16b v5 v4 v3
+	WORD $0x4e037883 // zip2.16b v3 v4 v3
+	WORD $0x2f08a4a4 // uxtl.8h v4 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ F4, (R8)
+	PRFM (R1), PLDL2KEEP
+	FMOVQ F5, 16(R8)
+	WORD $0x2f08a464 // uxtl.8h v4 v3
+	WORD $0x6f08a463 // uxtl2.8h v3 v3
+	FMOVQ F4, 32(R8)
+	FMOVQ F3, 48(R8)
+	FMOVQ F2, 64(R8)
+	MOVD (R7), R11
+	ADD R11, R6
 	ADD $0x00000050, R8
 	ADD $0x00000010, R9
 	ADD $0x00000010, R3
 	MOVD tile_pace+0(R0), R11
 	ADD R11, R1
-	MOVD (R7), R11
-	ADD R11, R6
 	ADD $0x00000008, R7
 	SUBS $1, R10
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R10
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -10800,8 +13296,10 @@ loop1:
 	MOVD tile_xSums+0(R0), R9
 	WORD $0x4f000402 // movi.4s #0 v2
 	MOVD tile_steps+0(R0), R10
+	SUBS $4, R10
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R6), F3
 	WORD $0x4e040463 // dup.4s [0] v3 v3
 	FMOVS 4(R6), F4
@@ -10813,10 +13311,10 @@ loop2:
 	FMOVQ 16(R3), F5
 	WORD $0x2f08a486 // uxtl.8h v6 v4
 	WORD $0x6f08a484 // uxtl2.8h v4 v4
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R8), F7
 	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
 	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R8), F6
 	WORD $0x0e668088 // smlal.4s v8 v4 v6
 	WORD $0x4e668088 // smlal2.4s v8 v4 v6
@@ -10830,16 +13328,154 @@ loop2:
 	WORD $0x4e6480a8 // smlal2.4s v8 v5 v4
 	WORD $0x4e21d904 // scvtf.4s v4 v8
 	WORD $0x4e23cc81 // fmla.4s v1 v4 v3
+	MOVD (R7), R11
+	ADD R11, R6
+	FMOVS (R6), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVS 4(R6), F4
+	WORD $0x4e040484 // dup.4s [0] v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	FMOVQ 4(R9), F5
+	WORD $0x4e25cc82 // fmla.4s v2 v4 v5
+	FMOVQ 32(R3), F4
+	FMOVQ 48(R3), F5
+	WORD $0x2f08a486 // uxtl.8h v6 v4
+	WORD $0x6f08a484 // uxtl2.8h v4 v4
+	FMOVQ 64(R8), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	FMOVQ 80(R8), F6
+	WORD $0x0e668088 // smlal.4s v8 v4 v6
+	WORD $0x4e668088 // smlal2.4s v8 v4 v6
+	WORD $0x2f08a4a4 // uxtl.8h v4 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ 96(R8), F6
+	WORD $0x0e668088 // smlal.4s v8 v4 v6
+	WORD $0x4e668088 // smlal2.4s v8 v4 v6
+	FMOVQ 112(R8), F4
+	WORD $0x0e6480a8 // smlal.4s v8 v5 v4
+	WORD $0x4e6480a8 // smlal2.4s v8 v5 v4
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc81 // fmla.4s v1 v4 v3
+	MOVD 8(R7), R11
+	ADD R11, R6
+	FMOVS (R6), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVS 4(R6), F4
+	WORD $0x4e040484 // dup.4s [0] v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	FMOVQ 8(R9), F5
+	WORD $0x4e25cc82 // fmla.4s v2 v4 v5
+	FMOVQ 64(R3), F4
+	FMOVQ 80(R3), F5
+	WORD $0x2f08a486 // uxtl.8h v6 v4
+	WORD $0x6f08a484 // uxtl2.8h v4 v4
+	FMOVQ 128(R8), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ 144(R8), F6
+	WORD $0x0e668088 // smlal.4s v8 v4 v6
+	WORD $0x4e668088 // smlal2.4s v8 v4 v6
+	WORD $0x2f08a4a4 // uxtl.8h v4 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ 160(R8), F6
+	WORD $0x0e668088 // smlal.4s v8 v4 v6
+	WORD $0x4e668088 // smlal2.4s v8 v4 v6
+	FMOVQ 176(R8), F4
+	WORD $0x0e6480a8 // smlal.4s v8 v5 v4
+	WORD $0x4e6480a8 // smlal2.4s v8 v5 v4
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc81 // fmla.4s v1 v4 v3
+	MOVD 16(R7), R11
+	ADD R11, R6
+	FMOVS (R6), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVS 4(R6), F4
+	WORD $0x4e040484 // dup.4s [0] v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	FMOVQ 12(R9), F5
+	WORD $0x4e25cc82 // fmla.4s v2 v4 v5
+	FMOVQ 96(R3), F4
+	FMOVQ 112(R3), F5
+	WORD $0x2f08a486 // uxtl.8h v6 v4
+	WORD $0x6f08a484 // uxtl2.8h v4 v4
+	FMOVQ 192(R8), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	FMOVQ 208(R8), F6
+	WORD $0x0e668088 // smlal.4s v8 v4 v6
+	WORD $0x4e668088 // smlal2.4s v8 v4 v6
+	WORD $0x2f08a4a4 // uxtl.8h v4 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ 224(R8), F6
+	WORD $0x0e668088 // smlal.4s v8 v4 v6
+	WORD $0x4e668088 // smlal2.4s v8 v4 v6
+	FMOVQ 240(R8), F4
+	WORD $0x0e6480a8 // smlal.4s v8 v5 v4
+	WORD $0x4e6480a8 // smlal2.4s v8 v5 v4
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc81 // fmla.4s v1 v4 v3
+	MOVD 24(R7), R11
+	ADD R11, R6
+	ADD $0x00000100, R8
+	ADD $0x00000010, R9
+	ADD $0x00000080, R3
+	MOVD tile_pace+0(R0), R11
+	ADD R11, R11
+	ADD R11, R11
+	ADD R11, R1
+	ADD $0x00000020, R7
+	SUBS $4, R10
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R10
+	SUBS $1, R10
+	BLT loop4
+
+loop5:
+	FMOVS (R6), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVS 4(R6), F4
+	WORD $0x4e040484 // dup.4s [0] v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	FMOVQ (R9), F5
+	WORD $0x4e25cc82 // fmla.4s v2 v4 v5
+	FMOVQ (R3), F4
+	FMOVQ 16(R3), F5
+	WORD $0x2f08a486 // uxtl.8h v6 v4
+	WORD $0x6f08a484 // uxtl2.8h v4 v4
+	FMOVQ (R8), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	PRFM (R1), PLDL2KEEP
+	FMOVQ 16(R8), F6
+	WORD $0x0e668088 // smlal.4s v8 v4 v6
+	WORD $0x4e668088 // smlal2.4s v8 v4 v6
+	WORD $0x2f08a4a4 // uxtl.8h v4 v5
+	WORD $0x6f08a4a5 // uxtl2.8h v5 v5
+	FMOVQ 32(R8), F6
+	WORD $0x0e668088 // smlal.4s v8 v4 v6
+	WORD $0x4e668088 // smlal2.4s v8 v4 v6
+	FMOVQ 48(R8), F4
+	WORD $0x0e6480a8 // smlal.4s v8 v5 v4
+	WORD $0x4e6480a8 // smlal2.4s v8 v5 v4
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc81 // fmla.4s v1 v4 v3
+	MOVD (R7), R11
+	ADD R11, R6
 	ADD $0x00000040, R8
 	ADD $0x00000004, R9
 	ADD $0x00000020, R3
 	MOVD tile_pace+0(R0), R11
 	ADD R11, R1
-	MOVD (R7), R11
-	ADD R11, R6
 	ADD $0x00000008, R7
 	SUBS $1, R10
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R10
 	WORD $0x4e22d421 // fadd.4s v1 v1 v2
 	MOVD tile_from+0(R0), R3
 	MOVD tile_done+0(R0), R6
@@ -10890,10 +13526,12 @@ loop1:
 	MOVD tile_unpacked+0(R0), R9
 	MOVD tile_done+0(R0), R10
 	ADD R10, R9
-	ADD $0x00001800, R9
+	ADD $0x00003c00, R9
 	MOVD tile_steps+0(R0), R10
+	SUBS $4, R10
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R6), F1
 	WORD $0x4e040421 // dup.4s [0] v1 v1
 	FMOVS 4(R6), F2
@@ -10904,26 +13542,124 @@ loop2:
 	FMOVQ 16(R3), F3
 	WORD $0x2f08a444 // uxtl.8h v4 v2
 	WORD $0x6f08a442 // uxtl2.8h v2 v2
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F4, (R8)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F2, 16(R8)
 	WORD $0x2f08a462 // uxtl.8h v2 v3
 	WORD $0x6f08a463 // uxtl2.8h v3 v3
 	FMOVQ F2, 32(R8)
 	FMOVQ F3, 48(R8)
 	FMOVQ F1, 64(R8)
+	MOVD (R7), R11
+	ADD R11, R6
+	FMOVS (R6), F1
+	WORD $0x4e040421 // dup.4s [0] v1 v1
+	FMOVS 4(R6), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	WORD $0x4e201c42 // and.16b v2 v2 v0
+	FMOVQ F2, 16(R9)
+	FMOVQ 32(R3), F2
+	FMOVQ 48(R3), F3
+	WORD $0x2f08a444 // uxtl.8h v4 v2
+	WORD $0x6f08a442 // uxtl2.8h v2 v2
+	FMOVQ F4, 80(R8)
+	FMOVQ F2, 96(R8)
+	WORD $0x2f08a462 // uxtl.8h v2 v3
+	WORD $0x6f08a463 // uxtl2.8h v3 v3
+	FMOVQ F2, 112(R8)
+	FMOVQ F3, 128(R8)
+	FMOVQ F1, 144(R8)
+	MOVD 8(R7), R11
+	ADD R11, R6
+	FMOVS (R6), F1
+	WORD $0x4e040421 // dup.4s [0] v1 v1
+	FMOVS 4(R6), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	WORD $0x4e201c42 // and.16b v2 v2 v0
+	FMOVQ F2, 32(R9)
+	FMOVQ 64(R3), F2
+	FMOVQ 80(R3), F3
+	WORD $0x2f08a444 // uxtl.8h v4 v2
+	WORD $0x6f08a442 // uxtl2.8h v2 v2
+	FMOVQ F4, 160(R8)
+	PRFM 64(R1), PLDL2KEEP
+	FMOVQ F2, 176(R8)
+	WORD $0x2f08a462 // uxtl.8h v2 v3
+	WORD $0x6f08a463 // uxtl2.8h v3 v3
+	FMOVQ F2, 192(R8)
+	FMOVQ F3, 208(R8)
+	FMOVQ F1, 224(R8)
+	MOVD 16(R7), R11
+	ADD R11, R6
+	FMOVS (R6), F1
+	WORD $0x4e040421 // dup.4s [0] v1 v1
+	FMOVS 4(R6), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	WORD $0x4e201c42 // and.16b v2 v2 v0
+	FMOVQ F2, 48(R9)
+	FMOVQ 96(R3), F2
+	FMOVQ 112(R3), F3
+	WORD $0x2f08a444 // uxtl.8h v4 v2
+	WORD $0x6f08a442 // uxtl2.8h v2 v2
+	FMOVQ F4, 240(R8)
+	FMOVQ F2, 256(R8)
+	WORD $0x2f08a462 // uxtl.8h v2 v3
+	WORD $0x6f08a463 // uxtl2.8h v3 v3
+	FMOVQ F2, 272(R8)
+	FMOVQ F3, 288(R8)
+	FMOVQ F1, 304(R8)
+	MOVD 24(R7), R11
+	ADD R11, R6
+	ADD $0x00000140, R8
+	ADD $0x00000040, R9
+	ADD $0x00000080, R3
+	MOVD tile_pace+0(R0), R11
+	ADD R11, R11
+	ADD R11, R11
+	ADD R11, R1
+	ADD $0x00000020, R7
+	SUBS $4, R10
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R10
+	SUBS $1, R10
+	BLT loop4
+
+loop5:
+	FMOVS (R6), F1
+	WORD $0x4e040421 // dup.4s [0] v1 v1
+	FMOVS 4(R6), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	WORD $0x4e201c42 // and.16b v2 v2 v0
+	FMOVQ F2, (R9)
+	FMOVQ (R3), F2
+	FMOVQ 16(R3), F3
+	WORD $0x2f08a444 // uxtl.8h v4 v2
+	WORD $0x6f08a442 // uxtl2.8h v2 v2
+	FMOVQ F4, (R8)
+	PRFM (R1), PLDL2KEEP
+	FMOVQ F2, 16(R8)
+	WORD $0x2f08a462 // uxtl.8h v2 v3
+	WORD $0x6f08a463 // uxtl2.8h v3 v3
+	FMOVQ F2, 32(R8)
+	FMOVQ F3, 48(R8)
+	FMOVQ F1, 64(R8)
+	MOVD (R7), R11
+	ADD R11, R6
 	ADD $0x00000050, R8
 	ADD $0x00000010, R9
 	ADD $0x00000020, R3
 	MOVD tile_pace+0(R0), R11
 	ADD R11, R1
-	MOVD (R7), R11
-	ADD R11, R6
 	ADD $0x00000008, R7
 	SUBS $1, R10
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R10
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6
@@ -10956,8 +13692,10 @@ loop1:
 	MOVD tile_x+0(R0), R8
 	WORD $0x4f000402 // movi.4s #0 v2
 	MOVD tile_steps+0(R0), R9
+	SUBS $4, R9
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R6), F3
 	WORD $0x4e040463 // dup.4s [0] v3 v3
 	FMOVQ (R3), F4
@@ -10969,10 +13707,10 @@ loop2:
 	WORD $0x4e2184c5 // add.16b v5 v6 v1
 	WORD $0x0f08a4a6 // sxtl.8h v6 v5
 	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
-	PRFM (R1), PLDL2KEEP
 	FMOVQ (R8), F7
 	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
 	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	PRFM (R1), PLDL2KEEP
 	FMOVQ 16(R8), F6
 	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
 	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
@@ -10987,15 +13725,155 @@ loop2:
 	WORD $0x4e658088 // smlal2.4s v8 v4 v5
 	WORD $0x4e21d904 // scvtf.4s v4 v8
 	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	MOVD (R7), R10
+	ADD R10, R6
+	FMOVS (R6), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 16(R3), F4
+	WORD $0x4e201c85 // and.16b v5 v4 v0
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	WORD $0x4e0438a6 // zip1.16b v6 v5 v4
+	WORD $0x4e0478a4 // zip2.16b v4 v5 v4
+	WORD $0x4e2184c5 // add.16b v5 v6 v1
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ 64(R8), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	FMOVQ 80(R8), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x4e218484 // add.16b v4 v4 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 96(R8), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 112(R8), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	MOVD 8(R7), R10
+	ADD R10, R6
+	FMOVS (R6), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 32(R3), F4
+	WORD $0x4e201c85 // and.16b v5 v4 v0
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	WORD $0x4e0438a6 // zip1.16b v6 v5 v4
+	WORD $0x4e0478a4 // zip2.16b v4 v5 v4
+	WORD $0x4e2184c5 // add.16b v5 v6 v1
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ 128(R8), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	FMOVQ 144(R8), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x4e218484 // add.16b v4 v4 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 160(R8), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 176(R8), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	MOVD 16(R7), R10
+	ADD R10, R6
+	FMOVS (R6), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ 48(R3), F4
+	WORD $0x4e201c85 // and.16b v5 v4 v0
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	WORD $0x4e0438a6 // zip1.16b v6 v5 v4
+	WORD $0x4e0478a4 // zip2.16b v4 v5 v4
+	WORD $0x4e2184c5 // add.16b v5 v6 v1
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ 192(R8), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	FMOVQ 208(R8), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x4e218484 // add.16b v4 v4 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 224(R8), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 240(R8), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	MOVD 24(R7), R10
+	ADD R10, R6
+	ADD $0x00000100, R8
+	ADD $0x00000040, R3
+	MOVD tile_pace+0(R0), R10
+	ADD R10, R10
+	ADD R10, R10
+	ADD R10, R1
+	ADD $0x00000020, R7
+	SUBS $4, R9
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R9
+	SUBS $1, R9
+	BLT loop4
+
+loop5:
+	FMOVS (R6), F3
+	WORD $0x4e040463 // dup.4s [0] v3 v3
+	FMOVQ (R3), F4
+	WORD $0x4e201c85 // and.16b v5 v4 v0
+	WORD $0x6f1c0484 // ushr.8h #4 v4 v4
+	WORD $0x4e201c84 // and.16b v4 v4 v0
+	WORD $0x4e0438a6 // zip1.16b v6 v5 v4
+	WORD $0x4e0478a4 // zip2.16b v4 v5 v4
+	WORD $0x4e2184c5 // add.16b v5 v6 v1
+	WORD $0x0f08a4a6 // sxtl.8h v6 v5
+	WORD $0x4f08a4a5 // sxtl2.8h v5 v5
+	FMOVQ (R8), F7
+	WORD $0x0e67c0c8 // smull.4s v8 v6 v7
+	WORD $0x4e6780c8 // smlal2.4s v8 v6 v7
+	PRFM (R1), PLDL2KEEP
+	FMOVQ 16(R8), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	WORD $0x4e218484 // add.16b v4 v4 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ 32(R8), F6
+	WORD $0x0e6680a8 // smlal.4s v8 v5 v6
+	WORD $0x4e6680a8 // smlal2.4s v8 v5 v6
+	FMOVQ 48(R8), F5
+	WORD $0x0e658088 // smlal.4s v8 v4 v5
+	WORD $0x4e658088 // smlal2.4s v8 v4 v5
+	WORD $0x4e21d904 // scvtf.4s v4 v8
+	WORD $0x4e23cc82 // fmla.4s v2 v4 v3
+	MOVD (R7), R10
+	ADD R10, R6
 	ADD $0x00000040, R8
 	ADD $0x00000010, R3
 	MOVD tile_pace+0(R0), R10
 	ADD R10, R1
-	MOVD (R7), R10
-	ADD R10, R6
 	ADD $0x00000008, R7
 	SUBS $1, R9
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R9
 	MOVD tile_from+0(R0), R3
 	MOVD tile_done+0(R0), R6
 	ADD R6, R3
@@ -11044,8 +13922,10 @@ loop1:
 	MOVD tile_done+0(R0), R9
 	ADD R9, R8
 	MOVD tile_steps+0(R0), R9
+	SUBS $4, R9
+	BLT loop2
 
-loop2:
+loop3:
 	FMOVS (R6), F2
 	WORD $0x4e040442 // dup.4s [0] v2 v2
 	FMOVQ (R3), F3
@@ -11057,8 +13937,8 @@ loop2:
 	WORD $0x4e2184a4 // add.16b v4 v5 v1
 	WORD $0x0f08a485 // sxtl.8h v5 v4
 	WORD $0x4f08a484 // sxtl2.8h v4 v4
-	PRFM (R1), PLDL2KEEP
 	FMOVQ F5, (R8)
+	PRFM (R1), PLDL2KEEP
 	FMOVQ F4, 16(R8)
 	WORD $0x4e218463 // add.16b v3 v3 v1
 	WORD $0x0f08a464 // sxtl.8h v4 v3
@@ -11066,17 +13946,121 @@ loop2:
 	FMOVQ F4, 32(R8)
 	FMOVQ F3, 48(R8)
 	FMOVQ F2, 64(R8)
+	MOVD (R7), R10
+	ADD R10, R6
+	FMOVS (R6), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 16(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e033885 // zip1.16b v5 v4 v3
+	WORD $0x4e037883 // zip2.16b v3 v4 v3
+	WORD $0x4e2184a4 // add.16b v4 v5 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, 80(R8)
+	FMOVQ F4, 96(R8)
+	WORD $0x4e218463 // add.16b v3 v3 v1
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 112(R8)
+	FMOVQ F3, 128(R8)
+	FMOVQ F2, 144(R8)
+	MOVD 8(R7), R10
+	ADD R10, R6
+	FMOVS (R6), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 32(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e033885 // zip1.16b v5 v4 v3
+	WORD $0x4e037883 // zip2.16b v3 v4 v3
+	WORD $0x4e2184a4 // add.16b v4 v5 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, 160(R8)
+	FMOVQ F4, 176(R8)
+	WORD $0x4e218463 // add.16b v3 v3 v1
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 192(R8)
+	FMOVQ F3, 208(R8)
+	FMOVQ F2, 224(R8)
+	MOVD 16(R7), R10
+	ADD R10, R6
+	FMOVS (R6), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ 48(R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e033885 // zip1.16b v5 v4 v3
+	WORD $0x4e037883 // zip2.16b v3 v4 v3
+	WORD $0x4e2184a4 // add.16b v4 v5 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, 240(R8)
+	FMOVQ F4, 256(R8)
+	WORD $0x4e218463 // add.16b v3 v3 v1
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 272(R8)
+	FMOVQ F3, 288(R8)
+	FMOVQ F2, 304(R8)
+	MOVD 24(R7), R10
+	ADD R10, R6
+	ADD $0x00000140, R8
+	ADD $0x00000040, R3
+	MOVD tile_pace+0(R0), R10
+	ADD R10, R10
+	ADD R10, R10
+	ADD R10, R1
+	ADD $0x00000020, R7
+	SUBS $4, R9
+	BGE loop3
+
+loop2:
+	ADD $0x00000004, R9
+	SUBS $1, R9
+	BLT loop4
+
+loop5:
+	FMOVS (R6), F2
+	WORD $0x4e040442 // dup.4s [0] v2 v2
+	FMOVQ (R3), F3
+	WORD $0x4e201c64 // and.16b v4 v3 v0
+	WORD $0x6f1c0463 // ushr.8h #4 v3 v3
+	WORD $0x4e201c63 // and.16b v3 v3 v0
+	WORD $0x4e033885 // zip1.16b v5 v4 v3
+	WORD $0x4e037883 // zip2.16b v3 v4 v3
+	WORD $0x4e2184a4 // add.16b v4 v5 v1
+	WORD $0x0f08a485 // sxtl.8h v5 v4
+	WORD $0x4f08a484 // sxtl2.8h v4 v4
+	FMOVQ F5, (R8)
+	PRFM (R1), PLDL2KEEP
+	FMOVQ F4, 16(R8)
+	WORD $0x4e218463 // add.16b v3 v3 v1
+	WORD $0x0f08a464 // sxtl.8h v4 v3
+	WORD $0x4f08a463 // sxtl2.8h v3 v3
+	FMOVQ F4, 32(R8)
+	FMOVQ F3, 48(R8)
+	FMOVQ F2, 64(R8)
+	MOVD (R7), R10
+	ADD R10, R6
 	ADD $0x00000050, R8
 	ADD $0x00000010, R3
 	MOVD tile_pace+0(R0), R10
 	ADD R10, R1
-	MOVD (R7), R10
-	ADD R10, R6
 	ADD $0x00000008, R7
 	SUBS $1, R9
-	BNE loop2
+	BGE loop5
+
+loop4:
+	ADD $0x00000001, R9
 	MOVD tile_done+0(R0), R3
-	ADD $0x00001c40, R3
+	ADD $0x00004640, R3
 	MOVD R3, tile_done+0(R0)
 	MOVD tile_passed+0(R0), R3
 	MOVD tile_jump+0(R0), R6

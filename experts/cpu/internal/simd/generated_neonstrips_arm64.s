@@ -23,9 +23,9 @@ TEXT ·neonBlocksGroups16x2(SB), NOSPLIT, $0-8
 loop1:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F0
-	FMOVQ 7232(R3), F1
-	FMOVQ 14464(R3), F2
-	FMOVQ 21696(R3), F3
+	FMOVQ 17984(R3), F1
+	FMOVQ 35968(R3), F2
+	FMOVQ 53952(R3), F3
 	FMOVQ (R7), F4
 	WORD $0x0e64c005 // smull.4s v5 v0 v4
 	WORD $0x4e648005 // smlal2.4s v5 v0 v4
@@ -45,9 +45,9 @@ loop1:
 	WORD $0x0e64c062 // smull.4s v2 v3 v4
 	WORD $0x4e648062 // smlal2.4s v2 v3 v4
 	FMOVQ 16(R3), F3
-	FMOVQ 7248(R3), F4
-	FMOVQ 14480(R3), F10
-	FMOVQ 21712(R3), F11
+	FMOVQ 18000(R3), F4
+	FMOVQ 35984(R3), F10
+	FMOVQ 53968(R3), F11
 	FMOVQ 16(R7), F12
 	WORD $0x0e6c8065 // smlal.4s v5 v3 v12
 	WORD $0x4e6c8065 // smlal2.4s v5 v3 v12
@@ -69,41 +69,41 @@ loop1:
 	MOVD strip_pace+0(R0), R9
 	ADD R9, R1
 	FMOVQ 32(R3), F3
-	FMOVQ 7264(R3), F4
-	FMOVQ 14496(R3), F10
-	FMOVQ 21728(R3), F11
-	FMOVQ (R2), F12
+	FMOVQ 18016(R3), F4
+	FMOVQ 36000(R3), F10
+	FMOVQ 53984(R3), F11
 	WORD $0x4e21d8a5 // scvtf.4s v5 v5
+	FMOVQ (R2), F12
 	WORD $0x4e23ccac // fmla.4s v12 v5 v3
 	FMOVQ F12, (R2)
-	FMOVQ 32(R2), F5
-	WORD $0x4e21d8c6 // scvtf.4s v6 v6
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 32(R2)
-	FMOVQ 64(R2), F5
-	WORD $0x4e21d8e6 // scvtf.4s v6 v7
-	WORD $0x4e2accc5 // fmla.4s v5 v6 v10
-	FMOVQ F5, 64(R2)
-	FMOVQ 96(R2), F5
-	WORD $0x4e21d906 // scvtf.4s v6 v8
-	WORD $0x4e2bccc5 // fmla.4s v5 v6 v11
-	FMOVQ F5, 96(R2)
-	FMOVQ 128(R2), F5
-	WORD $0x4e21d926 // scvtf.4s v6 v9
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 128(R2)
-	FMOVQ 160(R2), F3
+	WORD $0x4e21d8c5 // scvtf.4s v5 v6
+	FMOVQ 32(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 32(R2)
+	WORD $0x4e21d8e5 // scvtf.4s v5 v7
+	FMOVQ 64(R2), F6
+	WORD $0x4e2acca6 // fmla.4s v6 v5 v10
+	FMOVQ F6, 64(R2)
+	WORD $0x4e21d905 // scvtf.4s v5 v8
+	FMOVQ 96(R2), F6
+	WORD $0x4e2bcca6 // fmla.4s v6 v5 v11
+	FMOVQ F6, 96(R2)
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	FMOVQ 128(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 128(R2)
 	WORD $0x4e21d800 // scvtf.4s v0 v0
+	FMOVQ 160(R2), F3
 	WORD $0x4e24cc03 // fmla.4s v3 v0 v4
 	FMOVQ F3, 160(R2)
-	FMOVQ 192(R2), F0
-	WORD $0x4e21d821 // scvtf.4s v1 v1
-	WORD $0x4e2acc20 // fmla.4s v0 v1 v10
-	FMOVQ F0, 192(R2)
-	FMOVQ 224(R2), F0
-	WORD $0x4e21d841 // scvtf.4s v1 v2
-	WORD $0x4e2bcc20 // fmla.4s v0 v1 v11
-	FMOVQ F0, 224(R2)
+	WORD $0x4e21d820 // scvtf.4s v0 v1
+	FMOVQ 192(R2), F1
+	WORD $0x4e2acc01 // fmla.4s v1 v0 v10
+	FMOVQ F1, 192(R2)
+	WORD $0x4e21d840 // scvtf.4s v0 v2
+	FMOVQ 224(R2), F1
+	WORD $0x4e2bcc01 // fmla.4s v1 v0 v11
+	FMOVQ F1, 224(R2)
 	ADD $0x00000030, R3
 	ADD $0x00000020, R7
 	ADD $0x00000020, R6
@@ -135,9 +135,9 @@ TEXT ·neonBlocksGroups16x3(SB), NOSPLIT, $0-8
 loop1:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F0
-	FMOVQ 7232(R3), F1
-	FMOVQ 14464(R3), F2
-	FMOVQ 21696(R3), F3
+	FMOVQ 17984(R3), F1
+	FMOVQ 35968(R3), F2
+	FMOVQ 53952(R3), F3
 	FMOVQ (R7), F4
 	WORD $0x0e64c005 // smull.4s v5 v0 v4
 	WORD $0x4e648005 // smlal2.4s v5 v0 v4
@@ -166,9 +166,9 @@ loop1:
 	WORD $0x0e64c062 // smull.4s v2 v3 v4
 	WORD $0x4e648062 // smlal2.4s v2 v3 v4
 	FMOVQ 16(R3), F3
-	FMOVQ 7248(R3), F4
-	FMOVQ 14480(R3), F14
-	FMOVQ 21712(R3), F15
+	FMOVQ 18000(R3), F4
+	FMOVQ 35984(R3), F14
+	FMOVQ 53968(R3), F15
 	FMOVQ 16(R7), F16
 	WORD $0x0e708065 // smlal.4s v5 v3 v16
 	WORD $0x4e708065 // smlal2.4s v5 v3 v16
@@ -199,57 +199,57 @@ loop1:
 	MOVD strip_pace+0(R0), R10
 	ADD R10, R1
 	FMOVQ 32(R3), F3
-	FMOVQ 7264(R3), F4
-	FMOVQ 14496(R3), F14
-	FMOVQ 21728(R3), F15
-	FMOVQ (R2), F16
+	FMOVQ 18016(R3), F4
+	FMOVQ 36000(R3), F14
+	FMOVQ 53984(R3), F15
 	WORD $0x4e21d8a5 // scvtf.4s v5 v5
+	FMOVQ (R2), F16
 	WORD $0x4e23ccb0 // fmla.4s v16 v5 v3
 	FMOVQ F16, (R2)
-	FMOVQ 32(R2), F5
-	WORD $0x4e21d8c6 // scvtf.4s v6 v6
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 32(R2)
-	FMOVQ 64(R2), F5
-	WORD $0x4e21d8e6 // scvtf.4s v6 v7
-	WORD $0x4e2eccc5 // fmla.4s v5 v6 v14
-	FMOVQ F5, 64(R2)
-	FMOVQ 96(R2), F5
-	WORD $0x4e21d906 // scvtf.4s v6 v8
-	WORD $0x4e2fccc5 // fmla.4s v5 v6 v15
-	FMOVQ F5, 96(R2)
-	FMOVQ 128(R2), F5
-	WORD $0x4e21d926 // scvtf.4s v6 v9
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 128(R2)
-	FMOVQ 160(R2), F5
-	WORD $0x4e21d946 // scvtf.4s v6 v10
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 160(R2)
-	FMOVQ 192(R2), F5
-	WORD $0x4e21d966 // scvtf.4s v6 v11
-	WORD $0x4e2eccc5 // fmla.4s v5 v6 v14
-	FMOVQ F5, 192(R2)
-	FMOVQ 224(R2), F5
-	WORD $0x4e21d986 // scvtf.4s v6 v12
-	WORD $0x4e2fccc5 // fmla.4s v5 v6 v15
-	FMOVQ F5, 224(R2)
-	FMOVQ 256(R2), F5
-	WORD $0x4e21d9a6 // scvtf.4s v6 v13
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 256(R2)
-	FMOVQ 288(R2), F3
+	WORD $0x4e21d8c5 // scvtf.4s v5 v6
+	FMOVQ 32(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 32(R2)
+	WORD $0x4e21d8e5 // scvtf.4s v5 v7
+	FMOVQ 64(R2), F6
+	WORD $0x4e2ecca6 // fmla.4s v6 v5 v14
+	FMOVQ F6, 64(R2)
+	WORD $0x4e21d905 // scvtf.4s v5 v8
+	FMOVQ 96(R2), F6
+	WORD $0x4e2fcca6 // fmla.4s v6 v5 v15
+	FMOVQ F6, 96(R2)
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	FMOVQ 128(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 128(R2)
+	WORD $0x4e21d945 // scvtf.4s v5 v10
+	FMOVQ 160(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 160(R2)
+	WORD $0x4e21d965 // scvtf.4s v5 v11
+	FMOVQ 192(R2), F6
+	WORD $0x4e2ecca6 // fmla.4s v6 v5 v14
+	FMOVQ F6, 192(R2)
+	WORD $0x4e21d985 // scvtf.4s v5 v12
+	FMOVQ 224(R2), F6
+	WORD $0x4e2fcca6 // fmla.4s v6 v5 v15
+	FMOVQ F6, 224(R2)
+	WORD $0x4e21d9a5 // scvtf.4s v5 v13
+	FMOVQ 256(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 256(R2)
 	WORD $0x4e21d800 // scvtf.4s v0 v0
+	FMOVQ 288(R2), F3
 	WORD $0x4e24cc03 // fmla.4s v3 v0 v4
 	FMOVQ F3, 288(R2)
-	FMOVQ 320(R2), F0
-	WORD $0x4e21d821 // scvtf.4s v1 v1
-	WORD $0x4e2ecc20 // fmla.4s v0 v1 v14
-	FMOVQ F0, 320(R2)
-	FMOVQ 352(R2), F0
-	WORD $0x4e21d841 // scvtf.4s v1 v2
-	WORD $0x4e2fcc20 // fmla.4s v0 v1 v15
-	FMOVQ F0, 352(R2)
+	WORD $0x4e21d820 // scvtf.4s v0 v1
+	FMOVQ 320(R2), F1
+	WORD $0x4e2ecc01 // fmla.4s v1 v0 v14
+	FMOVQ F1, 320(R2)
+	WORD $0x4e21d840 // scvtf.4s v0 v2
+	FMOVQ 352(R2), F1
+	WORD $0x4e2fcc01 // fmla.4s v1 v0 v15
+	FMOVQ F1, 352(R2)
 	ADD $0x00000030, R3
 	ADD $0x00000020, R7
 	ADD $0x00000020, R8
@@ -285,9 +285,9 @@ TEXT ·neonBlocksGroups16x4(SB), NOSPLIT, $0-8
 loop1:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F0
-	FMOVQ 7232(R3), F1
-	FMOVQ 14464(R3), F2
-	FMOVQ 21696(R3), F3
+	FMOVQ 17984(R3), F1
+	FMOVQ 35968(R3), F2
+	FMOVQ 53952(R3), F3
 	FMOVQ (R7), F4
 	WORD $0x0e64c005 // smull.4s v5 v0 v4
 	WORD $0x4e648005 // smlal2.4s v5 v0 v4
@@ -325,9 +325,9 @@ loop1:
 	WORD $0x0e64c062 // smull.4s v2 v3 v4
 	WORD $0x4e648062 // smlal2.4s v2 v3 v4
 	FMOVQ 16(R3), F3
-	FMOVQ 7248(R3), F4
-	FMOVQ 14480(R3), F18
-	FMOVQ 21712(R3), F19
+	FMOVQ 18000(R3), F4
+	FMOVQ 35984(R3), F18
+	FMOVQ 53968(R3), F19
 	FMOVQ 16(R7), F20
 	WORD $0x0e748065 // smlal.4s v5 v3 v20
 	WORD $0x4e748065 // smlal2.4s v5 v3 v20
@@ -367,73 +367,73 @@ loop1:
 	MOVD strip_pace+0(R0), R11
 	ADD R11, R1
 	FMOVQ 32(R3), F3
-	FMOVQ 7264(R3), F4
-	FMOVQ 14496(R3), F18
-	FMOVQ 21728(R3), F19
-	FMOVQ (R2), F20
+	FMOVQ 18016(R3), F4
+	FMOVQ 36000(R3), F18
+	FMOVQ 53984(R3), F19
 	WORD $0x4e21d8a5 // scvtf.4s v5 v5
+	FMOVQ (R2), F20
 	WORD $0x4e23ccb4 // fmla.4s v20 v5 v3
 	FMOVQ F20, (R2)
-	FMOVQ 32(R2), F5
-	WORD $0x4e21d8c6 // scvtf.4s v6 v6
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 32(R2)
-	FMOVQ 64(R2), F5
-	WORD $0x4e21d8e6 // scvtf.4s v6 v7
-	WORD $0x4e32ccc5 // fmla.4s v5 v6 v18
-	FMOVQ F5, 64(R2)
-	FMOVQ 96(R2), F5
-	WORD $0x4e21d906 // scvtf.4s v6 v8
-	WORD $0x4e33ccc5 // fmla.4s v5 v6 v19
-	FMOVQ F5, 96(R2)
-	FMOVQ 128(R2), F5
-	WORD $0x4e21d926 // scvtf.4s v6 v9
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 128(R2)
-	FMOVQ 160(R2), F5
-	WORD $0x4e21d946 // scvtf.4s v6 v10
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 160(R2)
-	FMOVQ 192(R2), F5
-	WORD $0x4e21d966 // scvtf.4s v6 v11
-	WORD $0x4e32ccc5 // fmla.4s v5 v6 v18
-	FMOVQ F5, 192(R2)
-	FMOVQ 224(R2), F5
-	WORD $0x4e21d986 // scvtf.4s v6 v12
-	WORD $0x4e33ccc5 // fmla.4s v5 v6 v19
-	FMOVQ F5, 224(R2)
-	FMOVQ 256(R2), F5
-	WORD $0x4e21d9a6 // scvtf.4s v6 v13
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 256(R2)
-	FMOVQ 288(R2), F5
-	WORD $0x4e21d9c6 // scvtf.4s v6 v14
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 288(R2)
-	FMOVQ 320(R2), F5
-	WORD $0x4e21d9e6 // scvtf.4s v6 v15
-	WORD $0x4e32ccc5 // fmla.4s v5 v6 v18
-	FMOVQ F5, 320(R2)
-	FMOVQ 352(R2), F5
-	WORD $0x4e21da06 // scvtf.4s v6 v16
-	WORD $0x4e33ccc5 // fmla.4s v5 v6 v19
-	FMOVQ F5, 352(R2)
-	FMOVQ 384(R2), F5
-	WORD $0x4e21da26 // scvtf.4s v6 v17
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 384(R2)
-	FMOVQ 416(R2), F3
+	WORD $0x4e21d8c5 // scvtf.4s v5 v6
+	FMOVQ 32(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 32(R2)
+	WORD $0x4e21d8e5 // scvtf.4s v5 v7
+	FMOVQ 64(R2), F6
+	WORD $0x4e32cca6 // fmla.4s v6 v5 v18
+	FMOVQ F6, 64(R2)
+	WORD $0x4e21d905 // scvtf.4s v5 v8
+	FMOVQ 96(R2), F6
+	WORD $0x4e33cca6 // fmla.4s v6 v5 v19
+	FMOVQ F6, 96(R2)
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	FMOVQ 128(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 128(R2)
+	WORD $0x4e21d945 // scvtf.4s v5 v10
+	FMOVQ 160(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 160(R2)
+	WORD $0x4e21d965 // scvtf.4s v5 v11
+	FMOVQ 192(R2), F6
+	WORD $0x4e32cca6 // fmla.4s v6 v5 v18
+	FMOVQ F6, 192(R2)
+	WORD $0x4e21d985 // scvtf.4s v5 v12
+	FMOVQ 224(R2), F6
+	WORD $0x4e33cca6 // fmla.4s v6 v5 v19
+	FMOVQ F6, 224(R2)
+	WORD $0x4e21d9a5 // scvtf.4s v5 v13
+	FMOVQ 256(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 256(R2)
+	WORD $0x4e21d9c5 // scvtf.4s v5 v14
+	FMOVQ 288(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 288(R2)
+	WORD $0x4e21d9e5 // scvtf.4s v5 v15
+	FMOVQ 320(R2), F6
+	WORD $0x4e32cca6 // fmla.4s v6 v5 v18
+	FMOVQ F6, 320(R2)
+	WORD $0x4e21da05 // scvtf.4s v5 v16
+	FMOVQ 352(R2), F6
+	WORD $0x4e33cca6 // fmla.4s v6 v5 v19
+	FMOVQ F6, 352(R2)
+	WORD $0x4e21da25 // scvtf.4s v5 v17
+	FMOVQ 384(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 384(R2)
 	WORD $0x4e21d800 // scvtf.4s v0 v0
+	FMOVQ 416(R2), F3
 	WORD $0x4e24cc03 // fmla.4s v3 v0 v4
 	FMOVQ F3, 416(R2)
-	FMOVQ 448(R2), F0
-	WORD $0x4e21d821 // scvtf.4s v1 v1
-	WORD $0x4e32cc20 // fmla.4s v0 v1 v18
-	FMOVQ F0, 448(R2)
-	FMOVQ 480(R2), F0
-	WORD $0x4e21d841 // scvtf.4s v1 v2
-	WORD $0x4e33cc20 // fmla.4s v0 v1 v19
-	FMOVQ F0, 480(R2)
+	WORD $0x4e21d820 // scvtf.4s v0 v1
+	FMOVQ 448(R2), F1
+	WORD $0x4e32cc01 // fmla.4s v1 v0 v18
+	FMOVQ F1, 448(R2)
+	WORD $0x4e21d840 // scvtf.4s v0 v2
+	FMOVQ 480(R2), F1
+	WORD $0x4e33cc01 // fmla.4s v1 v0 v19
+	FMOVQ F1, 480(R2)
 	ADD $0x00000030, R3
 	ADD $0x00000020, R7
 	ADD $0x00000020, R8
@@ -473,9 +473,9 @@ TEXT ·neonBlocksGroups16x5(SB), NOSPLIT, $0-8
 loop1:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F0
-	FMOVQ 7232(R3), F1
-	FMOVQ 14464(R3), F2
-	FMOVQ 21696(R3), F3
+	FMOVQ 17984(R3), F1
+	FMOVQ 35968(R3), F2
+	FMOVQ 53952(R3), F3
 	FMOVQ (R7), F4
 	WORD $0x0e64c005 // smull.4s v5 v0 v4
 	WORD $0x4e648005 // smlal2.4s v5 v0 v4
@@ -522,9 +522,9 @@ loop1:
 	WORD $0x0e64c062 // smull.4s v2 v3 v4
 	WORD $0x4e648062 // smlal2.4s v2 v3 v4
 	FMOVQ 16(R3), F3
-	FMOVQ 7248(R3), F4
-	FMOVQ 14480(R3), F22
-	FMOVQ 21712(R3), F23
+	FMOVQ 18000(R3), F4
+	FMOVQ 35984(R3), F22
+	FMOVQ 53968(R3), F23
 	FMOVQ 16(R7), F24
 	WORD $0x0e788065 // smlal.4s v5 v3 v24
 	WORD $0x4e788065 // smlal2.4s v5 v3 v24
@@ -573,89 +573,89 @@ loop1:
 	MOVD strip_pace+0(R0), R12
 	ADD R12, R1
 	FMOVQ 32(R3), F3
-	FMOVQ 7264(R3), F4
-	FMOVQ 14496(R3), F22
-	FMOVQ 21728(R3), F23
-	FMOVQ (R2), F24
+	FMOVQ 18016(R3), F4
+	FMOVQ 36000(R3), F22
+	FMOVQ 53984(R3), F23
 	WORD $0x4e21d8a5 // scvtf.4s v5 v5
+	FMOVQ (R2), F24
 	WORD $0x4e23ccb8 // fmla.4s v24 v5 v3
 	FMOVQ F24, (R2)
-	FMOVQ 32(R2), F5
-	WORD $0x4e21d8c6 // scvtf.4s v6 v6
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 32(R2)
-	FMOVQ 64(R2), F5
-	WORD $0x4e21d8e6 // scvtf.4s v6 v7
-	WORD $0x4e36ccc5 // fmla.4s v5 v6 v22
-	FMOVQ F5, 64(R2)
-	FMOVQ 96(R2), F5
-	WORD $0x4e21d906 // scvtf.4s v6 v8
-	WORD $0x4e37ccc5 // fmla.4s v5 v6 v23
-	FMOVQ F5, 96(R2)
-	FMOVQ 128(R2), F5
-	WORD $0x4e21d926 // scvtf.4s v6 v9
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 128(R2)
-	FMOVQ 160(R2), F5
-	WORD $0x4e21d946 // scvtf.4s v6 v10
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 160(R2)
-	FMOVQ 192(R2), F5
-	WORD $0x4e21d966 // scvtf.4s v6 v11
-	WORD $0x4e36ccc5 // fmla.4s v5 v6 v22
-	FMOVQ F5, 192(R2)
-	FMOVQ 224(R2), F5
-	WORD $0x4e21d986 // scvtf.4s v6 v12
-	WORD $0x4e37ccc5 // fmla.4s v5 v6 v23
-	FMOVQ F5, 224(R2)
-	FMOVQ 256(R2), F5
-	WORD $0x4e21d9a6 // scvtf.4s v6 v13
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 256(R2)
-	FMOVQ 288(R2), F5
-	WORD $0x4e21d9c6 // scvtf.4s v6 v14
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 288(R2)
-	FMOVQ 320(R2), F5
-	WORD $0x4e21d9e6 // scvtf.4s v6 v15
-	WORD $0x4e36ccc5 // fmla.4s v5 v6 v22
-	FMOVQ F5, 320(R2)
-	FMOVQ 352(R2), F5
-	WORD $0x4e21da06 // scvtf.4s v6 v16
-	WORD $0x4e37ccc5 // fmla.4s v5 v6 v23
-	FMOVQ F5, 352(R2)
-	FMOVQ 384(R2), F5
-	WORD $0x4e21da26 // scvtf.4s v6 v17
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 384(R2)
-	FMOVQ 416(R2), F5
-	WORD $0x4e21da46 // scvtf.4s v6 v18
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 416(R2)
-	FMOVQ 448(R2), F5
-	WORD $0x4e21da66 // scvtf.4s v6 v19
-	WORD $0x4e36ccc5 // fmla.4s v5 v6 v22
-	FMOVQ F5, 448(R2)
-	FMOVQ 480(R2), F5
-	WORD $0x4e21da86 // scvtf.4s v6 v20
-	WORD $0x4e37ccc5 // fmla.4s v5 v6 v23
-	FMOVQ F5, 480(R2)
-	FMOVQ 512(R2), F5
-	WORD $0x4e21daa6 // scvtf.4s v6 v21
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 512(R2)
-	FMOVQ 544(R2), F3
+	WORD $0x4e21d8c5 // scvtf.4s v5 v6
+	FMOVQ 32(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 32(R2)
+	WORD $0x4e21d8e5 // scvtf.4s v5 v7
+	FMOVQ 64(R2), F6
+	WORD $0x4e36cca6 // fmla.4s v6 v5 v22
+	FMOVQ F6, 64(R2)
+	WORD $0x4e21d905 // scvtf.4s v5 v8
+	FMOVQ 96(R2), F6
+	WORD $0x4e37cca6 // fmla.4s v6 v5 v23
+	FMOVQ F6, 96(R2)
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	FMOVQ 128(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 128(R2)
+	WORD $0x4e21d945 // scvtf.4s v5 v10
+	FMOVQ 160(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 160(R2)
+	WORD $0x4e21d965 // scvtf.4s v5 v11
+	FMOVQ 192(R2), F6
+	WORD $0x4e36cca6 // fmla.4s v6 v5 v22
+	FMOVQ F6, 192(R2)
+	WORD $0x4e21d985 // scvtf.4s v5 v12
+	FMOVQ 224(R2), F6
+	WORD $0x4e37cca6 // fmla.4s v6 v5 v23
+	FMOVQ F6, 224(R2)
+	WORD $0x4e21d9a5 // scvtf.4s v5 v13
+	FMOVQ 256(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 256(R2)
+	WORD $0x4e21d9c5 // scvtf.4s v5 v14
+	FMOVQ 288(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 288(R2)
+	WORD $0x4e21d9e5 // scvtf.4s v5 v15
+	FMOVQ 320(R2), F6
+	WORD $0x4e36cca6 // fmla.4s v6 v5 v22
+	FMOVQ F6, 320(R2)
+	WORD $0x4e21da05 // scvtf.4s v5 v16
+	FMOVQ 352(R2), F6
+	WORD $0x4e37cca6 // fmla.4s v6 v5 v23
+	FMOVQ F6, 352(R2)
+	WORD $0x4e21da25 // scvtf.4s v5 v17
+	FMOVQ 384(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 384(R2)
+	WORD $0x4e21da45 // scvtf.4s v5 v18
+	FMOVQ 416(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 416(R2)
+	WORD $0x4e21da65 // scvtf.4s v5 v19
+	FMOVQ 448(R2), F6
+	WORD $0x4e36cca6 // fmla.4s v6 v5 v22
+	FMOVQ F6, 448(R2)
+	WORD $0x4e21da85 // scvtf.4s v5 v20
+	FMOVQ 480(R2), F6
+	WORD $0x4e37cca6 // fmla.4s v6 v5 v23
+	FMOVQ F6, 480(R2)
+	WORD $0x4e21daa5 // scvtf.4s v5 v21
+	FMOVQ 512(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 512(R2)
 	WORD $0x4e21d800 // scvtf.4s v0 v0
+	FMOVQ 544(R2), F3
 	WORD $0x4e24cc03 // fmla.4s v3 v0 v4
 	FMOVQ F3, 544(R2)
-	FMOVQ 576(R2), F0
-	WORD $0x4e21d821 // scvtf.4s v1 v1
-	WORD $0x4e36cc20 // fmla.4s v0 v1 v22
-	FMOVQ F0, 576(R2)
-	FMOVQ 608(R2), F0
-	WORD $0x4e21d841 // scvtf.4s v1 v2
-	WORD $0x4e37cc20 // fmla.4s v0 v1 v23
-	FMOVQ F0, 608(R2)
+	WORD $0x4e21d820 // scvtf.4s v0 v1
+	FMOVQ 576(R2), F1
+	WORD $0x4e36cc01 // fmla.4s v1 v0 v22
+	FMOVQ F1, 576(R2)
+	WORD $0x4e21d840 // scvtf.4s v0 v2
+	FMOVQ 608(R2), F1
+	WORD $0x4e37cc01 // fmla.4s v1 v0 v23
+	FMOVQ F1, 608(R2)
 	ADD $0x00000030, R3
 	ADD $0x00000020, R7
 	ADD $0x00000020, R8
@@ -687,9 +687,9 @@ TEXT ·neonBlocksGroups32x2(SB), NOSPLIT, $0-8
 loop1:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F0
-	FMOVQ 7232(R3), F1
-	FMOVQ 14464(R3), F2
-	FMOVQ 21696(R3), F3
+	FMOVQ 17984(R3), F1
+	FMOVQ 35968(R3), F2
+	FMOVQ 53952(R3), F3
 	FMOVQ (R7), F4
 	WORD $0x0e64c005 // smull.4s v5 v0 v4
 	WORD $0x4e648005 // smlal2.4s v5 v0 v4
@@ -709,9 +709,9 @@ loop1:
 	WORD $0x0e64c062 // smull.4s v2 v3 v4
 	WORD $0x4e648062 // smlal2.4s v2 v3 v4
 	FMOVQ 16(R3), F3
-	FMOVQ 7248(R3), F4
-	FMOVQ 14480(R3), F10
-	FMOVQ 21712(R3), F11
+	FMOVQ 18000(R3), F4
+	FMOVQ 35984(R3), F10
+	FMOVQ 53968(R3), F11
 	FMOVQ 16(R7), F12
 	WORD $0x0e6c8065 // smlal.4s v5 v3 v12
 	WORD $0x4e6c8065 // smlal2.4s v5 v3 v12
@@ -731,9 +731,9 @@ loop1:
 	WORD $0x0e6c8162 // smlal.4s v2 v11 v12
 	WORD $0x4e6c8162 // smlal2.4s v2 v11 v12
 	FMOVQ 32(R3), F3
-	FMOVQ 7264(R3), F4
-	FMOVQ 14496(R3), F10
-	FMOVQ 21728(R3), F11
+	FMOVQ 18016(R3), F4
+	FMOVQ 36000(R3), F10
+	FMOVQ 53984(R3), F11
 	FMOVQ 32(R7), F12
 	WORD $0x0e6c8065 // smlal.4s v5 v3 v12
 	WORD $0x4e6c8065 // smlal2.4s v5 v3 v12
@@ -753,9 +753,9 @@ loop1:
 	WORD $0x0e6c8162 // smlal.4s v2 v11 v12
 	WORD $0x4e6c8162 // smlal2.4s v2 v11 v12
 	FMOVQ 48(R3), F3
-	FMOVQ 7280(R3), F4
-	FMOVQ 14512(R3), F10
-	FMOVQ 21744(R3), F11
+	FMOVQ 18032(R3), F4
+	FMOVQ 36016(R3), F10
+	FMOVQ 54000(R3), F11
 	FMOVQ 48(R7), F12
 	WORD $0x0e6c8065 // smlal.4s v5 v3 v12
 	WORD $0x4e6c8065 // smlal2.4s v5 v3 v12
@@ -777,41 +777,41 @@ loop1:
 	MOVD strip_pace+0(R0), R9
 	ADD R9, R1
 	FMOVQ 64(R3), F3
-	FMOVQ 7296(R3), F4
-	FMOVQ 14528(R3), F10
-	FMOVQ 21760(R3), F11
-	FMOVQ (R2), F12
+	FMOVQ 18048(R3), F4
+	FMOVQ 36032(R3), F10
+	FMOVQ 54016(R3), F11
 	WORD $0x4e21d8a5 // scvtf.4s v5 v5
+	FMOVQ (R2), F12
 	WORD $0x4e23ccac // fmla.4s v12 v5 v3
 	FMOVQ F12, (R2)
-	FMOVQ 32(R2), F5
-	WORD $0x4e21d8c6 // scvtf.4s v6 v6
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 32(R2)
-	FMOVQ 64(R2), F5
-	WORD $0x4e21d8e6 // scvtf.4s v6 v7
-	WORD $0x4e2accc5 // fmla.4s v5 v6 v10
-	FMOVQ F5, 64(R2)
-	FMOVQ 96(R2), F5
-	WORD $0x4e21d906 // scvtf.4s v6 v8
-	WORD $0x4e2bccc5 // fmla.4s v5 v6 v11
-	FMOVQ F5, 96(R2)
-	FMOVQ 128(R2), F5
-	WORD $0x4e21d926 // scvtf.4s v6 v9
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 128(R2)
-	FMOVQ 160(R2), F3
+	WORD $0x4e21d8c5 // scvtf.4s v5 v6
+	FMOVQ 32(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 32(R2)
+	WORD $0x4e21d8e5 // scvtf.4s v5 v7
+	FMOVQ 64(R2), F6
+	WORD $0x4e2acca6 // fmla.4s v6 v5 v10
+	FMOVQ F6, 64(R2)
+	WORD $0x4e21d905 // scvtf.4s v5 v8
+	FMOVQ 96(R2), F6
+	WORD $0x4e2bcca6 // fmla.4s v6 v5 v11
+	FMOVQ F6, 96(R2)
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	FMOVQ 128(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 128(R2)
 	WORD $0x4e21d800 // scvtf.4s v0 v0
+	FMOVQ 160(R2), F3
 	WORD $0x4e24cc03 // fmla.4s v3 v0 v4
 	FMOVQ F3, 160(R2)
-	FMOVQ 192(R2), F0
-	WORD $0x4e21d821 // scvtf.4s v1 v1
-	WORD $0x4e2acc20 // fmla.4s v0 v1 v10
-	FMOVQ F0, 192(R2)
-	FMOVQ 224(R2), F0
-	WORD $0x4e21d841 // scvtf.4s v1 v2
-	WORD $0x4e2bcc20 // fmla.4s v0 v1 v11
-	FMOVQ F0, 224(R2)
+	WORD $0x4e21d820 // scvtf.4s v0 v1
+	FMOVQ 192(R2), F1
+	WORD $0x4e2acc01 // fmla.4s v1 v0 v10
+	FMOVQ F1, 192(R2)
+	WORD $0x4e21d840 // scvtf.4s v0 v2
+	FMOVQ 224(R2), F1
+	WORD $0x4e2bcc01 // fmla.4s v1 v0 v11
+	FMOVQ F1, 224(R2)
 	ADD $0x00000050, R3
 	ADD $0x00000040, R7
 	ADD $0x00000040, R6
@@ -843,9 +843,9 @@ TEXT ·neonBlocksGroups32x3(SB), NOSPLIT, $0-8
 loop1:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F0
-	FMOVQ 7232(R3), F1
-	FMOVQ 14464(R3), F2
-	FMOVQ 21696(R3), F3
+	FMOVQ 17984(R3), F1
+	FMOVQ 35968(R3), F2
+	FMOVQ 53952(R3), F3
 	FMOVQ (R7), F4
 	WORD $0x0e64c005 // smull.4s v5 v0 v4
 	WORD $0x4e648005 // smlal2.4s v5 v0 v4
@@ -874,9 +874,9 @@ loop1:
 	WORD $0x0e64c062 // smull.4s v2 v3 v4
 	WORD $0x4e648062 // smlal2.4s v2 v3 v4
 	FMOVQ 16(R3), F3
-	FMOVQ 7248(R3), F4
-	FMOVQ 14480(R3), F14
-	FMOVQ 21712(R3), F15
+	FMOVQ 18000(R3), F4
+	FMOVQ 35984(R3), F14
+	FMOVQ 53968(R3), F15
 	FMOVQ 16(R7), F16
 	WORD $0x0e708065 // smlal.4s v5 v3 v16
 	WORD $0x4e708065 // smlal2.4s v5 v3 v16
@@ -905,9 +905,9 @@ loop1:
 	WORD $0x0e7081e2 // smlal.4s v2 v15 v16
 	WORD $0x4e7081e2 // smlal2.4s v2 v15 v16
 	FMOVQ 32(R3), F3
-	FMOVQ 7264(R3), F4
-	FMOVQ 14496(R3), F14
-	FMOVQ 21728(R3), F15
+	FMOVQ 18016(R3), F4
+	FMOVQ 36000(R3), F14
+	FMOVQ 53984(R3), F15
 	FMOVQ 32(R7), F16
 	WORD $0x0e708065 // smlal.4s v5 v3 v16
 	WORD $0x4e708065 // smlal2.4s v5 v3 v16
@@ -936,9 +936,9 @@ loop1:
 	WORD $0x0e7081e2 // smlal.4s v2 v15 v16
 	WORD $0x4e7081e2 // smlal2.4s v2 v15 v16
 	FMOVQ 48(R3), F3
-	FMOVQ 7280(R3), F4
-	FMOVQ 14512(R3), F14
-	FMOVQ 21744(R3), F15
+	FMOVQ 18032(R3), F4
+	FMOVQ 36016(R3), F14
+	FMOVQ 54000(R3), F15
 	FMOVQ 48(R7), F16
 	WORD $0x0e708065 // smlal.4s v5 v3 v16
 	WORD $0x4e708065 // smlal2.4s v5 v3 v16
@@ -969,57 +969,57 @@ loop1:
 	MOVD strip_pace+0(R0), R10
 	ADD R10, R1
 	FMOVQ 64(R3), F3
-	FMOVQ 7296(R3), F4
-	FMOVQ 14528(R3), F14
-	FMOVQ 21760(R3), F15
-	FMOVQ (R2), F16
+	FMOVQ 18048(R3), F4
+	FMOVQ 36032(R3), F14
+	FMOVQ 54016(R3), F15
 	WORD $0x4e21d8a5 // scvtf.4s v5 v5
+	FMOVQ (R2), F16
 	WORD $0x4e23ccb0 // fmla.4s v16 v5 v3
 	FMOVQ F16, (R2)
-	FMOVQ 32(R2), F5
-	WORD $0x4e21d8c6 // scvtf.4s v6 v6
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 32(R2)
-	FMOVQ 64(R2), F5
-	WORD $0x4e21d8e6 // scvtf.4s v6 v7
-	WORD $0x4e2eccc5 // fmla.4s v5 v6 v14
-	FMOVQ F5, 64(R2)
-	FMOVQ 96(R2), F5
-	WORD $0x4e21d906 // scvtf.4s v6 v8
-	WORD $0x4e2fccc5 // fmla.4s v5 v6 v15
-	FMOVQ F5, 96(R2)
-	FMOVQ 128(R2), F5
-	WORD $0x4e21d926 // scvtf.4s v6 v9
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 128(R2)
-	FMOVQ 160(R2), F5
-	WORD $0x4e21d946 // scvtf.4s v6 v10
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 160(R2)
-	FMOVQ 192(R2), F5
-	WORD $0x4e21d966 // scvtf.4s v6 v11
-	WORD $0x4e2eccc5 // fmla.4s v5 v6 v14
-	FMOVQ F5, 192(R2)
-	FMOVQ 224(R2), F5
-	WORD $0x4e21d986 // scvtf.4s v6 v12
-	WORD $0x4e2fccc5 // fmla.4s v5 v6 v15
-	FMOVQ F5, 224(R2)
-	FMOVQ 256(R2), F5
-	WORD $0x4e21d9a6 // scvtf.4s v6 v13
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 256(R2)
-	FMOVQ 288(R2), F3
+	WORD $0x4e21d8c5 // scvtf.4s v5 v6
+	FMOVQ 32(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 32(R2)
+	WORD $0x4e21d8e5 // scvtf.4s v5 v7
+	FMOVQ 64(R2), F6
+	WORD $0x4e2ecca6 // fmla.4s v6 v5 v14
+	FMOVQ F6, 64(R2)
+	WORD $0x4e21d905 // scvtf.4s v5 v8
+	FMOVQ 96(R2), F6
+	WORD $0x4e2fcca6 // fmla.4s v6 v5 v15
+	FMOVQ F6, 96(R2)
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	FMOVQ 128(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 128(R2)
+	WORD $0x4e21d945 // scvtf.4s v5 v10
+	FMOVQ 160(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 160(R2)
+	WORD $0x4e21d965 // scvtf.4s v5 v11
+	FMOVQ 192(R2), F6
+	WORD $0x4e2ecca6 // fmla.4s v6 v5 v14
+	FMOVQ F6, 192(R2)
+	WORD $0x4e21d985 // scvtf.4s v5 v12
+	FMOVQ 224(R2), F6
+	WORD $0x4e2fcca6 // fmla.4s v6 v5 v15
+	FMOVQ F6, 224(R2)
+	WORD $0x4e21d9a5 // scvtf.4s v5 v13
+	FMOVQ 256(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 256(R2)
 	WORD $0x4e21d800 // scvtf.4s v0 v0
+	FMOVQ 288(R2), F3
 	WORD $0x4e24cc03 // fmla.4s v3 v0 v4
 	FMOVQ F3, 288(R2)
-	FMOVQ 320(R2), F0
-	WORD $0x4e21d821 // scvtf.4s v1 v1
-	WORD $0x4e2ecc20 // fmla.4s v0 v1 v14
-	FMOVQ F0, 320(R2)
-	FMOVQ 352(R2), F0
-	WORD $0x4e21d841 // scvtf.4s v1 v2
-	WORD $0x4e2fcc20 // fmla.4s v0 v1 v15
-	FMOVQ F0, 352(R2)
+	WORD $0x4e21d820 // scvtf.4s v0 v1
+	FMOVQ 320(R2), F1
+	WORD $0x4e2ecc01 // fmla.4s v1 v0 v14
+	FMOVQ F1, 320(R2)
+	WORD $0x4e21d840 // scvtf.4s v0 v2
+	FMOVQ 352(R2), F1
+	WORD $0x4e2fcc01 // fmla.4s v1 v0 v15
+	FMOVQ F1, 352(R2)
 	ADD $0x00000050, R3
 	ADD $0x00000040, R7
 	ADD $0x00000040, R8
@@ -1055,9 +1055,9 @@ TEXT ·neonBlocksGroups32x4(SB), NOSPLIT, $0-8
 loop1:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F0
-	FMOVQ 7232(R3), F1
-	FMOVQ 14464(R3), F2
-	FMOVQ 21696(R3), F3
+	FMOVQ 17984(R3), F1
+	FMOVQ 35968(R3), F2
+	FMOVQ 53952(R3), F3
 	FMOVQ (R7), F4
 	WORD $0x0e64c005 // smull.4s v5 v0 v4
 	WORD $0x4e648005 // smlal2.4s v5 v0 v4
@@ -1095,9 +1095,9 @@ loop1:
 	WORD $0x0e64c062 // smull.4s v2 v3 v4
 	WORD $0x4e648062 // smlal2.4s v2 v3 v4
 	FMOVQ 16(R3), F3
-	FMOVQ 7248(R3), F4
-	FMOVQ 14480(R3), F18
-	FMOVQ 21712(R3), F19
+	FMOVQ 18000(R3), F4
+	FMOVQ 35984(R3), F18
+	FMOVQ 53968(R3), F19
 	FMOVQ 16(R7), F20
 	WORD $0x0e748065 // smlal.4s v5 v3 v20
 	WORD $0x4e748065 // smlal2.4s v5 v3 v20
@@ -1135,9 +1135,9 @@ loop1:
 	WORD $0x0e748262 // smlal.4s v2 v19 v20
 	WORD $0x4e748262 // smlal2.4s v2 v19 v20
 	FMOVQ 32(R3), F3
-	FMOVQ 7264(R3), F4
-	FMOVQ 14496(R3), F18
-	FMOVQ 21728(R3), F19
+	FMOVQ 18016(R3), F4
+	FMOVQ 36000(R3), F18
+	FMOVQ 53984(R3), F19
 	FMOVQ 32(R7), F20
 	WORD $0x0e748065 // smlal.4s v5 v3 v20
 	WORD $0x4e748065 // smlal2.4s v5 v3 v20
@@ -1175,9 +1175,9 @@ loop1:
 	WORD $0x0e748262 // smlal.4s v2 v19 v20
 	WORD $0x4e748262 // smlal2.4s v2 v19 v20
 	FMOVQ 48(R3), F3
-	FMOVQ 7280(R3), F4
-	FMOVQ 14512(R3), F18
-	FMOVQ 21744(R3), F19
+	FMOVQ 18032(R3), F4
+	FMOVQ 36016(R3), F18
+	FMOVQ 54000(R3), F19
 	FMOVQ 48(R7), F20
 	WORD $0x0e748065 // smlal.4s v5 v3 v20
 	WORD $0x4e748065 // smlal2.4s v5 v3 v20
@@ -1217,73 +1217,73 @@ loop1:
 	MOVD strip_pace+0(R0), R11
 	ADD R11, R1
 	FMOVQ 64(R3), F3
-	FMOVQ 7296(R3), F4
-	FMOVQ 14528(R3), F18
-	FMOVQ 21760(R3), F19
-	FMOVQ (R2), F20
+	FMOVQ 18048(R3), F4
+	FMOVQ 36032(R3), F18
+	FMOVQ 54016(R3), F19
 	WORD $0x4e21d8a5 // scvtf.4s v5 v5
+	FMOVQ (R2), F20
 	WORD $0x4e23ccb4 // fmla.4s v20 v5 v3
 	FMOVQ F20, (R2)
-	FMOVQ 32(R2), F5
-	WORD $0x4e21d8c6 // scvtf.4s v6 v6
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 32(R2)
-	FMOVQ 64(R2), F5
-	WORD $0x4e21d8e6 // scvtf.4s v6 v7
-	WORD $0x4e32ccc5 // fmla.4s v5 v6 v18
-	FMOVQ F5, 64(R2)
-	FMOVQ 96(R2), F5
-	WORD $0x4e21d906 // scvtf.4s v6 v8
-	WORD $0x4e33ccc5 // fmla.4s v5 v6 v19
-	FMOVQ F5, 96(R2)
-	FMOVQ 128(R2), F5
-	WORD $0x4e21d926 // scvtf.4s v6 v9
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 128(R2)
-	FMOVQ 160(R2), F5
-	WORD $0x4e21d946 // scvtf.4s v6 v10
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 160(R2)
-	FMOVQ 192(R2), F5
-	WORD $0x4e21d966 // scvtf.4s v6 v11
-	WORD $0x4e32ccc5 // fmla.4s v5 v6 v18
-	FMOVQ F5, 192(R2)
-	FMOVQ 224(R2), F5
-	WORD $0x4e21d986 // scvtf.4s v6 v12
-	WORD $0x4e33ccc5 // fmla.4s v5 v6 v19
-	FMOVQ F5, 224(R2)
-	FMOVQ 256(R2), F5
-	WORD $0x4e21d9a6 // scvtf.4s v6 v13
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 256(R2)
-	FMOVQ 288(R2), F5
-	WORD $0x4e21d9c6 // scvtf.4s v6 v14
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 288(R2)
-	FMOVQ 320(R2), F5
-	WORD $0x4e21d9e6 // scvtf.4s v6 v15
-	WORD $0x4e32ccc5 // fmla.4s v5 v6 v18
-	FMOVQ F5, 320(R2)
-	FMOVQ 352(R2), F5
-	WORD $0x4e21da06 // scvtf.4s v6 v16
-	WORD $0x4e33ccc5 // fmla.4s v5 v6 v19
-	FMOVQ F5, 352(R2)
-	FMOVQ 384(R2), F5
-	WORD $0x4e21da26 // scvtf.4s v6 v17
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 384(R2)
-	FMOVQ 416(R2), F3
+	WORD $0x4e21d8c5 // scvtf.4s v5 v6
+	FMOVQ 32(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 32(R2)
+	WORD $0x4e21d8e5 // scvtf.4s v5 v7
+	FMOVQ 64(R2), F6
+	WORD $0x4e32cca6 // fmla.4s v6 v5 v18
+	FMOVQ F6, 64(R2)
+	WORD $0x4e21d905 // scvtf.4s v5 v8
+	FMOVQ 96(R2), F6
+	WORD $0x4e33cca6 // fmla.4s v6 v5 v19
+	FMOVQ F6, 96(R2)
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	FMOVQ 128(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 128(R2)
+	WORD $0x4e21d945 // scvtf.4s v5 v10
+	FMOVQ 160(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 160(R2)
+	WORD $0x4e21d965 // scvtf.4s v5 v11
+	FMOVQ 192(R2), F6
+	WORD $0x4e32cca6 // fmla.4s v6 v5 v18
+	FMOVQ F6, 192(R2)
+	WORD $0x4e21d985 // scvtf.4s v5 v12
+	FMOVQ 224(R2), F6
+	WORD $0x4e33cca6 // fmla.4s v6 v5 v19
+	FMOVQ F6, 224(R2)
+	WORD $0x4e21d9a5 // scvtf.4s v5 v13
+	FMOVQ 256(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 256(R2)
+	WORD $0x4e21d9c5 // scvtf.4s v5 v14
+	FMOVQ 288(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 288(R2)
+	WORD $0x4e21d9e5 // scvtf.4s v5 v15
+	FMOVQ 320(R2), F6
+	WORD $0x4e32cca6 // fmla.4s v6 v5 v18
+	FMOVQ F6, 320(R2)
+	WORD $0x4e21da05 // scvtf.4s v5 v16
+	FMOVQ 352(R2), F6
+	WORD $0x4e33cca6 // fmla.4s v6 v5 v19
+	FMOVQ F6, 352(R2)
+	WORD $0x4e21da25 // scvtf.4s v5 v17
+	FMOVQ 384(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 384(R2)
 	WORD $0x4e21d800 // scvtf.4s v0 v0
+	FMOVQ 416(R2), F3
 	WORD $0x4e24cc03 // fmla.4s v3 v0 v4
 	FMOVQ F3, 416(R2)
-	FMOVQ 448(R2), F0
-	WORD $0x4e21d821 // scvtf.4s v1 v1
-	WORD $0x4e32cc20 // fmla.4s v0 v1 v18
-	FMOVQ F0, 448(R2)
-	FMOVQ 480(R2), F0
-	WORD $0x4e21d841 // scvtf.4s v1 v2
-	WORD $0x4e33cc20 // fmla.4s v0 v1 v19
-	FMOVQ F0, 480(R2)
+	WORD $0x4e21d820 // scvtf.4s v0 v1
+	FMOVQ 448(R2), F1
+	WORD $0x4e32cc01 // fmla.4s v1 v0 v18
+	FMOVQ F1, 448(R2)
+	WORD $0x4e21d840 // scvtf.4s v0 v2
+	FMOVQ 480(R2), F1
+	WORD $0x4e33cc01 // fmla.4s v1 v0 v19
+	FMOVQ F1, 480(R2)
 	ADD $0x00000050, R3
 	ADD $0x00000040, R7
 	ADD $0x00000040, R8
@@ -1323,9 +1323,9 @@ TEXT ·neonBlocksGroups32x5(SB), NOSPLIT, $0-8
 loop1:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F0
-	FMOVQ 7232(R3), F1
-	FMOVQ 14464(R3), F2
-	FMOVQ 21696(R3), F3
+	FMOVQ 17984(R3), F1
+	FMOVQ 35968(R3), F2
+	FMOVQ 53952(R3), F3
 	FMOVQ (R7), F4
 	WORD $0x0e64c005 // smull.4s v5 v0 v4
 	WORD $0x4e648005 // smlal2.4s v5 v0 v4
@@ -1372,9 +1372,9 @@ loop1:
 	WORD $0x0e64c062 // smull.4s v2 v3 v4
 	WORD $0x4e648062 // smlal2.4s v2 v3 v4
 	FMOVQ 16(R3), F3
-	FMOVQ 7248(R3), F4
-	FMOVQ 14480(R3), F22
-	FMOVQ 21712(R3), F23
+	FMOVQ 18000(R3), F4
+	FMOVQ 35984(R3), F22
+	FMOVQ 53968(R3), F23
 	FMOVQ 16(R7), F24
 	WORD $0x0e788065 // smlal.4s v5 v3 v24
 	WORD $0x4e788065 // smlal2.4s v5 v3 v24
@@ -1421,9 +1421,9 @@ loop1:
 	WORD $0x0e7882e2 // smlal.4s v2 v23 v24
 	WORD $0x4e7882e2 // smlal2.4s v2 v23 v24
 	FMOVQ 32(R3), F3
-	FMOVQ 7264(R3), F4
-	FMOVQ 14496(R3), F22
-	FMOVQ 21728(R3), F23
+	FMOVQ 18016(R3), F4
+	FMOVQ 36000(R3), F22
+	FMOVQ 53984(R3), F23
 	FMOVQ 32(R7), F24
 	WORD $0x0e788065 // smlal.4s v5 v3 v24
 	WORD $0x4e788065 // smlal2.4s v5 v3 v24
@@ -1470,9 +1470,9 @@ loop1:
 	WORD $0x0e7882e2 // smlal.4s v2 v23 v24
 	WORD $0x4e7882e2 // smlal2.4s v2 v23 v24
 	FMOVQ 48(R3), F3
-	FMOVQ 7280(R3), F4
-	FMOVQ 14512(R3), F22
-	FMOVQ 21744(R3), F23
+	FMOVQ 18032(R3), F4
+	FMOVQ 36016(R3), F22
+	FMOVQ 54000(R3), F23
 	FMOVQ 48(R7), F24
 	WORD $0x0e788065 // smlal.4s v5 v3 v24
 	WORD $0x4e788065 // smlal2.4s v5 v3 v24
@@ -1521,89 +1521,89 @@ loop1:
 	MOVD strip_pace+0(R0), R12
 	ADD R12, R1
 	FMOVQ 64(R3), F3
-	FMOVQ 7296(R3), F4
-	FMOVQ 14528(R3), F22
-	FMOVQ 21760(R3), F23
-	FMOVQ (R2), F24
+	FMOVQ 18048(R3), F4
+	FMOVQ 36032(R3), F22
+	FMOVQ 54016(R3), F23
 	WORD $0x4e21d8a5 // scvtf.4s v5 v5
+	FMOVQ (R2), F24
 	WORD $0x4e23ccb8 // fmla.4s v24 v5 v3
 	FMOVQ F24, (R2)
-	FMOVQ 32(R2), F5
-	WORD $0x4e21d8c6 // scvtf.4s v6 v6
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 32(R2)
-	FMOVQ 64(R2), F5
-	WORD $0x4e21d8e6 // scvtf.4s v6 v7
-	WORD $0x4e36ccc5 // fmla.4s v5 v6 v22
-	FMOVQ F5, 64(R2)
-	FMOVQ 96(R2), F5
-	WORD $0x4e21d906 // scvtf.4s v6 v8
-	WORD $0x4e37ccc5 // fmla.4s v5 v6 v23
-	FMOVQ F5, 96(R2)
-	FMOVQ 128(R2), F5
-	WORD $0x4e21d926 // scvtf.4s v6 v9
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 128(R2)
-	FMOVQ 160(R2), F5
-	WORD $0x4e21d946 // scvtf.4s v6 v10
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 160(R2)
-	FMOVQ 192(R2), F5
-	WORD $0x4e21d966 // scvtf.4s v6 v11
-	WORD $0x4e36ccc5 // fmla.4s v5 v6 v22
-	FMOVQ F5, 192(R2)
-	FMOVQ 224(R2), F5
-	WORD $0x4e21d986 // scvtf.4s v6 v12
-	WORD $0x4e37ccc5 // fmla.4s v5 v6 v23
-	FMOVQ F5, 224(R2)
-	FMOVQ 256(R2), F5
-	WORD $0x4e21d9a6 // scvtf.4s v6 v13
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 256(R2)
-	FMOVQ 288(R2), F5
-	WORD $0x4e21d9c6 // scvtf.4s v6 v14
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 288(R2)
-	FMOVQ 320(R2), F5
-	WORD $0x4e21d9e6 // scvtf.4s v6 v15
-	WORD $0x4e36ccc5 // fmla.4s v5 v6 v22
-	FMOVQ F5, 320(R2)
-	FMOVQ 352(R2), F5
-	WORD $0x4e21da06 // scvtf.4s v6 v16
-	WORD $0x4e37ccc5 // fmla.4s v5 v6 v23
-	FMOVQ F5, 352(R2)
-	FMOVQ 384(R2), F5
-	WORD $0x4e21da26 // scvtf.4s v6 v17
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 384(R2)
-	FMOVQ 416(R2), F5
-	WORD $0x4e21da46 // scvtf.4s v6 v18
-	WORD $0x4e24ccc5 // fmla.4s v5 v6 v4
-	FMOVQ F5, 416(R2)
-	FMOVQ 448(R2), F5
-	WORD $0x4e21da66 // scvtf.4s v6 v19
-	WORD $0x4e36ccc5 // fmla.4s v5 v6 v22
-	FMOVQ F5, 448(R2)
-	FMOVQ 480(R2), F5
-	WORD $0x4e21da86 // scvtf.4s v6 v20
-	WORD $0x4e37ccc5 // fmla.4s v5 v6 v23
-	FMOVQ F5, 480(R2)
-	FMOVQ 512(R2), F5
-	WORD $0x4e21daa6 // scvtf.4s v6 v21
-	WORD $0x4e23ccc5 // fmla.4s v5 v6 v3
-	FMOVQ F5, 512(R2)
-	FMOVQ 544(R2), F3
+	WORD $0x4e21d8c5 // scvtf.4s v5 v6
+	FMOVQ 32(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 32(R2)
+	WORD $0x4e21d8e5 // scvtf.4s v5 v7
+	FMOVQ 64(R2), F6
+	WORD $0x4e36cca6 // fmla.4s v6 v5 v22
+	FMOVQ F6, 64(R2)
+	WORD $0x4e21d905 // scvtf.4s v5 v8
+	FMOVQ 96(R2), F6
+	WORD $0x4e37cca6 // fmla.4s v6 v5 v23
+	FMOVQ F6, 96(R2)
+	WORD $0x4e21d925 // scvtf.4s v5 v9
+	FMOVQ 128(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 128(R2)
+	WORD $0x4e21d945 // scvtf.4s v5 v10
+	FMOVQ 160(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 160(R2)
+	WORD $0x4e21d965 // scvtf.4s v5 v11
+	FMOVQ 192(R2), F6
+	WORD $0x4e36cca6 // fmla.4s v6 v5 v22
+	FMOVQ F6, 192(R2)
+	WORD $0x4e21d985 // scvtf.4s v5 v12
+	FMOVQ 224(R2), F6
+	WORD $0x4e37cca6 // fmla.4s v6 v5 v23
+	FMOVQ F6, 224(R2)
+	WORD $0x4e21d9a5 // scvtf.4s v5 v13
+	FMOVQ 256(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 256(R2)
+	WORD $0x4e21d9c5 // scvtf.4s v5 v14
+	FMOVQ 288(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 288(R2)
+	WORD $0x4e21d9e5 // scvtf.4s v5 v15
+	FMOVQ 320(R2), F6
+	WORD $0x4e36cca6 // fmla.4s v6 v5 v22
+	FMOVQ F6, 320(R2)
+	WORD $0x4e21da05 // scvtf.4s v5 v16
+	FMOVQ 352(R2), F6
+	WORD $0x4e37cca6 // fmla.4s v6 v5 v23
+	FMOVQ F6, 352(R2)
+	WORD $0x4e21da25 // scvtf.4s v5 v17
+	FMOVQ 384(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 384(R2)
+	WORD $0x4e21da45 // scvtf.4s v5 v18
+	FMOVQ 416(R2), F6
+	WORD $0x4e24cca6 // fmla.4s v6 v5 v4
+	FMOVQ F6, 416(R2)
+	WORD $0x4e21da65 // scvtf.4s v5 v19
+	FMOVQ 448(R2), F6
+	WORD $0x4e36cca6 // fmla.4s v6 v5 v22
+	FMOVQ F6, 448(R2)
+	WORD $0x4e21da85 // scvtf.4s v5 v20
+	FMOVQ 480(R2), F6
+	WORD $0x4e37cca6 // fmla.4s v6 v5 v23
+	FMOVQ F6, 480(R2)
+	WORD $0x4e21daa5 // scvtf.4s v5 v21
+	FMOVQ 512(R2), F6
+	WORD $0x4e23cca6 // fmla.4s v6 v5 v3
+	FMOVQ F6, 512(R2)
 	WORD $0x4e21d800 // scvtf.4s v0 v0
+	FMOVQ 544(R2), F3
 	WORD $0x4e24cc03 // fmla.4s v3 v0 v4
 	FMOVQ F3, 544(R2)
-	FMOVQ 576(R2), F0
-	WORD $0x4e21d821 // scvtf.4s v1 v1
-	WORD $0x4e36cc20 // fmla.4s v0 v1 v22
-	FMOVQ F0, 576(R2)
-	FMOVQ 608(R2), F0
-	WORD $0x4e21d841 // scvtf.4s v1 v2
-	WORD $0x4e37cc20 // fmla.4s v0 v1 v23
-	FMOVQ F0, 608(R2)
+	WORD $0x4e21d820 // scvtf.4s v0 v1
+	FMOVQ 576(R2), F1
+	WORD $0x4e36cc01 // fmla.4s v1 v0 v22
+	FMOVQ F1, 576(R2)
+	WORD $0x4e21d840 // scvtf.4s v0 v2
+	FMOVQ 608(R2), F1
+	WORD $0x4e37cc01 // fmla.4s v1 v0 v23
+	FMOVQ F1, 608(R2)
 	ADD $0x00000050, R3
 	ADD $0x00000040, R7
 	ADD $0x00000040, R8
@@ -1646,9 +1646,9 @@ loop1:
 loop2:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F8
-	FMOVQ 7232(R3), F9
-	FMOVQ 14464(R3), F10
-	FMOVQ 21696(R3), F11
+	FMOVQ 17984(R3), F9
+	FMOVQ 35968(R3), F10
+	FMOVQ 53952(R3), F11
 	FMOVQ (R7), F12
 	WORD $0x0e6c8100 // smlal.4s v0 v8 v12
 	WORD $0x4e6c8100 // smlal2.4s v0 v8 v12
@@ -1668,9 +1668,9 @@ loop2:
 	WORD $0x0e6c8167 // smlal.4s v7 v11 v12
 	WORD $0x4e6c8167 // smlal2.4s v7 v11 v12
 	FMOVQ 16(R3), F8
-	FMOVQ 7248(R3), F9
-	FMOVQ 14480(R3), F10
-	FMOVQ 21712(R3), F11
+	FMOVQ 18000(R3), F9
+	FMOVQ 35984(R3), F10
+	FMOVQ 53968(R3), F11
 	FMOVQ 16(R7), F12
 	WORD $0x0e6c8100 // smlal.4s v0 v8 v12
 	WORD $0x4e6c8100 // smlal2.4s v0 v8 v12
@@ -1690,9 +1690,9 @@ loop2:
 	WORD $0x0e6c8167 // smlal.4s v7 v11 v12
 	WORD $0x4e6c8167 // smlal2.4s v7 v11 v12
 	FMOVQ 32(R3), F8
-	FMOVQ 7264(R3), F9
-	FMOVQ 14496(R3), F10
-	FMOVQ 21728(R3), F11
+	FMOVQ 18016(R3), F9
+	FMOVQ 36000(R3), F10
+	FMOVQ 53984(R3), F11
 	FMOVQ 32(R7), F12
 	WORD $0x0e6c8100 // smlal.4s v0 v8 v12
 	WORD $0x4e6c8100 // smlal2.4s v0 v8 v12
@@ -1712,9 +1712,9 @@ loop2:
 	WORD $0x0e6c8167 // smlal.4s v7 v11 v12
 	WORD $0x4e6c8167 // smlal2.4s v7 v11 v12
 	FMOVQ 48(R3), F8
-	FMOVQ 7280(R3), F9
-	FMOVQ 14512(R3), F10
-	FMOVQ 21744(R3), F11
+	FMOVQ 18032(R3), F9
+	FMOVQ 36016(R3), F10
+	FMOVQ 54000(R3), F11
 	FMOVQ 48(R7), F12
 	WORD $0x0e6c8100 // smlal.4s v0 v8 v12
 	WORD $0x4e6c8100 // smlal2.4s v0 v8 v12
@@ -1735,9 +1735,9 @@ loop2:
 	WORD $0x4e6c8167 // smlal2.4s v7 v11 v12
 	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 64(R3), F8
-	FMOVQ 7296(R3), F9
-	FMOVQ 14528(R3), F10
-	FMOVQ 21760(R3), F11
+	FMOVQ 18048(R3), F9
+	FMOVQ 36032(R3), F10
+	FMOVQ 54016(R3), F11
 	FMOVQ 64(R7), F12
 	WORD $0x0e6c8100 // smlal.4s v0 v8 v12
 	WORD $0x4e6c8100 // smlal2.4s v0 v8 v12
@@ -1757,9 +1757,9 @@ loop2:
 	WORD $0x0e6c8167 // smlal.4s v7 v11 v12
 	WORD $0x4e6c8167 // smlal2.4s v7 v11 v12
 	FMOVQ 80(R3), F8
-	FMOVQ 7312(R3), F9
-	FMOVQ 14544(R3), F10
-	FMOVQ 21776(R3), F11
+	FMOVQ 18064(R3), F9
+	FMOVQ 36048(R3), F10
+	FMOVQ 54032(R3), F11
 	FMOVQ 80(R7), F12
 	WORD $0x0e6c8100 // smlal.4s v0 v8 v12
 	WORD $0x4e6c8100 // smlal2.4s v0 v8 v12
@@ -1779,9 +1779,9 @@ loop2:
 	WORD $0x0e6c8167 // smlal.4s v7 v11 v12
 	WORD $0x4e6c8167 // smlal2.4s v7 v11 v12
 	FMOVQ 96(R3), F8
-	FMOVQ 7328(R3), F9
-	FMOVQ 14560(R3), F10
-	FMOVQ 21792(R3), F11
+	FMOVQ 18080(R3), F9
+	FMOVQ 36064(R3), F10
+	FMOVQ 54048(R3), F11
 	FMOVQ 96(R7), F12
 	WORD $0x0e6c8100 // smlal.4s v0 v8 v12
 	WORD $0x4e6c8100 // smlal2.4s v0 v8 v12
@@ -1801,9 +1801,9 @@ loop2:
 	WORD $0x0e6c8167 // smlal.4s v7 v11 v12
 	WORD $0x4e6c8167 // smlal2.4s v7 v11 v12
 	FMOVQ 112(R3), F8
-	FMOVQ 7344(R3), F9
-	FMOVQ 14576(R3), F10
-	FMOVQ 21808(R3), F11
+	FMOVQ 18096(R3), F9
+	FMOVQ 36080(R3), F10
+	FMOVQ 54064(R3), F11
 	FMOVQ 112(R7), F12
 	WORD $0x0e6c8100 // smlal.4s v0 v8 v12
 	WORD $0x4e6c8100 // smlal2.4s v0 v8 v12
@@ -1830,41 +1830,41 @@ loop2:
 	SUBS $1, R9
 	BNE loop2
 	FMOVQ (R3), F8
-	FMOVQ 7232(R3), F9
-	FMOVQ 14464(R3), F10
-	FMOVQ 21696(R3), F11
-	FMOVQ (R2), F12
+	FMOVQ 17984(R3), F9
+	FMOVQ 35968(R3), F10
+	FMOVQ 53952(R3), F11
 	WORD $0x4e21d800 // scvtf.4s v0 v0
+	FMOVQ (R2), F12
 	WORD $0x4e28cc0c // fmla.4s v12 v0 v8
 	FMOVQ F12, (R2)
-	FMOVQ 32(R2), F0
-	WORD $0x4e21d821 // scvtf.4s v1 v1
-	WORD $0x4e29cc20 // fmla.4s v0 v1 v9
-	FMOVQ F0, 32(R2)
-	FMOVQ 64(R2), F0
-	WORD $0x4e21d841 // scvtf.4s v1 v2
-	WORD $0x4e2acc20 // fmla.4s v0 v1 v10
-	FMOVQ F0, 64(R2)
-	FMOVQ 96(R2), F0
-	WORD $0x4e21d861 // scvtf.4s v1 v3
-	WORD $0x4e2bcc20 // fmla.4s v0 v1 v11
-	FMOVQ F0, 96(R2)
-	FMOVQ 128(R2), F0
-	WORD $0x4e21d881 // scvtf.4s v1 v4
-	WORD $0x4e28cc20 // fmla.4s v0 v1 v8
-	FMOVQ F0, 128(R2)
-	FMOVQ 160(R2), F0
-	WORD $0x4e21d8a1 // scvtf.4s v1 v5
-	WORD $0x4e29cc20 // fmla.4s v0 v1 v9
-	FMOVQ F0, 160(R2)
-	FMOVQ 192(R2), F0
-	WORD $0x4e21d8c1 // scvtf.4s v1 v6
-	WORD $0x4e2acc20 // fmla.4s v0 v1 v10
-	FMOVQ F0, 192(R2)
-	FMOVQ 224(R2), F0
-	WORD $0x4e21d8e1 // scvtf.4s v1 v7
-	WORD $0x4e2bcc20 // fmla.4s v0 v1 v11
-	FMOVQ F0, 224(R2)
+	WORD $0x4e21d820 // scvtf.4s v0 v1
+	FMOVQ 32(R2), F1
+	WORD $0x4e29cc01 // fmla.4s v1 v0 v9
+	FMOVQ F1, 32(R2)
+	WORD $0x4e21d840 // scvtf.4s v0 v2
+	FMOVQ 64(R2), F1
+	WORD $0x4e2acc01 // fmla.4s v1 v0 v10
+	FMOVQ F1, 64(R2)
+	WORD $0x4e21d860 // scvtf.4s v0 v3
+	FMOVQ 96(R2), F1
+	WORD $0x4e2bcc01 // fmla.4s v1 v0 v11
+	FMOVQ F1, 96(R2)
+	WORD $0x4e21d880 // scvtf.4s v0 v4
+	FMOVQ 128(R2), F1
+	WORD $0x4e28cc01 // fmla.4s v1 v0 v8
+	FMOVQ F1, 128(R2)
+	WORD $0x4e21d8a0 // scvtf.4s v0 v5
+	FMOVQ 160(R2), F1
+	WORD $0x4e29cc01 // fmla.4s v1 v0 v9
+	FMOVQ F1, 160(R2)
+	WORD $0x4e21d8c0 // scvtf.4s v0 v6
+	FMOVQ 192(R2), F1
+	WORD $0x4e2acc01 // fmla.4s v1 v0 v10
+	FMOVQ F1, 192(R2)
+	WORD $0x4e21d8e0 // scvtf.4s v0 v7
+	FMOVQ 224(R2), F1
+	WORD $0x4e2bcc01 // fmla.4s v1 v0 v11
+	FMOVQ F1, 224(R2)
 	ADD $0x00000010, R3
 	SUBS $1, R8
 	BNE loop1
@@ -1909,9 +1909,9 @@ loop1:
 loop2:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F12
-	FMOVQ 7232(R3), F13
-	FMOVQ 14464(R3), F14
-	FMOVQ 21696(R3), F15
+	FMOVQ 17984(R3), F13
+	FMOVQ 35968(R3), F14
+	FMOVQ 53952(R3), F15
 	FMOVQ (R7), F16
 	WORD $0x0e708180 // smlal.4s v0 v12 v16
 	WORD $0x4e708180 // smlal2.4s v0 v12 v16
@@ -1940,9 +1940,9 @@ loop2:
 	WORD $0x0e7081eb // smlal.4s v11 v15 v16
 	WORD $0x4e7081eb // smlal2.4s v11 v15 v16
 	FMOVQ 16(R3), F12
-	FMOVQ 7248(R3), F13
-	FMOVQ 14480(R3), F14
-	FMOVQ 21712(R3), F15
+	FMOVQ 18000(R3), F13
+	FMOVQ 35984(R3), F14
+	FMOVQ 53968(R3), F15
 	FMOVQ 16(R7), F16
 	WORD $0x0e708180 // smlal.4s v0 v12 v16
 	WORD $0x4e708180 // smlal2.4s v0 v12 v16
@@ -1971,9 +1971,9 @@ loop2:
 	WORD $0x0e7081eb // smlal.4s v11 v15 v16
 	WORD $0x4e7081eb // smlal2.4s v11 v15 v16
 	FMOVQ 32(R3), F12
-	FMOVQ 7264(R3), F13
-	FMOVQ 14496(R3), F14
-	FMOVQ 21728(R3), F15
+	FMOVQ 18016(R3), F13
+	FMOVQ 36000(R3), F14
+	FMOVQ 53984(R3), F15
 	FMOVQ 32(R7), F16
 	WORD $0x0e708180 // smlal.4s v0 v12 v16
 	WORD $0x4e708180 // smlal2.4s v0 v12 v16
@@ -2002,9 +2002,9 @@ loop2:
 	WORD $0x0e7081eb // smlal.4s v11 v15 v16
 	WORD $0x4e7081eb // smlal2.4s v11 v15 v16
 	FMOVQ 48(R3), F12
-	FMOVQ 7280(R3), F13
-	FMOVQ 14512(R3), F14
-	FMOVQ 21744(R3), F15
+	FMOVQ 18032(R3), F13
+	FMOVQ 36016(R3), F14
+	FMOVQ 54000(R3), F15
 	FMOVQ 48(R7), F16
 	WORD $0x0e708180 // smlal.4s v0 v12 v16
 	WORD $0x4e708180 // smlal2.4s v0 v12 v16
@@ -2034,9 +2034,9 @@ loop2:
 	WORD $0x4e7081eb // smlal2.4s v11 v15 v16
 	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 64(R3), F12
-	FMOVQ 7296(R3), F13
-	FMOVQ 14528(R3), F14
-	FMOVQ 21760(R3), F15
+	FMOVQ 18048(R3), F13
+	FMOVQ 36032(R3), F14
+	FMOVQ 54016(R3), F15
 	FMOVQ 64(R7), F16
 	WORD $0x0e708180 // smlal.4s v0 v12 v16
 	WORD $0x4e708180 // smlal2.4s v0 v12 v16
@@ -2065,9 +2065,9 @@ loop2:
 	WORD $0x0e7081eb // smlal.4s v11 v15 v16
 	WORD $0x4e7081eb // smlal2.4s v11 v15 v16
 	FMOVQ 80(R3), F12
-	FMOVQ 7312(R3), F13
-	FMOVQ 14544(R3), F14
-	FMOVQ 21776(R3), F15
+	FMOVQ 18064(R3), F13
+	FMOVQ 36048(R3), F14
+	FMOVQ 54032(R3), F15
 	FMOVQ 80(R7), F16
 	WORD $0x0e708180 // smlal.4s v0 v12 v16
 	WORD $0x4e708180 // smlal2.4s v0 v12 v16
@@ -2096,9 +2096,9 @@ loop2:
 	WORD $0x0e7081eb // smlal.4s v11 v15 v16
 	WORD $0x4e7081eb // smlal2.4s v11 v15 v16
 	FMOVQ 96(R3), F12
-	FMOVQ 7328(R3), F13
-	FMOVQ 14560(R3), F14
-	FMOVQ 21792(R3), F15
+	FMOVQ 18080(R3), F13
+	FMOVQ 36064(R3), F14
+	FMOVQ 54048(R3), F15
 	FMOVQ 96(R7), F16
 	WORD $0x0e708180 // smlal.4s v0 v12 v16
 	WORD $0x4e708180 // smlal2.4s v0 v12 v16
@@ -2127,9 +2127,9 @@ loop2:
 	WORD $0x0e7081eb // smlal.4s v11 v15 v16
 	WORD $0x4e7081eb // smlal2.4s v11 v15 v16
 	FMOVQ 112(R3), F12
-	FMOVQ 7344(R3), F13
-	FMOVQ 14576(R3), F14
-	FMOVQ 21808(R3), F15
+	FMOVQ 18096(R3), F13
+	FMOVQ 36080(R3), F14
+	FMOVQ 54064(R3), F15
 	FMOVQ 112(R7), F16
 	WORD $0x0e708180 // smlal.4s v0 v12 v16
 	WORD $0x4e708180 // smlal2.4s v0 v12 v16
@@ -2166,57 +2166,57 @@ loop2:
 	SUBS $1, R10
 	BNE loop2
 	FMOVQ (R3), F12
-	FMOVQ 7232(R3), F13
-	FMOVQ 14464(R3), F14
-	FMOVQ 21696(R3), F15
-	FMOVQ (R2), F16
+	FMOVQ 17984(R3), F13
+	FMOVQ 35968(R3), F14
+	FMOVQ 53952(R3), F15
 	WORD $0x4e21d800 // scvtf.4s v0 v0
+	FMOVQ (R2), F16
 	WORD $0x4e2ccc10 // fmla.4s v16 v0 v12
 	FMOVQ F16, (R2)
-	FMOVQ 32(R2), F0
-	WORD $0x4e21d821 // scvtf.4s v1 v1
-	WORD $0x4e2dcc20 // fmla.4s v0 v1 v13
-	FMOVQ F0, 32(R2)
-	FMOVQ 64(R2), F0
-	WORD $0x4e21d841 // scvtf.4s v1 v2
-	WORD $0x4e2ecc20 // fmla.4s v0 v1 v14
-	FMOVQ F0, 64(R2)
-	FMOVQ 96(R2), F0
-	WORD $0x4e21d861 // scvtf.4s v1 v3
-	WORD $0x4e2fcc20 // fmla.4s v0 v1 v15
-	FMOVQ F0, 96(R2)
-	FMOVQ 128(R2), F0
-	WORD $0x4e21d881 // scvtf.4s v1 v4
-	WORD $0x4e2ccc20 // fmla.4s v0 v1 v12
-	FMOVQ F0, 128(R2)
-	FMOVQ 160(R2), F0
-	WORD $0x4e21d8a1 // scvtf.4s v1 v5
-	WORD $0x4e2dcc20 // fmla.4s v0 v1 v13
-	FMOVQ F0, 160(R2)
-	FMOVQ 192(R2), F0
-	WORD $0x4e21d8c1 // scvtf.4s v1 v6
-	WORD $0x4e2ecc20 // fmla.4s v0 v1 v14
-	FMOVQ F0, 192(R2)
-	FMOVQ 224(R2), F0
-	WORD $0x4e21d8e1 // scvtf.4s v1 v7
-	WORD $0x4e2fcc20 // fmla.4s v0 v1 v15
-	FMOVQ F0, 224(R2)
-	FMOVQ 256(R2), F0
-	WORD $0x4e21d901 // scvtf.4s v1 v8
-	WORD $0x4e2ccc20 // fmla.4s v0 v1 v12
-	FMOVQ F0, 256(R2)
-	FMOVQ 288(R2), F0
-	WORD $0x4e21d921 // scvtf.4s v1 v9
-	WORD $0x4e2dcc20 // fmla.4s v0 v1 v13
-	FMOVQ F0, 288(R2)
-	FMOVQ 320(R2), F0
-	WORD $0x4e21d941 // scvtf.4s v1 v10
-	WORD $0x4e2ecc20 // fmla.4s v0 v1 v14
-	FMOVQ F0, 320(R2)
-	FMOVQ 352(R2), F0
-	WORD $0x4e21d961 // scvtf.4s v1 v11
-	WORD $0x4e2fcc20 // fmla.4s v0 v1 v15
-	FMOVQ F0, 352(R2)
+	WORD $0x4e21d820 // scvtf.4s v0 v1
+	FMOVQ 32(R2), F1
+	WORD $0x4e2dcc01 // fmla.4s v1 v0 v13
+	FMOVQ F1, 32(R2)
+	WORD $0x4e21d840 // scvtf.4s v0 v2
+	FMOVQ 64(R2), F1
+	WORD $0x4e2ecc01 // fmla.4s v1 v0 v14
+	FMOVQ F1, 64(R2)
+	WORD $0x4e21d860 // scvtf.4s v0 v3
+	FMOVQ 96(R2), F1
+	WORD $0x4e2fcc01 // fmla.4s v1 v0 v15
+	FMOVQ F1, 96(R2)
+	WORD $0x4e21d880 // scvtf.4s v0 v4
+	FMOVQ 128(R2), F1
+	WORD $0x4e2ccc01 // fmla.4s v1 v0 v12
+	FMOVQ F1, 128(R2)
+	WORD $0x4e21d8a0 // scvtf.4s v0 v5
+	FMOVQ 160(R2), F1
+	WORD $0x4e2dcc01 // fmla.4s v1 v0 v13
+	FMOVQ F1, 160(R2)
+	WORD $0x4e21d8c0 // scvtf.4s v0 v6
+	FMOVQ 192(R2), F1
+	WORD $0x4e2ecc01 // fmla.4s v1 v0 v14
+	FMOVQ F1, 192(R2)
+	WORD $0x4e21d8e0 // scvtf.4s v0 v7
+	FMOVQ 224(R2), F1
+	WORD $0x4e2fcc01 // fmla.4s v1 v0 v15
+	FMOVQ F1, 224(R2)
+	WORD $0x4e21d900 // scvtf.4s v0 v8
+	FMOVQ 256(R2), F1
+	WORD $0x4e2ccc01 // fmla.4s v1 v0 v12
+	FMOVQ F1, 256(R2)
+	WORD $0x4e21d920 // scvtf.4s v0 v9
+	FMOVQ 288(R2), F1
+	WORD $0x4e2dcc01 // fmla.4s v1 v0 v13
+	FMOVQ F1, 288(R2)
+	WORD $0x4e21d940 // scvtf.4s v0 v10
+	FMOVQ 320(R2), F1
+	WORD $0x4e2ecc01 // fmla.4s v1 v0 v14
+	FMOVQ F1, 320(R2)
+	WORD $0x4e21d960 // scvtf.4s v0 v11
+	FMOVQ 352(R2), F1
+	WORD $0x4e2fcc01 // fmla.4s v1 v0 v15
+	FMOVQ F1, 352(R2)
 	ADD $0x00000010, R3
 	SUBS $1, R9
 	BNE loop1
@@ -2268,9 +2268,9 @@ loop1:
 loop2:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F16
-	FMOVQ 7232(R3), F17
-	FMOVQ 14464(R3), F18
-	FMOVQ 21696(R3), F19
+	FMOVQ 17984(R3), F17
+	FMOVQ 35968(R3), F18
+	FMOVQ 53952(R3), F19
 	FMOVQ (R7), F20
 	WORD $0x0e748200 // smlal.4s v0 v16 v20
 	WORD $0x4e748200 // smlal2.4s v0 v16 v20
@@ -2308,9 +2308,9 @@ loop2:
 	WORD $0x0e74826f // smlal.4s v15 v19 v20
 	WORD $0x4e74826f // smlal2.4s v15 v19 v20
 	FMOVQ 16(R3), F16
-	FMOVQ 7248(R3), F17
-	FMOVQ 14480(R3), F18
-	FMOVQ 21712(R3), F19
+	FMOVQ 18000(R3), F17
+	FMOVQ 35984(R3), F18
+	FMOVQ 53968(R3), F19
 	FMOVQ 16(R7), F20
 	WORD $0x0e748200 // smlal.4s v0 v16 v20
 	WORD $0x4e748200 // smlal2.4s v0 v16 v20
@@ -2348,9 +2348,9 @@ loop2:
 	WORD $0x0e74826f // smlal.4s v15 v19 v20
 	WORD $0x4e74826f // smlal2.4s v15 v19 v20
 	FMOVQ 32(R3), F16
-	FMOVQ 7264(R3), F17
-	FMOVQ 14496(R3), F18
-	FMOVQ 21728(R3), F19
+	FMOVQ 18016(R3), F17
+	FMOVQ 36000(R3), F18
+	FMOVQ 53984(R3), F19
 	FMOVQ 32(R7), F20
 	WORD $0x0e748200 // smlal.4s v0 v16 v20
 	WORD $0x4e748200 // smlal2.4s v0 v16 v20
@@ -2388,9 +2388,9 @@ loop2:
 	WORD $0x0e74826f // smlal.4s v15 v19 v20
 	WORD $0x4e74826f // smlal2.4s v15 v19 v20
 	FMOVQ 48(R3), F16
-	FMOVQ 7280(R3), F17
-	FMOVQ 14512(R3), F18
-	FMOVQ 21744(R3), F19
+	FMOVQ 18032(R3), F17
+	FMOVQ 36016(R3), F18
+	FMOVQ 54000(R3), F19
 	FMOVQ 48(R7), F20
 	WORD $0x0e748200 // smlal.4s v0 v16 v20
 	WORD $0x4e748200 // smlal2.4s v0 v16 v20
@@ -2429,9 +2429,9 @@ loop2:
 	WORD $0x4e74826f // smlal2.4s v15 v19 v20
 	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 64(R3), F16
-	FMOVQ 7296(R3), F17
-	FMOVQ 14528(R3), F18
-	FMOVQ 21760(R3), F19
+	FMOVQ 18048(R3), F17
+	FMOVQ 36032(R3), F18
+	FMOVQ 54016(R3), F19
 	FMOVQ 64(R7), F20
 	WORD $0x0e748200 // smlal.4s v0 v16 v20
 	WORD $0x4e748200 // smlal2.4s v0 v16 v20
@@ -2469,9 +2469,9 @@ loop2:
 	WORD $0x0e74826f // smlal.4s v15 v19 v20
 	WORD $0x4e74826f // smlal2.4s v15 v19 v20
 	FMOVQ 80(R3), F16
-	FMOVQ 7312(R3), F17
-	FMOVQ 14544(R3), F18
-	FMOVQ 21776(R3), F19
+	FMOVQ 18064(R3), F17
+	FMOVQ 36048(R3), F18
+	FMOVQ 54032(R3), F19
 	FMOVQ 80(R7), F20
 	WORD $0x0e748200 // smlal.4s v0 v16 v20
 	WORD $0x4e748200 // smlal2.4s v0 v16 v20
@@ -2509,9 +2509,9 @@ loop2:
 	WORD $0x0e74826f // smlal.4s v15 v19 v20
 	WORD $0x4e74826f // smlal2.4s v15 v19 v20
 	FMOVQ 96(R3), F16
-	FMOVQ 7328(R3), F17
-	FMOVQ 14560(R3), F18
-	FMOVQ 21792(R3), F19
+	FMOVQ 18080(R3), F17
+	FMOVQ 36064(R3), F18
+	FMOVQ 54048(R3), F19
 	FMOVQ 96(R7), F20
 	WORD $0x0e748200 // smlal.4s v0 v16 v20
 	WORD $0x4e748200 // smlal2.4s v0 v16 v20
@@ -2549,9 +2549,9 @@ loop2:
 	WORD $0x0e74826f // smlal.4s v15 v19 v20
 	WORD $0x4e74826f // smlal2.4s v15 v19 v20
 	FMOVQ 112(R3), F16
-	FMOVQ 7344(R3), F17
-	FMOVQ 14576(R3), F18
-	FMOVQ 21808(R3), F19
+	FMOVQ 18096(R3), F17
+	FMOVQ 36080(R3), F18
+	FMOVQ 54064(R3), F19
 	FMOVQ 112(R7), F20
 	WORD $0x0e748200 // smlal.4s v0 v16 v20
 	WORD $0x4e748200 // smlal2.4s v0 v16 v20
@@ -2598,73 +2598,73 @@ loop2:
 	SUBS $1, R11
 	BNE loop2
 	FMOVQ (R3), F16
-	FMOVQ 7232(R3), F17
-	FMOVQ 14464(R3), F18
-	FMOVQ 21696(R3), F19
-	FMOVQ (R2), F20
+	FMOVQ 17984(R3), F17
+	FMOVQ 35968(R3), F18
+	FMOVQ 53952(R3), F19
 	WORD $0x4e21d800 // scvtf.4s v0 v0
+	FMOVQ (R2), F20
 	WORD $0x4e30cc14 // fmla.4s v20 v0 v16
 	FMOVQ F20, (R2)
-	FMOVQ 32(R2), F0
-	WORD $0x4e21d821 // scvtf.4s v1 v1
-	WORD $0x4e31cc20 // fmla.4s v0 v1 v17
-	FMOVQ F0, 32(R2)
-	FMOVQ 64(R2), F0
-	WORD $0x4e21d841 // scvtf.4s v1 v2
-	WORD $0x4e32cc20 // fmla.4s v0 v1 v18
-	FMOVQ F0, 64(R2)
-	FMOVQ 96(R2), F0
-	WORD $0x4e21d861 // scvtf.4s v1 v3
-	WORD $0x4e33cc20 // fmla.4s v0 v1 v19
-	FMOVQ F0, 96(R2)
-	FMOVQ 128(R2), F0
-	WORD $0x4e21d881 // scvtf.4s v1 v4
-	WORD $0x4e30cc20 // fmla.4s v0 v1 v16
-	FMOVQ F0, 128(R2)
-	FMOVQ 160(R2), F0
-	WORD $0x4e21d8a1 // scvtf.4s v1 v5
-	WORD $0x4e31cc20 // fmla.4s v0 v1 v17
-	FMOVQ F0, 160(R2)
-	FMOVQ 192(R2), F0
-	WORD $0x4e21d8c1 // scvtf.4s v1 v6
-	WORD $0x4e32cc20 // fmla.4s v0 v1 v18
-	FMOVQ F0, 192(R2)
-	FMOVQ 224(R2), F0
-	WORD $0x4e21d8e1 // scvtf.4s v1 v7
-	WORD $0x4e33cc20 // fmla.4s v0 v1 v19
-	FMOVQ F0, 224(R2)
-	FMOVQ 256(R2), F0
-	WORD $0x4e21d901 // scvtf.4s v1 v8
-	WORD $0x4e30cc20 // fmla.4s v0 v1 v16
-	FMOVQ F0, 256(R2)
-	FMOVQ 288(R2), F0
-	WORD $0x4e21d921 // scvtf.4s v1 v9
-	WORD $0x4e31cc20 // fmla.4s v0 v1 v17
-	FMOVQ F0, 288(R2)
-	FMOVQ 320(R2), F0
-	WORD $0x4e21d941 // scvtf.4s v1 v10
-	WORD $0x4e32cc20 // fmla.4s v0 v1 v18
-	FMOVQ F0, 320(R2)
-	FMOVQ 352(R2), F0
-	WORD $0x4e21d961 // scvtf.4s v1 v11
-	WORD $0x4e33cc20 // fmla.4s v0 v1 v19
-	FMOVQ F0, 352(R2)
-	FMOVQ 384(R2), F0
-	WORD $0x4e21d981 // scvtf.4s v1 v12
-	WORD $0x4e30cc20 // fmla.4s v0 v1 v16
-	FMOVQ F0, 384(R2)
-	FMOVQ 416(R2), F0
-	WORD $0x4e21d9a1 // scvtf.4s v1 v13
-	WORD $0x4e31cc20 // fmla.4s v0 v1 v17
-	FMOVQ F0, 416(R2)
-	FMOVQ 448(R2), F0
-	WORD $0x4e21d9c1 // scvtf.4s v1 v14
-	WORD $0x4e32cc20 // fmla.4s v0 v1 v18
-	FMOVQ F0, 448(R2)
-	FMOVQ 480(R2), F0
-	WORD $0x4e21d9e1 // scvtf.4s v1 v15
-	WORD $0x4e33cc20 // fmla.4s v0 v1 v19
-	FMOVQ F0, 480(R2)
+	WORD $0x4e21d820 // scvtf.4s v0 v1
+	FMOVQ 32(R2), F1
+	WORD $0x4e31cc01 // fmla.4s v1 v0 v17
+	FMOVQ F1, 32(R2)
+	WORD $0x4e21d840 // scvtf.4s v0 v2
+	FMOVQ 64(R2), F1
+	WORD $0x4e32cc01 // fmla.4s v1 v0 v18
+	FMOVQ F1, 64(R2)
+	WORD $0x4e21d860 // scvtf.4s v0 v3
+	FMOVQ 96(R2), F1
+	WORD $0x4e33cc01 // fmla.4s v1 v0 v19
+	FMOVQ F1, 96(R2)
+	WORD $0x4e21d880 // scvtf.4s v0 v4
+	FMOVQ 128(R2), F1
+	WORD $0x4e30cc01 // fmla.4s v1 v0 v16
+	FMOVQ F1, 128(R2)
+	WORD $0x4e21d8a0 // scvtf.4s v0 v5
+	FMOVQ 160(R2), F1
+	WORD $0x4e31cc01 // fmla.4s v1 v0 v17
+	FMOVQ F1, 160(R2)
+	WORD $0x4e21d8c0 // scvtf.4s v0 v6
+	FMOVQ 192(R2), F1
+	WORD $0x4e32cc01 // fmla.4s v1 v0 v18
+	FMOVQ F1, 192(R2)
+	WORD $0x4e21d8e0 // scvtf.4s v0 v7
+	FMOVQ 224(R2), F1
+	WORD $0x4e33cc01 // fmla.4s v1 v0 v19
+	FMOVQ F1, 224(R2)
+	WORD $0x4e21d900 // scvtf.4s v0 v8
+	FMOVQ 256(R2), F1
+	WORD $0x4e30cc01 // fmla.4s v1 v0 v16
+	FMOVQ F1, 256(R2)
+	WORD $0x4e21d920 // scvtf.4s v0 v9
+	FMOVQ 288(R2), F1
+	WORD $0x4e31cc01 // fmla.4s v1 v0 v17
+	FMOVQ F1, 288(R2)
+	WORD $0x4e21d940 // scvtf.4s v0 v10
+	FMOVQ 320(R2), F1
+	WORD $0x4e32cc01 // fmla.4s v1 v0 v18
+	FMOVQ F1, 320(R2)
+	WORD $0x4e21d960 // scvtf.4s v0 v11
+	FMOVQ 352(R2), F1
+	WORD $0x4e33cc01 // fmla.4s v1 v0 v19
+	FMOVQ F1, 352(R2)
+	WORD $0x4e21d980 // scvtf.4s v0 v12
+	FMOVQ 384(R2), F1
+	WORD $0x4e30cc01 // fmla.4s v1 v0 v16
+	FMOVQ F1, 384(R2)
+	WORD $0x4e21d9a0 // scvtf.4s v0 v13
+	FMOVQ 416(R2), F1
+	WORD $0x4e31cc01 // fmla.4s v1 v0 v17
+	FMOVQ F1, 416(R2)
+	WORD $0x4e21d9c0 // scvtf.4s v0 v14
+	FMOVQ 448(R2), F1
+	WORD $0x4e32cc01 // fmla.4s v1 v0 v18
+	FMOVQ F1, 448(R2)
+	WORD $0x4e21d9e0 // scvtf.4s v0 v15
+	FMOVQ 480(R2), F1
+	WORD $0x4e33cc01 // fmla.4s v1 v0 v19
+	FMOVQ F1, 480(R2)
 	ADD $0x00000010, R3
 	SUBS $1, R10
 	BNE loop1
@@ -2723,9 +2723,9 @@ loop1:
 loop2:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F20
-	FMOVQ 7232(R3), F21
-	FMOVQ 14464(R3), F22
-	FMOVQ 21696(R3), F23
+	FMOVQ 17984(R3), F21
+	FMOVQ 35968(R3), F22
+	FMOVQ 53952(R3), F23
 	FMOVQ (R7), F24
 	WORD $0x0e788280 // smlal.4s v0 v20 v24
 	WORD $0x4e788280 // smlal2.4s v0 v20 v24
@@ -2772,9 +2772,9 @@ loop2:
 	WORD $0x0e7882f3 // smlal.4s v19 v23 v24
 	WORD $0x4e7882f3 // smlal2.4s v19 v23 v24
 	FMOVQ 16(R3), F20
-	FMOVQ 7248(R3), F21
-	FMOVQ 14480(R3), F22
-	FMOVQ 21712(R3), F23
+	FMOVQ 18000(R3), F21
+	FMOVQ 35984(R3), F22
+	FMOVQ 53968(R3), F23
 	FMOVQ 16(R7), F24
 	WORD $0x0e788280 // smlal.4s v0 v20 v24
 	WORD $0x4e788280 // smlal2.4s v0 v20 v24
@@ -2821,9 +2821,9 @@ loop2:
 	WORD $0x0e7882f3 // smlal.4s v19 v23 v24
 	WORD $0x4e7882f3 // smlal2.4s v19 v23 v24
 	FMOVQ 32(R3), F20
-	FMOVQ 7264(R3), F21
-	FMOVQ 14496(R3), F22
-	FMOVQ 21728(R3), F23
+	FMOVQ 18016(R3), F21
+	FMOVQ 36000(R3), F22
+	FMOVQ 53984(R3), F23
 	FMOVQ 32(R7), F24
 	WORD $0x0e788280 // smlal.4s v0 v20 v24
 	WORD $0x4e788280 // smlal2.4s v0 v20 v24
@@ -2870,9 +2870,9 @@ loop2:
 	WORD $0x0e7882f3 // smlal.4s v19 v23 v24
 	WORD $0x4e7882f3 // smlal2.4s v19 v23 v24
 	FMOVQ 48(R3), F20
-	FMOVQ 7280(R3), F21
-	FMOVQ 14512(R3), F22
-	FMOVQ 21744(R3), F23
+	FMOVQ 18032(R3), F21
+	FMOVQ 36016(R3), F22
+	FMOVQ 54000(R3), F23
 	FMOVQ 48(R7), F24
 	WORD $0x0e788280 // smlal.4s v0 v20 v24
 	WORD $0x4e788280 // smlal2.4s v0 v20 v24
@@ -2920,9 +2920,9 @@ loop2:
 	WORD $0x4e7882f3 // smlal2.4s v19 v23 v24
 	PRFM 64(R1), PLDL2KEEP
 	FMOVQ 64(R3), F20
-	FMOVQ 7296(R3), F21
-	FMOVQ 14528(R3), F22
-	FMOVQ 21760(R3), F23
+	FMOVQ 18048(R3), F21
+	FMOVQ 36032(R3), F22
+	FMOVQ 54016(R3), F23
 	FMOVQ 64(R7), F24
 	WORD $0x0e788280 // smlal.4s v0 v20 v24
 	WORD $0x4e788280 // smlal2.4s v0 v20 v24
@@ -2969,9 +2969,9 @@ loop2:
 	WORD $0x0e7882f3 // smlal.4s v19 v23 v24
 	WORD $0x4e7882f3 // smlal2.4s v19 v23 v24
 	FMOVQ 80(R3), F20
-	FMOVQ 7312(R3), F21
-	FMOVQ 14544(R3), F22
-	FMOVQ 21776(R3), F23
+	FMOVQ 18064(R3), F21
+	FMOVQ 36048(R3), F22
+	FMOVQ 54032(R3), F23
 	FMOVQ 80(R7), F24
 	WORD $0x0e788280 // smlal.4s v0 v20 v24
 	WORD $0x4e788280 // smlal2.4s v0 v20 v24
@@ -3018,9 +3018,9 @@ loop2:
 	WORD $0x0e7882f3 // smlal.4s v19 v23 v24
 	WORD $0x4e7882f3 // smlal2.4s v19 v23 v24
 	FMOVQ 96(R3), F20
-	FMOVQ 7328(R3), F21
-	FMOVQ 14560(R3), F22
-	FMOVQ 21792(R3), F23
+	FMOVQ 18080(R3), F21
+	FMOVQ 36064(R3), F22
+	FMOVQ 54048(R3), F23
 	FMOVQ 96(R7), F24
 	WORD $0x0e788280 // smlal.4s v0 v20 v24
 	WORD $0x4e788280 // smlal2.4s v0 v20 v24
@@ -3067,9 +3067,9 @@ loop2:
 	WORD $0x0e7882f3 // smlal.4s v19 v23 v24
 	WORD $0x4e7882f3 // smlal2.4s v19 v23 v24
 	FMOVQ 112(R3), F20
-	FMOVQ 7344(R3), F21
-	FMOVQ 14576(R3), F22
-	FMOVQ 21808(R3), F23
+	FMOVQ 18096(R3), F21
+	FMOVQ 36080(R3), F22
+	FMOVQ 54064(R3), F23
 	FMOVQ 112(R7), F24
 	WORD $0x0e788280 // smlal.4s v0 v20 v24
 	WORD $0x4e788280 // smlal2.4s v0 v20 v24
@@ -3126,89 +3126,89 @@ loop2:
 	SUBS $1, R12
 	BNE loop2
 	FMOVQ (R3), F20
-	FMOVQ 7232(R3), F21
-	FMOVQ 14464(R3), F22
-	FMOVQ 21696(R3), F23
-	FMOVQ (R2), F24
+	FMOVQ 17984(R3), F21
+	FMOVQ 35968(R3), F22
+	FMOVQ 53952(R3), F23
 	WORD $0x4e21d800 // scvtf.4s v0 v0
+	FMOVQ (R2), F24
 	WORD $0x4e34cc18 // fmla.4s v24 v0 v20
 	FMOVQ F24, (R2)
-	FMOVQ 32(R2), F0
-	WORD $0x4e21d821 // scvtf.4s v1 v1
-	WORD $0x4e35cc20 // fmla.4s v0 v1 v21
-	FMOVQ F0, 32(R2)
-	FMOVQ 64(R2), F0
-	WORD $0x4e21d841 // scvtf.4s v1 v2
-	WORD $0x4e36cc20 // fmla.4s v0 v1 v22
-	FMOVQ F0, 64(R2)
-	FMOVQ 96(R2), F0
-	WORD $0x4e21d861 // scvtf.4s v1 v3
-	WORD $0x4e37cc20 // fmla.4s v0 v1 v23
-	FMOVQ F0, 96(R2)
-	FMOVQ 128(R2), F0
-	WORD $0x4e21d881 // scvtf.4s v1 v4
-	WORD $0x4e34cc20 // fmla.4s v0 v1 v20
-	FMOVQ F0, 128(R2)
-	FMOVQ 160(R2), F0
-	WORD $0x4e21d8a1 // scvtf.4s v1 v5
-	WORD $0x4e35cc20 // fmla.4s v0 v1 v21
-	FMOVQ F0, 160(R2)
-	FMOVQ 192(R2), F0
-	WORD $0x4e21d8c1 // scvtf.4s v1 v6
-	WORD $0x4e36cc20 // fmla.4s v0 v1 v22
-	FMOVQ F0, 192(R2)
-	FMOVQ 224(R2), F0
-	WORD $0x4e21d8e1 // scvtf.4s v1 v7
-	WORD $0x4e37cc20 // fmla.4s v0 v1 v23
-	FMOVQ F0, 224(R2)
-	FMOVQ 256(R2), F0
-	WORD $0x4e21d901 // scvtf.4s v1 v8
-	WORD $0x4e34cc20 // fmla.4s v0 v1 v20
-	FMOVQ F0, 256(R2)
-	FMOVQ 288(R2), F0
-	WORD $0x4e21d921 // scvtf.4s v1 v9
-	WORD $0x4e35cc20 // fmla.4s v0 v1 v21
-	FMOVQ F0, 288(R2)
-	FMOVQ 320(R2), F0
-	WORD $0x4e21d941 // scvtf.4s v1 v10
-	WORD $0x4e36cc20 // fmla.4s v0 v1 v22
-	FMOVQ F0, 320(R2)
-	FMOVQ 352(R2), F0
-	WORD $0x4e21d961 // scvtf.4s v1 v11
-	WORD $0x4e37cc20 // fmla.4s v0 v1 v23
-	FMOVQ F0, 352(R2)
-	FMOVQ 384(R2), F0
-	WORD $0x4e21d981 // scvtf.4s v1 v12
-	WORD $0x4e34cc20 // fmla.4s v0 v1 v20
-	FMOVQ F0, 384(R2)
-	FMOVQ 416(R2), F0
-	WORD $0x4e21d9a1 // scvtf.4s v1 v13
-	WORD $0x4e35cc20 // fmla.4s v0 v1 v21
-	FMOVQ F0, 416(R2)
-	FMOVQ 448(R2), F0
-	WORD $0x4e21d9c1 // scvtf.4s v1 v14
-	WORD $0x4e36cc20 // fmla.4s v0 v1 v22
-	FMOVQ F0, 448(R2)
-	FMOVQ 480(R2), F0
-	WORD $0x4e21d9e1 // scvtf.4s v1 v15
-	WORD $0x4e37cc20 // fmla.4s v0 v1 v23
-	FMOVQ F0, 480(R2)
-	FMOVQ 512(R2), F0
-	WORD $0x4e21da01 // scvtf.4s v1 v16
-	WORD $0x4e34cc20 // fmla.4s v0 v1 v20
-	FMOVQ F0, 512(R2)
-	FMOVQ 544(R2), F0
-	WORD $0x4e21da21 // scvtf.4s v1 v17
-	WORD $0x4e35cc20 // fmla.4s v0 v1 v21
-	FMOVQ F0, 544(R2)
-	FMOVQ 576(R2), F0
-	WORD $0x4e21da41 // scvtf.4s v1 v18
-	WORD $0x4e36cc20 // fmla.4s v0 v1 v22
-	FMOVQ F0, 576(R2)
-	FMOVQ 608(R2), F0
-	WORD $0x4e21da61 // scvtf.4s v1 v19
-	WORD $0x4e37cc20 // fmla.4s v0 v1 v23
-	FMOVQ F0, 608(R2)
+	WORD $0x4e21d820 // scvtf.4s v0 v1
+	FMOVQ 32(R2), F1
+	WORD $0x4e35cc01 // fmla.4s v1 v0 v21
+	FMOVQ F1, 32(R2)
+	WORD $0x4e21d840 // scvtf.4s v0 v2
+	FMOVQ 64(R2), F1
+	WORD $0x4e36cc01 // fmla.4s v1 v0 v22
+	FMOVQ F1, 64(R2)
+	WORD $0x4e21d860 // scvtf.4s v0 v3
+	FMOVQ 96(R2), F1
+	WORD $0x4e37cc01 // fmla.4s v1 v0 v23
+	FMOVQ F1, 96(R2)
+	WORD $0x4e21d880 // scvtf.4s v0 v4
+	FMOVQ 128(R2), F1
+	WORD $0x4e34cc01 // fmla.4s v1 v0 v20
+	FMOVQ F1, 128(R2)
+	WORD $0x4e21d8a0 // scvtf.4s v0 v5
+	FMOVQ 160(R2), F1
+	WORD $0x4e35cc01 // fmla.4s v1 v0 v21
+	FMOVQ F1, 160(R2)
+	WORD $0x4e21d8c0 // scvtf.4s v0 v6
+	FMOVQ 192(R2), F1
+	WORD $0x4e36cc01 // fmla.4s v1 v0 v22
+	FMOVQ F1, 192(R2)
+	WORD $0x4e21d8e0 // scvtf.4s v0 v7
+	FMOVQ 224(R2), F1
+	WORD $0x4e37cc01 // fmla.4s v1 v0 v23
+	FMOVQ F1, 224(R2)
+	WORD $0x4e21d900 // scvtf.4s v0 v8
+	FMOVQ 256(R2), F1
+	WORD $0x4e34cc01 // fmla.4s v1 v0 v20
+	FMOVQ F1, 256(R2)
+	WORD $0x4e21d920 // scvtf.4s v0 v9
+	FMOVQ 288(R2), F1
+	WORD $0x4e35cc01 // fmla.4s v1 v0 v21
+	FMOVQ F1, 288(R2)
+	WORD $0x4e21d940 // scvtf.4s v0 v10
+	FMOVQ 320(R2), F1
+	WORD $0x4e36cc01 // fmla.4s v1 v0 v22
+	FMOVQ F1, 320(R2)
+	WORD $0x4e21d960 // scvtf.4s v0 v11
+	FMOVQ 352(R2), F1
+	WORD $0x4e37cc01 // fmla.4s v1 v0 v23
+	FMOVQ F1, 352(R2)
+	WORD $0x4e21d980 // scvtf.4s v0 v12
+	FMOVQ 384(R2), F1
+	WORD $0x4e34cc01 // fmla.4s v1 v0 v20
+	FMOVQ F1, 384(R2)
+	WORD $0x4e21d9a0 // scvtf.4s v0 v13
+	FMOVQ 416(R2), F1
+	WORD $0x4e35cc01 // fmla.4s v1 v0 v21
+	FMOVQ F1, 416(R2)
+	WORD $0x4e21d9c0 // scvtf.4s v0 v14
+	FMOVQ 448(R2), F1
+	WORD $0x4e36cc01 // fmla.4s v1 v0 v22
+	FMOVQ F1, 448(R2)
+	WORD $0x4e21d9e0 // scvtf.4s v0 v15
+	FMOVQ 480(R2), F1
+	WORD $0x4e37cc01 // fmla.4s v1 v0 v23
+	FMOVQ F1, 480(R2)
+	WORD $0x4e21da00 // scvtf.4s v0 v16
+	FMOVQ 512(R2), F1
+	WORD $0x4e34cc01 // fmla.4s v1 v0 v20
+	FMOVQ F1, 512(R2)
+	WORD $0x4e21da20 // scvtf.4s v0 v17
+	FMOVQ 544(R2), F1
+	WORD $0x4e35cc01 // fmla.4s v1 v0 v21
+	FMOVQ F1, 544(R2)
+	WORD $0x4e21da40 // scvtf.4s v0 v18
+	FMOVQ 576(R2), F1
+	WORD $0x4e36cc01 // fmla.4s v1 v0 v22
+	FMOVQ F1, 576(R2)
+	WORD $0x4e21da60 // scvtf.4s v0 v19
+	FMOVQ 608(R2), F1
+	WORD $0x4e37cc01 // fmla.4s v1 v0 v23
+	FMOVQ F1, 608(R2)
 	ADD $0x00000010, R3
 	SUBS $1, R11
 	BNE loop1
@@ -3235,9 +3235,9 @@ TEXT ·neonBlocksFloatGroupsx2(SB), NOSPLIT, $0-8
 loop1:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F0
-	FMOVQ 7232(R3), F1
-	FMOVQ 14464(R3), F2
-	FMOVQ 21696(R3), F3
+	FMOVQ 17984(R3), F1
+	FMOVQ 35968(R3), F2
+	FMOVQ 53952(R3), F3
 	FMOVQ (R7), F4
 	WORD $0x6e24dc05 // fmul.4s v5 v0 v4
 	WORD $0x6e24dc26 // fmul.4s v6 v1 v4
@@ -3249,9 +3249,9 @@ loop1:
 	WORD $0x6e28dc42 // fmul.4s v2 v2 v8
 	WORD $0x6e28dc63 // fmul.4s v3 v3 v8
 	FMOVQ 16(R3), F8
-	FMOVQ 7248(R3), F9
-	FMOVQ 14480(R3), F10
-	FMOVQ 21712(R3), F11
+	FMOVQ 18000(R3), F9
+	FMOVQ 35984(R3), F10
+	FMOVQ 53968(R3), F11
 	FMOVQ 16(R7), F12
 	WORD $0x4e2ccd05 // fmla.4s v5 v8 v12
 	WORD $0x4e2ccd26 // fmla.4s v6 v9 v12
@@ -3263,9 +3263,9 @@ loop1:
 	WORD $0x4e2ccd42 // fmla.4s v2 v10 v12
 	WORD $0x4e2ccd63 // fmla.4s v3 v11 v12
 	FMOVQ 32(R3), F8
-	FMOVQ 7264(R3), F9
-	FMOVQ 14496(R3), F10
-	FMOVQ 21728(R3), F11
+	FMOVQ 18016(R3), F9
+	FMOVQ 36000(R3), F10
+	FMOVQ 53984(R3), F11
 	FMOVQ 32(R7), F12
 	WORD $0x4e2ccd05 // fmla.4s v5 v8 v12
 	WORD $0x4e2ccd26 // fmla.4s v6 v9 v12
@@ -3277,9 +3277,9 @@ loop1:
 	WORD $0x4e2ccd42 // fmla.4s v2 v10 v12
 	WORD $0x4e2ccd63 // fmla.4s v3 v11 v12
 	FMOVQ 48(R3), F8
-	FMOVQ 7280(R3), F9
-	FMOVQ 14512(R3), F10
-	FMOVQ 21744(R3), F11
+	FMOVQ 18032(R3), F9
+	FMOVQ 36016(R3), F10
+	FMOVQ 54000(R3), F11
 	FMOVQ 48(R7), F12
 	WORD $0x4e2ccd05 // fmla.4s v5 v8 v12
 	WORD $0x4e2ccd26 // fmla.4s v6 v9 v12
@@ -3291,9 +3291,9 @@ loop1:
 	WORD $0x4e2ccd42 // fmla.4s v2 v10 v12
 	WORD $0x4e2ccd63 // fmla.4s v3 v11 v12
 	FMOVQ 64(R3), F8
-	FMOVQ 7296(R3), F9
-	FMOVQ 14528(R3), F10
-	FMOVQ 21760(R3), F11
+	FMOVQ 18048(R3), F9
+	FMOVQ 36032(R3), F10
+	FMOVQ 54016(R3), F11
 	FMOVQ 64(R7), F12
 	WORD $0x4e2ccd05 // fmla.4s v5 v8 v12
 	WORD $0x4e2ccd26 // fmla.4s v6 v9 v12
@@ -3305,9 +3305,9 @@ loop1:
 	WORD $0x4e2ccd42 // fmla.4s v2 v10 v12
 	WORD $0x4e2ccd63 // fmla.4s v3 v11 v12
 	FMOVQ 80(R3), F8
-	FMOVQ 7312(R3), F9
-	FMOVQ 14544(R3), F10
-	FMOVQ 21776(R3), F11
+	FMOVQ 18064(R3), F9
+	FMOVQ 36048(R3), F10
+	FMOVQ 54032(R3), F11
 	FMOVQ 80(R7), F12
 	WORD $0x4e2ccd05 // fmla.4s v5 v8 v12
 	WORD $0x4e2ccd26 // fmla.4s v6 v9 v12
@@ -3319,9 +3319,9 @@ loop1:
 	WORD $0x4e2ccd42 // fmla.4s v2 v10 v12
 	WORD $0x4e2ccd63 // fmla.4s v3 v11 v12
 	FMOVQ 96(R3), F8
-	FMOVQ 7328(R3), F9
-	FMOVQ 14560(R3), F10
-	FMOVQ 21792(R3), F11
+	FMOVQ 18080(R3), F9
+	FMOVQ 36064(R3), F10
+	FMOVQ 54048(R3), F11
 	FMOVQ 96(R7), F12
 	WORD $0x4e2ccd05 // fmla.4s v5 v8 v12
 	WORD $0x4e2ccd26 // fmla.4s v6 v9 v12
@@ -3333,9 +3333,9 @@ loop1:
 	WORD $0x4e2ccd42 // fmla.4s v2 v10 v12
 	WORD $0x4e2ccd63 // fmla.4s v3 v11 v12
 	FMOVQ 112(R3), F8
-	FMOVQ 7344(R3), F9
-	FMOVQ 14576(R3), F10
-	FMOVQ 21808(R3), F11
+	FMOVQ 18096(R3), F9
+	FMOVQ 36080(R3), F10
+	FMOVQ 54064(R3), F11
 	FMOVQ 112(R7), F12
 	WORD $0x4e2ccd05 // fmla.4s v5 v8 v12
 	WORD $0x4e2ccd26 // fmla.4s v6 v9 v12
@@ -3349,9 +3349,9 @@ loop1:
 	MOVD strip_pace+0(R0), R9
 	ADD R9, R1
 	FMOVQ 128(R3), F8
-	FMOVQ 7360(R3), F9
-	FMOVQ 14592(R3), F10
-	FMOVQ 21824(R3), F11
+	FMOVQ 18112(R3), F9
+	FMOVQ 36096(R3), F10
+	FMOVQ 54080(R3), F11
 	FMOVQ (R2), F12
 	WORD $0x4e28ccac // fmla.4s v12 v5 v8
 	FMOVQ F12, (R2)
@@ -3407,9 +3407,9 @@ TEXT ·neonBlocksFloatGroupsx3(SB), NOSPLIT, $0-8
 loop1:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F0
-	FMOVQ 7232(R3), F1
-	FMOVQ 14464(R3), F2
-	FMOVQ 21696(R3), F3
+	FMOVQ 17984(R3), F1
+	FMOVQ 35968(R3), F2
+	FMOVQ 53952(R3), F3
 	FMOVQ (R7), F4
 	WORD $0x6e24dc05 // fmul.4s v5 v0 v4
 	WORD $0x6e24dc26 // fmul.4s v6 v1 v4
@@ -3426,9 +3426,9 @@ loop1:
 	WORD $0x6e2cdc42 // fmul.4s v2 v2 v12
 	WORD $0x6e2cdc63 // fmul.4s v3 v3 v12
 	FMOVQ 16(R3), F12
-	FMOVQ 7248(R3), F13
-	FMOVQ 14480(R3), F14
-	FMOVQ 21712(R3), F15
+	FMOVQ 18000(R3), F13
+	FMOVQ 35984(R3), F14
+	FMOVQ 53968(R3), F15
 	FMOVQ 16(R7), F16
 	WORD $0x4e30cd85 // fmla.4s v5 v12 v16
 	WORD $0x4e30cda6 // fmla.4s v6 v13 v16
@@ -3445,9 +3445,9 @@ loop1:
 	WORD $0x4e30cdc2 // fmla.4s v2 v14 v16
 	WORD $0x4e30cde3 // fmla.4s v3 v15 v16
 	FMOVQ 32(R3), F12
-	FMOVQ 7264(R3), F13
-	FMOVQ 14496(R3), F14
-	FMOVQ 21728(R3), F15
+	FMOVQ 18016(R3), F13
+	FMOVQ 36000(R3), F14
+	FMOVQ 53984(R3), F15
 	FMOVQ 32(R7), F16
 	WORD $0x4e30cd85 // fmla.4s v5 v12 v16
 	WORD $0x4e30cda6 // fmla.4s v6 v13 v16
@@ -3464,9 +3464,9 @@ loop1:
 	WORD $0x4e30cdc2 // fmla.4s v2 v14 v16
 	WORD $0x4e30cde3 // fmla.4s v3 v15 v16
 	FMOVQ 48(R3), F12
-	FMOVQ 7280(R3), F13
-	FMOVQ 14512(R3), F14
-	FMOVQ 21744(R3), F15
+	FMOVQ 18032(R3), F13
+	FMOVQ 36016(R3), F14
+	FMOVQ 54000(R3), F15
 	FMOVQ 48(R7), F16
 	WORD $0x4e30cd85 // fmla.4s v5 v12 v16
 	WORD $0x4e30cda6 // fmla.4s v6 v13 v16
@@ -3483,9 +3483,9 @@ loop1:
 	WORD $0x4e30cdc2 // fmla.4s v2 v14 v16
 	WORD $0x4e30cde3 // fmla.4s v3 v15 v16
 	FMOVQ 64(R3), F12
-	FMOVQ 7296(R3), F13
-	FMOVQ 14528(R3), F14
-	FMOVQ 21760(R3), F15
+	FMOVQ 18048(R3), F13
+	FMOVQ 36032(R3), F14
+	FMOVQ 54016(R3), F15
 	FMOVQ 64(R7), F16
 	WORD $0x4e30cd85 // fmla.4s v5 v12 v16
 	WORD $0x4e30cda6 // fmla.4s v6 v13 v16
@@ -3502,9 +3502,9 @@ loop1:
 	WORD $0x4e30cdc2 // fmla.4s v2 v14 v16
 	WORD $0x4e30cde3 // fmla.4s v3 v15 v16
 	FMOVQ 80(R3), F12
-	FMOVQ 7312(R3), F13
-	FMOVQ 14544(R3), F14
-	FMOVQ 21776(R3), F15
+	FMOVQ 18064(R3), F13
+	FMOVQ 36048(R3), F14
+	FMOVQ 54032(R3), F15
 	FMOVQ 80(R7), F16
 	WORD $0x4e30cd85 // fmla.4s v5 v12 v16
 	WORD $0x4e30cda6 // fmla.4s v6 v13 v16
@@ -3521,9 +3521,9 @@ loop1:
 	WORD $0x4e30cdc2 // fmla.4s v2 v14 v16
 	WORD $0x4e30cde3 // fmla.4s v3 v15 v16
 	FMOVQ 96(R3), F12
-	FMOVQ 7328(R3), F13
-	FMOVQ 14560(R3), F14
-	FMOVQ 21792(R3), F15
+	FMOVQ 18080(R3), F13
+	FMOVQ 36064(R3), F14
+	FMOVQ 54048(R3), F15
 	FMOVQ 96(R7), F16
 	WORD $0x4e30cd85 // fmla.4s v5 v12 v16
 	WORD $0x4e30cda6 // fmla.4s v6 v13 v16
@@ -3540,9 +3540,9 @@ loop1:
 	WORD $0x4e30cdc2 // fmla.4s v2 v14 v16
 	WORD $0x4e30cde3 // fmla.4s v3 v15 v16
 	FMOVQ 112(R3), F12
-	FMOVQ 7344(R3), F13
-	FMOVQ 14576(R3), F14
-	FMOVQ 21808(R3), F15
+	FMOVQ 18096(R3), F13
+	FMOVQ 36080(R3), F14
+	FMOVQ 54064(R3), F15
 	FMOVQ 112(R7), F16
 	WORD $0x4e30cd85 // fmla.4s v5 v12 v16
 	WORD $0x4e30cda6 // fmla.4s v6 v13 v16
@@ -3561,9 +3561,9 @@ loop1:
 	MOVD strip_pace+0(R0), R10
 	ADD R10, R1
 	FMOVQ 128(R3), F12
-	FMOVQ 7360(R3), F13
-	FMOVQ 14592(R3), F14
-	FMOVQ 21824(R3), F15
+	FMOVQ 18112(R3), F13
+	FMOVQ 36096(R3), F14
+	FMOVQ 54080(R3), F15
 	FMOVQ (R2), F16
 	WORD $0x4e2cccb0 // fmla.4s v16 v5 v12
 	FMOVQ F16, (R2)
@@ -3635,9 +3635,9 @@ TEXT ·neonBlocksFloatGroupsx4(SB), NOSPLIT, $0-8
 loop1:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F0
-	FMOVQ 7232(R3), F1
-	FMOVQ 14464(R3), F2
-	FMOVQ 21696(R3), F3
+	FMOVQ 17984(R3), F1
+	FMOVQ 35968(R3), F2
+	FMOVQ 53952(R3), F3
 	FMOVQ (R7), F4
 	WORD $0x6e24dc05 // fmul.4s v5 v0 v4
 	WORD $0x6e24dc26 // fmul.4s v6 v1 v4
@@ -3659,9 +3659,9 @@ loop1:
 	WORD $0x6e30dc42 // fmul.4s v2 v2 v16
 	WORD $0x6e30dc63 // fmul.4s v3 v3 v16
 	FMOVQ 16(R3), F16
-	FMOVQ 7248(R3), F17
-	FMOVQ 14480(R3), F18
-	FMOVQ 21712(R3), F19
+	FMOVQ 18000(R3), F17
+	FMOVQ 35984(R3), F18
+	FMOVQ 53968(R3), F19
 	FMOVQ 16(R7), F20
 	WORD $0x4e34ce05 // fmla.4s v5 v16 v20
 	WORD $0x4e34ce26 // fmla.4s v6 v17 v20
@@ -3683,9 +3683,9 @@ loop1:
 	WORD $0x4e34ce42 // fmla.4s v2 v18 v20
 	WORD $0x4e34ce63 // fmla.4s v3 v19 v20
 	FMOVQ 32(R3), F16
-	FMOVQ 7264(R3), F17
-	FMOVQ 14496(R3), F18
-	FMOVQ 21728(R3), F19
+	FMOVQ 18016(R3), F17
+	FMOVQ 36000(R3), F18
+	FMOVQ 53984(R3), F19
 	FMOVQ 32(R7), F20
 	WORD $0x4e34ce05 // fmla.4s v5 v16 v20
 	WORD $0x4e34ce26 // fmla.4s v6 v17 v20
@@ -3707,9 +3707,9 @@ loop1:
 	WORD $0x4e34ce42 // fmla.4s v2 v18 v20
 	WORD $0x4e34ce63 // fmla.4s v3 v19 v20
 	FMOVQ 48(R3), F16
-	FMOVQ 7280(R3), F17
-	FMOVQ 14512(R3), F18
-	FMOVQ 21744(R3), F19
+	FMOVQ 18032(R3), F17
+	FMOVQ 36016(R3), F18
+	FMOVQ 54000(R3), F19
 	FMOVQ 48(R7), F20
 	WORD $0x4e34ce05 // fmla.4s v5 v16 v20
 	WORD $0x4e34ce26 // fmla.4s v6 v17 v20
@@ -3731,9 +3731,9 @@ loop1:
 	WORD $0x4e34ce42 // fmla.4s v2 v18 v20
 	WORD $0x4e34ce63 // fmla.4s v3 v19 v20
 	FMOVQ 64(R3), F16
-	FMOVQ 7296(R3), F17
-	FMOVQ 14528(R3), F18
-	FMOVQ 21760(R3), F19
+	FMOVQ 18048(R3), F17
+	FMOVQ 36032(R3), F18
+	FMOVQ 54016(R3), F19
 	FMOVQ 64(R7), F20
 	WORD $0x4e34ce05 // fmla.4s v5 v16 v20
 	WORD $0x4e34ce26 // fmla.4s v6 v17 v20
@@ -3755,9 +3755,9 @@ loop1:
 	WORD $0x4e34ce42 // fmla.4s v2 v18 v20
 	WORD $0x4e34ce63 // fmla.4s v3 v19 v20
 	FMOVQ 80(R3), F16
-	FMOVQ 7312(R3), F17
-	FMOVQ 14544(R3), F18
-	FMOVQ 21776(R3), F19
+	FMOVQ 18064(R3), F17
+	FMOVQ 36048(R3), F18
+	FMOVQ 54032(R3), F19
 	FMOVQ 80(R7), F20
 	WORD $0x4e34ce05 // fmla.4s v5 v16 v20
 	WORD $0x4e34ce26 // fmla.4s v6 v17 v20
@@ -3779,9 +3779,9 @@ loop1:
 	WORD $0x4e34ce42 // fmla.4s v2 v18 v20
 	WORD $0x4e34ce63 // fmla.4s v3 v19 v20
 	FMOVQ 96(R3), F16
-	FMOVQ 7328(R3), F17
-	FMOVQ 14560(R3), F18
-	FMOVQ 21792(R3), F19
+	FMOVQ 18080(R3), F17
+	FMOVQ 36064(R3), F18
+	FMOVQ 54048(R3), F19
 	FMOVQ 96(R7), F20
 	WORD $0x4e34ce05 // fmla.4s v5 v16 v20
 	WORD $0x4e34ce26 // fmla.4s v6 v17 v20
@@ -3803,9 +3803,9 @@ loop1:
 	WORD $0x4e34ce42 // fmla.4s v2 v18 v20
 	WORD $0x4e34ce63 // fmla.4s v3 v19 v20
 	FMOVQ 112(R3), F16
-	FMOVQ 7344(R3), F17
-	FMOVQ 14576(R3), F18
-	FMOVQ 21808(R3), F19
+	FMOVQ 18096(R3), F17
+	FMOVQ 36080(R3), F18
+	FMOVQ 54064(R3), F19
 	FMOVQ 112(R7), F20
 	WORD $0x4e34ce05 // fmla.4s v5 v16 v20
 	WORD $0x4e34ce26 // fmla.4s v6 v17 v20
@@ -3829,9 +3829,9 @@ loop1:
 	MOVD strip_pace+0(R0), R11
 	ADD R11, R1
 	FMOVQ 128(R3), F16
-	FMOVQ 7360(R3), F17
-	FMOVQ 14592(R3), F18
-	FMOVQ 21824(R3), F19
+	FMOVQ 18112(R3), F17
+	FMOVQ 36096(R3), F18
+	FMOVQ 54080(R3), F19
 	FMOVQ (R2), F20
 	WORD $0x4e30ccb4 // fmla.4s v20 v5 v16
 	FMOVQ F20, (R2)
@@ -3919,9 +3919,9 @@ TEXT ·neonBlocksFloatGroupsx5(SB), NOSPLIT, $0-8
 loop1:
 	PRFM (R1), PLDL2KEEP
 	FMOVQ (R3), F0
-	FMOVQ 7232(R3), F1
-	FMOVQ 14464(R3), F2
-	FMOVQ 21696(R3), F3
+	FMOVQ 17984(R3), F1
+	FMOVQ 35968(R3), F2
+	FMOVQ 53952(R3), F3
 	FMOVQ (R7), F4
 	WORD $0x6e24dc05 // fmul.4s v5 v0 v4
 	WORD $0x6e24dc26 // fmul.4s v6 v1 v4
@@ -3948,9 +3948,9 @@ loop1:
 	WORD $0x6e34dc42 // fmul.4s v2 v2 v20
 	WORD $0x6e34dc63 // fmul.4s v3 v3 v20
 	FMOVQ 16(R3), F20
-	FMOVQ 7248(R3), F21
-	FMOVQ 14480(R3), F22
-	FMOVQ 21712(R3), F23
+	FMOVQ 18000(R3), F21
+	FMOVQ 35984(R3), F22
+	FMOVQ 53968(R3), F23
 	FMOVQ 16(R7), F24
 	WORD $0x4e38ce85 // fmla.4s v5 v20 v24
 	WORD $0x4e38cea6 // fmla.4s v6 v21 v24
@@ -3977,9 +3977,9 @@ loop1:
 	WORD $0x4e38cec2 // fmla.4s v2 v22 v24
 	WORD $0x4e38cee3 // fmla.4s v3 v23 v24
 	FMOVQ 32(R3), F20
-	FMOVQ 7264(R3), F21
-	FMOVQ 14496(R3), F22
-	FMOVQ 21728(R3), F23
+	FMOVQ 18016(R3), F21
+	FMOVQ 36000(R3), F22
+	FMOVQ 53984(R3), F23
 	FMOVQ 32(R7), F24
 	WORD $0x4e38ce85 // fmla.4s v5 v20 v24
 	WORD $0x4e38cea6 // fmla.4s v6 v21 v24
@@ -4006,9 +4006,9 @@ loop1:
 	WORD $0x4e38cec2 // fmla.4s v2 v22 v24
 	WORD $0x4e38cee3 // fmla.4s v3 v23 v24
 	FMOVQ 48(R3), F20
-	FMOVQ 7280(R3), F21
-	FMOVQ 14512(R3), F22
-	FMOVQ 21744(R3), F23
+	FMOVQ 18032(R3), F21
+	FMOVQ 36016(R3), F22
+	FMOVQ 54000(R3), F23
 	FMOVQ 48(R7), F24
 	WORD $0x4e38ce85 // fmla.4s v5 v20 v24
 	WORD $0x4e38cea6 // fmla.4s v6 v21 v24
@@ -4035,9 +4035,9 @@ loop1:
 	WORD $0x4e38cec2 // fmla.4s v2 v22 v24
 	WORD $0x4e38cee3 // fmla.4s v3 v23 v24
 	FMOVQ 64(R3), F20
-	FMOVQ 7296(R3), F21
-	FMOVQ 14528(R3), F22
-	FMOVQ 21760(R3), F23
+	FMOVQ 18048(R3), F21
+	FMOVQ 36032(R3), F22
+	FMOVQ 54016(R3), F23
 	FMOVQ 64(R7), F24
 	WORD $0x4e38ce85 // fmla.4s v5 v20 v24
 	WORD $0x4e38cea6 // fmla.4s v6 v21 v24
@@ -4064,9 +4064,9 @@ loop1:
 	WORD $0x4e38cec2 // fmla.4s v2 v22 v24
 	WORD $0x4e38cee3 // fmla.4s v3 v23 v24
 	FMOVQ 80(R3), F20
-	FMOVQ 7312(R3), F21
-	FMOVQ 14544(R3), F22
-	FMOVQ 21776(R3), F23
+	FMOVQ 18064(R3), F21
+	FMOVQ 36048(R3), F22
+	FMOVQ 54032(R3), F23
 	FMOVQ 80(R7), F24
 	WORD $0x4e38ce85 // fmla.4s v5 v20 v24
 	WORD $0x4e38cea6 // fmla.4s v6 v21 v24
@@ -4093,9 +4093,9 @@ loop1:
 	WORD $0x4e38cec2 // fmla.4s v2 v22 v24
 	WORD $0x4e38cee3 // fmla.4s v3 v23 v24
 	FMOVQ 96(R3), F20
-	FMOVQ 7328(R3), F21
-	FMOVQ 14560(R3), F22
-	FMOVQ 21792(R3), F23
+	FMOVQ 18080(R3), F21
+	FMOVQ 36064(R3), F22
+	FMOVQ 54048(R3), F23
 	FMOVQ 96(R7), F24
 	WORD $0x4e38ce85 // fmla.4s v5 v20 v24
 	WORD $0x4e38cea6 // fmla.4s v6 v21 v24
@@ -4122,9 +4122,9 @@ loop1:
 	WORD $0x4e38cec2 // fmla.4s v2 v22 v24
 	WORD $0x4e38cee3 // fmla.4s v3 v23 v24
 	FMOVQ 112(R3), F20
-	FMOVQ 7344(R3), F21
-	FMOVQ 14576(R3), F22
-	FMOVQ 21808(R3), F23
+	FMOVQ 18096(R3), F21
+	FMOVQ 36080(R3), F22
+	FMOVQ 54064(R3), F23
 	FMOVQ 112(R7), F24
 	WORD $0x4e38ce85 // fmla.4s v5 v20 v24
 	WORD $0x4e38cea6 // fmla.4s v6 v21 v24
@@ -4153,9 +4153,9 @@ loop1:
 	MOVD strip_pace+0(R0), R12
 	ADD R12, R1
 	FMOVQ 128(R3), F20
-	FMOVQ 7360(R3), F21
-	FMOVQ 14592(R3), F22
-	FMOVQ 21824(R3), F23
+	FMOVQ 18112(R3), F21
+	FMOVQ 36096(R3), F22
+	FMOVQ 54080(R3), F23
 	FMOVQ (R2), F24
 	WORD $0x4e34ccb8 // fmla.4s v24 v5 v20
 	FMOVQ F24, (R2)
@@ -4233,7 +4233,7 @@ TEXT ·neonBlocksOffsetsx2(SB), NOSPLIT, $0-8
 	MOVD strip_sums+0(R0), R1
 	MOVD strip_unpacked+0(R0), R2
 	MOVD R2, R2
-	ADD $0x00001800, R2
+	ADD $0x00003c00, R2
 	MOVD strip_terms+0(R0), R3
 	MOVD term_x+0*term__size+0(R3), R6
 	MOVD strip_column+0(R0), R7
@@ -4254,9 +4254,9 @@ TEXT ·neonBlocksOffsetsx2(SB), NOSPLIT, $0-8
 
 loop1:
 	FMOVQ (R2), F8
-	FMOVQ 7232(R2), F9
-	FMOVQ 14464(R2), F10
-	FMOVQ 21696(R2), F11
+	FMOVQ 17984(R2), F9
+	FMOVQ 35968(R2), F10
+	FMOVQ 53952(R2), F11
 	FMOVQ (R6), F12
 	WORD $0x4e2ccd00 // fmla.4s v0 v8 v12
 	WORD $0x4e2ccd21 // fmla.4s v1 v9 v12
@@ -4288,7 +4288,7 @@ TEXT ·neonBlocksOffsetsx3(SB), NOSPLIT, $0-8
 	MOVD strip_sums+0(R0), R1
 	MOVD strip_unpacked+0(R0), R2
 	MOVD R2, R2
-	ADD $0x00001800, R2
+	ADD $0x00003c00, R2
 	MOVD strip_terms+0(R0), R3
 	MOVD term_x+0*term__size+0(R3), R6
 	MOVD strip_column+0(R0), R7
@@ -4316,9 +4316,9 @@ TEXT ·neonBlocksOffsetsx3(SB), NOSPLIT, $0-8
 
 loop1:
 	FMOVQ (R2), F12
-	FMOVQ 7232(R2), F13
-	FMOVQ 14464(R2), F14
-	FMOVQ 21696(R2), F15
+	FMOVQ 17984(R2), F13
+	FMOVQ 35968(R2), F14
+	FMOVQ 53952(R2), F15
 	FMOVQ (R6), F16
 	WORD $0x4e30cd80 // fmla.4s v0 v12 v16
 	WORD $0x4e30cda1 // fmla.4s v1 v13 v16
@@ -4360,7 +4360,7 @@ TEXT ·neonBlocksOffsetsx4(SB), NOSPLIT, $0-8
 	MOVD strip_sums+0(R0), R1
 	MOVD strip_unpacked+0(R0), R2
 	MOVD R2, R2
-	ADD $0x00001800, R2
+	ADD $0x00003c00, R2
 	MOVD strip_terms+0(R0), R3
 	MOVD term_x+0*term__size+0(R3), R6
 	MOVD strip_column+0(R0), R7
@@ -4395,9 +4395,9 @@ TEXT ·neonBlocksOffsetsx4(SB), NOSPLIT, $0-8
 
 loop1:
 	FMOVQ (R2), F16
-	FMOVQ 7232(R2), F17
-	FMOVQ 14464(R2), F18
-	FMOVQ 21696(R2), F19
+	FMOVQ 17984(R2), F17
+	FMOVQ 35968(R2), F18
+	FMOVQ 53952(R2), F19
 	FMOVQ (R6), F20
 	WORD $0x4e34ce00 // fmla.4s v0 v16 v20
 	WORD $0x4e34ce21 // fmla.4s v1 v17 v20
@@ -4449,7 +4449,7 @@ TEXT ·neonBlocksOffsetsx5(SB), NOSPLIT, $0-8
 	MOVD strip_sums+0(R0), R1
 	MOVD strip_unpacked+0(R0), R2
 	MOVD R2, R2
-	ADD $0x00001800, R2
+	ADD $0x00003c00, R2
 	MOVD strip_terms+0(R0), R3
 	MOVD term_x+0*term__size+0(R3), R6
 	MOVD strip_column+0(R0), R7
@@ -4491,9 +4491,9 @@ TEXT ·neonBlocksOffsetsx5(SB), NOSPLIT, $0-8
 
 loop1:
 	FMOVQ (R2), F20
-	FMOVQ 7232(R2), F21
-	FMOVQ 14464(R2), F22
-	FMOVQ 21696(R2), F23
+	FMOVQ 17984(R2), F21
+	FMOVQ 35968(R2), F22
+	FMOVQ 53952(R2), F23
 	FMOVQ (R6), F24
 	WORD $0x4e38ce80 // fmla.4s v0 v20 v24
 	WORD $0x4e38cea1 // fmla.4s v1 v21 v24

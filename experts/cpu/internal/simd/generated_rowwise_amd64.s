@@ -3,142 +3,6 @@
 #include "go_asm.h"
 #include "textflag.h"
 
-// func addScaledVector(arg *span)
-TEXT ·addScaledVector(SB), NOSPLIT, $0-8
-	MOVQ         arg+0(FP), AX
-	VBROADCASTSS span_parameters+0(AX), X0
-	MOVQ         span_x+0(AX), CX
-	MOVQ         span_y+0(AX), DX
-	MOVQ         span_steps+0(AX), AX
-
-loop1:
-	VMOVUPS (DX), X1
-	VMOVUPS (CX), X2
-	VMULPS  X0, X2, X2
-	VADDPS  X2, X1, X1
-	VMOVUPS X1, (DX)
-	VMOVUPS 16(DX), X1
-	VMOVUPS 16(CX), X2
-	VMULPS  X0, X2, X2
-	VADDPS  X2, X1, X1
-	VMOVUPS X1, 16(DX)
-	VMOVUPS 32(DX), X1
-	VMOVUPS 32(CX), X2
-	VMULPS  X0, X2, X2
-	VADDPS  X2, X1, X1
-	VMOVUPS X1, 32(DX)
-	VMOVUPS 48(DX), X1
-	VMOVUPS 48(CX), X2
-	VMULPS  X0, X2, X2
-	VADDPS  X2, X1, X1
-	VMOVUPS X1, 48(DX)
-	ADDQ    $0x00000040, CX
-	ADDQ    $0x00000040, DX
-	DECQ    AX
-	JNZ     loop1
-	VZEROUPPER
-	RET
-
-// func activateVector(arg *span)
-TEXT ·activateVector(SB), NOSPLIT, $0-8
-	MOVQ         arg+0(FP), AX
-	VBROADCASTSS span_parameters+0(AX), X0
-	VBROADCASTSS span_parameters+4(AX), X1
-	VBROADCASTSS span_parameters+8(AX), X2
-	VBROADCASTSS span_parameters+12(AX), X3
-	VBROADCASTSS span_parameters+16(AX), X4
-	MOVQ         span_x+0(AX), CX
-	MOVQ         span_y+0(AX), DX
-	MOVQ         span_steps+0(AX), AX
-
-loop1:
-	VMOVUPS     (DX), X5
-	VMULPS      X0, X5, X5
-	VMINPS      X5, X1, X5
-	VMOVUPS     (CX), X6
-	VMULPS      X0, X6, X6
-	VMINPS      X6, X1, X6
-	VMAXPS      X6, X2, X6
-	VMULPS      X3, X5, X7
-	VMOVUPS     constant1<>+0(SB), X8
-	VMINPS      X7, X8, X7
-	VMOVUPS     constant0<>+0(SB), X8
-	VMAXPS      X7, X8, X7
-	VMULPS      constant2<>+0(SB), X7, X8
-	VCVTPS2DQ   X8, X8
-	VCVTDQ2PS   X8, X9
-	VFMADD231PS constant3<>+0(SB), X9, X7
-	VMULPS      constant5<>+0(SB), X7, X9
-	VADDPS      constant6<>+0(SB), X9, X9
-	VMULPS      X9, X7, X9
-	VADDPS      constant7<>+0(SB), X9, X9
-	VMULPS      X9, X7, X9
-	VADDPS      constant8<>+0(SB), X9, X9
-	VMULPS      X9, X7, X9
-	VADDPS      constant9<>+0(SB), X9, X9
-	VMULPS      X9, X7, X9
-	VADDPS      constant10<>+0(SB), X9, X9
-	VMULPS      X9, X7, X7
-	VADDPS      constant10<>+0(SB), X7, X7
-	VPADDD      constant4<>+0(SB), X8, X8
-	VPSLLD      $0x17, X8, X8
-	VMULPS      X8, X7, X7
-	VADDPS      constant10<>+0(SB), X7, X7
-	VDIVPS      X7, X5, X5
-	VADDPS      X4, X6, X6
-	VMULPS      X6, X5, X5
-	VMOVUPS     X5, (DX)
-	ADDQ        $0x00000010, CX
-	ADDQ        $0x00000010, DX
-	DECQ        AX
-	JNZ         loop1
-	VZEROUPPER
-	RET
-
-DATA constant0<>+0(SB)/8, $0xc2a00000c2a00000
-DATA constant0<>+8(SB)/8, $0xc2a00000c2a00000
-GLOBL constant0<>(SB), RODATA|NOPTR, $16
-
-DATA constant1<>+0(SB)/8, $0x42b2000042b20000
-DATA constant1<>+8(SB)/8, $0x42b2000042b20000
-GLOBL constant1<>(SB), RODATA|NOPTR, $16
-
-DATA constant2<>+0(SB)/8, $0x3fb8aa3b3fb8aa3b
-DATA constant2<>+8(SB)/8, $0x3fb8aa3b3fb8aa3b
-GLOBL constant2<>(SB), RODATA|NOPTR, $16
-
-DATA constant3<>+0(SB)/8, $0xbf317218bf317218
-DATA constant3<>+8(SB)/8, $0xbf317218bf317218
-GLOBL constant3<>(SB), RODATA|NOPTR, $16
-
-DATA constant4<>+0(SB)/8, $0x0000007f0000007f
-DATA constant4<>+8(SB)/8, $0x0000007f0000007f
-GLOBL constant4<>(SB), RODATA|NOPTR, $16
-
-DATA constant5<>+0(SB)/8, $0x3ab60b613ab60b61
-DATA constant5<>+8(SB)/8, $0x3ab60b613ab60b61
-GLOBL constant5<>(SB), RODATA|NOPTR, $16
-
-DATA constant6<>+0(SB)/8, $0x3c0888893c088889
-DATA constant6<>+8(SB)/8, $0x3c0888893c088889
-GLOBL constant6<>(SB), RODATA|NOPTR, $16
-
-DATA constant7<>+0(SB)/8, $0x3d2aaaab3d2aaaab
-DATA constant7<>+8(SB)/8, $0x3d2aaaab3d2aaaab
-GLOBL constant7<>(SB), RODATA|NOPTR, $16
-
-DATA constant8<>+0(SB)/8, $0x3e2aaaab3e2aaaab
-DATA constant8<>+8(SB)/8, $0x3e2aaaab3e2aaaab
-GLOBL constant8<>(SB), RODATA|NOPTR, $16
-
-DATA constant9<>+0(SB)/8, $0x3f0000003f000000
-DATA constant9<>+8(SB)/8, $0x3f0000003f000000
-GLOBL constant9<>(SB), RODATA|NOPTR, $16
-
-DATA constant10<>+0(SB)/8, $0x3f8000003f800000
-DATA constant10<>+8(SB)/8, $0x3f8000003f800000
-GLOBL constant10<>(SB), RODATA|NOPTR, $16
-
 // func peakVector(arg *span)
 TEXT ·peakVector(SB), NOSPLIT, $0-8
 	MOVQ   arg+0(FP), AX
@@ -149,16 +13,16 @@ TEXT ·peakVector(SB), NOSPLIT, $0-8
 
 loop1:
 	VMOVUPS (CX), X1
-	VANDPS  constant11<>+0(SB), X1, X1
+	VANDPS  constant0<>+0(SB), X1, X1
 	VPMAXSD X1, X0, X0
 	VMOVUPS 16(CX), X1
-	VANDPS  constant11<>+0(SB), X1, X1
+	VANDPS  constant0<>+0(SB), X1, X1
 	VPMAXSD X1, X0, X0
 	VMOVUPS 32(CX), X1
-	VANDPS  constant11<>+0(SB), X1, X1
+	VANDPS  constant0<>+0(SB), X1, X1
 	VPMAXSD X1, X0, X0
 	VMOVUPS 48(CX), X1
-	VANDPS  constant11<>+0(SB), X1, X1
+	VANDPS  constant0<>+0(SB), X1, X1
 	VPMAXSD X1, X0, X0
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000000, DX
@@ -168,9 +32,9 @@ loop1:
 	VZEROUPPER
 	RET
 
-DATA constant11<>+0(SB)/8, $0x7fffffff7fffffff
-DATA constant11<>+8(SB)/8, $0x7fffffff7fffffff
-GLOBL constant11<>(SB), RODATA|NOPTR, $16
+DATA constant0<>+0(SB)/8, $0x7fffffff7fffffff
+DATA constant0<>+8(SB)/8, $0x7fffffff7fffffff
+GLOBL constant0<>(SB), RODATA|NOPTR, $16
 
 // func quantizeVector(arg *span)
 TEXT ·quantizeVector(SB), NOSPLIT, $0-8
@@ -187,22 +51,22 @@ loop1:
 	VMOVUPS   (DX), X3
 	VMULPS    X0, X3, X3
 	VCVTPS2DQ X3, X4
-	VANDPS    constant11<>+0(SB), X3, X3
+	VANDPS    constant0<>+0(SB), X3, X3
 	VMINPS    X3, X1, X3
 	VMOVUPS   16(DX), X5
 	VMULPS    X0, X5, X5
 	VCVTPS2DQ X5, X6
-	VANDPS    constant11<>+0(SB), X5, X5
+	VANDPS    constant0<>+0(SB), X5, X5
 	VMINPS    X5, X1, X5
 	VMOVUPS   32(DX), X7
 	VMULPS    X0, X7, X7
 	VCVTPS2DQ X7, X8
-	VANDPS    constant11<>+0(SB), X7, X7
+	VANDPS    constant0<>+0(SB), X7, X7
 	VMINPS    X7, X1, X7
 	VMOVUPS   48(DX), X9
 	VMULPS    X0, X9, X9
 	VCVTPS2DQ X9, X10
-	VANDPS    constant11<>+0(SB), X9, X9
+	VANDPS    constant0<>+0(SB), X9, X9
 	VMINPS    X9, X1, X9
 	VADDPS    X5, X3, X3
 	VADDPS    X9, X7, X5
@@ -235,6 +99,69 @@ loop1:
 	VMOVUPS   X2, span_result+0(AX)
 	VZEROUPPER
 	RET
+
+// func splitVector(arg *span)
+TEXT ·splitVector(SB), NOSPLIT, $0-8
+	MOVQ arg+0(FP), AX
+	MOVQ span_other+0(AX), CX
+	MOVQ span_x+0(AX), DX
+	MOVQ span_y+0(AX), BX
+	MOVQ span_steps+0(AX), AX
+
+loop1:
+	VMOVUPS     (DX), X0
+	VMULPS      constant1<>+0(SB), X0, X0
+	VMINPS      constant2<>+0(SB), X0, X1
+	VMAXPS      constant3<>+0(SB), X1, X1
+	VANDPS      constant4<>+0(SB), X1, X2
+	VSUBPS      X2, X1, X1
+	VPADDD      constant5<>+0(SB), X1, X1
+	VMOVUPS     16(DX), X2
+	VMULPS      constant1<>+0(SB), X2, X2
+	VMINPS      constant2<>+0(SB), X2, X3
+	VMAXPS      constant3<>+0(SB), X3, X3
+	VANDPS      constant4<>+0(SB), X3, X4
+	VSUBPS      X4, X3, X3
+	VPADDD      constant5<>+0(SB), X3, X3
+	VPSHUFB     constant6<>+0(SB), X0, X0
+	VPSHUFB     constant6<>+0(SB), X2, X2
+	VPUNPCKLQDQ X2, X0, X0
+	VMOVUPS     X0, (BX)
+	VPSHUFB     constant6<>+0(SB), X1, X0
+	VPSHUFB     constant6<>+0(SB), X3, X1
+	VPUNPCKLQDQ X1, X0, X0
+	VMOVUPS     X0, (CX)
+	ADDQ        $0x00000010, CX
+	ADDQ        $0x00000020, DX
+	ADDQ        $0x00000010, BX
+	DECQ        AX
+	JNZ         loop1
+	VZEROUPPER
+	RET
+
+DATA constant1<>+0(SB)/8, $0x3f8000003f800000
+DATA constant1<>+8(SB)/8, $0x3f8000003f800000
+GLOBL constant1<>(SB), RODATA|NOPTR, $16
+
+DATA constant2<>+0(SB)/8, $0x7f7fffff7f7fffff
+DATA constant2<>+8(SB)/8, $0x7f7fffff7f7fffff
+GLOBL constant2<>(SB), RODATA|NOPTR, $16
+
+DATA constant3<>+0(SB)/8, $0xff7fffffff7fffff
+DATA constant3<>+8(SB)/8, $0xff7fffffff7fffff
+GLOBL constant3<>(SB), RODATA|NOPTR, $16
+
+DATA constant4<>+0(SB)/8, $0xffff0000ffff0000
+DATA constant4<>+8(SB)/8, $0xffff0000ffff0000
+GLOBL constant4<>(SB), RODATA|NOPTR, $16
+
+DATA constant5<>+0(SB)/8, $0x0000800000008000
+DATA constant5<>+8(SB)/8, $0x0000800000008000
+GLOBL constant5<>(SB), RODATA|NOPTR, $16
+
+DATA constant6<>+0(SB)/8, $0x0f0e0b0a07060302
+DATA constant6<>+8(SB)/8, $0x0f0e0b0a07060302
+GLOBL constant6<>(SB), RODATA|NOPTR, $16
 
 // func widenF16Vector(arg *span)
 TEXT ·widenF16Vector(SB), NOSPLIT, $0-8
@@ -296,6 +223,20 @@ loop1:
 	ADDQ       $0x00000010, CX
 	ADDQ       $0x00000010, DX
 	ADDQ       $0x00000020, BX
+	DECQ       AX
+	JNZ        loop1
+	VZEROUPPER
+	RET
+
+// func touchPagesVector(arg *span)
+TEXT ·touchPagesVector(SB), NOSPLIT, $0-8
+	MOVQ arg+0(FP), AX
+	MOVQ span_y+0(AX), CX
+	MOVQ span_steps+0(AX), AX
+
+loop1:
+	PREFETCHT1 (CX)
+	ADDQ       $0x00001000, CX
 	DECQ       AX
 	JNZ        loop1
 	VZEROUPPER

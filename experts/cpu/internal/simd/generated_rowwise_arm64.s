@@ -3,161 +3,10 @@
 #include "go_asm.h"
 #include "textflag.h"
 
-// func addScaledVector(arg *span)
-TEXT ·addScaledVector(SB), NOSPLIT, $0-8
-	MOVD arg+0(FP), R0
-	FMOVS span_parameters+0(R0), F0
-	WORD $0x4e040400 // dup.4s [0] v0 v0
-	MOVD span_x+0(R0), R1
-	MOVD span_y+0(R0), R2
-	MOVD span_steps+0(R0), R0
-
-loop1:
-	FMOVQ (R2), F1
-	FMOVQ (R1), F2
-	WORD $0x6e20dc42 // fmul.4s v2 v2 v0
-	WORD $0x4e22d421 // fadd.4s v1 v1 v2
-	FMOVQ F1, (R2)
-	FMOVQ 16(R2), F1
-	FMOVQ 16(R1), F2
-	WORD $0x6e20dc42 // fmul.4s v2 v2 v0
-	WORD $0x4e22d421 // fadd.4s v1 v1 v2
-	FMOVQ F1, 16(R2)
-	FMOVQ 32(R2), F1
-	FMOVQ 32(R1), F2
-	WORD $0x6e20dc42 // fmul.4s v2 v2 v0
-	WORD $0x4e22d421 // fadd.4s v1 v1 v2
-	FMOVQ F1, 32(R2)
-	FMOVQ 48(R2), F1
-	FMOVQ 48(R1), F2
-	WORD $0x6e20dc42 // fmul.4s v2 v2 v0
-	WORD $0x4e22d421 // fadd.4s v1 v1 v2
-	FMOVQ F1, 48(R2)
-	ADD $0x00000040, R1
-	ADD $0x00000040, R2
-	SUBS $1, R0
-	BNE loop1
-	RET
-
-// func activateVector(arg *span)
-TEXT ·activateVector(SB), NOSPLIT, $0-8
-	MOVD arg+0(FP), R0
-	FMOVS span_parameters+0(R0), F0
-	WORD $0x4e040400 // dup.4s [0] v0 v0
-	FMOVS span_parameters+4(R0), F1
-	WORD $0x4e040421 // dup.4s [0] v1 v1
-	FMOVS span_parameters+8(R0), F2
-	WORD $0x4e040442 // dup.4s [0] v2 v2
-	FMOVS span_parameters+12(R0), F3
-	WORD $0x4e040463 // dup.4s [0] v3 v3
-	FMOVS span_parameters+16(R0), F4
-	WORD $0x4e040484 // dup.4s [0] v4 v4
-	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F5
-	MOVD $constant1<>+0(SB), R16; FMOVQ (R16), F6
-	MOVD $constant2<>+0(SB), R16; FMOVQ (R16), F7
-	MOVD $constant3<>+0(SB), R16; FMOVQ (R16), F8
-	MOVD $constant4<>+0(SB), R16; FMOVQ (R16), F9
-	MOVD $constant5<>+0(SB), R16; FMOVQ (R16), F10
-	MOVD $constant6<>+0(SB), R16; FMOVQ (R16), F11
-	MOVD $constant7<>+0(SB), R16; FMOVQ (R16), F12
-	MOVD $constant8<>+0(SB), R16; FMOVQ (R16), F13
-	MOVD $constant9<>+0(SB), R16; FMOVQ (R16), F14
-	MOVD $constant10<>+0(SB), R16; FMOVQ (R16), F15
-	MOVD $constant10<>+0(SB), R16; FMOVQ (R16), F16
-	MOVD $constant10<>+0(SB), R16; FMOVQ (R16), F17
-	MOVD span_x+0(R0), R1
-	MOVD span_y+0(R0), R2
-	MOVD span_steps+0(R0), R0
-
-loop1:
-	FMOVQ (R2), F18
-	WORD $0x6e20de52 // fmul.4s v18 v18 v0
-	WORD $0x4eb2f432 // fmin.4s v18 v1 v18
-	FMOVQ (R1), F19
-	WORD $0x6e20de73 // fmul.4s v19 v19 v0
-	WORD $0x4eb3f433 // fmin.4s v19 v1 v19
-	WORD $0x4e33f453 // fmax.4s v19 v2 v19
-	WORD $0x6e23de54 // fmul.4s v20 v18 v3
-	WORD $0x4eb4f4d4 // fmin.4s v20 v6 v20
-	WORD $0x4e34f4b4 // fmax.4s v20 v5 v20
-	WORD $0x6e27de95 // fmul.4s v21 v20 v7
-	WORD $0x4e21aab5 // fcvtns.4s v21 v21
-	WORD $0x4e21dab6 // scvtf.4s v22 v21
-	WORD $0x4e28ced4 // fmla.4s v20 v22 v8
-	WORD $0x6e2ade96 // fmul.4s v22 v20 v10
-	WORD $0x4e2bd6d6 // fadd.4s v22 v22 v11
-	WORD $0x6e36de96 // fmul.4s v22 v20 v22
-	WORD $0x4e2cd6d6 // fadd.4s v22 v22 v12
-	WORD $0x6e36de96 // fmul.4s v22 v20 v22
-	WORD $0x4e2dd6d6 // fadd.4s v22 v22 v13
-	WORD $0x6e36de96 // fmul.4s v22 v20 v22
-	WORD $0x4e2ed6d6 // fadd.4s v22 v22 v14
-	WORD $0x6e36de96 // fmul.4s v22 v20 v22
-	WORD $0x4e2fd6d6 // fadd.4s v22 v22 v15
-	WORD $0x6e36de94 // fmul.4s v20 v20 v22
-	WORD $0x4e30d694 // fadd.4s v20 v20 v16
-	WORD $0x4ea986b5 // add.4s v21 v21 v9
-	WORD $0x4f3756b5 // shl.4s #23 v21 v21
-	WORD $0x6e35de94 // fmul.4s v20 v20 v21
-	WORD $0x4e31d694 // fadd.4s v20 v20 v17
-	WORD $0x6e34fe52 // fdiv.4s v18 v18 v20
-	WORD $0x4e24d673 // fadd.4s v19 v19 v4
-	WORD $0x6e33de52 // fmul.4s v18 v18 v19
-	FMOVQ F18, (R2)
-	ADD $0x00000010, R1
-	ADD $0x00000010, R2
-	SUBS $1, R0
-	BNE loop1
-	RET
-
-DATA constant0<>+0(SB)/8, $0xc2a00000c2a00000
-DATA constant0<>+8(SB)/8, $0xc2a00000c2a00000
-GLOBL constant0<>(SB), RODATA|NOPTR, $16
-
-DATA constant1<>+0(SB)/8, $0x42b2000042b20000
-DATA constant1<>+8(SB)/8, $0x42b2000042b20000
-GLOBL constant1<>(SB), RODATA|NOPTR, $16
-
-DATA constant2<>+0(SB)/8, $0x3fb8aa3b3fb8aa3b
-DATA constant2<>+8(SB)/8, $0x3fb8aa3b3fb8aa3b
-GLOBL constant2<>(SB), RODATA|NOPTR, $16
-
-DATA constant3<>+0(SB)/8, $0xbf317218bf317218
-DATA constant3<>+8(SB)/8, $0xbf317218bf317218
-GLOBL constant3<>(SB), RODATA|NOPTR, $16
-
-DATA constant4<>+0(SB)/8, $0x0000007f0000007f
-DATA constant4<>+8(SB)/8, $0x0000007f0000007f
-GLOBL constant4<>(SB), RODATA|NOPTR, $16
-
-DATA constant5<>+0(SB)/8, $0x3ab60b613ab60b61
-DATA constant5<>+8(SB)/8, $0x3ab60b613ab60b61
-GLOBL constant5<>(SB), RODATA|NOPTR, $16
-
-DATA constant6<>+0(SB)/8, $0x3c0888893c088889
-DATA constant6<>+8(SB)/8, $0x3c0888893c088889
-GLOBL constant6<>(SB), RODATA|NOPTR, $16
-
-DATA constant7<>+0(SB)/8, $0x3d2aaaab3d2aaaab
-DATA constant7<>+8(SB)/8, $0x3d2aaaab3d2aaaab
-GLOBL constant7<>(SB), RODATA|NOPTR, $16
-
-DATA constant8<>+0(SB)/8, $0x3e2aaaab3e2aaaab
-DATA constant8<>+8(SB)/8, $0x3e2aaaab3e2aaaab
-GLOBL constant8<>(SB), RODATA|NOPTR, $16
-
-DATA constant9<>+0(SB)/8, $0x3f0000003f000000
-DATA constant9<>+8(SB)/8, $0x3f0000003f000000
-GLOBL constant9<>(SB), RODATA|NOPTR, $16
-
-DATA constant10<>+0(SB)/8, $0x3f8000003f800000
-DATA constant10<>+8(SB)/8, $0x3f8000003f800000
-GLOBL constant10<>(SB), RODATA|NOPTR, $16
-
 // func peakVector(arg *span)
 TEXT ·peakVector(SB), NOSPLIT, $0-8
 	MOVD arg+0(FP), R0
-	MOVD $constant11<>+0(SB), R16; FMOVQ (R16), F0
+	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F0
 	WORD $0x4f000401 // movi.4s #0 v1
 	MOVD span_x+0(R0), R1
 	MOVD span_y+0(R0), R2
@@ -183,9 +32,9 @@ loop1:
 	FMOVQ F1, span_result+0(R0)
 	RET
 
-DATA constant11<>+0(SB)/8, $0x7fffffff7fffffff
-DATA constant11<>+8(SB)/8, $0x7fffffff7fffffff
-GLOBL constant11<>(SB), RODATA|NOPTR, $16
+DATA constant0<>+0(SB)/8, $0x7fffffff7fffffff
+DATA constant0<>+8(SB)/8, $0x7fffffff7fffffff
+GLOBL constant0<>(SB), RODATA|NOPTR, $16
 
 // func quantizeVector(arg *span)
 TEXT ·quantizeVector(SB), NOSPLIT, $0-8
@@ -194,7 +43,7 @@ TEXT ·quantizeVector(SB), NOSPLIT, $0-8
 	WORD $0x4e040400 // dup.4s [0] v0 v0
 	FMOVS span_parameters+4(R0), F1
 	WORD $0x4e040421 // dup.4s [0] v1 v1
-	MOVD $constant11<>+0(SB), R16; FMOVQ (R16), F2
+	MOVD $constant0<>+0(SB), R16; FMOVQ (R16), F2
 	WORD $0x4f000403 // movi.4s #0 v3
 	MOVD span_other+0(R0), R1
 	MOVD span_x+0(R0), R2
@@ -248,6 +97,80 @@ loop1:
 	BNE loop1
 	FMOVQ F3, span_result+0(R0)
 	RET
+
+// func splitVector(arg *span)
+TEXT ·splitVector(SB), NOSPLIT, $0-8
+	MOVD arg+0(FP), R0
+	MOVD span_other+0(R0), R1
+	MOVD span_x+0(R0), R2
+	MOVD span_y+0(R0), R3
+	MOVD span_steps+0(R0), R0
+
+loop1:
+	FMOVQ (R2), F0
+	MOVD $constant1<>+0(SB), R16; FMOVQ (R16), F1
+	WORD $0x6e21dc00 // fmul.4s v0 v0 v1
+	MOVD $constant2<>+0(SB), R16; FMOVQ (R16), F1
+	WORD $0x4ea1f401 // fmin.4s v1 v0 v1
+	MOVD $constant3<>+0(SB), R16; FMOVQ (R16), F2
+	WORD $0x4e22f421 // fmax.4s v1 v1 v2
+	MOVD $constant4<>+0(SB), R16; FMOVQ (R16), F2
+	WORD $0x4e221c22 // and.16b v2 v1 v2
+	WORD $0x4ea2d421 // fsub.4s v1 v1 v2
+	MOVD $constant5<>+0(SB), R16; FMOVQ (R16), F2
+	WORD $0x4ea28421 // add.4s v1 v1 v2
+	FMOVQ 16(R2), F2
+	MOVD $constant1<>+0(SB), R16; FMOVQ (R16), F3
+	WORD $0x6e23dc42 // fmul.4s v2 v2 v3
+	MOVD $constant2<>+0(SB), R16; FMOVQ (R16), F3
+	WORD $0x4ea3f443 // fmin.4s v3 v2 v3
+	MOVD $constant3<>+0(SB), R16; FMOVQ (R16), F4
+	WORD $0x4e24f463 // fmax.4s v3 v3 v4
+	MOVD $constant4<>+0(SB), R16; FMOVQ (R16), F4
+	WORD $0x4e241c64 // and.16b v4 v3 v4
+	WORD $0x4ea4d463 // fsub.4s v3 v3 v4
+	MOVD $constant5<>+0(SB), R16; FMOVQ (R16), F4
+	WORD $0x4ea48463 // add.4s v3 v3 v4
+	MOVD $constant6<>+0(SB), R16; FMOVQ (R16), F4
+	WORD $0x4e040000 // tbl.16b v0 v0 v4
+	WORD $0x4e040042 // tbl.16b v2 v2 v4
+	WORD $0x4ec23800 // zip1.2d v0 v0 v2
+	FMOVQ F0, (R3)
+	MOVD $constant6<>+0(SB), R16; FMOVQ (R16), F0
+	WORD $0x4e000021 // tbl.16b v1 v1 v0
+	WORD $0x4e000060 // tbl.16b v0 v3 v0
+	WORD $0x4ec03820 // zip1.2d v0 v1 v0
+	FMOVQ F0, (R1)
+	ADD $0x00000010, R1
+	ADD $0x00000020, R2
+	ADD $0x00000010, R3
+	SUBS $1, R0
+	BNE loop1
+	RET
+
+DATA constant1<>+0(SB)/8, $0x3f8000003f800000
+DATA constant1<>+8(SB)/8, $0x3f8000003f800000
+GLOBL constant1<>(SB), RODATA|NOPTR, $16
+
+DATA constant2<>+0(SB)/8, $0x7f7fffff7f7fffff
+DATA constant2<>+8(SB)/8, $0x7f7fffff7f7fffff
+GLOBL constant2<>(SB), RODATA|NOPTR, $16
+
+DATA constant3<>+0(SB)/8, $0xff7fffffff7fffff
+DATA constant3<>+8(SB)/8, $0xff7fffffff7fffff
+GLOBL constant3<>(SB), RODATA|NOPTR, $16
+
+DATA constant4<>+0(SB)/8, $0xffff0000ffff0000
+DATA constant4<>+8(SB)/8, $0xffff0000ffff0000
+GLOBL constant4<>(SB), RODATA|NOPTR, $16
+
+DATA constant5<>+0(SB)/8, $0x0000800000008000
+DATA constant5<>+8(SB)/8, $0x0000800000008000
+GLOBL constant5<>(SB), RODATA|NOPTR, $16
+
+DATA constant6<>+0(SB)/8, $0x0f0e0b0a07060302
+DATA constant6<>+8(SB)/8, $0x0f0e0b0a07060302
+GLOBL constant6<>(SB), RODATA|NOPTR, $16
 
 // func widenF16Vector(arg *span)
 TEXT ·widenF16Vector(SB), NOSPLIT, $0-8
@@ -307,6 +230,19 @@ loop1:
 	ADD $0x00000010, R1
 	ADD $0x00000010, R2
 	ADD $0x00000020, R3
+	SUBS $1, R0
+	BNE loop1
+	RET
+
+// func touchPagesVector(arg *span)
+TEXT ·touchPagesVector(SB), NOSPLIT, $0-8
+	MOVD arg+0(FP), R0
+	MOVD span_y+0(R0), R1
+	MOVD span_steps+0(R0), R0
+
+loop1:
+	PRFM (R1), PLDL2KEEP
+	ADD $0x00001000, R1
 	SUBS $1, R0
 	BNE loop1
 	RET

@@ -1,7 +1,8 @@
 // Package simd multiplies panels of weights by rows of input, on one thread, with the processor's vector instructions.
 //
 // Weights are read where they lie. Floating-point ones meet float32 input. So do those of FP8. Other quantized ones meet
-// input that is rounded to 16-bit integers under one scale for each row. Weights that no kernel takes are decoded to float32 a panel at a time.
+// input that is rounded to integers under one scale for each row: of 16 bits, or on AVX2 of 8 bits with a multiplier for every four.
+// Weights that no kernel takes are decoded to float32 a panel at a time.
 // The bits of a result depend on its own row of weights, its own row of input and the level alone.
 package simd
 

@@ -27,7 +27,7 @@ func vectorLevels() (levels []*Level) {
 	}
 	if cpuid.CPU.Supports(cpuid.AMXTILE, cpuid.AMXBF16) && systemHasAMX() {
 		amx := vectorLevel("amx", avx512Floats, avx512Blocks)
-		amx.unit = &matrixUnit{multiplyAMX, requestAMX}
+		amx.unit = &matrixUnit{multiplyAMX, transposeAMX, requestAMX}
 		levels = slices.Insert(levels, 0, amx)
 	}
 	return levels

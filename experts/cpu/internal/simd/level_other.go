@@ -5,4 +5,9 @@ package simd
 func vectorLevels() []*Level { return nil }
 
 // No level here has the functions on a span.
-var addScaledVector, activateVector, peakVector, quantizeVector, widenF16Vector, widenBF16Vector, zipVector func(*span)
+var (
+	peakVector, quantizeVector, splitVector, widenF16Vector, widenBF16Vector, zipVector                               func(*span)
+	addScaledVector, swigluVector, clampVector, softCapVector, sigmoidVector, normalVector, stepVector, productVector func(*span)
+)
+
+var touchPagesVector, toBytesVector, toZippedBytesVector func(*span)

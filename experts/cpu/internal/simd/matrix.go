@@ -42,7 +42,7 @@ func (l *Level) Load(w experts.Matrix) (Matrix, error) {
 		kernel: l.kernels[t], typ: t, stride: t.Bytes(w.Weights.Stride(0)), run: run, streams: l.streams, bias: slices.Clone(w.Bias),
 		block: w.Block,
 	}
-	if l.unit != nil && t == experts.BF16 && m.Cols%unitStep == 0 && l.unit.request() {
+	if l.unit != nil && t == experts.BF16 && m.Cols > 0 && m.Cols%unitStep == 0 && l.unit.request() {
 		m.kernel = &kernel{layout: splitPairs, step: unitStep, unit: l.unit}
 	}
 	var dataErr, decodeErr, scalesErr, offsetsErr error

@@ -15,23 +15,35 @@ import (
 // plainUnit is a matrix unit in Go. It takes its shapes from the configuration, as the processor does.
 func plainUnit(t *matrixTile) {
 	rows, tokens := int(t.config[48]), int(binary.LittleEndian.Uint16(t.config[16:]))/4
-	x := unsafe.Slice(t.x, t.steps*t.tiles*2*16*tokens)
-	clear(t.sums[:])
-	for i, pair := range x {
-		token, k, tile, step := i%tokens, i/tokens%16, i/tokens/32%t.tiles, i/tokens/32/t.tiles
-		for r := range rows {
-			w := *(*uint32)(unsafe.Add(unsafe.Pointer(t.weights), r*t.stride+64*step+4*k))
-			t.sums[(tile*unitRows+r)*tokens+token] += math.Float32frombits(w<<16)*math.Float32frombits(pair<<16) +
+	pairs := t.steps * unitStep / 2
+	var sums [2][2][unitRows * unitTokens]float32
+	for i, pair := range unsafe.Slice(t.x, t.tiles*2*pairs*tokens) {
+		token, k, tile := i%tokens, i/tokens%pairs, i/tokens/pairs/2
+		for r := range 2 * rows {
+			w := *(*uint32)(unsafe.Add(unsafe.Pointer(t.weights[r/rows]), r%rows*t.stride+4*k))
+			sums[r/rows][tile][r%rows*tokens+token] += math.Float32frombits(w<<16)*math.Float32frombits(pair<<16) +
 				math.Float32frombits(w&^0xffff)*math.Float32frombits(pair&^0xffff)
+		}
+	}
+	t.sums = *(*[2][2][unitRows * unitTokens]uint32)(unsafe.Pointer(&sums))
+}
+
+func plainTranspose(c *columns) {
+	for i := range c.length {
+		for j, start := range c.starts[:c.count] {
+			*(*uint32)(unsafe.Add(unsafe.Pointer(c.to), 4*(i*c.stride+j))) = *(*uint32)(unsafe.Add(unsafe.Pointer(c.from), 4*(int(start)+i)))
 		}
 	}
 }
 
-// testedLevels adds a level whose matrix unit is plainUnit, so that every machine tests the code around one.
+// testedLevels adds a level whose matrix unit is plainUnit, so that every machine with vectors tests the code around one.
 var testedLevels = func() []*Level {
+	if !Levels[0].rowwise {
+		return Levels
+	}
 	plain := *Levels[len(Levels)-1]
 	plain.Name = "go-unit"
-	plain.unit = &matrixUnit{plainUnit, func() bool { return true }}
+	plain.unit = &matrixUnit{plainUnit, plainTranspose, func() bool { return true }}
 	return append(slices.Clone(Levels), &plain)
 }()
 

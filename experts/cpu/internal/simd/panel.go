@@ -31,13 +31,23 @@ func following(data []byte, at, bytes int, ahead []byte) uintptr {
 	return uintptr(unsafe.Pointer(&ahead[0]))
 }
 
-// maxTerms allows for a remainder to every row of input.
-const maxTerms = 2 * MaxGroup
+// touchPages makes the processor look up the addresses of all the pages of data, which it does for several at a time.
+// Otherwise each page's look-up stalls a kernel's prefetches in turn, which takes long in a virtual machine.
+func touchPages(data []byte) {
+	const page = 4096
+	if len(data) > 0 {
+		touchPagesVector(&span{y: &data[0], steps: (len(data) + page - 1) / page})
+	}
+}
+
+// maxTerms allows for all the parts of every row of input.
+const maxTerms = maxParts * MaxGroup
 
 // Scratch is the memory of one thread.
 type Scratch struct {
 	tile   tile
 	floats []float32
+	rests  [2][]float32 // what rounding has left of a row, and of that
 	terms  [maxTerms]term
 	spare  [maxTokens][MaxPanel]float32
 
@@ -51,6 +61,7 @@ type Scratch struct {
 
 	// For a matrix unit:
 	matrixTile    matrixTile
+	columns       columns
 	transposed    []uint32
 	transposition transposition
 }
@@ -67,6 +78,13 @@ var zeros [MaxPanel]float32
 // Multiply writes the products of the panel with the given rows of input, plus its bias, at every stride of out.
 // Meanwhile it prefetches next, which may be the zero Panel.
 func (p Panel) Multiply(s *Scratch, out []float32, stride int, in *Input, rows []int32, next Panel) {
+	if p.decode == nil { // so the level has vector functions
+		touchPages(next.bytes())
+	}
+	if p.kernel.unit != nil && len(rows) > 0 {
+		p.multiplyOnUnit(s, out, stride, in, rows, next.bytes())
+		return
+	}
 	start, x := zeros[:p.Count], in.coded[p.kernel.layout]
 	if p.bias != nil {
 		start = p.bias[p.First:][:p.Count]
@@ -76,24 +94,21 @@ func (p Panel) Multiply(s *Scratch, out []float32, stride int, in *Input, rows [
 		switch to := out[i*stride:][:p.Count]; {
 		case p.Cols == 0:
 			copy(to, start)
-		case p.kernel.layout != words:
+		case p.kernel.layout < words:
 			terms = append(terms, term{x.row(int(row)), 1, start, to})
 		default:
-			scales := in.scales[row]
-			if terms = append(terms, term{x.row(int(row)), scales[0], start, to}); scales[1] != 0 {
-				terms = append(terms, term{x.row(in.rows + int(row)), scales[1], to, to})
+			terms = append(terms, term{x.row(int(row)), x.scales[row][0], start, to})
+			for part := 1; part < maxParts && x.scales[row][part] != 0; part++ {
+				terms = append(terms, term{x.row(part*in.rows + int(row)), x.scales[row][part], to, to})
 			}
 		}
 	}
 	if len(terms) == 0 {
 		return
 	}
-	switch k := p.kernel; {
-	case k.blocks != nil:
-		p.sweepBlocks(s, terms, in.sumsAt(k.blocks.offsets), next.bytes())
-	case k.unit != nil:
-		p.sweepUnit(s, terms, in, rows, next.bytes())
-	default:
+	if p.kernel.blocks != nil {
+		p.sweepBlocks(s, terms, in, next.bytes())
+	} else {
 		p.sweep(s, terms, next.bytes())
 	}
 	s.tile = tile{} // lets go of the weights
@@ -114,8 +129,9 @@ func (p Panel) weights(s *Scratch) (data []byte, stride, cols int) {
 	return bytesOf(s.floats), 4 * cols, cols
 }
 
-// prefetchLead is how far a pass that prefetches its own panel stays ahead of its reading. It was 5% faster than streams on Zen 3.
-const prefetchLead = 16 << 10
+// prefetchLead is how far a pass that prefetches its own panel stays ahead of its reading. On Zen 3, that is up to a sixth faster
+// than streams, and 5% faster than a lead of 16 KB.
+const prefetchLead = 6 << 10
 
 // sweep multiplies the panel by the terms, which it shares evenly among as few passes over the panel as it can.
 func (p Panel) sweep(s *Scratch, all []term, ahead []byte) {

@@ -90,12 +90,12 @@ func eachKernel(t *testing.T, test func(*testing.T, *Level, experts.Type)) {
 	}
 }
 
-// precision is what rounding the input to each layout may cost: far less than a device promises.
-var precision = [layouts]float64{floats: 2e-6, pairs: 3e-3, splitPairs: 1e-5, words: 1e-4}
+// precision is what rounding the input to each layout may cost, which is less than a device promises.
+var precision = [layouts]float64{floats: 2e-6, pairs: 3e-3, splitPairs: 1e-5, words: 1e-4, bytes: 6e-3, zippedBytes: 6e-3}
 
 func TestEveryTileGivesTheSameAccurateBits(t *testing.T) {
 	eachKernel(t, func(t *testing.T, level *Level, typ experts.Type) {
-		const rows, cols, tokens = maxRows + 7, run + 256, 2*unitTokens + 3
+		const rows, cols, tokens = maxRows + 7, run + 768, 2*unitTokens + 3
 		m, w := weightsOf(t, level, typ, rows, cols)
 		assert.Equal(t, level.Name == "go", m.Decoded())
 		x := gaussian(2, tokens*cols)
@@ -175,7 +175,7 @@ func TestTheLargestInputGivesFiniteResults(t *testing.T) {
 	})
 }
 
-func TestOnlyUnevenRowsTakeASecondPass(t *testing.T) {
+func TestOnlyUnevenRowsTakeMoreParts(t *testing.T) {
 	if !Levels[0].rowwise {
 		t.Skip("plain Go does not round its input")
 	}
@@ -187,11 +187,26 @@ func TestOnlyUnevenRowsTakeASecondPass(t *testing.T) {
 	clear(x[2*cols:][:256])
 	x = append(x, x[:cols]...)
 	for i := range faintBlock {
-		x[3*cols+i] /= 1000
+		x[3*cols+i] /= 300
 	}
-	in, _ := inputOf(&Scratch{}, 1<<words, cols, x)
-	for row, scales := range in.scales {
-		assert.Equal(t, row == 3, scales[1] != 0, "row %d", row)
+	x = append(x, x[:cols]...)
+	x[4*cols] = 200 // takes the bits of its neighbours in bytes
+	x = append(x, x[:cols]...)
+	x[5*cols] = 1e5
+	for _, k := range Levels[0].kernels {
+		if k.layout < words {
+			continue
+		}
+		in, _ := inputOf(&Scratch{}, 1<<k.layout, cols, x)
+		var parts []int
+		for _, scales := range in.coded[k.layout].scales {
+			parts = append(parts, len(slices.DeleteFunc(scales[:], func(scale float32) bool { return scale == 0 })))
+		}
+		want := []int{1, 1, 1, 2, 2, 3}
+		if k.layout == words {
+			want = []int{1, 1, 1, 2, 1, 2}
+		}
+		require.Equal(t, want, parts, "layout %d", k.layout)
 	}
 }
 
@@ -218,16 +233,34 @@ func TestActivateMatchesPlainGo(t *testing.T) {
 	}
 	ups := gaussian(1, len(gates))
 	ups[15] = float32(math.NaN())
-	for _, a := range []experts.Activation{{}, {Alpha: 1.702, Limit: 7, Offset: 1}, {Alpha: -1, Limit: 0.5}} {
+	check := func(a experts.Activation, plain func(values []float32), vector func(l *Level, values []float32)) {
 		want := slices.Clone(gates)
-		host.Activate(a, 0.5, want, ups)
+		plain(want)
 		for _, level := range Levels {
 			got := slices.Clone(gates)
-			level.Activate(a, 0.5, got, ups)
+			vector(level, got)
 			for i, w := range want {
-				near := got[i] == w || math.Abs(float64(got[i]-w)) <= 1e-6*math.Abs(float64(w))+1e-30
+				tolerance := 1e-6
+				if a.Function == experts.GELU || a.Function == experts.GELUTanh { // far in their tails, they magnify the rounding of g²
+					tolerance *= max(1, math.Pow(min(float64(gates[i]), 0)/4, 2))
+				}
+				near := got[i] == w || math.Abs(float64(got[i]-w)) <= tolerance*math.Abs(float64(w))+1e-30
 				require.True(t, near || math.IsNaN(float64(w)) && math.IsNaN(float64(got[i])), "%s, %+v: gate %g gives %g, want %g", level.Name, a, gates[i], got[i], w)
 			}
 		}
+	}
+	gated := []experts.Activation{
+		{Alpha: 1.702, Limit: 7, Offset: 1}, {Alpha: -1, Limit: 0.5}, {Limit: 3, LimitAfter: true}, {GateCap: 4, UpCap: 25},
+		{Function: experts.GELU, Limit: 9, GateCap: 1e4, UpCap: 0.5, Offset: 2},
+	}
+	for _, f := range experts.Functions() {
+		a := experts.Activation{Function: f}
+		check(a, func(v []float32) { host.ActivateUngated(a, 0.5, v) }, func(l *Level, v []float32) { l.ActivateUngated(a, 0.5, v) })
+		if f != experts.Sigmoid {
+			gated = append(gated, a)
+		}
+	}
+	for _, a := range gated {
+		check(a, func(v []float32) { host.Activate(a, 0.5, v, ups) }, func(l *Level, v []float32) { l.Activate(a, 0.5, v, slices.Clone(ups)) })
 	}
 }

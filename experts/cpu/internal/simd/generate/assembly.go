@@ -10,7 +10,6 @@ import (
 	"github.com/mmcloughlin/avo/build"
 	"github.com/mmcloughlin/avo/ir"
 	"github.com/mmcloughlin/avo/operand"
-	"github.com/mmcloughlin/avo/pass"
 	"github.com/mmcloughlin/avo/reg"
 )
 
@@ -74,7 +73,7 @@ func (a *assembly) fit(write func(m machine)) {
 		trial.hoisted = hoisted
 		write(trial.machine(true))
 		file := must(trial.Result())
-		if pass.Compile.Execute(file) != nil {
+		if compile.Execute(file) != nil {
 			return trial.uses, -1
 		}
 		return trial.uses, a.spareVectors(file.Functions()[0])
@@ -111,11 +110,16 @@ func (a *assembly) field(name string, offset int) operand.Mem {
 	return operand.Mem{Symbol: operand.Symbol{Name: a.structure + "_" + name}, Base: a.argument, Disp: offset}
 }
 
-func (a *assembly) label() operand.LabelRef {
+func (a *assembly) newLabel() operand.LabelRef {
 	a.labels++
-	name := fmt.Sprint("loop", a.labels)
-	a.Label(name)
-	return operand.LabelRef(name)
+	return operand.LabelRef(fmt.Sprint("loop", a.labels))
+}
+
+// label puts a new label before the next instruction.
+func (a *assembly) label() operand.LabelRef {
+	name := a.newLabel()
+	a.Label(string(name))
+	return name
 }
 
 // table returns read-only data of the given size, which repeats a pattern.

@@ -12,14 +12,15 @@ import (
 type blockSink interface {
 	sink
 	startTile()
-	nextBlock()
+	moveOn()
 	endTile()
 }
 
 // writeBlocks writes a function that decodes the tiles of a simd.tile into a sink.
 func writeBlocks(m machine, name string, format blockFormat, lanes int, out blockSink) {
 	m.begin(name, "tile")
-	d := &decoder{machine: m, format: format, out: out, blocks: lanes, ahead: newPrefetcher(m, format.bytes*lanes)}
+	d := &decoder{machine: m, format: format, out: out, blocks: lanes, ahead: newPrefetcher(m, 0)}
+	d.bytes, _ = out.(byteSink)
 	if format.entry > 0 {
 		d.book = m.integer(m.field("book", 0))
 	}
@@ -31,15 +32,29 @@ func writeBlocks(m machine, name string, format blockFormat, lanes int, out bloc
 			moves = m.integer(m.field("besideMoves", 0))
 		}
 		out.startTile()
-		m.repeat(m.field("steps", 0), func() {
-			format.decode(d)
-			out.nextBlock()
-			d.block.advance(operand.U32(format.bytes))
-			if d.ahead.next(); format.beside {
-				d.outside.advance(m.integer(at(moves, 0)))
-				m.advance(moves, operand.U32(8))
+		loop := func(blocks int) func() {
+			return func() {
+				d.ahead.restart(blocks * format.bytes * lanes)
+				for i := range blocks {
+					d.start = i * format.bytes
+					if format.decode(d); format.beside {
+						d.outside.advance(m.integer(at(moves, 8*i)))
+					}
+				}
+				out.moveOn()
+				d.block.advance(operand.U32(blocks * format.bytes))
+				if d.ahead.next(blocks); format.beside {
+					m.advance(moves, operand.U32(8*blocks))
+				}
 			}
-		})
+		}
+		if format.weights > 32 {
+			m.repeat(m.field("steps", 0), loop(1))
+		} else { // the loop's own instructions would be a sixth of a short block's
+			left := m.integer(m.field("steps", 0))
+			m.takeSteps(left, 4, loop(4))
+			m.takeSteps(left, 1, loop(1))
+		}
 		out.endTile()
 		if increase(m, "passed", m.field("jump", 0)); format.beside {
 			increase(m, "besidePassed", m.field("besideJump", 0))
@@ -48,7 +63,7 @@ func writeBlocks(m machine, name string, format blockFormat, lanes int, out bloc
 	m.end()
 }
 
-// cursor is a pointer that moves once for each block, by as many bytes as the block has taken.
+// cursor is a pointer that moves once in each pass through a loop, by as many bytes as the pass has taken.
 type cursor struct {
 	pointer reg.Register
 	taken   int
@@ -63,6 +78,7 @@ func (c *cursor) next(m machine) {
 	if c.taken > 0 {
 		m.advance(c.pointer, operand.U32(c.taken))
 	}
+	c.taken = 0
 }
 
 // singleProduct is the sink that multiplies by one token.
@@ -106,7 +122,7 @@ func (p *singleProduct) offsets(v value) {
 	p.addProduct(p.offsetSum, v, p.load(p.xSums.take(p.format.offsetPace())))
 }
 
-func (p *singleProduct) nextBlock() {
+func (p *singleProduct) moveOn() {
 	p.x.next(p)
 	p.xSums.next(p)
 }
@@ -165,7 +181,7 @@ func (u *unpacker) offsets(v value) { u.storeWide(u.offsetStream.take(16*u.lanes
 
 func (u *unpacker) endGroup(scale value) { u.weights(scale) }
 
-func (u *unpacker) nextBlock() {
+func (u *unpacker) moveOn() {
 	u.stream.next(u)
 	u.offsetStream.next(u)
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/mmcloughlin/avo/reg"
@@ -18,10 +19,29 @@ type blockFormat struct {
 
 	// offsets, unless 0, is how many weights share an offset: 16 or 32.
 	offsets int
-	// entry, unless 0, is the bytes of an entry of the codebook, and bookScale multiplies its values.
-	entry, bookScale int
+	// entry, unless 0, is the bytes of an entry of the type's table, and book is the Go expression that makes the table.
+	entry int
+	book  string
 	// beside says that the scales stand beside the weights, and floats that the type yields floats instead of words.
 	beside, floats bool
+	// small says that its codes are from -64 to 64, so that AVX2 can multiply them as bytes: see bytes.go. If it also
+	// has a scale for each 16 weights, it is zipped.
+	small, zipped bool
+}
+
+func (f blockFormat) withSmallCodes() blockFormat {
+	f.small = true
+	return f
+}
+
+func (f blockFormat) withZippedCodes() blockFormat {
+	f.small, f.zipped = true, true
+	return f
+}
+
+func (f blockFormat) withExponents() blockFormat {
+	f.entry, f.book = 4, "exponentScales()"
+	return f
 }
 
 func (f blockFormat) withOffsets(weights int) blockFormat {
@@ -29,8 +49,9 @@ func (f blockFormat) withOffsets(weights int) blockFormat {
 	return f
 }
 
+// withBook gives the type its codebook, whose values are multiplied by a scale.
 func (f blockFormat) withBook(entry, scale int) blockFormat {
-	f.entry, f.bookScale = entry, scale
+	f.entry, f.book = entry, fmt.Sprintf("codebook(experts.%s, %d)", f.name, scale)
 	return f
 }
 
@@ -67,23 +88,33 @@ type decoder struct {
 	machine
 	format          blockFormat
 	block, outside  rows // outside has the scale that stands beside the block, and then its offset
+	start           int  // the bytes from where block points to the block
 	book            reg.Register
 	out             sink
+	bytes           byteSink // the same sink, if it takes bytes
+	pending         []sixteen
+	signedScales    map[scaleHalf]value
 	ahead           prefetcher
 	scale           value // of the group that is being yielded, in all four floats; the format sets it
-	yielded, blocks int   // vectors so far, and the blocks in a vector
+	vectors, blocks int   // the vectors so far, and the blocks in a vector
 }
 
 // read returns 16 bytes of the block. They must all be its own.
-func (d *decoder) read(offset int) value { return d.block.load(0, offset) }
+func (d *decoder) read(offset int) value { return d.block.load(0, d.start+offset) }
 
-// read32 returns 32 bytes of the block.
-func (d *decoder) read32(offset int) [2]value { return [2]value{d.read(offset), d.read(offset + 16)} }
+// read32 returns 32 bytes of the block, each of which belongs to the weight at its own place among some 32.
+func (d *decoder) read32(offset int) [2]value {
+	a, b := d.read(offset), d.read(offset+16)
+	if d.zips() {
+		return [2]value{d.apply(zipLowHalves, a, b), d.apply(zipHighHalves, a, b)}
+	}
+	return [2]value{a, b}
+}
 
 // half returns the value of an F16 of the block, in all four floats.
 func (d *decoder) half(offset int) value {
 	start := min(offset, d.format.bytes-4)
-	return d.block.loadHalf(start, (offset-start)/2)
+	return d.block.loadHalf(d.start+start, (offset-start)/2)
 }
 
 // beside returns the scale (0) or the offset (1) that stands beside the block, in all four floats.
@@ -92,31 +123,55 @@ func (d *decoder) beside(i int) value { return d.outside.loadFloat(4 * i) }
 // yield passes on the next weights.
 func (d *decoder) yield(w ...value) {
 	for _, v := range w {
-		d.ahead.cover((d.format.bytes*d.blocks-1)/vectorsOf(d.format.weights, d.format.floats) + 1)
 		d.out.weights(v)
-		if d.yielded++; d.yielded%vectorsOf(d.format.group, d.format.floats) == 0 {
-			d.out.endGroup(d.scale)
+		d.yielded(1)
+	}
+}
+
+// yielded counts vectors of weights that the sink has taken.
+func (d *decoder) yielded(vectors int) {
+	d.ahead.cover((vectors*d.format.bytes*d.blocks-1)/vectorsOf(d.format.weights, d.format.floats) + 1)
+	if d.vectors += vectors; d.vectors%vectorsOf(d.format.group, d.format.floats) == 0 {
+		d.out.endGroup(d.scale)
+	}
+}
+
+// signed yields 16 weights for each vector of bytes, which include the decoder's bias.
+func (d *decoder) signed(codes ...value) { d.widened(codes, true) }
+
+// unsigned is signed for bytes that have no sign and no bias.
+func (d *decoder) unsigned(codes ...value) { d.widened(codes, false) }
+
+func (d *decoder) widened(codes []value, signed bool) {
+	for _, v := range codes {
+		if d.bytes != nil {
+			d.yieldBytes(sixteen{codes: v})
+		} else {
+			d.yield(d.widen(v, signed)...)
 		}
 	}
 }
 
-// signed and unsigned yield 16 weights for each vector of bytes.
-func (d *decoder) signed(codes ...value) {
-	for _, v := range codes {
-		d.yield(d.widen(v, true)...)
-	}
-}
-
-func (d *decoder) unsigned(codes ...value) {
-	for _, v := range codes {
-		d.yield(d.widen(v, false)...)
-	}
-}
-
-// scaled returns what yields 16 weights: a vector of bytes, times the i-th byte of scales.
+// scaled returns what yields 16 weights: a vector of bytes, times the i-th byte of scales. Signed codes include the decoder's bias.
 func (d *decoder) scaled(scales value, i int, kind signs) func(codes value) {
+	if d.bytes != nil {
+		return func(codes value) { d.yieldBytes(sixteen{codes: codes, scales: scales, scale: i, kind: kind}) }
+	}
 	times := d.multiplier(scales, i, kind)
 	return func(codes value) { d.yield(times(codes)...) }
+}
+
+// scaledWithSigns is scaled for magnitudes, which are the g-th 16 of the block. signOf gives the byte of signs for each eight weights.
+func (d *decoder) scaledWithSigns(scales value, i int) func(magnitudes value, g int, signs value, signOf func(eight int) int) {
+	yield := d.scaled(scales, i, unsignedScale)
+	return func(magnitudes value, g int, signs value, signOf func(int) int) {
+		signs = d.pick(signs, func(i int) int { return signOf(d.eight(g, i/8)) })
+		if d.bytes != nil {
+			d.yieldBytes(sixteen{codes: magnitudes, signs: signs, scales: scales, scale: i, kind: unsignedScale})
+		} else {
+			yield(d.negate(magnitudes, signs))
+		}
+	}
 }
 
 // offset gives a block of 32 weights its offset.
@@ -213,10 +268,32 @@ func (d *decoder) signedBy(codes, signs value, first, second int) value {
 // entries returns what gives the g-th 16 weights of the block from the codebook. indices gives the i-th eight entries as words.
 // They are all worked out first, since a machine may pass them through memory, which takes time.
 func (d *decoder) entries(indices func(i int) value) func(g int) value {
-	var gathers []func(int) value
+	var gathers []func([]int) value
 	each := d.format.entry / 2 // vectors that eight entries fill
 	for i := range d.format.weights / 16 / each {
 		gathers = append(gathers, d.gather(d.book, indices(i), d.format.entry))
 	}
-	return func(g int) value { return gathers[g/each](g % each) }
+	return func(g int) value {
+		places := d.entryNumbers(g)
+		for i := range places {
+			places[i] %= 8
+		}
+		return gathers[g/each](places)
+	}
+}
+
+// entryNumbers returns which of the block's entries make its g-th 16 weights.
+func (d *decoder) entryNumbers(g int) (numbers []int) {
+	for at := 0; at < 16; at += d.format.entry {
+		numbers = append(numbers, (8*d.eight(g, at/8)+at%8)/d.format.entry)
+	}
+	return numbers
+}
+
+// entriesOfBytes is entries for indices that are the block's bytes from an offset on. AVX2 reads them where they lie.
+func (d *decoder) entriesOfBytes(offset int) func(g int) value {
+	if r, ok := d.block.(x86Rows); ok && r.lanes == 2 {
+		return func(g int) value { return r.gatherByBytes(d.book, d.start+offset, d.entryNumbers(g), d.format.entry) }
+	}
+	return d.entries(func(i int) value { return lowBytes(d, offset, i) })
 }

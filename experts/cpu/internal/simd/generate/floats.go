@@ -109,7 +109,7 @@ func (p *floatProduct) next() {
 	for _, input := range p.inputs {
 		p.advance(input, operand.U32(p.format.inputBytes))
 	}
-	p.ahead.next()
+	p.ahead.next(1)
 }
 
 func (p *floatProduct) finishTile() {

@@ -12,8 +12,8 @@ func lowBytes(d *decoder, offset, i int) value {
 	return d.fields(d.read(offset+i/2*16), 8, every(i%2*64, 8))
 }
 
-// nudges returns -1 for each word that is 1, and 1 for each that is 0.
-func nudges(d *decoder, down value) value { return d.level(down, [16]int8{1, -1}) }
+// nudges returns -1 for each word that is 1, and 1 for each that is 0, with the bias.
+func nudges(d *decoder, down value) value { return d.level(down, [16]int8{d.bias() + 1, d.bias() - 1}) }
 
 // The codebook of IQ1 is multiplied by 8, so that the nudge of an eighth is 1.
 func iq1_s(d *decoder) {
@@ -40,12 +40,16 @@ func iq1_m(d *decoder) {
 		for quarter := 2 * half; quarter < 2*half+2; quarter++ {
 			nudge := nudges(d, d.fields(highs, 1, every(32*quarter+3, 4)))
 			for g := 4 * quarter; g < 4*quarter+4; g++ {
-				by := d.pick(nudge, func(i int) int { return g%4*4 + i/8*2 })
+				by := d.pick(nudge, func(i int) int { return d.eight(g, i/8) % 8 * 2 })
 				d.scaled(scales, g%8*2, unsignedScale)(d.apply(addBytes, entries(g), by))
 			}
 		}
 	}
 }
+
+// The signs of eight weights are a byte, or the low byte of a word.
+func inBytes(eight int) int { return eight % 16 }
+func inWords(eight int) int { return eight % 8 * 2 }
 
 // evenSigns completes the seven bits of each word so that an even number are set.
 func evenSigns(d *decoder, seven value) value {
@@ -62,9 +66,9 @@ func iq2_xxs(d *decoder) {
 		signs := evenSigns(d, d.fields(raw, 7, func(i int) int { return i/4*64 + 32 + i%4*7 }))
 		scales := d.odd(d.shift(wordsRight, raw, 12))
 		for g := range 2 {
-			yield := d.scaled(scales, 8*g+6, unsignedScale)
-			for i := 2 * g; i < 2*g+2; i++ {
-				yield(d.signedBy(entries(4*quarter+i), signs, 4*i, 4*i+2))
+			yield := d.scaledWithSigns(scales, 8*g+6)
+			for i := 4*quarter + 2*g; i < 4*quarter+2*g+2; i++ {
+				yield(entries(i), i, signs, inWords)
 			}
 		}
 	}
@@ -78,7 +82,7 @@ func iq2_xs(d *decoder) {
 		for quarter := 2 * half; quarter < 2*half+2; quarter++ {
 			signs := evenSigns(d, d.shift(wordsRight, d.read(2+16*quarter), 9))
 			for g := 4 * quarter; g < 4*quarter+4; g++ {
-				d.scaled(scales, g%8*2, unsignedScale)(d.signedBy(entries(g), signs, g%4*4, g%4*4+2))
+				d.scaledWithSigns(scales, g%8*2)(entries(g), g, signs, inWords)
 			}
 		}
 	}
@@ -91,13 +95,13 @@ func iq2_s(d *decoder) {
 	for half := range 2 {
 		scales, signs := d.odd(d.fields(tail, 4, every(64+32*half, 4))), d.read(34+16*half)
 		for g := range 8 {
-			d.scaled(scales, 2*g, unsignedScale)(d.signedBy(entries(8*half+g), signs, 2*g, 2*g+1))
+			d.scaledWithSigns(scales, 2*g)(entries(8*half+g), g, signs, inBytes)
 		}
 	}
 }
 
 func iq3_xxs(d *decoder) {
-	entries := d.entries(func(i int) value { return lowBytes(d, 2, i) })
+	entries := d.entriesOfBytes(2)
 	d.scale = halfTimes(d, 0, 0.25)
 	for half := range 2 {
 		groups := d.read(66 + 16*half)
@@ -105,9 +109,9 @@ func iq3_xxs(d *decoder) {
 		for quarter := range 2 {
 			signs := evenSigns(d, d.fields(groups, 7, func(i int) int { return 64*quarter + i/4*32 + i%4*7 }))
 			for g := range 2 {
-				yield := d.scaled(scales, 8*quarter+4*g+2, unsignedScale)
+				yield := d.scaledWithSigns(scales, 8*quarter+4*g+2)
 				for i := 2 * g; i < 2*g+2; i++ {
-					yield(d.signedBy(entries(8*half+4*quarter+i), signs, 4*i, 4*i+2))
+					yield(entries(8*half+4*quarter+i), i, signs, inWords)
 				}
 			}
 		}
@@ -122,9 +126,9 @@ func iq3_s(d *decoder) {
 	for half := range 2 {
 		signs := d.read(74 + 16*half)
 		for g := range 4 {
-			yield := d.scaled(scales, 8*half+2*g, unsignedScale)
+			yield := d.scaledWithSigns(scales, 8*half+2*g)
 			for i := 2 * g; i < 2*g+2; i++ {
-				yield(d.signedBy(entries(8*half+i), signs, 2*i, 2*i+1))
+				yield(entries(8*half+i), i, signs, inBytes)
 			}
 		}
 	}
@@ -134,20 +138,30 @@ var levelsIQ4 = [16]int8{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38
 
 func iq4_nl(d *decoder) {
 	d.scale = d.half(0)
-	codes := d.read(2)
+	levels(d, 2, levelsIQ4)
+}
+
+// levels yields the 32 entries of a table that the low and then the high nibbles of 16 bytes name.
+func levels(d *decoder, offset int, table [16]int8) {
+	codes := d.read(offset)
+	for i := range table {
+		table[i] += d.bias()
+	}
 	for i := range 2 {
-		d.signed(d.level(d.nibble(codes, i), levelsIQ4))
+		d.signed(d.level(d.nibble(codes, i), table))
 	}
 }
 
+// Both a level and a group's scale are signed, which makes their product slow on x86. So each group has a float scale.
 func iq4_xs(d *decoder) {
-	d.scale = d.half(0)
-	head := d.read(0)
-	scales := d.plus(d.joined(d.fields(head, 4, every(32, 4)), 4, d.fields(head, 2, every(16, 2))), -32)
-	for g := range 8 {
-		codes, yield := d.read(8+16*g), d.scaled(scales, 2*g, bothSigned)
-		for i := range 2 {
-			yield(d.level(d.nibble(codes, i), levelsIQ4))
+	whole, head := d.half(0), d.read(0)
+	codes := d.joined(d.fields(head, 4, every(32, 4)), 4, d.fields(head, 2, every(16, 2)))
+	for half, zip := range []operation{zipLowWords, zipHighWords} {
+		scales := d.apply(addInts, d.apply(zip, codes, d.constant(0)), d.constant(ints(-32)...))
+		scales = d.apply(mul, d.apply(toFloats, scales), whole)
+		for g := range 4 {
+			d.scale = d.spread(scales, g)
+			levels(d, 8+64*half+16*g, levelsIQ4)
 		}
 	}
 }

@@ -2,30 +2,49 @@ package main
 
 // The K types. A weight's word is its code times its group's small integer scale, so a whole block has one float scale.
 
+// twoBits returns what gives the g-th 16 codes of two bits from 32 bytes. A code stays where it lies in its nibble, so those of
+// every other 32 weights are four times too large. The callers multiply the other scales by four too.
+func twoBits(d *decoder, offset int) func(g int) value {
+	raw := d.read32(offset)
+	return func(g int) value {
+		if g/2 == 2 {
+			raw[g%2] = d.shift(wordsRight, raw[g%2], 4)
+		}
+		return d.bits(raw[g%2], 0, 3<<(g/2%2*2))
+	}
+}
+
 func q2_K(d *decoder) {
-	d.scale = d.half(80)
+	d.scale = halfTimes(d, 80, 0.25)
 	pairs := d.read(0)
 	d.minima(d.nibble(pairs, 1), 0, d.half(82))
-	scales := d.nibble(pairs, 0)
+	scales := d.apply(mulWords, d.nibble(pairs, 0), d.constant(words(4, 1)...))
 	for half := range 2 {
-		codes := d.read32(16 + 32*half)
+		codes := twoBits(d, 16+32*half)
 		for g := range 8 {
-			d.scaled(scales, 8*half+g, unsignedCodes)(d.bits(codes[g%2], g/2*2, 3))
+			d.scaled(scales, 8*half+g, unsignedCodes)(codes(g))
 		}
 	}
 }
 
 func q3_K(d *decoder) {
-	d.scale = d.half(108)
-	thirds := d.read32(0)
+	d.scale = halfTimes(d, 108, 0.25)
+	var tops [4][16]int8 // by a nibble of third bits: what each of them adds to its code. One that is not set subtracts 4
+	for i := range 64 {
+		tops[i/16][i%16] = d.bias() - int8(^(i%16)>>(i/16)&1<<(2+i/16%2*2))
+	}
+	tail, thirds := d.read(94), d.read32(0)
+	// The scales have six bits: a nibble of the first eight bytes, and two bits of the last four.
+	nibbles := d.pick(tail, func(i int) int { return 2 + i%8 })
+	low := d.apply(or, d.apply(and, nibbles, d.constant(byHalves([]byte{15}, []byte{0})...)),
+		d.apply(and, d.shift(wordsRight, nibbles, 4), d.constant(byHalves([]byte{0}, []byte{15})...)))
+	lifted := d.apply(mulWords, d.pick(tail, func(i int) int { return 10 + i%4 }), d.constant(words(64, 64, 16, 16, 4, 4, 1, 1)...))
+	scales := d.apply(mulWords, d.apply(or, low, d.bits(lifted, 2, 0x30)), d.constant(words(4, 1)...))
+	scales = d.apply(addBytes, scales, d.constant(256-4*32, 256-4*32, 256-32, 256-32))
 	for half := range 2 {
-		tail := d.read(94)
-		low := d.fields(tail, 4, every(16+4*half, 8))
-		high := d.fields(tail, 2, func(g int) int { return 80 + g%4*8 + g/4*2 + 4*half })
-		scales, codes := d.plus(d.joined(low, 4, high), -32), d.read32(32+32*half)
+		codes, nibbles := twoBits(d, 32+32*half), [2]value{d.nibble(thirds[0], half), d.nibble(thirds[1], half)}
 		for g := range 8 {
-			code := d.apply(or, d.bits(codes[g%2], g/2*2, 3), d.bits(thirds[g%2], 4*half+g/2-2, 4))
-			d.scaled(scales, 2*g, bothSigned)(d.plus(code, -4))
+			d.scaled(scales, 8*half+g, bothSigned)(d.apply(or, codes(g), d.level(nibbles[g%2], tops[g/2])))
 		}
 	}
 }
@@ -79,12 +98,18 @@ func q5_K(d *decoder) {
 func q6_K(d *decoder) {
 	d.scale = d.half(208)
 	scales := d.read(192)
+	var tops [2][16]int8 // by a nibble: what its low and its high two bits add to a code
+	for i := range 32 {
+		tops[i/16][i%16] = d.bias() + int8(i%16>>(i/16*2)&3<<4-32)
+	}
 	for half := range 2 {
 		high, first, second := d.read32(128+32*half), d.read32(64*half), d.read32(64*half+32)
 		low := append(first[:], second[:]...)
-		for g := range 8 {
-			code := d.apply(or, d.nibble(low[g%4], g/4), d.bits(high[g%2], g/2*2-4, 0x30))
-			d.scaled(scales, 8*half+g, bothSigned)(d.plus(code, -32))
+		for i := range 2 {
+			nibbles := [2]value{d.nibble(high[0], i), d.nibble(high[1], i)}
+			for g := range 4 {
+				d.scaled(scales, 8*half+4*i+g, bothSigned)(d.apply(or, d.nibble(low[g], i), d.level(nibbles[g%2], tops[g/2])))
+			}
 		}
 	}
 }

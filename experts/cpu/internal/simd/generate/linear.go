@@ -6,7 +6,7 @@ func q4_0(d *decoder) {
 	d.scale = d.half(0)
 	codes := d.read(2)
 	for i := range 2 {
-		d.signed(d.plus(d.nibble(codes, i), -8))
+		d.signed(d.plus(d.nibble(codes, i), d.bias()-8))
 	}
 }
 
@@ -19,7 +19,7 @@ func q4_1(d *decoder) {
 
 func q5_0(d *decoder) {
 	d.scale = d.half(0)
-	fiveBits(d, 2, 16)
+	fiveBits(d, 2, 16-d.bias())
 }
 
 func q5_1(d *decoder) {
@@ -98,7 +98,7 @@ func u4(d *decoder) {
 func int4(d *decoder) {
 	d.scale = d.beside(0)
 	for _, codes := range adjacentNibbles(d) {
-		d.signed(d.plus(codes, -8))
+		d.signed(d.plus(codes, d.bias()-8))
 	}
 }
 

@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/binary"
 	"math"
+	"slices"
 
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
@@ -29,6 +30,8 @@ type machine interface {
 	repeat(count operand.Mem, body func())
 	// countDown is repeat for a function that is short of registers. It leaves the field undefined.
 	countDown(count operand.Mem, body func())
+	// takeSteps runs a body for as long as so many steps can be taken from those that are left, which may be never.
+	takeSteps(left reg.Register, steps int, body func())
 	prefetch(at operand.Mem)
 	// rows points to so many rows of a matrix.
 	rows(first reg.Register, stride operand.Mem, count int) rows
@@ -50,6 +53,8 @@ type machine interface {
 	update(op operation, v, operand value)
 	// addProduct adds a·b to the floats of sum, with one rounding.
 	addProduct(sum, a, b value)
+	// addProductTo is addProduct for a whole vector of floats in memory. It overwrites a.
+	addProductTo(sum operand.Mem, a, b value)
 	// spread fills each lane with its i-th float.
 	spread(v value, i int) value
 	// halves returns the values of the first four F16s of each lane.
@@ -67,8 +72,8 @@ type machine interface {
 	addWordProducts(sum, a, b value) value
 	// negate negates byte i of v if bit i%8 is set in byte i of signs.
 	negate(v, signs value) value
-	// gather returns what gives the i-th 16 bytes of the entries of a table that the words of indices name.
-	gather(table reg.Register, indices value, entryBytes int) func(i int) value
+	// gather returns what gives 16 bytes of a table's entries: those that the words of indices at the given places name.
+	gather(table reg.Register, indices value, entryBytes int) func(places []int) value
 }
 
 // signs says which factors of a product of bytes may be negative. x86 is faster if one of them cannot.
@@ -92,6 +97,8 @@ type rows interface {
 	// loadFloat fills each lane with four bytes of its row, and loadHalf with the value of their i-th F16.
 	loadFloat(offset int) value
 	loadHalf(offset, i int) value
+	// loadEntry fills each lane with the float of a table that a byte of its row names.
+	loadEntry(table reg.Register, offset int) value
 	advance(by operand.Op)
 }
 
@@ -113,6 +120,7 @@ var (
 	addInts  = operation{"VPADDD", nil, "add.4s", 0x4ea08400}
 	maxInts  = operation{"VPMAXSD", nil, "smax.4s", 0x4ea06400}
 	add      = operation{"VADDPS", nil, "fadd.4s", 0x4e20d400}
+	sub      = operation{"VSUBPS", nil, "fsub.4s", 0x4ea0d400}
 	mul      = operation{"VMULPS", nil, "fmul.4s", 0x6e20dc00}
 	div      = operation{"VDIVPS", nil, "fdiv.4s", 0x6e20fc00}
 	toFloats = operation{"VCVTDQ2PS", nil, "scvtf.4s", 0x4e21d800}
@@ -153,8 +161,14 @@ var (
 	wordsLeft        = shift{"VPSLLW", "shl.8h", 0x4f005400, 16, 1}
 	wordsRight       = shift{"VPSRLW", "ushr.8h", 0x6f000400, 32, -1}
 	signedWordsRight = shift{"VPSRAW", "sshr.8h", 0x4f000400, 32, -1}
+	signedIntsRight  = shift{"VPSRAD", "sshr.4s", 0x4f000400, 64, -1}
 	intsLeft         = shift{"VPSLLD", "shl.4s", 0x4f005400, 32, 1}
 )
+
+// byHalves repeats one pattern over the first eight bytes of a lane, and another over the last eight.
+func byHalves(first, last []byte) []byte {
+	return append(slices.Repeat(first, 8/len(first)), slices.Repeat(last, 8/len(last))...)
+}
 
 func words(values ...uint16) (pattern []byte) {
 	for _, v := range values {
@@ -213,4 +227,18 @@ func (p *prefetcher) cover(bytes int) {
 	}
 }
 
-func (p *prefetcher) next() { p.machine.advance(p.pointer, p.machine.field("pace", 0)) }
+// restart begins another loop, whose body covers so many bytes.
+func (p *prefetcher) restart(bytes int) { p.bytes, p.wanted, p.fetched = bytes, 0, 0 }
+
+// next moves on by so many steps, a power of two.
+func (p *prefetcher) next(steps int) {
+	if steps == 1 {
+		p.machine.advance(p.pointer, p.machine.field("pace", 0))
+		return
+	}
+	pace := p.machine.integer(p.machine.field("pace", 0))
+	for ; steps > 1; steps /= 2 {
+		p.machine.advance(pace, pace)
+	}
+	p.machine.advance(p.pointer, pace)
+}

@@ -11,7 +11,6 @@ import (
 	"strings"
 
 	"github.com/mmcloughlin/avo/operand"
-	"github.com/mmcloughlin/avo/pass"
 	"github.com/mmcloughlin/avo/printer"
 	"github.com/mmcloughlin/avo/reg"
 )
@@ -31,6 +30,8 @@ type blockFamily struct {
 	name string
 	// The registers hold the sums of so many vectors of rows, for up to so many tokens.
 	lanes, vectors, tokens int
+	// byteTokens is the same for small codes that are multiplied as bytes, and 0 if words are as fast.
+	byteTokens int
 }
 
 type family interface {
@@ -42,12 +43,12 @@ var architectures = map[string][]family{
 		floatFamily{"avx2Floats", floatFormats, 2, []int{4, 2, 2, 2, 2}},
 		floatFamily{"avx512Floats", floatFormats, 4, []int{2, 2, 2, 2, 2, 2, 2, 2}},
 		floatFamily{"avx512Pairs", pairFormats, 4, []int{2, 2, 2, 2, 2, 2, 2, 2}},
-		blockFamily{"avx2Blocks", 2, 2, 6},
-		blockFamily{"avx512Blocks", 4, 4, 6},
+		blockFamily{"avx2Blocks", 2, 2, 6, 4},
+		blockFamily{"avx512Blocks", 4, 4, 6, 0},
 	},
 	"arm64": {
 		floatFamily{"neonFloats", floatFormats, 1, []int{4, 4, 4, 4}},
-		blockFamily{"neonBlocks", 1, 4, 5},
+		blockFamily{"neonBlocks", 1, 4, 5, 0},
 	},
 }
 
@@ -57,9 +58,7 @@ func main() {
 	for arch, families := range architectures {
 		var declarations bytes.Buffer
 		fmt.Fprintf(&declarations, "// %s\n\npackage simd\n\nimport %q\n\n", config.GeneratedWarning(), "github.com/moe/moe/experts")
-		a := newAssembly(arch, 1)
-		rowwise{a.machine(true)}.write()
-		a.print("rowwise", &declarations)
+		writeRowwise(arch, &declarations)
 		for _, f := range families {
 			f.write(arch, &declarations)
 		}
@@ -92,18 +91,30 @@ func (f blockFamily) write(arch string, declarations *bytes.Buffer) {
 	fmt.Fprintf(declarations, "var %s = kernels{\n", f.name)
 	for _, format := range blockFormats {
 		single, unpack := f.name+format.name, f.name+format.name+"Unpack"
+		inBytes, layout, kind := f.byteTokens > 0 && format.small, format.layout(), format.kind()
+		if inBytes {
+			layout, kind = format.byteLayout(), format.byteKind()
+		}
 		a.fit(func(m machine) {
-			writeBlocks(m, single, format, f.lanes, &singleProduct{machine: m, format: format, lanes: f.lanes})
+			if p := (singleProduct{machine: m, format: format, lanes: f.lanes}); inBytes {
+				writeBlocks(m, single, format, f.lanes, &byteProduct{p})
+			} else {
+				writeBlocks(m, single, format, f.lanes, &p)
+			}
 		})
 		a.fit(func(m machine) {
-			writeBlocks(m, unpack, format, f.lanes, &unpacker{machine: m, format: format, lanes: f.lanes})
+			if u := (unpacker{machine: m, format: format, lanes: f.lanes}); inBytes {
+				writeBlocks(m, unpack, format, f.lanes, &byteUnpacker{u})
+			} else {
+				writeBlocks(m, unpack, format, f.lanes, &u)
+			}
 		})
 		fmt.Fprintf(declarations, "experts.%s: {layout: %s, step: %d, byTokens: []routine{{%s, %d}}, blocks: &blocks{\n",
-			format.name, map[bool]string{false: "words", true: "floats"}[format.floats], format.weights, single, f.lanes)
+			format.name, layout, format.weights, single, f.lanes)
 		fmt.Fprintf(declarations, "unpack: %s, strips: &%[2]sStrips, groups: %[2]s%[3]s, group: %d, pass: %d, offsets: %d, beside: %v,\n",
-			unpack, f.name, format.kind().name, format.group, format.kind().weights, format.offsets, format.beside)
+			unpack, f.name, kind.name, format.group, kind.weights, format.offsets, format.beside)
 		if format.entry > 0 {
-			fmt.Fprintf(declarations, "book: codebook(experts.%s, %d),\n", format.name, format.bookScale)
+			fmt.Fprintf(declarations, "book: %s,\n", format.book)
 		}
 		fmt.Fprint(declarations, "}},\n")
 	}
@@ -114,9 +125,9 @@ func (f blockFamily) write(arch string, declarations *bytes.Buffer) {
 
 func (f blockFamily) writeStrips(arch string, declarations *bytes.Buffer) {
 	a := newAssembly(arch, f.lanes)
-	byTokens := func(kind string, write func(p *stripProduct, name string)) {
+	byTokens := func(kind string, most int, write func(p *stripProduct, name string)) {
 		fmt.Fprintf(declarations, "var %s%s = []func(*strip){\n", f.name, kind)
-		for tokens := 2; tokens <= f.tokens; tokens++ {
+		for tokens := 2; tokens <= most; tokens++ {
 			name := fmt.Sprintf("%s%sx%d", f.name, kind, tokens)
 			write(&stripProduct{machine: a.machine(true), lanes: f.lanes, vectors: f.vectors, tokens: tokens}, name)
 			fmt.Fprintf(declarations, "%d: %s,\n", tokens, name)
@@ -124,9 +135,14 @@ func (f blockFamily) writeStrips(arch string, declarations *bytes.Buffer) {
 		fmt.Fprint(declarations, "}\n\n")
 	}
 	for _, kind := range groupKinds {
-		byTokens(kind.name, func(p *stripProduct, name string) { p.writeGroups(name, kind) })
+		byTokens(kind.name, f.tokens, func(p *stripProduct, name string) { p.writeGroups(name, kind) })
 	}
-	byTokens("Offsets", (*stripProduct).writeOffsets)
+	for _, kind := range byteKinds {
+		if f.byteTokens > 0 {
+			byTokens(kind.name, f.byteTokens, func(p *stripProduct, name string) { p.writeByteGroups(name, kind) })
+		}
+	}
+	byTokens("Offsets", f.tokens, (*stripProduct).writeOffsets)
 	writeTotals(a.machine(true), f.name+"Totals", f.lanes)
 	fmt.Fprintf(declarations, "var %[1]sStrips = strips{lanes: %d, tiles: %d, offsets: %[1]sOffsets, totals: %[1]sTotals}\n\n", f.name, f.lanes, stripVectors/f.vectors)
 	a.print(strings.ToLower(strings.TrimSuffix(f.name, "Blocks"))+"strips", declarations)
@@ -136,7 +152,7 @@ func (f blockFamily) writeStrips(arch string, declarations *bytes.Buffer) {
 func (a *assembly) print(name string, declarations *bytes.Buffer) {
 	file := must(a.Result())
 	file.Includes = append(file.Includes, "go_asm.h")
-	check(pass.Compile.Execute(file))
+	check(compile.Execute(file))
 	for _, f := range file.Functions() {
 		fmt.Fprintf(declarations, "//go:noescape\nfunc %s(arg *%s)\n\n", f.Name, a.structure)
 		f.ISA = nil

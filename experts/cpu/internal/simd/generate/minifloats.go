@@ -8,21 +8,13 @@ import "math"
 var doubledE2M1 = [16]int8{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}
 
 func mxfp4(d *decoder) {
-	// Half of 2^(exponent-127) is subnormal for the exponents 0 and 1, where the second form is the larger.
-	exponent := d.apply(and, d.block.loadFloat(0), d.constant(ints(0xff)...))
-	shifted := func(by int32, bits int) value {
-		return d.shift(intsLeft, d.apply(addInts, exponent, d.constant(ints(by)...)), bits)
-	}
-	d.scale = d.apply(maxInts, shifted(-1, 23), shifted(1, 21))
-	codes := d.read(1)
-	for i := range 2 {
-		d.signed(d.level(d.nibble(codes, i), doubledE2M1))
-	}
+	d.scale = d.block.loadEntry(d.book, d.start)
+	levels(d, 1, doubledE2M1)
 }
 
 func nvfp4(d *decoder) {
 	const e4m3InHalves = 256 // an E4M3 code without its sign, moved up by 7 bits, is the F16 of a 256th of its value
-	codes := d.fields(d.block.loadFloat(0), 8, every(0, 8))
+	codes := d.fields(d.block.loadFloat(d.start), 8, every(0, 8))
 	// The code of NaN means 0. Every other differs from it in some bit, which carries into the word's sign.
 	known := d.shift(signedWordsRight, d.apply(addWords, d.apply(xor, codes, d.constant(words(0x7f)...)), d.constant(words(0x7fff)...)), 15)
 	scales := d.halves(d.apply(and, d.shift(wordsLeft, d.bits(codes, 0, 0x7f), 7), known))

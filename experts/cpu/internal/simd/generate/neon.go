@@ -82,8 +82,24 @@ func (n neon) repeat(counter operand.Mem, body func()) {
 	left, top := n.integer(counter), n.label()
 	body()
 	n.text("SUBS $1, R%[1]d", []value{left}, left)
-	branch := n.text("BNE "+top.Asm(), nil)
-	branch.Operands, branch.IsBranch, branch.IsConditional = []value{top}, true, true
+	n.branch("BNE", top)
+}
+
+func (n neon) takeSteps(left reg.Register, steps int, body func()) {
+	end, take := n.newLabel(), func() { n.text(fmt.Sprint("SUBS $", steps)+", R%[1]d", []value{left}, left) }
+	take()
+	n.branch("BLT", end)
+	top := n.label()
+	body()
+	take()
+	n.branch("BGE", top)
+	n.Label(string(end))
+	n.advance(left, operand.U32(steps))
+}
+
+func (n neon) branch(mnemonic string, to operand.LabelRef) {
+	i := n.text(mnemonic+" "+to.Asm(), nil)
+	i.Operands, i.IsBranch, i.IsConditional = []value{to}, true, true
 }
 
 // neonRows has a pointer to each row.
@@ -112,6 +128,12 @@ func (r neonRows) loadFloat(offset int) value { return r.neon.loadFloat(at(r.poi
 
 func (r neonRows) loadHalf(offset, i int) value {
 	return r.spread(r.halves(r.fetch("FMOVS", "F", r.XMM(), at(r.pointers[0], offset))), i)
+}
+
+func (r neonRows) loadEntry(table reg.Register, offset int) value {
+	entry := r.fetch("MOVBU", "R", r.GP64(), at(r.pointers[0], offset))
+	r.text("ADD R%[1]d<<2, R%[2]d, R%[1]d", []value{entry}, table, entry)
+	return r.neon.loadFloat(at(entry, 0))
 }
 
 func (r neonRows) advance(by operand.Op) {
@@ -156,6 +178,12 @@ func (n neon) shift(op shift, v value, bits int) value {
 
 func (n neon) update(op operation, v, operand value) { n.encode(op.neon, op.encoding, v, v, operand) }
 func (n neon) addProduct(sum, a, b value)            { n.encode("fmla.4s", 0x4e20cc00, sum, a, b, sum) }
+
+func (n neon) addProductTo(sum operand.Mem, a, b value) {
+	total := n.loadWide(sum)
+	n.addProduct(total, a, b)
+	n.storeWide(sum, total)
+}
 
 func (n neon) spread(v value, i int) value {
 	return n.encode(fmt.Sprintf("dup.4s [%d]", i), 0x4e040400|uint32(i)<<19, n.XMM(), v)

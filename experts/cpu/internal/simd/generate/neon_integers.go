@@ -44,12 +44,12 @@ func (n neon) negate(v, signs value) value {
 	return n.encode("sub.16b", 0x6e208400, n.XMM(), n.apply(xor, v, set), set)
 }
 
-func (n neon) gather(table reg.Register, indices value, entryBytes int) func(i int) value {
-	perLane, size, shift := 16/entryBytes, map[int]string{4: "S", 8: "D"}[entryBytes], entryBytes/4+1
-	return func(i int) value {
+func (n neon) gather(table reg.Register, indices value, entryBytes int) func(places []int) value {
+	size, shift := map[int]string{4: "S", 8: "D"}[entryBytes], entryBytes/4+1
+	return func(places []int) value {
 		entries := n.XMM()
-		for j := range perLane {
-			address := fmt.Sprintf("VMOV V%%[2]d.H[%d], R16; ADD R16<<%d, R%%[3]d, R16; ", i*perLane+j, shift)
+		for j, place := range places {
+			address := fmt.Sprintf("VMOV V%%[2]d.H[%d], R16; ADD R16<<%d, R%%[3]d, R16; ", place, shift)
 			if j == 0 {
 				n.text(address+"FMOV"+size+" (R16), F%[1]d", []value{entries}, indices, table)
 			} else {

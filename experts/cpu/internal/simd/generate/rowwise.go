@@ -1,27 +1,48 @@
 package main
 
 import (
+	"bytes"
 	"math"
 
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
 )
 
-// rowwise writes the functions that pass once over a row, as simd.span describes. They take one lane at a time.
-type rowwise struct{ machine }
+// rowwise writes the functions that pass once over a row, as simd.span describes. Those that treat each value alone take
+// whole vectors of so many lanes, and the others one lane at a time.
+type rowwise struct {
+	machine
+	lanes int
+}
 
-func (r rowwise) write() {
-	for _, f := range []struct {
+func writeRowwise(arch string, declarations *bytes.Buffer) {
+	type function struct {
 		name  string
-		write func()
-	}{
-		{"addScaledVector", r.addScaled}, {"activateVector", r.activate}, {"peakVector", r.peak},
-		{"quantizeVector", r.quantize}, {"widenF16Vector", r.widenF16}, {"widenBF16Vector", r.widenBF16}, {"zipVector", r.zip},
-	} {
-		r.begin(f.name, "span")
-		f.write()
-		r.end()
+		write func(rowwise)
 	}
+	write := func(file string, lanes int, functions []function) {
+		a := newAssembly(arch, lanes)
+		r := rowwise{a.machine(true), lanes}
+		for _, f := range functions {
+			r.begin(f.name+"Vector", "span")
+			f.write(r)
+			r.end()
+		}
+		a.print(file, declarations)
+	}
+	write("rowwise", 1, []function{
+		{"peak", rowwise.peak}, {"quantize", rowwise.quantize}, {"split", rowwise.split},
+		{"widenF16", rowwise.widenF16}, {"widenBF16", rowwise.widenBF16}, {"zip", rowwise.zip}, {"touchPages", rowwise.touchPages},
+	})
+	if arch == "amd64" {
+		write("tobytes", 1, []function{
+			{"toBytes", func(r rowwise) { r.toBytes(false) }}, {"toZippedBytes", func(r rowwise) { r.toBytes(true) }},
+		})
+	}
+	write("elementwise", map[string]int{"amd64": 2, "arm64": 1}[arch], []function{
+		{"addScaled", rowwise.addScaled}, {"swiglu", rowwise.swiglu}, {"clamp", rowwise.clamp}, {"softCap", rowwise.softCap},
+		{"sigmoid", rowwise.sigmoid}, {"normal", rowwise.normal}, {"step", rowwise.step}, {"product", rowwise.product},
+	})
 }
 
 // loop runs a step that reads so many bytes of x, and covers so many of y.
@@ -37,12 +58,34 @@ func (r rowwise) loop(xBytes, yBytes int, step func(x, y reg.Register)) {
 func (r rowwise) parameter(i int) value  { return r.loadFloat(r.field("parameters", 4*i)) }
 func (r rowwise) number(v float32) value { return r.constant(floats(v)...) }
 
-func (r rowwise) addScaled() {
-	weight := r.parameter(0)
-	r.loop(64, 64, func(x, y reg.Register) {
-		for i := 0; i < 64; i += 16 {
-			r.store(at(y, i), r.apply(add, r.load(at(y, i)), r.apply(mul, r.load(at(x, i)), weight)))
+// touchPages prefetches one line of y in each step of 4 KB.
+func (r rowwise) touchPages() {
+	y := r.integer(r.field("y", 0))
+	r.repeat(r.field("steps", 0), func() {
+		r.prefetch(at(y, 0))
+		r.advance(y, operand.U32(4096))
+	})
+}
+
+// split writes each value as the sum of two BF16s, to y and to other, eight in each step. The high one is cut short,
+// so that it cannot round up to infinity.
+func (r rowwise) split() {
+	other := r.integer(r.field("other", 0))
+	highWords := func(v []value) value {
+		order := r.constant(2, 3, 6, 7, 10, 11, 14, 15)
+		return r.apply(zipLowHalves, r.apply(lookup, v[0], order), r.apply(lookup, v[1], order))
+	}
+	r.loop(32, 16, func(x, y reg.Register) {
+		var high, low []value
+		for i := range 2 {
+			v := r.apply(mul, r.load(at(x, 16*i)), r.number(1)) // sets a bit of a NaN's high half
+			finite := r.apply(most, r.apply(least, v, r.number(math.MaxFloat32)), r.number(-math.MaxFloat32))
+			rest := r.apply(sub, finite, r.apply(and, finite, r.constant(words(0, 0xffff)...)))
+			high, low = append(high, v), append(low, r.apply(addInts, rest, r.constant(ints(0x8000)...)))
 		}
+		r.store(at(y, 0), highWords(high))
+		r.store(at(other, 0), highWords(low))
+		r.advance(other, operand.U32(16))
 	})
 }
 
@@ -73,38 +116,6 @@ func (r rowwise) zip() {
 		r.store(at(y, 16), r.apply(zipHighInts, a, b))
 		r.advance(other, operand.U32(16))
 	})
-}
-
-// activate replaces the gate, y, by its SwiGLU with up, x.
-func (r rowwise) activate() {
-	scale, high, low, minusAlpha, offset := r.parameter(0), r.parameter(1), r.parameter(2), r.parameter(3), r.parameter(4)
-	exp, one := r.exponential(), r.number(1)
-	r.loop(16, 16, func(x, y reg.Register) {
-		gate := r.apply(least, high, r.apply(mul, r.load(at(y, 0)), scale))
-		up := r.apply(most, low, r.apply(least, high, r.apply(mul, r.load(at(x, 0)), scale)))
-		swish := r.apply(div, gate, r.apply(add, exp(r.apply(mul, gate, minusAlpha)), one))
-		r.store(at(y, 0), r.apply(mul, swish, r.apply(add, up, offset)))
-	})
-}
-
-// exponential returns e^z as 2^n·e^rest, with the second factor's Taylor series. It is +Inf from about 88.4 on.
-func (r rowwise) exponential() func(z value) value {
-	floor, ceiling, log2e, minusLn2 := r.number(-80), r.number(89), r.number(math.Log2E), r.number(-math.Ln2)
-	bias := r.constant(ints(127)...)
-	var terms []value
-	for _, factorial := range []float32{720, 120, 24, 6, 2, 1, 1} {
-		terms = append(terms, r.number(1/factorial))
-	}
-	return func(z value) value {
-		rest := r.apply(most, floor, r.apply(least, ceiling, z))
-		n := r.apply(toInts, r.apply(mul, rest, log2e))
-		r.addProduct(rest, r.apply(toFloats, n), minusLn2)
-		series := terms[0]
-		for _, term := range terms[1:] {
-			series = r.apply(add, r.apply(mul, rest, series), term)
-		}
-		return r.apply(mul, series, r.shift(intsLeft, r.apply(addInts, n, bias), 23))
-	}
 }
 
 // peak compares magnitudes as ints, which puts NaN above all others.

@@ -11,7 +11,7 @@ import (
 // is unpacked into a stream of its own: every group's weights and then its scale. The stream's offsets follow at a fixed place.
 const (
 	stripVectors  = 4
-	streamWeights = 4096                                 // bytes
+	streamWeights = 10240                                // bytes
 	streamOffsets = streamWeights * 3 / 2                // a group of 16 words has half as many bytes of scale
 	streamPitch   = streamOffsets + streamWeights/4 + 64 // the odd line spreads the streams over the cache's sets
 )
@@ -22,6 +22,7 @@ type groupKind struct {
 	weights int  // that one pass through the loop takes
 	looped  bool // a group takes several passes
 	floats  bool
+	biased  bool // for codes in bytes
 }
 
 var (
@@ -31,6 +32,14 @@ var (
 	floatGroups = groupKind{name: "FloatGroups", weights: 32, floats: true}
 	groupKinds  = []groupKind{groupsOf16, groupsOf32, longGroups, floatGroups}
 )
+
+// layout names the form of input that the type's floats or words meet.
+func (f blockFormat) layout() string {
+	if f.floats {
+		return "floats"
+	}
+	return "words"
+}
 
 func (f blockFormat) kind() groupKind {
 	switch {
@@ -107,10 +116,8 @@ func (p *stripProduct) each(f func(token, vector int)) {
 
 func (p *stripProduct) moveOn() {
 	p.stream.next(p)
-	p.stream.taken = 0
 	for t := range p.inputs {
 		p.inputs[t].next(p)
-		p.inputs[t].taken = 0
 	}
 }
 
@@ -130,30 +137,40 @@ func (p *stripProduct) writeGroups(name string, kind groupKind) {
 				}
 			}
 		}
-		ahead.next()
+		ahead.next(1)
 	}
-	p.tiles(0, func() {
-		p.repeat(p.field("groups", 0), func() {
-			if kind.looped {
-				p.each(func(t, v int) { sums[t*p.vectors+v] = p.zero() })
-				p.repeat(p.field("passes", 0), func() {
-					multiply()
-					p.moveOn()
-				})
-			} else {
-				multiply()
-			}
-			scales := p.next()
-			p.each(func(t, v int) {
-				total := p.loadWide(sumAt(p.sums, p.lanes, t, v, 0))
-				addGroup(p, kind.floats, total, sums[t*p.vectors+v], scales[v])
-				p.storeWide(sumAt(p.sums, p.lanes, t, v, 0), total)
-			})
-			p.moveOn()
-		})
-	})
+	p.tiles(0, func() { p.groups(kind, sums, multiply) })
 	p.save(p.field("ahead", 0), ahead.pointer)
 	p.end()
+}
+
+// groups writes the loop over the groups. A pass adds its products to the sums, or starts those that are nil.
+func (p *stripProduct) groups(kind groupKind, sums []value, pass func()) {
+	p.repeat(p.field("groups", 0), func() {
+		if kind.looped {
+			p.each(func(t, v int) { sums[t*p.vectors+v] = p.zero() })
+			p.repeat(p.field("passes", 0), func() {
+				pass()
+				p.moveOn()
+			})
+		} else {
+			pass()
+		}
+		p.endGroup(sums, kind.floats)
+	})
+}
+
+// endGroup adds a group's sums, times the scales that come next, to the sums in memory.
+func (p *stripProduct) endGroup(sums []value, floats bool) {
+	scales := p.next()
+	p.each(func(t, v int) {
+		sum := sums[t*p.vectors+v]
+		if !floats {
+			sum = p.apply(toFloats, sum)
+		}
+		p.addProductTo(sumAt(p.sums, p.lanes, t, v, 0), sum, scales[v])
+	})
+	p.moveOn()
 }
 
 // writeOffsets multiplies the offsets by the input's sums.

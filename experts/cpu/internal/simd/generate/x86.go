@@ -64,6 +64,18 @@ func (x *x86) loop(counter operand.Op, body func()) {
 	x.JNZ(top)
 }
 
+func (x *x86) takeSteps(left reg.Register, steps int, body func()) {
+	end := x.newLabel()
+	x.SUBQ(operand.U32(steps), left)
+	x.JLT(end)
+	top := x.label()
+	body()
+	x.SUBQ(operand.U32(steps), left)
+	x.JGE(top)
+	x.Label(string(end))
+	x.advance(left, operand.U32(steps))
+}
+
 // x86Rows reaches four rows from each base.
 type x86Rows struct {
 	*x86
@@ -108,7 +120,17 @@ func (r x86Rows) loadHalves(first, offset int) []value {
 }
 
 func (r x86Rows) loadFloat(offset int) value {
-	each := func(row int) value { return r.x86.loadFloat(r.address(row, offset)) }
+	return r.joinLanes(func(row int) value { return r.x86.loadFloat(r.address(row, offset)) })
+}
+
+func (r x86Rows) loadEntry(table reg.Register, offset int) value {
+	return r.joinLanes(func(row int) value {
+		return r.x86.loadFloat(at(table, 0).Idx(r.emit("MOVBQZX", r.GP64(), r.address(row, offset)), 4))
+	})
+}
+
+// joinLanes takes each lane from its own row's vector, whose lanes are all alike.
+func (r x86Rows) joinLanes(each func(row int) value) value {
 	if r.lanes == 2 {
 		return r.emit("VBLENDPS", r.vector(), operand.U8(0xf0), each(1), each(0))
 	}
@@ -190,6 +212,11 @@ func (x *x86) shift(op shift, v value, bits int) value {
 
 func (x *x86) update(op operation, v, operand value) { x.emit(op.x86, x.register(v), operand, v) }
 func (x *x86) addProduct(sum, a, b value)            { x.VFMADD231PS(b, x.register(a), sum) }
+
+func (x *x86) addProductTo(sum operand.Mem, a, b value) {
+	x.VFMADD213PS(sum, x.register(b), a)
+	x.storeWide(sum, a)
+}
 
 // addPairs is VDPBF16PS, which Go's assembler lacks: each float of sum gains two products of BF16s.
 func (x *x86) addPairs(sum, a, b value) {

@@ -10,6 +10,9 @@ import (
 var (
 	// Each word is the sum of two products of bytes, unsigned ones of the first operand and signed ones of the second.
 	byteProducts = operation{x86: "VPMADDUBSW"}
+	subWords     = operation{x86: "VPSUBW"}
+	// narrowWords takes the words of two operands as bytes.
+	narrowWords = operation{x86: "VPACKSSWB"}
 	// Each word is the high half of a signed product.
 	highProducts = operation{x86: "VPMULHW"}
 )
@@ -72,13 +75,12 @@ func (x *x86) negate(v, signs value) value {
 	return x.apply(operation{x86: "VPSIGNB"}, v, carried)
 }
 
-func (x *x86) gather(table reg.Register, indices value, entryBytes int) func(i int) value {
-	perLane := 16 / entryBytes
+func (x *x86) gather(table reg.Register, indices value, entryBytes int) func(places []int) value {
 	if x.lanes == 4 {
-		return func(i int) value {
+		return func(places []int) value {
 			order := slices.Repeat([]byte{none}, 16)
-			for n := range perLane {
-				order[n*entryBytes], order[n*entryBytes+1] = byte(2*(i*perLane+n)), byte(2*(i*perLane+n)+1)
+			for n, place := range places {
+				order[n*entryBytes], order[n*entryBytes+1] = byte(2*place), byte(2*place+1)
 			}
 			from := at(table, 0).Idx(x.register(x.apply(lookup, indices, x.constant(order...))), uint8(entryBytes))
 			all, entries := x.K(), x.vector()
@@ -95,16 +97,49 @@ func (x *x86) gather(table reg.Register, indices value, entryBytes int) func(i i
 	// AVX2's gathers are slower than single loads on most processors.
 	kept := x.AllocLocal(32)
 	x.VMOVUPS(indices, kept)
-	return func(i int) (entries value) {
-		for n := range 2 * perLane {
-			index := x.emit("MOVWQZX", x.GP64(), kept.Offset(n/perLane*16+2*(i*perLane+n%perLane)))
-			entry := x.emit(map[int]string{4: "VPBROADCASTD", 8: "VPBROADCASTQ"}[entryBytes], x.vector(), at(table, 0).Idx(index, uint8(entryBytes)))
-			if ints := entryBytes / 4; n == 0 {
-				entries = entry
-			} else {
-				entries = x.emit("VPBLENDD", x.vector(), operand.U8((1<<ints-1)<<(n*ints)), entry, entries)
+	lane := func(indices operand.Mem, places []int) reg.VecVirtual {
+		entries, index := x.XMM(), x.GP64()
+		for n, place := range places {
+			entry := x.GP64()
+			switch {
+			case n+1 < len(places) && n%2 == 0 && places[n+1] == place+1: // one load brings the next index too
+				x.MOVL(indices.Offset(2*place), index.As32())
+				x.MOVWQZX(index.As16(), entry)
+			case n%2 == 1 && places[n-1] == place-1:
+				x.SHRL(operand.U8(16), index.As32())
+				entry = index
+			default:
+				x.MOVWQZX(indices.Offset(2*place), entry)
 			}
+			x.insertEntry(entries, n, table, entry, entryBytes)
 		}
 		return entries
+	}
+	return func(places []int) value {
+		low, high := lane(kept, places), lane(kept.Offset(16), places)
+		return x.emit("VINSERTI128", x.vector(), operand.U8(1), high, low.AsY())
+	}
+}
+
+// gatherByBytes is AVX2's gather for indices that are bytes of the rows, at the given places from an offset on.
+func (r x86Rows) gatherByBytes(table reg.Register, offset int, places []int, entryBytes int) value {
+	lanes := []reg.VecVirtual{r.XMM(), r.XMM()}
+	for n, place := range places {
+		for row, entries := range lanes {
+			r.insertEntry(entries, n, table, r.emit("MOVBQZX", r.GP64(), r.address(row, offset+place)), entryBytes)
+		}
+	}
+	return r.emit("VINSERTI128", r.vector(), operand.U8(1), lanes[1], lanes[0].AsY())
+}
+
+// insertEntry loads an entry of a table into the n-th place of one lane. The first place clears the others.
+func (x *x86) insertEntry(entries reg.VecVirtual, n int, table, index reg.Register, entryBytes int) {
+	switch from := at(table, 0).Idx(index, uint8(entryBytes)); {
+	case n == 0:
+		x.emit(map[int]string{4: "VMOVD", 8: "VMOVQ"}[entryBytes], entries, from)
+	case entryBytes == 8:
+		x.VMOVHPS(from, entries, entries)
+	default:
+		x.VPINSRD(operand.U8(n), from, entries, entries)
 	}
 }
