@@ -75,8 +75,8 @@ func hasFloat32Weights(g experts.Group) bool {
 // and fails on all of them unless they have loaded the same layer with the same bounds.
 //
 // Under a bound the sizes of all messages are fixed, so a call needs no plan. On a CUDA device whose transport is a [Queuer],
-// Forward then allocates nothing after its first call, never waits, and can be captured in a graph. The program must keep
-// each replay in order with the group's other calls and replays, and destroy its graphs before it closes their layers.
+// Forward then never waits, can be captured in a graph, and allocates nothing once it has run its largest batch. The program must
+// keep each replay in order with the group's other calls and replays, and destroy its graphs before it closes their layers.
 //
 // A batch that exceeds the bound, or is refused for its buffers, is an error on its own rank alone, which still serves the
 // others. Ranks that call different layers, and a rank that dies or stalls, give [ErrBroken]. Where Forward does not wait,
