@@ -9,8 +9,9 @@ import (
 	"github.com/moe/moe/cuda/driver"
 )
 
-// drainGrace is how long Sync still waits for a stream once a watch has reported a failure.
-const drainGrace = 5 * time.Second
+// drainGrace is how long Sync still waits for a stream once a watch has reported a failure. It is short because
+// every aborted transfer in the stream takes a while to give up, and a graph may hold hundreds.
+const drainGrace = 250 * time.Millisecond
 
 // watchList is the sources of errors that every Sync of a device asks. They stand for work that may wait for other
 // processes, and that a graph can replay on any stream.

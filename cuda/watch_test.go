@@ -45,7 +45,7 @@ func TestSyncReturnsTheFailureOfAWatchEvenIfTheStreamNeverFinishes(t *testing.T)
 		gpu.stalled = true
 		took, err = sync()
 		assert.ErrorIs(t, err, failure)
-		assert.InDelta(t, drainGrace, took, float64(time.Second))
+		assert.InDelta(t, drainGrace, took, float64(10*time.Millisecond))
 
 		stop()
 		_, err = sync()

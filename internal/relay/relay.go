@@ -26,7 +26,7 @@ type Backend interface {
 	// parts is [P, T, H], and factors, which is optional, F32 [T]. No argument is checked.
 	SumParts(q experts.Queue, dst, parts, factors experts.Buffer, accumulate bool) error
 	// Watch has every Sync of the device return the error that failure gives, until stop is called. After such an error,
-	// a Sync waits only a few seconds more for its queue. Several goroutines may call failure at once.
+	// a Sync waits only briefly for its queue. Several goroutines may call failure at once.
 	Watch(failure func() error) (stop func())
 }
 

@@ -105,8 +105,8 @@ const shortTimeout = 2 * time.Second
 // surviveQueued has rank 1 die, stall, or come late for the second replay of a graph, or for a call. A rank that is left prints the
 // error of its Sync, and returns nil only if there is one and its device still works.
 func surviveQueued(ctx context.Context, dev *experts.Device, comm *Communicator, fate string) error {
-	rank, ranks := comm.Rank()
-	spec, bound := Spec(experts.BF16, hidden), parallel.Bound{Tokens: 200, PerMachine: 2, Pieces: ranks / 2}
+	rank, _ := comm.Rank()
+	spec, bound := Spec(experts.BF16, hidden), parallel.Bound{Tokens: 200, PerMachine: 2}
 	// The first layer has the default timeout, since ranks start at different times, and NCCL connects them.
 	patient := Must(parallel.Join(dev, comm, parallel.Options{}))
 	if err := errors.Join(Match(ctx, Must(Load(ctx, patient, spec, nil, bound)), spec, Tokens(spec, rank, 200)), patient.Close()); err != nil {
