@@ -87,7 +87,7 @@ func NewStore(all []*Expert, layers, bytes int) (*Store, error) {
 	for _, e := range all {
 		source = max(source, e.staging.bytes)
 	}
-	converters := min(max(bytes/4/least, 1), maxConverters)
+	converters := min(max(bytes/2/least, 1), maxConverters) // with only one, the disk stands still during each conversion
 	filler, err := newFiller(converters, source)
 	if err != nil {
 		return nil, err
