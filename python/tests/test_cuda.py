@@ -82,6 +82,22 @@ def test_a_write_by_a_graph_is_seen(pair):
         graph.replay()
 
 
+def test_a_write_by_a_graph_to_a_replaced_router_is_seen(pair):
+    ours, theirs = pair()
+    for _ in range(2):
+        run(ours)
+    routers = [model.model.layers[2].mlp.gate.weight for model in (ours, theirs)]
+    for router in routers:
+        router.data = router.data.flip(0)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for router in routers:
+            router.data.neg_()
+    for _ in range(3):
+        assert_close(run(ours), run(theirs))
+        graph.replay()
+
+
 def test_routers_are_compared_once_in_each_pass(device, monkeypatch):
     model = moe_torch.accelerate(tiny.build().to(device))
     run(model)

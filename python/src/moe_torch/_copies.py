@@ -98,4 +98,8 @@ class Passes:
 
 
 def _joined(layers: list[Copies]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the present contents and the earlier ones.
+
+    The second is not kept for the next pass: torch.compile's CUDA graphs refuse an operation that holds on to memory it allocated.
+    """
     return torch.cat([view for copies in layers for view in copies.views]), torch.cat([copies.kept for copies in layers])

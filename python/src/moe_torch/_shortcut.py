@@ -5,6 +5,7 @@ it must read in parallel lists, which `map` goes through without running Python.
 """
 
 from collections.abc import Callable
+from operator import call
 from typing import Any
 
 import torch
@@ -32,26 +33,27 @@ class Shortcut:
 
         self.root_keys = [key for key, _ in parts.root_settings] + ["training"]
         self.root_values, self.root_parameters = list(map(vars(module).get, self.root_keys)), parts.root_parameters
-        self.tables, self.keys, self.values = ([entry[n] for entry in parts.entries + parts.settings] for n in range(3))
-        self.sized = [table for table, _ in parts.sizes] + parts.hooks
-        self.sizes, self.hooks = list(map(len, self.sized)), [table for table in parts.hooks if table]
+        # Tables of children are compared whole with copies, which is faster than looking up their entries.
+        self.children = [table for table, _ in parts.sizes]
+        self.known_children = list(map(dict, self.children))
+        whole = set(map(id, self.children))
+        entries = [entry for entry in parts.entries + parts.settings if id(entry[0]) not in whole]
+        self.tables, self.keys, self.values = ([entry[n] for entry in entries] for n in range(3))
+        self.hooks, self.no_hooks = [table for table in parts.hooks if table], [table for table in parts.hooks if not table]
 
-        # The tensors that were copied come first. data_ptr would count as a write to them.
+        # The tensors that were copied come first. data_ptr would count as a write to them, so they are read twice: storage and offset.
         copied = set(map(storage_address, copies.views if copies else ()))
         places = sorted(parts.places, key=lambda place: storage_address(place[0][place[1]]) not in copied)
         self.tensor_tables, self.tensor_keys = ([place[n] for place in places] for n in range(2))
         tensors = [table[key] for table, key in places]
-        self.copied = sum(storage_address(t) in copied for t in tensors)
-        self.addresses = self._addresses(tensors)
+        count = sum(storage_address(t) in copied for t in tensors)
+        self.readers = [storage_address] * count + [_address] * (len(tensors) - count) + [_offset] * count
+        self.addresses = [*map(call, self.readers, tensors + tensors)]
 
         # torch.compile's guards check all else about tensors in one call, and with it that no mode or tracer has become active.
         free = [None] * (x.dim() - 1)
         sizes, strides = [[*free, layer.hidden], *(list(t.shape) for t in tensors)], [[*free, None], *(list(t.stride()) for t in tensors)]
         self.guards = TensorGuards(x, *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
-
-    def _addresses(self, tensors: list[torch.Tensor]) -> list[int]:
-        copied = tensors[: self.copied]
-        return [*map(storage_address, copied), *map(_offset, copied), *map(_address, tensors[self.copied :])]
 
     def run(
         self, module: nn.Module, x: torch.Tensor, types: MaybeTensor, token_ids: MaybeTensor, ids: MaybeTensor, weights: MaybeTensor
@@ -61,11 +63,12 @@ class Shortcut:
         tensors: list[torch.Tensor] = [*map(_get, self.tensor_tables, self.tensor_keys)]  # the guards refuse a missing one
         if (
             not self.guards(x, *tensors)
-            or self._addresses(tensors) != self.addresses
+            or [*map(call, self.readers, tensors + tensors)] != self.addresses
             or [*map(_get, self.tables, self.keys)] != self.values
             or [*map(own.get, self.root_keys)] != self.root_values
             or id(own["_parameters"]) != self.root_parameters
-            or [*map(len, self.sized)] != self.sizes
+            or self.children != self.known_children
+            or any(self.no_hooks)
             or (self.hooks and watcher(self.hooks))
             or is_grad_enabled() != self.grad_enabled
             or (weights is not None and weights.requires_grad)
