@@ -1,7 +1,7 @@
 """Times whole models in bf16 on the engine, beside transformers' own experts in the same run.
 
 python python/measure/speed.py qwen3 ernie longcat q4_k      # random weights, on a GPU
-python python/measure/speed.py --device cpu --tokens 512 FOLDER_OR_REPOSITORY
+python python/measure/speed.py --device cpu --tokens 256 FOLDER_OR_REPOSITORY
 
 Each time is the least of several. Decoding is one sequence that follows a prompt of 16 tokens, and compiled.py has the two ways
 to compile it. q4_k gives the GPU memory in which Qwen3-30B-A3B generates with Q4_K experts, whole and offloaded.
@@ -44,6 +44,7 @@ class Times:
 
     prefill: float = math.inf
     decode: float = math.inf
+    first_decode: float = math.inf  # at lengths that are new to the process, for each of which attention may plan its work
     compiled: float = math.inf
     host: float = math.inf
 
@@ -113,6 +114,7 @@ class Contender:
 
     def time(self) -> Times:
         model, times = self.model, Times()
+        (times.first_decode,) = least_ms([self.eager_decoder()], 10)
         (times.decode,) = least_ms([self.eager_decoder()], 10)
         if self.way != "batched_mm":  # which copies an expert for each slot, and has no room for a long prompt
             (times.prefill,) = least_ms([self.prefill], self.options.repeats)
@@ -196,7 +198,7 @@ def report(name: str, all_times: dict[str, Times]) -> None:
         cells = []
         for key, value in vars(times).items():
             if value < math.inf:
-                best = min(getattr(other, key) for other in theirs)
+                best = min((getattr(other, key) for other in theirs), default=math.inf)
                 gain = f" ({best / value:.2f}x)" if way in OURS and best < math.inf else ""
                 cells.append(f"{key} {value:.2f} {'us' if key == 'host' else 'ms'}{gain}")
         print(f"{name} {way:10}  {'  '.join(cells)}", flush=True)
@@ -213,7 +215,7 @@ def on_gpu(options: argparse.Namespace) -> None:
             continue
         has_interface = moe_torch.paths(random_models.hollow(name, 2))
         ways = ["grouped_mm", "batched_mm", "accelerate"] if has_interface else ["eager", "accelerate"]
-        workers[name] = {way: ProcessPoolExecutor(1, spawn) for way in ways}
+        workers[name] = {way: ProcessPoolExecutor(1, spawn) for way in ways if way not in options.without}
         pending += [worker.submit(prepare, name, way, options) for way, worker in workers[name].items()]
     for future in pending:
         future.result()
@@ -245,6 +247,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="of the prefill")
     parser.add_argument("--layers", type=int, help="in place of each random model's own number")
     parser.add_argument("--compile", default="by-layer", choices=[*COMPILERS, "no"])
+    parser.add_argument("--without", action="append", default=[], metavar="WAY", help="leaves out a way on a GPU, such as batched_mm")
     parser.add_argument("--lock", type=Path, help="a file to lock while the GPU is in use: exclusively for the timings")
     arguments = parser.parse_args()
     (on_gpu if arguments.device == "cuda" else on_cpu)(arguments)
