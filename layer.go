@@ -20,8 +20,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"slices"
 	"sync"
 
 	"github.com/moe/moe/experts"
@@ -39,7 +37,7 @@ type Layer struct {
 
 	life    sync.RWMutex // held for reading during every call
 	form    Form         // nil once closed
-	owned   closers
+	owned   compose.Closers
 	streams *streamPool
 }
 
@@ -70,12 +68,13 @@ func FromPlan(dev *experts.Device, plan experts.Plan) (*Layer, error) {
 	return loadPlan(dev, plan, compose.Load)
 }
 
-// Form is a way to run a layer that another package provides, as packages offload and parallel do.
-type Form interface {
-	// Forward does what [Layer.Forward] describes. It checks its arguments, and is safe for concurrent use.
-	Forward(ctx context.Context, s *experts.Stream, batch experts.Batch) error
-	io.Closer
-}
+// Form is a way to run a layer that another package provides, as packages offload and parallel do. It has two methods:
+//
+//	Forward(ctx context.Context, s *experts.Stream, batch experts.Batch) error
+//	Close() error
+//
+// Forward does what [Layer.Forward] describes. It checks its arguments, and is safe for concurrent use.
+type Form = compose.Form
 
 // Adopt returns the layer that a form runs on a device. It loads nothing, and reads only the sizes and names of spec.
 // Unless it fails, closing the layer closes the form.
@@ -83,10 +82,10 @@ func Adopt(dev *experts.Device, spec experts.Spec, f Form) (*Layer, error) {
 	if dev == nil || f == nil {
 		return nil, errors.New("a device and a form are needed")
 	}
-	return load(dev, spec, func(*experts.Device, experts.Plan) (compose.Form, error) { return f, nil })
+	return load(dev, spec, func(*experts.Device, experts.Plan) (Form, error) { return f, nil })
 }
 
-type formLoader func(*experts.Device, experts.Plan) (compose.Form, error)
+type formLoader func(*experts.Device, experts.Plan) (Form, error)
 
 func load(dev *experts.Device, spec experts.Spec, loadForm formLoader) (*Layer, error) {
 	plan, err := spec.Lower()
@@ -102,7 +101,7 @@ func loadPlan(dev *experts.Device, plan experts.Plan, loadForm formLoader) (_ *L
 		if l.device, err = cpu.Open(cpu.Options{}); err != nil {
 			return nil, err
 		}
-		l.owned = closers{l.device}
+		l.owned = compose.Closers{l.device.Close}
 	}
 	for _, g := range plan.Routed() {
 		if int(g.IDs.Lo) < l.signature.IDs() { // weighted shared experts come after the banks
@@ -113,7 +112,7 @@ func loadPlan(dev *experts.Device, plan experts.Plan, loadForm formLoader) (_ *L
 		return nil, errors.Join(err, l.owned.Close())
 	}
 	l.streams = joinPool(l.device)
-	l.owned = append(l.owned, l.form, l.streams)
+	l.owned = append(l.owned, l.form.Close, l.streams.Close)
 	return l, nil
 }
 
@@ -171,16 +170,4 @@ func (l *Layer) Close() error {
 	defer l.life.Unlock()
 	l.form = nil
 	return l.owned.Close()
-}
-
-// closers is things to release, the last one first.
-type closers []io.Closer
-
-func (c *closers) Close() error {
-	var errs []error
-	for _, closer := range slices.Backward(*c) {
-		errs = append(errs, closer.Close())
-	}
-	*c = nil
-	return errors.Join(errs...)
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/compose"
 	"github.com/moe/moe/models"
 )
 
@@ -21,7 +22,7 @@ func Open(dev *experts.Device, path string, layer int) (*Layer, error) {
 	if err != nil {
 		return nil, errors.Join(err, model.Close())
 	}
-	l.owned = append(closers{model}, l.owned...)
+	l.owned = append(compose.Closers{model.Close}, l.owned...)
 	return l, nil
 }
 

@@ -6,6 +6,7 @@ import (
 	"weak"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/compose"
 )
 
 // streamPool keeps streams between calls of [Layer.Run], since a new stream must allocate its scratch memory again.
@@ -63,9 +64,9 @@ func (p *streamPool) put(s *experts.Stream) error {
 }
 
 // trim removes and returns the idle streams past the first so many. The caller holds the mutex.
-func (p *streamPool) trim(keep int) (spare closers) {
+func (p *streamPool) trim(keep int) (spare compose.Closers) {
 	for last := len(p.idle) - 1; last >= keep; last-- {
-		spare = append(spare, p.idle[last])
+		spare = append(spare, p.idle[last].Close)
 		p.idle[last], p.idle = nil, p.idle[:last]
 	}
 	return spare

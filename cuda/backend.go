@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"math"
+	"slices"
 	"sync"
 
 	"github.com/moe/moe/cuda/driver"
@@ -12,6 +13,7 @@ import (
 
 var (
 	_ experts.Extended   = (*backend)(nil)
+	_ experts.Decliner   = (*backend)(nil)
 	_ experts.Fuser      = (*backend)(nil)
 	_ experts.Normalizer = (*queue)(nil)
 	_ experts.Permuter   = (*queue)(nil)
@@ -53,12 +55,24 @@ func (b *backend) Runs(f experts.Feature) bool {
 
 func (b *backend) Fuses(f experts.Feature) bool {
 	switch f {
-	case experts.NoRouters, experts.MixedActivations, experts.InputNorms:
+	case experts.NoRouters, experts.MixedActivations, experts.InputNorms, experts.Latents, experts.ExpertNorms, experts.LowRanks:
 		return true
-	case experts.Permutes:
-		return false
 	}
 	return b.Runs(f)
+}
+
+// Declines leaves updates and orders of floating-point weights to whoever loads them, who can write both into a copy.
+func (b *backend) Declines(plan experts.Plan) string {
+	if isLatent(plan) && !b.fusesLatent(plan) {
+		return "these latent projections"
+	}
+	for _, g := range plan.Groups {
+		all := g.Projections()
+		if slices.ContainsFunc(slices.Concat(all[:]...), func(m experts.Matrix) bool { return adapted(m) && !m.Weights.Type().Quantized() }) {
+			return "a low-rank update or an order of inputs for floating-point weights"
+		}
+	}
+	return ""
 }
 
 func (b *backend) Close() error {

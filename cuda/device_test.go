@@ -91,6 +91,7 @@ func (r rig) forms() map[string]*moe.Layer {
 	return map[string]*moe.Layer{
 		"fused": must(moe.New(r.Device, smallSpec())), "composed": must(moe.Compose(r.Device, smallSpec())),
 		"with steps": must(moe.New(r.Device, steppedSpec())), "with fused norms": must(moe.New(r.Device, normedSpec())),
+		"latent": must(moe.New(r.Device, withLatent(smallSpec(), hidden))),
 	}
 }
 

@@ -65,7 +65,10 @@ func (r tour) formats(t *testing.T) {
 			if typ == experts.I32 || blockCols == 32 && besideBytes[typ] == 0 {
 				continue
 			}
-			t.Run(tensorFormat(typ, blockCols).module(), func(t *testing.T) { r.check(t, moe.New, tourSpec(typ, blockCols), experts.BF16, 0, 2, 24) })
+			t.Run(tensorFormat(typ, blockCols).module(), func(t *testing.T) {
+				r.check(t, moe.New, tourSpec(typ, blockCols), experts.BF16, 0, 2, 24)
+				r.check(t, moe.New, withUpdates(tourSpec(typ, blockCols), 5), experts.BF16, 0, 24)
+			})
 		}
 	}
 }
@@ -87,14 +90,9 @@ func (r tour) rest(t *testing.T) {
 	normed := spec
 	normed.InputNorm = &experts.Norm{Epsilon: 1e-6}
 	r.check(t, moe.New, normed, experts.BF16, 0, 3)
-	reordered := tourSpec(experts.BF16, 0)
-	for i := range reordered.Banks[0].Experts {
-		for column := range reordered.Hidden {
-			up := &reordered.Banks[0].Experts[i].Up
-			up.Columns = append(up.Columns, int32((column+i)%reordered.Hidden))
-		}
-	}
-	r.check(t, moe.New, reordered, experts.BF16, 0, 3)
+	r.check(t, moe.Compose, withOrders(tourSpec(experts.BF16, 0)), experts.BF16, 0, 3)
+	r.check(t, moe.New, withOrders(withUpdates(tourSpec(experts.Q4_K, 0), 16)), experts.BF16, 0, 3, 60)
+	r.check(t, moe.New, withLatent(spec, 264), experts.BF16, 0, 3, 40, 300)
 	r.check(t, moe.New, tourSpec(experts.Q4_K, 0), experts.BF16, 0, 220)
 
 	fp8 := tourSpec(experts.F8E4M3, 128)
@@ -138,7 +136,7 @@ func TestEveryKernelRuns(t *testing.T) {
 			require.Len(t, b.library.modules, len(must(kernels.Modules(b.target))))
 			unused := []*kernel{gatherRows, groupedPortable, fewProduct}
 			if b.target == kernels.Portable {
-				unused = []*kernel{gatherRows, groupedHopper, fewProductHopper, stageE4M3, oneLaunch, oneLaunchAny}
+				unused = []*kernel{gatherRows, groupedHopper, fewProductHopper, stageE4M3, oneLaunch, oneLaunchAny, projectThin, projectTiles}
 			}
 			for _, k := range declared {
 				if k.module == "logits_hopper" && b.target != kernels.Hopper {

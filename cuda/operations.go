@@ -36,7 +36,14 @@ func viewsOf(b *experts.Batch, r *routing, tokens int) batchViews {
 }
 
 func (b *backend) Forward(ctx context.Context, on experts.Queue, loaded io.Closer, batch experts.Batch) error {
-	q, f := on.(*queue), loaded.(*fusedLayer)
+	q := on.(*queue)
+	if f, ok := loaded.(*latentLayer); ok {
+		q.batch = viewsOf(&batch, &f.routed.routing, batch.Input.Dim(0))
+		c := b.latentCall(f, &q.batch, &q.inner)
+		q.path = c.routed.pathName
+		return q.run(ctx, c.extent, c.need, c.schedule)
+	}
+	f := loaded.(*fusedLayer)
 	q.batch = viewsOf(&batch, &f.routing, batch.Input.Dim(0))
 	c := b.layerCall(f, &q.batch)
 	q.path = c.pathName

@@ -18,17 +18,33 @@ type fusedLayer struct {
 	// The routers' weights are stored times those of routerNorm, so that they read the token itself, which is usually
 	// BF16. What is left of that norm is a factor on each token's logits.
 	routerNorm, inputNorm norm
+	expertNorms           []expertNorm
 	segments              []segment
 	banks                 pointer // maps ids to those numbers
 	bankCount             int
 	experts               int
 	hidden                int
 	width                 int // the largest
+	rank                  int // the largest of any low-rank update, padded
+	orderedCols           int // the most columns of a projection that is ordered
 	shared                bool
 	identity              bool // it has identity experts
 	weightInput           bool // some group applies the slots' weights to its input
 	allowsFP8             bool
 	invariant             bool // every batch takes the same kernels
+}
+
+// hasExtras reports whether the layer needs launches between its products, or between them and the sum.
+func (f *fusedLayer) hasExtras() bool {
+	return f.rank > 0 || f.orderedCols > 0 || len(f.expertNorms) > 0
+}
+
+// expertNorm is the norm after each expert of a group.
+type expertNorm struct {
+	norm
+	group  int   // in the plan
+	lo, hi int   // the numbers of its experts
+	pitch  int64 // bytes from one expert's weights to the next one's; 0 if they share them
 }
 
 // norm is an RMS norm. The zero value stands for none.
@@ -72,6 +88,7 @@ func matricesOf(e experts.Expert) [projectionCount]experts.Matrix {
 type segment struct {
 	lo, hi      int // the numbers of its experts
 	gated       bool
+	twoOrders   bool // some expert's gate and up take their inputs in different orders
 	activation  activation
 	projections [projectionCount]projection // the gate is zero if there is none
 }
@@ -85,12 +102,12 @@ func (s *segment) up() *projection    { return &s.projections[upProjection] }
 func (s *segment) down() *projection  { return &s.projections[downProjection] }
 
 // activatesInProduct reports whether one kernel computes everything before down, the activation included.
-// No kernel reads a gate and an up of different formats.
-func (s *segment) activatesInProduct() bool { return s.first().format == s.up().format }
+// No kernel reads a gate and an up of different formats, or with different orders of inputs.
+func (s *segment) activatesInProduct() bool { return s.first().format == s.up().format && !s.twoOrders }
 
 // joins reports whether a group's segment can be merged into s.
 func (s *segment) joins(next *segment) bool {
-	return s.gated == next.gated && s.activation == next.activation &&
+	return s.gated == next.gated && s.twoOrders == next.twoOrders && s.activation == next.activation &&
 		slices.EqualFunc(s.used(), next.used(), func(a, b projection) bool { return a.format == b.format })
 }
 
@@ -126,13 +143,21 @@ func outlineLayer(plan experts.Plan) (f *fusedLayer, all []experts.Expert) {
 		routerNorm: outlineNorm(plan.RouterNorm), inputNorm: outlineNorm(inputNormOf(plan)),
 		hidden: plan.Hidden, shared: plan.Shared() != nil, allowsFP8: plan.FP8Activations, invariant: plan.BatchInvariant,
 	}
-	for _, g := range plan.Groups {
+	for group, g := range plan.Groups {
 		if len(g.Experts) == 0 {
 			f.identity = true
 			continue
 		}
 		next := segment{lo: len(all), hi: len(all) + len(g.Experts), gated: g.Experts[0].HasGate(), activation: activationOf(g.Activation)}
+		next.twoOrders = next.gated && slices.ContainsFunc(g.Experts, func(e experts.Expert) bool { return !slices.Equal(e.Gate.Columns, e.Up.Columns) })
 		all = append(all, g.Experts...)
+		if g.Norm != nil {
+			n := expertNorm{norm: outlineNorm(g.Norm), group: group, lo: next.lo, hi: next.hi}
+			if len(g.Norm.Weights) > f.hidden {
+				n.pitch = 4 * int64(f.hidden)
+			}
+			f.expertNorms = append(f.expertNorms, n)
+		}
 		for i := projectionCount - len(next.used()); i < projectionCount; i++ {
 			next.projections[i].format = formatOf(span{i, next.lo, next.hi}.matrices(all))
 		}
@@ -146,6 +171,9 @@ func outlineLayer(plan experts.Plan) (f *fusedLayer, all []experts.Expert) {
 	f.experts = len(all)
 	for p, span := range f.projections() {
 		*p = outlineProjection(span.matrices(all), p.format)
+		if f.rank = max(f.rank, p.rank); p.ordered {
+			f.orderedCols = max(f.orderedCols, p.cols)
+		}
 	}
 	for n := range f.segments {
 		if s := &f.segments[n]; s.activatesInProduct() {
@@ -184,13 +212,16 @@ type projection struct {
 	rows, cols int // of the largest matrix
 	takesFP8   bool
 	ragged     bool // some matrix's columns are no multiple of 8
+	ordered    bool // some matrix has its own order of inputs
+	rank       int  // the largest of the low-rank updates, padded
 }
 
 func outlineProjection(matrices []experts.Matrix, f format) projection {
 	p := projection{format: f, takesFP8: true}
 	for _, m := range matrices {
 		rows, cols := m.Weights.Dim(0), m.Weights.Dim(1)
-		p.takesFP8 = p.takesFP8 && takesFP8(m)
+		p.takesFP8 = p.takesFP8 && takesFP8(m) && !adapted(m)
+		p.ordered, p.rank = p.ordered || m.Columns != nil, max(p.rank, paddedRank(m))
 		p.rows, p.cols, p.ragged = max(p.rows, rows), max(p.cols, cols), p.ragged || cols%8 != 0
 	}
 	return p

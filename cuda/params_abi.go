@@ -39,7 +39,13 @@ type matrix struct {
 	rows, cols int32
 	typ        int32   `cuda:"Type"`
 	factor     float32 // multiplies every weight
-	_          [3]int64
+
+	// Only a packed matrix has the rest. update is B and then A of a low-rank update, in BF16, with the columns of A in the order
+	// of the weights'. Zeros pad the rank and the rows of B to 16, and the columns of A to 8.
+	update    pointer `cuda:"const char*"`
+	columns   pointer `cuda:"const int32_t*"` // the input that each column multiplies, padded to 8; or 0
+	rank      int32   // padded; 0 without an update
+	ownFactor float32 // with an update, factor is 1, and this multiplies the weights but not the update
 }
 
 // status is what kernels leave for a stream's next synchronisation: the first fault, and a count of tokens
@@ -85,6 +91,10 @@ type product struct {
 	rowsPerToken  int32
 	ungated       int32
 	activation    activation
+	// If some matrices have low-rank updates, low holds A·in for each place of the work list: lowRank values of first, and of second.
+	low     pointer `cuda:"uint16_t*"`
+	lowRank int32
+	_       int32
 }
 
 // workList is the computed slots, sorted by expert. The run of one expert's slots is cut into tiles of at most
@@ -277,6 +287,7 @@ type normParams struct {
 	out, in                                   view
 	weights                                   view    // width values, in one row or one for each id; or absent
 	ids                                       view    // or absent
+	owned                                     slots   // if it has work, that takes the place of ids, and the rows of other experts stay as they are
 	scales                                    pointer `cuda:"float*"` // [tokens, slots] or 0: receives each row's 1/sqrt(...), and out may then be absent
 	status                                    pointer `cuda:"Status*"`
 	tokens, slots, width, experts, firstToken int32
@@ -290,6 +301,37 @@ type permuteParams struct {
 	out, in, ids, columns                                   view
 	status                                                  pointer `cuda:"Status*"`
 	tokens, slots, rowsPerToken, width, experts, firstToken int32
+}
+
+// reduceParams fills product.low, for a work list that has at most blocks/shares runs.
+type reduceParams struct {
+	slots   slots
+	list    workList
+	product product
+	shares  int32
+	_       int32
+}
+
+// reorderParams gives each slot its row of in, as BF16 in the order of its matrix's columns. Its kernel takes a block for each row of in.
+type reorderParams struct {
+	slots         slots
+	readers       pointer `cuda:"const Matrix*"`
+	in, out       view
+	rowsPerToken  int32 // of in
+	throughShared int32 // the block's shared memory has room for a row
+}
+
+// projectParams computes out[t] (+)= weights·in[t] + bias + addend[t], or 0 for a token that keep marks as padding.
+// in and addend are BF16 rows that start on 16 bytes, and rows and cols are multiples of 8.
+type projectParams struct {
+	weights               pointer `cuda:"const char*"`  // BF16 [rows, cols]
+	bias                  pointer `cuda:"const float*"` // or 0
+	ahead                 pointer `cuda:"const char*"`  // or 0: a matrix of as many bytes that will soon be needed
+	in, out, addend, keep view
+	tokens, rows, cols    int32
+	accumulate            int32
+	early                 int32 // in was complete before the previous kernel began, so the two run side by side
+	_                     int32
 }
 
 // packParams rearranges a quantized matrix from its layout in files into the kernels' own.

@@ -72,6 +72,18 @@ const (
 	plainTileSlots = 32
 )
 
+// Products of a single matrix: the A of a low-rank update, and latent projections.
+const (
+	thinThreads = 256
+	thinRows    = 16
+	thinInputs  = 32
+
+	projectThreads = 384
+	projectBytes   = 193 << 10
+	projectRows    = 256
+	projectTokens  = 128
+)
+
 // The few-token path.
 const (
 	fewThreads   = 384

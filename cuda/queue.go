@@ -16,6 +16,7 @@ type queue struct {
 	borrowed bool
 	path     string
 	batch    batchViews // of the call under way; here so that it is not allocated for each call
+	inner    latentViews
 	mailbox  *mailbox
 	graph    *graph // the latest that the stream was captured into, or nil
 	// recorded serves every capture on a stream that makes recordings, which only the library's own streams do.

@@ -27,7 +27,7 @@ func (h *hardware) layerCall(f *fusedLayer, b *batchViews) layerCall {
 		rowType: experts.F32, pathName: plainPath.name,
 	}
 	c.rule = h.pathRule(c.tokens, c.slotsPerToken, 3*f.hidden*f.width)
-	c.rule.few = c.rule.few && !f.invariant
+	c.rule.few = c.rule.few && !f.invariant && f.rank == 0
 	c.rule.fp8 = f.allowsFP8 && c.rule.hopper && !c.rule.few && (f.invariant || c.tokens*c.slotsPerToken >= h.tuning.fp8Rows*f.routing.ids)
 
 	anyPlain := false
@@ -43,7 +43,7 @@ func (h *hardware) layerCall(f *fusedLayer, b *batchViews) layerCall {
 	if c.input = b.input; f.inputNorm.present() {
 		c.input = paddedView(0, c.normedType(), 1, f.hidden)
 	}
-	if c.oneLaunch = c.fitsOneLaunch(&h.tuning); c.oneLaunch {
+	if c.oneLaunch = !f.hasExtras() && c.fitsOneLaunch(&h.tuning); c.oneLaunch {
 		c.pathName = oneLaunchName
 	} else if anyPlain {
 		c.pathName = plainPath.name
@@ -57,7 +57,7 @@ func (h *hardware) layerCall(f *fusedLayer, b *batchViews) layerCall {
 // downSums reports whether the kernel of the down product also adds up the slots.
 func (c *layerCall) downSums() bool {
 	segments := c.layer.segments
-	return c.oneLaunch || len(segments) == 1 && c.rule.path(segments[0].down().format) == fewTokensPath
+	return c.oneLaunch || len(segments) == 1 && len(c.layer.expertNorms) == 0 && c.rule.path(segments[0].down().format) == fewTokensPath
 }
 
 // productSelects reports whether the kernel of the first product also chooses the experts, which saves a launch.
@@ -76,6 +76,7 @@ func (c *layerCall) need(tokens int) sizes {
 	f, s, slots := c.layer, c.route.need(tokens), tokens*c.slotsPerToken
 	s.addWorkList(slots, f.experts)
 	c.addNorms(&s, tokens)
+	c.addAdapters(&s, slots)
 	s[regionMix], s[regionHiddenScale], s[regionFactors] = 4*slots, 4*slots, 4*tokens
 	s[regionHidden] = slots * paddedBytes(c.rowType, f.width)
 	for i := range f.segments {
@@ -120,6 +121,7 @@ func (c *layerCall) schedule(s *schedule, p part) {
 		c.scheduleSegment(s, &args, &c.layer.segments[i], selects && i == 0)
 	}
 	if !c.downSums() {
+		c.scheduleExpertNorms(s, &args)
 		c.scheduleSum(s, &args)
 	}
 }

@@ -55,3 +55,16 @@ func (c *layerCall) scheduleNorms(s *schedule, p part, normed view) {
 		apply(f.routerNorm, b.routerInput, view{}, scales)
 	}
 }
+
+// scheduleExpertNorms norms the rows of the slots where they lie, with a launch for each group that has a norm.
+func (c *layerCall) scheduleExpertNorms(s *schedule, args *layerPart) {
+	for _, n := range c.layer.expertNorms {
+		p := normParams{
+			out: args.sum.rows, in: args.sum.rows, owned: args.selection.slots,
+			weights: view{data: n.weights, outer: n.pitch, typ: int32(experts.F32), aligned: oneIf(n.pitch%16 == 0)},
+			tokens:  args.sum.tokens, slots: args.sum.slots, width: args.sum.width, epsilon: n.epsilon, weightsFirst: oneIf(n.weightsFirst),
+		}
+		p.owned.lo, p.owned.hi = int32(n.lo), int32(n.hi)
+		s.normalize(&p)
+	}
+}

@@ -30,13 +30,14 @@ type tuning struct {
 
 	manyLogits int  // the fewest logits in a batch for which Hopper's own logits kernels are faster
 	spentBytes int  // the most bytes of rows between kernels that are worth dropping from L2 once they are read
+	thinTokens int  // the most tokens for which project_thin is faster than project_tiles
 	fp8Rows    int  // the fewest slots for each expert, on average, at which FP8 activations are faster
 	plain      bool // keep floating-point weights off the tensor cores
 }
 
 var defaultTuning = tuning{
 	fewTokens: 4, fewWeights: 96 << 20, oneLaunchTokens: oneLaunchTokens, oneLaunchWeights: 150 << 20,
-	manyLogits: 1 << 15, spentBytes: 64 << 20, fp8Rows: 192,
+	manyLogits: 1 << 15, spentBytes: 64 << 20, thinTokens: 160, fp8Rows: 192,
 }
 
 // pathRule gives each product of one call its path. It is settled for the whole batch, so a token's bits do not
@@ -71,5 +72,5 @@ func (r pathRule) roundsToFP8(w *projection) bool { return r.fp8 && w.takesFP8 }
 
 // stages reports whether a product's kernel cannot read the input as it is, and so needs a copy of it.
 func (r pathRule) stages(w *projection, in view) bool {
-	return r.path(w.format) != plainPath && (!in.direct(w.format.operand(), w.cols) || r.roundsToFP8(w))
+	return r.path(w.format) != plainPath && (!in.direct(w.format.operand(), w.cols) || w.ordered || r.roundsToFP8(w))
 }

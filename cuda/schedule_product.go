@@ -8,12 +8,13 @@ type multiplication struct {
 	format     format
 	path       *path
 	rows, cols int // of the largest matrix
+	ordered    bool
 }
 
 func (r pathRule) multiplication(w *projection, in, out view, rowsPerToken int) multiplication {
 	m := multiplication{
-		product: product{first: w.table, codebook: w.codebook, in: in, out: out, rowsPerToken: int32(rowsPerToken)},
-		format:  w.format, path: r.path(w.format), rows: w.rows, cols: w.cols,
+		product: product{first: w.table, codebook: w.codebook, in: in, out: out, rowsPerToken: int32(rowsPerToken), lowRank: int32(w.rank)},
+		format:  w.format, path: r.path(w.format), rows: w.rows, cols: w.cols, ordered: w.ordered,
 	}
 	if m.format.fp8 = r.roundsToFP8(w); m.path == plainPath {
 		m.format = format{}
@@ -58,6 +59,10 @@ func (s *schedule) fromInput(rule pathRule, of slots, w *projection, in, out vie
 
 // stage copies a multiplication's input to out, in the form that its kernel reads, and makes it read that copy.
 func (s *schedule) stage(of slots, m *multiplication, out view, scales pointer) {
+	if m.ordered {
+		s.reorder(of, m)
+		return
+	}
 	out.typ = int32(m.format.operand())
 	if !m.format.scalesInput() {
 		scales = 0
@@ -120,6 +125,9 @@ func (s *schedule) multiply(g *groupedParams, first int, products ...*multiplica
 	}
 	items := 0
 	for i, m := range products {
+		if m.lowRank > 0 {
+			s.reduce(g, m)
+		}
 		g.products[first+i] = m.product
 		items += m.mostItems(g.slots)
 	}

@@ -19,6 +19,11 @@ const (
 	regionUp          // each slot's up product, if that has a launch of its own
 	regionHiddenScale // the scale of each row of regionHidden
 	regionRows        // each slot's output
+	regionOrdered     // each slot's input in the order of its matrix's columns
+	regionLow         // each slot's input times the A of its low-rank updates
+	regionLatentIn    // what the routed experts of a latent layer take
+	regionLatentOut   // and their sum
+	regionOuter       // a latent layer's input as BF16, and then its shared expert's output
 	regionHeader      // from here on, the work list
 	regionRuns
 	regionOrder

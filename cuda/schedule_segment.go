@@ -17,14 +17,14 @@ func (c *layerCall) scheduleSegment(s *schedule, args *layerPart, segment *segme
 	if activates {
 		first.activation, first.ungated = segment.activation, oneIf(!segment.gated)
 		if segment.gated {
-			first.second = segment.up().table
+			first.second, first.lowRank = segment.up().table, max(first.lowRank, int32(segment.up().rank))
 		}
 	}
 	down := c.rule.multiplication(segment.down(), args.hidden, args.sum.rows, c.slotsPerToken)
 	// Tensor cores read padded rows, which only a product on tensor cores that activates leaves behind.
 	// Some formats also need a scale for each row, which no product gives.
 	padded := !segment.down().ragged || activates && first.path != plainPath
-	restage := down.path != plainPath && (down.format.scalesInput() || !padded)
+	restage := down.path != plainPath && (down.format.scalesInput() || !padded || down.ordered)
 	oneList := activates && first.path == down.path
 
 	list := groupedParams{slots: of}
@@ -36,7 +36,7 @@ func (c *layerCall) scheduleSegment(s *schedule, args *layerPart, segment *segme
 		s.multiplyFew(of, &first, selection)
 	case !oneList:
 		s.multiplyAlone(of, hasShared, &first)
-	case first.path.kernel == groupedHopper && first.format == down.format && !restage:
+	case first.path.kernel == groupedHopper && first.format == down.format && !restage && down.lowRank == 0:
 		list = s.sort(of, hasShared, &first, &down)
 		s.multiply(&list, 0, &first, &down)
 		return

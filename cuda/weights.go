@@ -36,6 +36,7 @@ func (l *loader) projection(p *projection, matrices []experts.Matrix) {
 		if !borrowed(m.Weights) {
 			total += storedBytes(m.Weights, f)
 		}
+		total += adapterBytes(m)
 		largest, biases = max(largest, unpackedBytes(m)), append(biases, m.Bias...)
 	}
 	next, bias := l.alloc(&l.blocks, total), upload(l, biases)
@@ -53,6 +54,10 @@ func (l *loader) projection(p *projection, matrices []experts.Matrix) {
 		} else {
 			l.copyMatrix(entry, m, f, unpacked)
 			next += pointer(storedBytes(m.Weights, f))
+		}
+		if adapted(m) {
+			l.adapt(entry, m, next)
+			next += pointer(adapterBytes(m))
 		}
 		if len(m.Bias) > 0 {
 			entry.bias = bias
@@ -134,14 +139,26 @@ func (b *backend) LoadWeights(matrices []experts.Matrix) (_ io.Closer, err error
 }
 
 func (b *backend) Fuse(plan experts.Plan) (_ io.Closer, err error) {
+	if isLatent(plan) {
+		return b.fuseLatent(plan)
+	}
+	var f *fusedLayer
+	loaded, err := b.load(func(l *loader) { f = l.fused(plan) })
+	if err != nil {
+		return nil, err
+	}
+	f.blocks = loaded
+	return f, nil
+}
+
+// fused loads a plan that has no latent projections.
+func (l *loader) fused(plan experts.Plan) *fusedLayer {
 	f, all := outlineLayer(plan)
-	f.blocks, err = b.load(func(l *loader) {
-		l.layer(f, plan)
-		for p, span := range f.projections() {
-			l.projection(p, span.matrices(all))
-		}
-	})
-	return f, err
+	l.layer(f, plan)
+	for p, span := range f.projections() {
+		l.projection(p, span.matrices(all))
+	}
+	return f
 }
 
 // layer loads all of a layer but its projections.
@@ -154,6 +171,9 @@ func (l *loader) layer(f *fusedLayer, plan experts.Plan) {
 	}
 	if n := inputNormOf(plan); n != nil {
 		f.inputNorm.weights = upload(l, n.Weights)
+	}
+	for i, n := range f.expertNorms {
+		f.expertNorms[i].weights = upload(l, plan.Groups[n.group].Norm.Weights)
 	}
 	l.routing(&f.routing, plan.Routers, columnScales, sharedGateOf(plan))
 	f.banks = upload(l, banksOf(plan))

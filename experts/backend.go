@@ -15,7 +15,7 @@ import (
 //
 // Loading a type that a back end does not run is an error that names it, with the cause errors.ErrUnsupported.
 //
-// A back end is safe for concurrent use. Further abilities are optional interfaces: [Extended], [Fuser], [Normalizer],
+// A back end is safe for concurrent use. Further abilities are optional interfaces: [Extended], [Fuser], [Decliner], [Normalizer],
 // [Permuter] and [Scratcher]. A back end never gets a [Feature] that it has not declared, so it may ignore fields that it does not know.
 type Backend interface {
 	// Name returns the kind of device, such as "cuda", and the hardware behind it.
@@ -67,11 +67,17 @@ type Scratcher interface {
 type Fuser interface {
 	// Fuses reports whether the fused form has a feature. The composed form runs a plan that needs any other.
 	Fuses(Feature) bool
-	// Fuse loads a valid plan that has no [Steps] but those of [InputNorms].
+	// Fuse loads a valid plan that has no [Steps] but those of [InputNorms] or [Latents].
 	// It keeps none of the plan's slices but the weights that it borrows.
 	Fuse(plan Plan) (io.Closer, error)
 	// Forward runs a fused layer on one of the back end's queues.
 	Forward(ctx context.Context, q Queue, layer io.Closer, batch Batch) error
+}
+
+// Decliner is a [Fuser] that has some of its features only within limits, such as for certain types of weights.
+type Decliner interface {
+	// Declines names what it does not fuse in a plan whose features it has, or returns "". The composed form then runs the plan.
+	Declines(plan Plan) string
 }
 
 // Mask describes the masks that [Stream.Mask] applies, in the order of its fields. All are optional.

@@ -37,6 +37,11 @@ type Memory interface {
 
 // NewBuffer returns a dense view of the start of a block. It is for back ends: see [Wrap] and [Device.Alloc].
 func NewBuffer(memory Memory, t Type, shape ...int) (Buffer, error) {
+	return NewBufferAt(memory, 0, t, shape...)
+}
+
+// NewBufferAt is [NewBuffer] for a view that starts so many elements into the block.
+func NewBufferAt(memory Memory, offset int, t Type, shape ...int) (Buffer, error) {
 	if memory == nil {
 		return Buffer{}, errors.New("a buffer needs memory")
 	}
@@ -44,8 +49,11 @@ func NewBuffer(memory Memory, t Type, shape ...int) (Buffer, error) {
 	if err != nil {
 		return Buffer{}, err
 	}
-	b.memory = memory
-	if need := t.Bytes(b.Len()); need > memory.Size() {
+	if offset < 0 || offset > math.MaxInt/4-b.Len() || offset%t.Block() != 0 {
+		return Buffer{}, fmt.Errorf("%v cannot start at element %d", b, offset)
+	}
+	b.memory, b.offset = memory, offset
+	if need := t.Bytes(offset + b.Len()); need > memory.Size() {
 		return Buffer{}, fmt.Errorf("%v needs %d bytes, but its memory has %d", b, need, memory.Size())
 	}
 	return b, nil

@@ -37,6 +37,7 @@ const (
 	MixedActivations Feature = "groups of experts with different activations"
 	ExpertNorms      Feature = "a norm after each expert"
 	InputNorms       Feature = "norms of the routers' and the experts' input"
+	Latents          Feature = "latent projections"
 	LowRanks         Feature = "low-rank updates"
 )
 
@@ -86,7 +87,6 @@ func (p Plan) Features() []Feature {
 	}
 	for _, step := range slices.Concat(p.Before, p.After, p.Final) {
 		norms = norms || step.Norm != nil
-		needs = appendIf(needs, step.Projection.Columns != nil, Permutes)
 	}
 	for m := range p.matrices() {
 		needs = appendIf(needs, m.Columns != nil, Permutes)

@@ -113,13 +113,16 @@ func (d *Device) whyNotFused(plan Plan) string {
 	switch {
 	case !ok:
 		return "any layer"
-	case plan.HasSteps() && (!plan.onlyNormsInput() || !fuser.Fuses(InputNorms)):
+	case plan.HasSteps() && (!plan.onlyNormsInput() || !fuser.Fuses(InputNorms)) && (!plan.onlyLatent() || !fuser.Fuses(Latents)):
 		return "the steps around the experts"
 	}
 	for _, f := range append(plan.Features(), plan.structure()...) {
 		if !fuser.Fuses(f) {
 			return string(f)
 		}
+	}
+	if decliner, ok := fuser.(Decliner); ok {
+		return decliner.Declines(plan)
 	}
 	return ""
 }

@@ -10,7 +10,7 @@ import (
 
 // LowRank is an update B·A to a matrix of M rows and K columns, as a LoRA adapter has. A layer computes B·(A·x) beside
 // the matrix's own product, so quantized weights stay as they are. A GPU that copies floating-point weights may instead add
-// the update into its copy. Any scale is already part of B.
+// the update into its copy, with a rounding that keeps small updates. Any scale is already part of B.
 type LowRank struct {
 	A, B Buffer // floating-point, [R, K] and [M, R]
 }

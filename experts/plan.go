@@ -55,7 +55,8 @@ func (g Group) Projections() (all [3][]Matrix) {
 }
 
 // Steps is what a layer does around its groups. The composed form runs it, so a fused form never sees any,
-// unless it declares [InputNorms]: then it may get RouterInput, RouterNorm and a Before of one norm, in a plan with no shared expert.
+// unless it declares one of two features. With [InputNorms] it may get RouterInput, RouterNorm and a Before of one norm, in a plan
+// with no shared expert. With [Latents] it may get those after a projection in Before, with a projection as After and with a shared expert.
 type Steps struct {
 	// RouterInput and RouterNorm are those of Spec.
 	RouterInput bool
@@ -83,6 +84,15 @@ func (s Steps) HasSteps() bool {
 func (p Plan) onlyNormsInput() bool {
 	before := len(p.Before) == 0 || len(p.Before) == 1 && p.Before[0].Norm != nil
 	return before && len(p.Routers) > 0 && p.FixedSlots == 0 && len(p.After)+len(p.Final) == 0 && p.Shared() == nil
+}
+
+// onlyLatent reports whether the plan's steps are those of [Latents].
+func (p Plan) onlyLatent() bool {
+	if len(p.Before) == 0 || p.Before[0].Norm != nil || len(p.After) != 1 || p.After[0].Norm != nil {
+		return false
+	}
+	p.Groups, p.Before, p.After = p.Routed(), p.Before[1:], nil
+	return p.onlyNormsInput()
 }
 
 // Routed returns the groups that own ids.
@@ -125,12 +135,17 @@ func (p Plan) Subset(groups ...Group) Plan {
 	return p
 }
 
-// matrices yields every matrix of the groups.
+// matrices yields every matrix of the groups and of the steps.
 func (p Plan) matrices() iter.Seq[Matrix] {
 	var all []Matrix
 	for _, g := range p.Groups {
 		for _, e := range g.Experts {
 			all = append(all, e.matrices()...)
+		}
+	}
+	for _, step := range slices.Concat(p.Before, p.After, p.Final) {
+		if step.Norm == nil {
+			all = append(all, step.Projection)
 		}
 	}
 	return slices.Values(all)

@@ -24,7 +24,7 @@ func newAllotment(dev *experts.Device, backend paging.Backend, plans []experts.P
 		a.least += backend.FixedBytes(plan) + stepBytes(backend, plan)
 		members := make([]*expert, plan.IDs)
 		for _, g := range plan.Routed() {
-			pages := dev.Fuses(plan.Subset(g))
+			pages := pageable(g) && dev.Fuses(plan.Subset(g))
 			for n, weights := range g.Experts {
 				id := int(g.IDs.Lo) + n
 				bytes, staging := backend.ExpertBytes(weights)
@@ -63,7 +63,7 @@ func (a *allotment) count(e *expert, staging int) {
 	}
 }
 
-// extraBytes returns the size of an expert's low-rank updates and orders of inputs, which only the composed form loads.
+// extraBytes returns the size of an expert's low-rank updates and orders of inputs, which no slot of the cache holds.
 func extraBytes(e experts.Expert) (bytes int) {
 	for _, m := range [...]experts.Matrix{e.Gate, e.Up, e.Down} {
 		if bytes += 4 * len(m.Columns); m.LowRank != nil {

@@ -76,13 +76,13 @@ func (l *pagedLayer) loadExperts(plan experts.Plan) (err error) {
 		if (bank || g.Always) && !inHostMemory(g) {
 			return fmt.Errorf("offloading a layer whose weights are not in host memory: %w", errors.ErrUnsupported)
 		}
-		switch joins := l.device.Fuses(plan.Subset(append(slices.Clip(fused), g)...)); {
+		switch joins := pageable(g) && l.device.Fuses(plan.Subset(append(slices.Clip(fused), g)...)); {
 		case joins && (bank || g.Always || len(g.Experts) == 0):
 			fused = append(fused, g)
 		case !bank:
 			others = append(others, g)
 		case slices.ContainsFunc(l.members[g.IDs.Lo:g.IDs.Hi], func(e *expert) bool { return e.place != OnCPU }):
-			return fmt.Errorf("keeping only some experts of %q on the device, which does not fuse them: %w", g.Name, errors.ErrUnsupported)
+			return fmt.Errorf("keeping only some experts of %q on the device, which cannot move them: %w", g.Name, errors.ErrUnsupported)
 		}
 	}
 	if fused != nil {
@@ -102,6 +102,11 @@ func (l *pagedLayer) loadExperts(plan experts.Plan) (err error) {
 		l.cpu, err = compose.Load(host, plan.Subset(banks...))
 	}
 	return err
+}
+
+// pageable reports whether a group's experts consist of nothing but what a slot of the cache holds.
+func pageable(g experts.Group) bool {
+	return g.Norm == nil && !slices.ContainsFunc(g.Experts, func(e experts.Expert) bool { return extraBytes(e) > 0 })
 }
 
 func inHostMemory(g experts.Group) bool {

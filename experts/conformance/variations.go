@@ -51,11 +51,24 @@ func variations() []variation {
 			m.eachBank(func(b *bank) { r.reorder(&b.gate, &b.up, &b.down) })
 			r.reorder(&m.latentOut)
 		}},
+		{"act_order", func(r *rig, m *model, _ experts.Type) { // GPTQ gives an expert's gate and up one order
+			for i := range m.banks {
+				b := &m.banks[i]
+				r.reorder(&b.up, &b.down)
+				if b.gate.n > 0 {
+					b.gate.columns = b.up.columns
+				}
+			}
+		}},
 		{"low_rank", func(r *rig, m *model, _ experts.Type) {
 			m.eachBank(func(b *bank) { r.adapt(experts.BF16, 16, &b.gate, &b.up, &b.down) })
 		}},
 		{"low_rank_in_part", func(r *rig, m *model, _ experts.Type) {
 			r.adapt(experts.F32, 3, &m.banks[0].up, &m.shared.down, &m.latentIn)
+		}},
+		{"low_ranks_differ", func(r *rig, m *model, _ experts.Type) {
+			r.adapt(experts.F32, 40, &m.banks[0].gate, &m.banks[1].down)
+			r.adapt(experts.F16, 8, &m.banks[0].up, &m.banks[0].down, &m.shared.up)
 		}},
 		{"weight_on_input", func(_ *rig, m *model, _ experts.Type) { m.weightInput = true }},
 	}
@@ -82,6 +95,8 @@ var combinedVariations = [][]string{
 	{"low_rank", "weight_on_input"},
 	{"low_rank", "columns", "latent"},
 	{"expert_norms", "shared_norm", "logit_cap"},
+	{"act_order", "low_rank", "expert_norms"},
+	{"latent", "router_input", "shared_norm", "weight_on_input"},
 	{"low_rank", "weight_on_input", "ungated_gelu"},
 	{"latent", "shared_activation", "router_input", "router_norm", "input_norm", "expert_norms", "output_norm", "expert_scales", "sparsemixer", "low_rank_in_part"},
 }

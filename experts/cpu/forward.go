@@ -23,9 +23,11 @@ func (b *backend) Forward(ctx context.Context, on experts.Queue, loaded io.Close
 	}
 	q.layer, q.hidden, q.adding = l, batch.Input.Dim(1), batch.Accumulate
 	tokens, slots := batch.Input.Dim(0), q.routing.Slots+1
-	size, err := q.chunks(tokens, slots*(q.hidden+2*l.up.rows+64)+2*q.hidden, func(size int) {
-		q.x.Reserve(size, q.hidden, l.gate.forms|l.up.forms)
-		q.h.Reserve(size*slots, l.up.rows, l.down.forms)
+	adapted := l.adapters[gateProjection].floats() + l.adapters[upProjection].floats() + l.adapters[downProjection].floats()
+	size, err := q.chunks(tokens, slots*(q.hidden+2*l.up.rows+adapted+64)+2*q.hidden, func(size int) {
+		q.x.Reserve(size, q.hidden, l.tokenForms())
+		q.h.Reserve(size*slots, l.up.rows, l.down.forms|l.adapters[downProjection].a.forms)
+		q.reserveAdapted(size * slots)
 		q.y.Reserve(size*slots, q.hidden, 0)
 		q.gates = host.Resized(q.gates, size)
 	})
@@ -48,7 +50,17 @@ func (q *queue) forward(ctx context.Context, tokens int) error {
 	if err := q.work.check(&l.gate, &l.up, &l.down); err != nil {
 		return err
 	}
+	for p := range l.adapters {
+		if d := &l.adapters[p]; d.present() {
+			if err := q.work.check(&d.a); err != nil {
+				return err
+			}
+		}
+	}
 	if err := q.run(ctx, tokens, (*queue).loadToken); err != nil {
+		return err
+	}
+	if err := q.runIf(ctx, l.adapters[gateProjection].present() || l.adapters[upProjection].present(), 2*len(q.work.groups), (*queue).adaptGateAndUp); err != nil {
 		return err
 	}
 	if err := q.run(ctx, q.work.divide(&l.up, q.Threads), (*queue).gateAndUp); err != nil {
@@ -57,15 +69,27 @@ func (q *queue) forward(ctx context.Context, tokens int) error {
 	if err := q.run(ctx, len(q.work.slots), (*queue).prepareActivations); err != nil {
 		return err
 	}
+	if err := q.runIf(ctx, l.adapters[downProjection].present(), len(q.work.groups), (*queue).adaptDown); err != nil {
+		return err
+	}
 	if err := q.run(ctx, q.work.divide(&l.down, q.Threads), (*queue).down); err != nil {
 		return err
 	}
-	if q.routing.Lengths.Given() {
-		if err := q.run(ctx, tokens, (*queue).measure); err != nil {
-			return err
-		}
+	if err := q.runIf(ctx, l.normed, len(q.work.slots), (*queue).normalizeResult); err != nil {
+		return err
+	}
+	if err := q.runIf(ctx, q.routing.Lengths.Given(), tokens, (*queue).measure); err != nil {
+		return err
 	}
 	return q.run(ctx, tokens*q.strips(), (*queue).combine)
+}
+
+// runIf runs a step that only some layers or batches need.
+func (q *queue) runIf(ctx context.Context, needed bool, items int, step func(q *queue, s *seat, item int)) error {
+	if !needed {
+		return nil
+	}
+	return q.run(ctx, items, step)
 }
 
 // sortSlots makes the work list of the chunk, in which each token has one more slot for the shared expert.
@@ -94,7 +118,7 @@ func (q *queue) loadToken(s *seat, row int) {
 		return
 	}
 	q.routing.Input.Load(x, q.first+row, 0)
-	q.x.Prepare(&s.Scratch, row, q.hidden, l.gate.forms|l.up.forms)
+	q.x.Prepare(&s.Scratch, row, q.hidden, l.tokenForms())
 	if q.gates[row] = 1; l.sharedGate != nil {
 		logit := 0.0
 		for i, w := range l.sharedGate {
@@ -117,10 +141,10 @@ func (q *queue) gateAndUp(s *seat, item int) {
 	}
 	if role.gated {
 		gate := simd.Panel{Matrix: &l.gate.matrices[g.id], First: up.First, Count: up.Count}
-		gate.Multiply(&s.Scratch, activations, q.h.Stride, &q.x, inputs, up)
-		up.Multiply(&s.Scratch, ups, stride, &q.x, inputs, next)
+		q.project(s, gateProjection, g, gate, up, activations, q.h.Stride)
+		q.project(s, upProjection, g, up, next, ups, stride)
 	} else {
-		up.Multiply(&s.Scratch, activations, q.h.Stride, &q.x, inputs, next)
+		q.project(s, upProjection, g, up, next, activations, q.h.Stride)
 	}
 	for i, slot := range q.work.slots[g.lo:g.hi] {
 		scale, row := float32(1), activations[i*q.h.Stride:][:up.Count]
@@ -138,11 +162,14 @@ func (q *queue) gateAndUp(s *seat, item int) {
 // prepareActivations makes a place's activations its input.
 func (q *queue) prepareActivations(s *seat, place int) {
 	down := &q.layer.down.matrices[q.ids[q.work.slots[place]]]
-	q.h.Prepare(&s.Scratch, place, down.Cols, down.Forms())
+	q.h.Prepare(&s.Scratch, place, down.Cols, down.Forms()|q.layer.adapters[downProjection].a.forms)
 	q.work.inputs[place] = int32(place)
 }
 
-func (q *queue) down(s *seat, item int) { q.multiply(s, item, &q.h) }
+func (q *queue) down(s *seat, item int) {
+	g, panel := q.work.item(item)
+	q.project(s, downProjection, g, panel, q.work.after(item), q.y.Values[g.lo*q.y.Stride+panel.First:], q.y.Stride)
+}
 
 func (q *queue) strips() int { return (q.hidden + strip - 1) / strip }
 

@@ -16,9 +16,20 @@ type fusedLayer struct {
 	host.Collected
 	routers        *routers
 	gate, up, down weights
+	adapters       [projectionCount]adapters
 	roles          []role // by id
+	normed         bool   // some role has a norm
 	shared         int32  // -1 for none
 	sharedGate     []float32
+}
+
+func (l *fusedLayer) projections() [projectionCount]*weights {
+	return [...]*weights{&l.gate, &l.up, &l.down}
+}
+
+// tokenForms returns the forms in which the layer's matrices take a token.
+func (l *fusedLayer) tokenForms() simd.Forms {
+	return l.gate.forms | l.up.forms | l.adapters[gateProjection].a.forms | l.adapters[upProjection].a.forms
 }
 
 // role is what a slot does with its expert. The zero value is for an id that no group owns, whose slots are skipped.
@@ -26,11 +37,15 @@ type role struct {
 	multiplies, identity bool
 	gated, weightInput   bool
 	activation           experts.Activation
+	norm                 *experts.Norm
 }
 
 func (b *backend) Fuses(f experts.Feature) bool {
-	return f == experts.NoRouters || f == experts.MixedActivations || f == experts.SlotLengths ||
-		f != experts.Norms && f != experts.Permutes && b.Runs(f)
+	switch f {
+	case experts.NoRouters, experts.MixedActivations, experts.SlotLengths, experts.ExpertNorms, experts.LowRanks:
+		return true
+	}
+	return b.Runs(f)
 }
 
 func (b *backend) Fuse(plan experts.Plan) (_ io.Closer, err error) {
@@ -38,7 +53,7 @@ func (b *backend) Fuse(plan experts.Plan) (_ io.Closer, err error) {
 	if len(plan.Routers) > 0 {
 		l.routers, err = b.loadRouters(plan.Routers)
 	}
-	for _, w := range []*weights{&l.gate, &l.up, &l.down} {
+	for _, w := range l.projections() {
 		w.matrices = make([]simd.Matrix, len(l.roles))
 	}
 	for _, g := range plan.Groups {
@@ -46,16 +61,19 @@ func (b *backend) Fuse(plan experts.Plan) (_ io.Closer, err error) {
 			l.shared, l.sharedGate = int32(plan.IDs), slices.Clone(g.Gate)
 			g.IDs = mask.Range{Lo: l.shared, Hi: l.shared + 1}
 		}
+		norms := normsOf(g, plan.Hidden)
+		l.normed = l.normed || g.Norm != nil
 		for id := g.IDs.Lo; id < g.IDs.Hi; id++ {
 			if len(g.Experts) == 0 {
 				l.roles[id].identity = true
 				continue
 			}
 			e := &g.Experts[id-g.IDs.Lo]
-			l.roles[id] = role{multiplies: true, gated: e.HasGate(), weightInput: g.WeightInput, activation: g.Activation}
-			err = cmp.Or(err, l.up.load(b.level, id, e.Up), l.down.load(b.level, id, e.Down))
-			if e.HasGate() {
-				err = cmp.Or(err, l.gate.load(b.level, id, e.Gate))
+			l.roles[id] = role{multiplies: true, gated: e.HasGate(), weightInput: g.WeightInput, activation: g.Activation, norm: norms[id-g.IDs.Lo]}
+			for p, m := range [...]experts.Matrix{e.Gate, e.Up, e.Down} {
+				if p != gateProjection || e.HasGate() {
+					err = cmp.Or(err, l.projections()[p].load(b.level, id, m), l.adapters[p].load(b.level, id, len(l.roles), m))
+				}
 			}
 		}
 	}

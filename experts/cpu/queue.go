@@ -30,12 +30,13 @@ type queue struct {
 	routing host.Routing
 	borrowed
 
-	first int // token of the chunk
-	work  workList
-	ids   []int32    // the chunk's slots, as the work list takes them
-	x, h  simd.Input // by token, and by place
-	y     simd.Input // by place: logits, or the results of experts
-	gates []float32  // by token: the weight of the shared expert
+	first   int // token of the chunk
+	work    workList
+	ids     []int32    // the chunk's slots, as the work list takes them
+	x, h    simd.Input // by token, and by place
+	y       simd.Input // by place: logits, or the results of experts
+	adapted [projectionCount]adaptedInputs
+	gates   []float32 // by token: the weight of the shared expert
 }
 
 // borrowed is what the queue refers to only during an operation.
@@ -49,7 +50,8 @@ type borrowed struct {
 // seat is the scratch memory of one thread.
 type seat struct {
 	simd.Scratch
-	out [simd.MaxGroup * simd.MaxPanel]float32
+	out    [simd.MaxGroup * simd.MaxPanel]float32
+	places [simd.MaxGroup]int32
 }
 
 // outputs returns room for the products of a panel with a group, and their stride.

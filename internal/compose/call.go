@@ -55,8 +55,7 @@ func (c *call) temporary(t experts.Type, shape ...int) experts.Buffer {
 	if c.peak = max(c.peak, c.used); !c.runs() {
 		return experts.Buffer{}
 	}
-	all := c.view(experts.NewBuffer(c.memory, t, start+n))
-	return c.shaped(c.slice(all, 0, start, start+n), shape...)
+	return c.view(experts.NewBufferAt(c.memory, start, t, shape...))
 }
 
 // slice returns positions [lo, hi) along an axis of a buffer, or no buffer for none.

@@ -80,7 +80,7 @@ const (
 
 // composed is a plan that is loaded as the separate things that a stream's operations take.
 type composed struct {
-	owned     closers
+	owned     Closers
 	device    *experts.Device
 	signature experts.Signature
 
@@ -160,10 +160,11 @@ func (f *composed) foreign() bool { return f.foreignMemory != nil }
 
 func (f *composed) Close() error { return f.owned.Close() }
 
-// closers is things to release.
-type closers []func() error
+// Closers is things to release, the last one first.
+type Closers []func() error
 
-func (c *closers) Close() (err error) {
+// Close releases them all, and empties the list.
+func (c *Closers) Close() (err error) {
 	for _, release := range slices.Backward(*c) {
 		err = errors.Join(err, release())
 	}

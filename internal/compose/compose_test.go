@@ -11,9 +11,11 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"gonum.org/v1/gonum/blas/gonum"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/experts/cpu"
+	"github.com/moe/moe/internal/accuracy"
 	"github.com/moe/moe/router"
 )
 
@@ -58,7 +60,7 @@ func plans() map[string]experts.Plan {
 	steps.Latent, steps.Banks[0].Experts = &experts.Latent{In: matrix(latent, hidden), Out: matrix(hidden, latent)}, bank(ids, latent)
 	steps.RouterNorm, steps.InputNorm, steps.OutputNorm = norm(hidden), norm(latent), norm(hidden)
 	weighted.WeightedShared = &experts.WeightedShared{Experts: bank(2, hidden), RouterWeights: noise(2 * hidden)}
-	updated.ExpertNorm = norm(ids * hidden)
+	updated.ExpertNorm, updated.OutputNorm = norm(ids*hidden), norm(hidden)
 	for i := range ids {
 		e := &updated.Banks[0].Experts[i]
 		e.Up.LowRank = &experts.LowRank{A: matrix(3, hidden).Weights, B: matrix(width, 3).Weights}
@@ -154,6 +156,36 @@ func TestMergingUpdatesKeepsTheLayerAndLeavesItsPlanAlone(t *testing.T) {
 		return must(batch.Output.Float32s())
 	}
 	assert.InDeltaSlice(t, run(plan), run(merged), 1e-5)
+}
+
+// The update is under half a BF16 step of most weights, and the input is the direction that it responds to.
+func TestMergingKeepsAnUpdateThatIsSmallerThanTheWeightsSteps(t *testing.T) {
+	const rows, cols = 64, 2048
+	x := noise(cols)
+	m := experts.Matrix{Weights: must(experts.Encode(experts.BF16, noise(rows*cols), rows, cols))}
+	m.LowRank = &experts.LowRank{A: must(experts.Wrap(x, 1, cols)), B: must(experts.Wrap(slices.Repeat([]float32{5e-4}, rows), rows, 1))}
+	merged := must(mergeUpdates(experts.Plan{Groups: []experts.Group{{Experts: []experts.Expert{{Up: m, Down: m}}}}}))
+	product := func(m experts.Matrix) (y []float32) {
+		for row := range slices.Chunk(must(m.Float32s()), cols) {
+			y = append(y, gonum.Implementation{}.Sdot(cols, row, 1, x, 1))
+		}
+		return y
+	}
+	_, err := accuracy.Check(product(merged.Groups[0].Experts[0].Up), product(m), rows, accuracy.MulMatIDLimit("cuda", experts.BF16))
+	require.NoError(t, err)
+}
+
+// vast is a block that is never touched.
+type vast struct{ experts.Memory }
+
+func (vast) Size() int { return math.MaxInt }
+
+func TestTemporariesMayPassTwoBillionElements(t *testing.T) {
+	c := call{stream: &experts.Stream{}, memory: vast{}}
+	c.temporary(experts.F32, 1<<21, 2048)
+	_, offset := c.temporary(experts.BF16, 1<<21, 2048).Memory()
+	require.NoError(t, c.err)
+	assert.EqualValues(t, int64(1)<<34, offset)
 }
 
 // factorless is a back end with no optional abilities, whose Route leaves a batch's Factors unwritten.

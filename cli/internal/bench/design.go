@@ -30,6 +30,7 @@ var designs = []design{
 	{name: "gemma4", finish: likeGemma4},
 	{name: "nemotron-h", ungated: true, finish: likeNemotronH},
 	{name: "nemotron-h-latent", ungated: true, latent: true, finish: likeNemotronH},
+	{name: "plain-as-latent", finish: asLargeAsLatent},
 	{name: "deepseek-v4", finish: likeDeepSeekV4},
 	{name: "deepseek-v4-hash", finish: likeDeepSeekV4Hash},
 	{name: "lora", finish: withAdapter},
@@ -105,6 +106,16 @@ func likeNemotronH(s *Subject) error {
 		r.Score, r.Scale, r.CorrectionBias = router.Sigmoid, 2.5, around(r.Experts, 0, smallBias)
 	})
 	return nil
+}
+
+// asLargeAsLatent gives a plain layer the bytes and the arithmetic of a latent one at any number of tokens. Every token
+// passes both latent projections, so their weights go into a shared expert, whose width is rounded down to whole blocks.
+func asLargeAsLatent(s *Subject) error {
+	if err := s.lower(); err != nil {
+		return err
+	}
+	unit := max(s.weightType().Block(), 8)
+	return s.AddShared(max(s.spec.Hidden/3/unit, 1) * unit)
 }
 
 func likeDeepSeekV4(s *Subject) error {

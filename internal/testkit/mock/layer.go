@@ -76,7 +76,7 @@ func (b *Backend) Runs(experts.Feature) bool { return true }
 
 // Fuses implements [experts.Fuser]. The mock fuses less than a GPU does, so that tests meet groups that cannot be fused together.
 func (b *Backend) Fuses(f experts.Feature) bool {
-	return !slices.Contains([]experts.Feature{experts.Norms, experts.InputNorms, experts.Permutes, experts.ExpertNorms, experts.LowRanks, experts.SlotLengths, experts.MixedActivations}, f)
+	return !slices.Contains([]experts.Feature{experts.Norms, experts.InputNorms, experts.Latents, experts.Permutes, experts.ExpertNorms, experts.LowRanks, experts.SlotLengths, experts.MixedActivations}, f)
 }
 
 // fused is a plan that is run on the CPU when its turn comes.

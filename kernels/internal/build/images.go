@@ -32,8 +32,8 @@ var codes = map[kernels.Target][]string{
 }
 
 var (
-	commonSources = []string{"route/select", "schedule/sort", "rows/rows", "route/logits", "route/masks", "products/plain"}
-	hopperSources = []string{"products/one_launch", "products/one_launch_any", "route/logits_hopper"}
+	commonSources = []string{"route/select", "schedule/sort", "rows/rows", "route/logits", "route/masks", "products/plain", "products/adapters"}
+	hopperSources = []string{"products/one_launch", "products/one_launch_any", "route/logits_hopper", "products/latent"}
 	// An image takes longer to reach the later it stands in its archive, so the most used formats come first.
 	usualFormats = []string{"bf16", "q4_k", "q6_k", "mxfp4", "f8_e4m3_wide", "q4_0", "f16", "int4_g128", "u4_wide", "q8_0", "q5_k", "u4", "nvfp4", "iq4_xs"}
 )
@@ -73,7 +73,7 @@ func (im image) matches(pattern string) bool {
 }
 
 // guests are modules that share the archive of one that they resemble. They stand behind it, and so do not delay it.
-var guests = map[string]string{"one_launch_any": "one_launch", "masks": "select", "plain": "sort", "fp8_activations": "formats"}
+var guests = map[string]string{"one_launch_any": "one_launch", "masks": "select", "plain": "sort", "adapters": "sort", "latent": "logits_hopper", "fp8_activations": "formats"}
 
 // archive returns the path of the image's archive, from packageFolder. The formats share one, which makes them much
 // smaller. What most programs load starts an archive, so that reaching it decompresses nothing else.

@@ -97,6 +97,14 @@ constexpr int kPlainResidents = 3;
 constexpr int kPlainTileRows = 64;
 constexpr int kPlainTileSlots = 32;
 
+constexpr int kThinThreads = 256;
+constexpr int kThinRows = 16;
+constexpr int kThinInputs = 32;
+constexpr int kProjectThreads = 384;
+constexpr int kProjectBytes = 197632;
+constexpr int kProjectRows = 256;
+constexpr int kProjectTokens = 128;
+
 constexpr int kFewThreads = 384;
 constexpr int kFewSlots = 32;
 constexpr int kFewChoosing = 4;

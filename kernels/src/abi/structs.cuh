@@ -29,7 +29,10 @@ struct alignas(64) Matrix {
     int32_t cols;
     Type type;
     float factor;
-    int64_t padding168[3];
+    const char* update;
+    const int32_t* columns;
+    int32_t rank;
+    float own_factor;
 };
 static_assert(sizeof(Matrix) == 192);
 static_assert(offsetof(Matrix, tensor_map) == 0);
@@ -40,7 +43,10 @@ static_assert(offsetof(Matrix, rows) == 152);
 static_assert(offsetof(Matrix, cols) == 156);
 static_assert(offsetof(Matrix, type) == 160);
 static_assert(offsetof(Matrix, factor) == 164);
-static_assert(offsetof(Matrix, padding168) == 168);
+static_assert(offsetof(Matrix, update) == 168);
+static_assert(offsetof(Matrix, columns) == 176);
+static_assert(offsetof(Matrix, rank) == 184);
+static_assert(offsetof(Matrix, own_factor) == 188);
 
 struct Status {
     int32_t kind;
@@ -106,8 +112,11 @@ struct Product {
     int32_t rows_per_token;
     int32_t ungated;
     Activation activation;
+    uint16_t* low;
+    int32_t low_rank;
+    int32_t padding156;
 };
-static_assert(sizeof(Product) == 144);
+static_assert(sizeof(Product) == 160);
 static_assert(offsetof(Product, first) == 0);
 static_assert(offsetof(Product, second) == 8);
 static_assert(offsetof(Product, codebook) == 16);
@@ -118,6 +127,9 @@ static_assert(offsetof(Product, slot_scale) == 96);
 static_assert(offsetof(Product, rows_per_token) == 104);
 static_assert(offsetof(Product, ungated) == 108);
 static_assert(offsetof(Product, activation) == 112);
+static_assert(offsetof(Product, low) == 144);
+static_assert(offsetof(Product, low_rank) == 152);
+static_assert(offsetof(Product, padding156) == 156);
 
 struct WorkList {
     struct ListHeader* header;
@@ -142,12 +154,12 @@ struct GroupedParams {
     int32_t begin;
     int32_t end;
 };
-static_assert(sizeof(GroupedParams) == 360);
+static_assert(sizeof(GroupedParams) == 392);
 static_assert(offsetof(GroupedParams, slots) == 0);
 static_assert(offsetof(GroupedParams, list) == 24);
 static_assert(offsetof(GroupedParams, products) == 64);
-static_assert(offsetof(GroupedParams, begin) == 352);
-static_assert(offsetof(GroupedParams, end) == 356);
+static_assert(offsetof(GroupedParams, begin) == 384);
+static_assert(offsetof(GroupedParams, end) == 388);
 
 struct SortParams {
     GroupedParams grouped;
@@ -156,12 +168,12 @@ struct SortParams {
     int32_t slots_per_block;
     int32_t last_leads;
 };
-static_assert(sizeof(SortParams) == 384);
+static_assert(sizeof(SortParams) == 416);
 static_assert(offsetof(SortParams, grouped) == 0);
-static_assert(offsetof(SortParams, counts) == 360);
-static_assert(offsetof(SortParams, experts) == 368);
-static_assert(offsetof(SortParams, slots_per_block) == 372);
-static_assert(offsetof(SortParams, last_leads) == 376);
+static_assert(offsetof(SortParams, counts) == 392);
+static_assert(offsetof(SortParams, experts) == 400);
+static_assert(offsetof(SortParams, slots_per_block) == 404);
+static_assert(offsetof(SortParams, last_leads) == 408);
 
 struct CombineParams {
     View out;
@@ -332,20 +344,20 @@ struct FewParams {
     int32_t parts;
     int32_t part_cols;
 };
-static_assert(sizeof(FewParams) == 632);
+static_assert(sizeof(FewParams) == 648);
 static_assert(offsetof(FewParams, slots) == 0);
 static_assert(offsetof(FewParams, product) == 24);
-static_assert(offsetof(FewParams, selection) == 168);
-static_assert(offsetof(FewParams, parts) == 624);
-static_assert(offsetof(FewParams, part_cols) == 628);
+static_assert(offsetof(FewParams, selection) == 184);
+static_assert(offsetof(FewParams, parts) == 640);
+static_assert(offsetof(FewParams, part_cols) == 644);
 
 struct FewSumParams {
     FewParams few;
     CombineParams sum;
 };
-static_assert(sizeof(FewSumParams) == 880);
+static_assert(sizeof(FewSumParams) == 896);
 static_assert(offsetof(FewSumParams, few) == 0);
-static_assert(offsetof(FewSumParams, sum) == 632);
+static_assert(offsetof(FewSumParams, sum) == 648);
 
 struct LayerParams {
     SelectParams selection;
@@ -478,6 +490,7 @@ struct NormParams {
     View in;
     View weights;
     View ids;
+    Slots owned;
     float* scales;
     Status* status;
     int32_t tokens;
@@ -488,20 +501,21 @@ struct NormParams {
     int32_t weights_first;
     float epsilon;
 };
-static_assert(sizeof(NormParams) == 176);
+static_assert(sizeof(NormParams) == 200);
 static_assert(offsetof(NormParams, out) == 0);
 static_assert(offsetof(NormParams, in) == 32);
 static_assert(offsetof(NormParams, weights) == 64);
 static_assert(offsetof(NormParams, ids) == 96);
-static_assert(offsetof(NormParams, scales) == 128);
-static_assert(offsetof(NormParams, status) == 136);
-static_assert(offsetof(NormParams, tokens) == 144);
-static_assert(offsetof(NormParams, slots) == 148);
-static_assert(offsetof(NormParams, width) == 152);
-static_assert(offsetof(NormParams, experts) == 156);
-static_assert(offsetof(NormParams, first_token) == 160);
-static_assert(offsetof(NormParams, weights_first) == 164);
-static_assert(offsetof(NormParams, epsilon) == 168);
+static_assert(offsetof(NormParams, owned) == 128);
+static_assert(offsetof(NormParams, scales) == 152);
+static_assert(offsetof(NormParams, status) == 160);
+static_assert(offsetof(NormParams, tokens) == 168);
+static_assert(offsetof(NormParams, slots) == 172);
+static_assert(offsetof(NormParams, width) == 176);
+static_assert(offsetof(NormParams, experts) == 180);
+static_assert(offsetof(NormParams, first_token) == 184);
+static_assert(offsetof(NormParams, weights_first) == 188);
+static_assert(offsetof(NormParams, epsilon) == 192);
 
 struct PermuteParams {
     View out;
@@ -528,6 +542,66 @@ static_assert(offsetof(PermuteParams, rows_per_token) == 144);
 static_assert(offsetof(PermuteParams, width) == 148);
 static_assert(offsetof(PermuteParams, experts) == 152);
 static_assert(offsetof(PermuteParams, first_token) == 156);
+
+struct ReduceParams {
+    Slots slots;
+    WorkList list;
+    Product product;
+    int32_t shares;
+    int32_t padding228;
+};
+static_assert(sizeof(ReduceParams) == 232);
+static_assert(offsetof(ReduceParams, slots) == 0);
+static_assert(offsetof(ReduceParams, list) == 24);
+static_assert(offsetof(ReduceParams, product) == 64);
+static_assert(offsetof(ReduceParams, shares) == 224);
+static_assert(offsetof(ReduceParams, padding228) == 228);
+
+struct ReorderParams {
+    Slots slots;
+    const Matrix* readers;
+    View in;
+    View out;
+    int32_t rows_per_token;
+    int32_t through_shared;
+};
+static_assert(sizeof(ReorderParams) == 104);
+static_assert(offsetof(ReorderParams, slots) == 0);
+static_assert(offsetof(ReorderParams, readers) == 24);
+static_assert(offsetof(ReorderParams, in) == 32);
+static_assert(offsetof(ReorderParams, out) == 64);
+static_assert(offsetof(ReorderParams, rows_per_token) == 96);
+static_assert(offsetof(ReorderParams, through_shared) == 100);
+
+struct ProjectParams {
+    const char* weights;
+    const float* bias;
+    const char* ahead;
+    View in;
+    View out;
+    View addend;
+    View keep;
+    int32_t tokens;
+    int32_t rows;
+    int32_t cols;
+    int32_t accumulate;
+    int32_t early;
+    int32_t padding172;
+};
+static_assert(sizeof(ProjectParams) == 176);
+static_assert(offsetof(ProjectParams, weights) == 0);
+static_assert(offsetof(ProjectParams, bias) == 8);
+static_assert(offsetof(ProjectParams, ahead) == 16);
+static_assert(offsetof(ProjectParams, in) == 24);
+static_assert(offsetof(ProjectParams, out) == 56);
+static_assert(offsetof(ProjectParams, addend) == 88);
+static_assert(offsetof(ProjectParams, keep) == 120);
+static_assert(offsetof(ProjectParams, tokens) == 152);
+static_assert(offsetof(ProjectParams, rows) == 156);
+static_assert(offsetof(ProjectParams, cols) == 160);
+static_assert(offsetof(ProjectParams, accumulate) == 164);
+static_assert(offsetof(ProjectParams, early) == 168);
+static_assert(offsetof(ProjectParams, padding172) == 172);
 
 struct PackParams {
     const uint8_t* from;

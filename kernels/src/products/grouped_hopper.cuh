@@ -9,7 +9,7 @@
 // Both products of a layer can share the launch, so memory never idles between them. An item of the second
 // waits for the items that write its input. Those were claimed earlier, by blocks that are running.
 #pragma once
-#include "epilogue/epilogue.cuh"
+#include "epilogue/update.cuh"
 #include "products/hopper_ring.cuh"
 
 using Weights = WeightRing<Format>;
@@ -117,8 +117,10 @@ INLINE void compute_items(const GroupedParams& p, Shared& s, int warp) {
     follow_items(s, s.item_ready, [&](const HopperItem& item) {
         const Product& product = p.products[uniform(item.product)];
         multiplier.input_turn = uniform(multiplier.input_turn), multiplier.weight_turn = uniform(multiplier.weight_turn);
+        prefetch_update(product, item, warp);
         Sums<kColumns> sums;  // sums past the item's columns stay unset, and unread
         multiplier.run(sums, uniform(item.columns), product.second, uniform(ceil_div(item.cols, kStepCols)));
+        add_update(product, item, sums, warp);
         write_item(product, item, sums, warp, s.staging[warp]);
     });
 }

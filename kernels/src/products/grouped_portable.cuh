@@ -2,7 +2,7 @@
 // by up to 128 slots. All eight warps copy and multiply, and the ring fits the 99 KB of shared memory of the smallest GPUs.
 // Packed weights do not go through the ring: each warp decodes its two tiles straight from memory.
 #pragma once
-#include "epilogue/epilogue.cuh"
+#include "epilogue/update.cuh"
 #include "formats/packed.cuh"
 
 constexpr int kRows = kPortableTileRows, kColumns = kPortableTileSlots, kHalfStep = kStepCols / 2, kStages = 3, kWarps = kPortableThreads / 32;
@@ -100,6 +100,7 @@ template <class F> INLINE void compute_item(const Product& p, Shared& s) {
             }
         }
     }
+    add_update(p, item, sums, warp);
     write_item(p, item, sums, warp, s.staging[warp]);
 }
 

@@ -46,7 +46,9 @@ KERNEL __launch_bounds__(kNormThreads) normalize_rows(const __grid_constant__ No
     const char* in = p.in.row(token, slot);
     char* out = p.out.row(token, slot);
     wait_for_previous_kernel();
-    const int id = p.ids.data ? checked(threadIdx.x == 0 ? p.status : nullptr, kBadID, p.first_token + token, slot, p.ids.at<int>(token, slot), 0, p.experts) : 0;
+    int id = p.owned.work ? expert_of(p.owned, blockIdx.x) : 0;
+    if (id == kSkip) return;
+    if (p.ids.data) id = checked(threadIdx.x == 0 ? p.status : nullptr, kBadID, p.first_token + token, slot, p.ids.at<int>(token, slot), 0, p.experts);
     if (id == kSkip) {
         if (p.scales && threadIdx.x == 0) p.scales[blockIdx.x] = 0;
 #pragma unroll 1

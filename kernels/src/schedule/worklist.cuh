@@ -31,7 +31,7 @@ template <int kMaxColumns> struct Item {
     const float* bias[2];
     float factor[2];
     int product, columns, first_channel, rows, cols;
-    int tile, tiles_in_run;
+    int tile, tiles_in_run, first_place;  // that of its first slot, in the list's order
     int inputs;  // items of the first product that write the tile's rows
 };
 
@@ -80,7 +80,7 @@ struct ListReader {
             item.bias[0] = bias[0], item.bias[1] = bias[1], item.factor[0] = factor[0], item.factor[1] = factor[1];
             item.product = product, item.columns = columns, item.rows = rows, item.cols = cols;
             item.first_channel = weight_tile * channels_per_item(p.list, work);
-            item.tile = r.first_tile + tile, item.tiles_in_run = tiles, item.inputs = inputs;
+            item.tile = r.first_tile + tile, item.tiles_in_run = tiles, item.inputs = inputs, item.first_place = first_slot;
         }
         __syncwarp();
         return first_slot;

@@ -1,0 +1,34 @@
+package cuda
+
+import "github.com/moe/moe/experts"
+
+// addAdapters makes room for what comes in front of products with low-rank updates, or with orders of inputs.
+func (c *layerCall) addAdapters(s *sizes, slots int) {
+	s[regionLow] = slots * 2 * experts.BF16.Bytes(c.layer.rank)
+	s[regionOrdered] = slots * paddedBytes(experts.BF16, c.layer.orderedCols)
+}
+
+// reorder gives each slot its own copy of a multiplication's input, in the order of its matrix's columns, and makes the
+// multiplication read those copies.
+func (s *schedule) reorder(of slots, m *multiplication) {
+	p := reorderParams{
+		slots: of, readers: m.first, in: m.in, rowsPerToken: m.rowsPerToken,
+		out: paddedView(s.scratch[regionOrdered], experts.BF16, int(of.perToken), m.cols),
+	}
+	size := grid{blocks: int(of.tokens * m.rowsPerToken), threads: min(roundUp(ceilDiv(m.cols, 8), 32), reorderRows.threads)}
+	if bytes := paddedBytes(experts.BF16, m.cols); bytes <= reorderRows.sharedBytes {
+		p.throughShared, size.sharedBytes = 1, bytes
+	}
+	add(s, reorderRows, size, &p)
+	m.in, m.rowsPerToken = p.out, of.perToken
+}
+
+// reduce schedules the first half of a multiplication's low-rank updates, for the work list of g. The multiplication's
+// own kernel does the second.
+func (s *schedule) reduce(g *groupedParams, m *multiplication) {
+	m.low = s.scratch[regionLow]
+	runs := min(g.slots.count(), int(g.slots.hi-g.slots.lo))
+	// An average run gets a block for each turn. Few experts get more, in case the slots favour some of them.
+	shares := min(max(ceilDiv(g.slots.count(), runs*thinInputs), 2*s.multiprocessors/runs), ceilDiv(g.slots.count(), thinInputs))
+	add(s, reduceInputs, grid{blocks: runs * shares}, &reduceParams{slots: g.slots, list: g.list, product: m.product, shares: int32(shares)})
+}

@@ -1,0 +1,80 @@
+// A block multiplies 16 or 32 rows of BF16 weights by up to 32 input rows. Neither is read twice, so both go straight from
+// memory into the operands of mma. Each warp takes every eighth step of the columns, and the warps' sums are added in their order.
+#pragma once
+#include "rows/values.cuh"
+
+constexpr int kThinWarps = kThinThreads / 32;
+static_assert(kThinRows == 16 && kThinInputs == 32);
+
+// A side is 16 rows of weights.
+template <int kSides> struct ThinProduct {
+    // In shared memory. The padding spreads the sums that a warp writes over the banks.
+    struct alignas(16) Partials {
+        float sums[kThinWarps][kThinInputs][16 * kSides + 4];
+    };
+
+    // Lane 4g + q names rows g and g + 8 of each side, and input rows g, g + 8 and so on. A null row is zeros.
+    const char *weights[kSides][2], *inputs[kThinInputs / 8];
+
+    // Multiplies the first `count` inputs, whose rows are padded to 8 columns as the weights are. All threads call this.
+    INLINE void run(Partials& partials, int count, int cols) const {
+        if (count <= 8) multiply<1, 2>(partials, cols);
+        else multiply<kThinInputs / 8, 1>(partials, cols);
+        __syncthreads();
+    }
+
+    // After run, thread t finishes eight results of one input, from the row first_row() on.
+    static INLINE int input() { return threadIdx.x / (2 * kSides); }
+    static INLINE int first_row() { return threadIdx.x % (2 * kSides) * 8; }
+    static INLINE Eight results(const Partials& partials) {
+        Eight total = {};
+#pragma unroll
+        for (int warp = 0; warp < kThinWarps; warp++)
+#pragma unroll
+            for (int i = 0; i < 8; i++) total.v[i] += partials.sums[warp][input()][first_row() + i];
+        return total;
+    }
+
+  private:
+    // A lane loads eight consecutive columns of each operand. That is not the order of mma, but it is the same for both.
+    template <int kTiles, int kStepsInFlight> INLINE void multiply(Partials& partials, int cols) const {
+        constexpr int kLoads = 2 * kStepsInFlight, kRound = kThinWarps * kStepCols;
+        const int warp = warp_id(), g = lane_id() / 4, q = lane_id() % 4;
+        float sums[kSides][kTiles][4] = {};
+#pragma unroll 1
+        for (int base = warp * kStepCols; base < cols; base += kStepsInFlight * kRound) {
+            uint4 w[kLoads][kSides][2], x[kLoads][kTiles];
+#pragma unroll
+            for (int n = 0; n < kLoads; n++) {
+                const int col = base + n / 2 * kRound + n % 2 * 32 + 8 * q;
+#pragma unroll
+                for (int t = 0; t < kTiles; t++) x[n][t] = load_cached(inputs[t] + 2 * col, inputs[t] && col < cols);
+#pragma unroll
+                for (int i = 0; i < 2 * kSides; i++) w[n][i / 2][i % 2] = load_cached(weights[i / 2][i % 2] + 2 * col, weights[i / 2][i % 2] && col < cols);
+            }
+#pragma unroll
+            for (int n = 0; n < kLoads; n++)
+#pragma unroll
+                for (int side = 0; side < kSides; side++)
+#pragma unroll
+                    for (int t = 0; t < kTiles; t++) {
+                        const uint4 u = w[n][side][0], v = w[n][side][1];
+                        mma<kBF16>(sums[side][t], {u.x, v.x, u.y, v.y}, x[n][t].x, x[n][t].y);
+                        mma<kBF16>(sums[side][t], {u.z, v.z, u.w, v.w}, x[n][t].z, x[n][t].w);
+                    }
+        }
+#pragma unroll
+        for (int side = 0; side < kSides; side++)
+#pragma unroll
+            for (int t = 0; t < kTiles; t++)
+#pragma unroll
+                for (int i = 0; i < 4; i++) partials.sums[warp][8 * t + 2 * q + i % 2][16 * side + 8 * (i / 2) + g] = sums[side][t][i];
+    }
+};
+
+// All the warps of a block bring a stretch into L2. Its start and length are multiples of 16.
+INLINE void prefetch_together(const char* start, int64_t bytes) {
+    constexpr int kPiece = 4 << 10;
+#pragma unroll 1
+    for (int64_t at = warp_id() * kPiece; at < bytes; at += kThinWarps * kPiece) prefetch_stretch(start + at, min(bytes - at, int64_t(kPiece)));
+}
