@@ -91,7 +91,7 @@ func (r tour) rest(t *testing.T) {
 	normed.InputNorm = &experts.Norm{Epsilon: 1e-6}
 	r.check(t, moe.New, normed, experts.BF16, 0, 3)
 	r.check(t, moe.Compose, withOrders(tourSpec(experts.BF16, 0)), experts.BF16, 0, 3)
-	r.check(t, moe.New, withOrders(withUpdates(tourSpec(experts.Q4_K, 0), 16)), experts.BF16, 0, 3, 60)
+	r.check(t, moe.New, withOrders(withUpdates(tourSpec(experts.Q4_K, 0), 16)), experts.BF16, 0, 3, 60, 250)
 	r.check(t, moe.New, withLatent(spec, 264), experts.BF16, 0, 3, 40, 300)
 	r.check(t, moe.New, tourSpec(experts.Q4_K, 0), experts.BF16, 0, 220)
 

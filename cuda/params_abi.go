@@ -42,10 +42,10 @@ type matrix struct {
 
 	// Only a packed matrix has the rest. update is B and then A of a low-rank update, in BF16, with the columns of A in the order
 	// of the weights'. Zeros pad the rank and the rows of B to 16, and the columns of A to 8.
-	update    pointer `cuda:"const char*"`
+	update    pointer `cuda:"const uint16_t*"`
 	columns   pointer `cuda:"const int32_t*"` // the input that each column multiplies, padded to 8; or 0
 	rank      int32   // padded; 0 without an update
-	ownFactor float32 // with an update, factor is 1, and this multiplies the weights but not the update
+	ownFactor float32 // with an update, factor is 1, and this multiplies the weights but not the update; else it is 1
 }
 
 // status is what kernels leave for a stream's next synchronisation: the first fault, and a count of tokens
@@ -91,7 +91,8 @@ type product struct {
 	rowsPerToken  int32
 	ungated       int32
 	activation    activation
-	// If some matrices have low-rank updates, low holds A·in for each place of the work list: lowRank values of first, and of second.
+	// If some matrices have low-rank updates, low holds A·in for each place of the work list: lowRank values of first, and as many
+	// of second, 16 of each by turns.
 	low     pointer `cuda:"uint16_t*"`
 	lowRank int32
 	_       int32
@@ -330,8 +331,8 @@ type projectParams struct {
 	in, out, addend, keep view
 	tokens, rows, cols    int32
 	accumulate            int32
-	early                 int32 // in was complete before the previous kernel began, so the two run side by side
-	_                     int32
+	// If logits has rows, project_thin computes those too. Their input is BF16 that starts on 16 bytes, and they have no scales.
+	logits logitsParams
 }
 
 // packParams rearranges a quantized matrix from its layout in files into the kernels' own.

@@ -78,6 +78,10 @@ const (
 	thinRows    = 16
 	thinInputs  = 32
 
+	reduceThreads = 288
+	reduceBytes   = 88 << 10
+	reduceSlots   = 144
+
 	projectThreads = 384
 	projectBytes   = 193 << 10
 	projectRows    = 256

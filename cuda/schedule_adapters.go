@@ -27,8 +27,12 @@ func (s *schedule) reorder(of slots, m *multiplication) {
 // own kernel does the second.
 func (s *schedule) reduce(g *groupedParams, m *multiplication) {
 	m.low = s.scratch[regionLow]
-	runs := min(g.slots.count(), int(g.slots.hi-g.slots.lo))
-	// An average run gets a block for each turn. Few experts get more, in case the slots favour some of them.
-	shares := min(max(ceilDiv(g.slots.count(), runs*thinInputs), 2*s.multiprocessors/runs), ceilDiv(g.slots.count(), thinInputs))
-	add(s, reduceInputs, grid{blocks: runs * shares}, &reduceParams{slots: g.slots, list: g.list, product: m.product, shares: int32(shares)})
+	slots := g.slots.count()
+	k, tile, runs := reduceThin, thinInputs, min(slots, int(g.slots.hi-g.slots.lo))
+	if m.longRuns {
+		k, tile = reduceTiles, reduceSlots
+	}
+	// A run of twice the average length gets a block for each tile. Few experts get more, to fill the GPU.
+	shares := min(max(ceilDiv(2*slots, runs*tile), s.multiprocessors/runs), ceilDiv(slots, tile))
+	add(s, k, grid{blocks: runs * shares, sharedBytes: k.sharedBytes}, &reduceParams{slots: g.slots, list: g.list, product: m.product, shares: int32(shares)})
 }

@@ -71,9 +71,12 @@ func (c *latentCall) schedule(s *schedule, p part) {
 		in.in = copied
 	}
 	if c.route.computesLogits() {
-		c.route.scheduleLogits(s, p)
+		if c.thin && b.routerInput.direct(experts.BF16, f.in.cols) {
+			in.logits = f.routed.routing.logitsParams(b.routerInput.from(p), p.tokens, at[regionLogits])
+		} else {
+			c.route.scheduleLogits(s, p)
+		}
 		moveTo(&c.routed.batch.logits, regionLogits)
-		in.early = 1
 	}
 	c.project(s, p, f.in, &in)
 	moveTo(&c.routed.batch.input, regionLatentIn)
@@ -91,7 +94,8 @@ func (c *latentCall) schedule(s *schedule, p part) {
 func (c *latentCall) project(s *schedule, p part, w dense, args *projectParams) {
 	args.weights, args.bias, args.tokens, args.rows, args.cols = w.weights, w.bias, int32(p.tokens), int32(w.rows), int32(w.cols)
 	if c.thin {
-		add(s, projectThin, grid{blocks: ceilDiv(w.rows, thinRows) * ceilDiv(p.tokens, thinInputs)}, args)
+		rowBlocks := ceilDiv(w.rows, thinRows) + ceilDiv(int(args.logits.rows), thinRows)
+		add(s, projectThin, grid{blocks: rowBlocks * ceilDiv(p.tokens, thinInputs)}, args)
 		return
 	}
 	tiles := ceilDiv(w.rows, projectRows) * ceilDiv(p.tokens, projectTokens)

@@ -29,6 +29,7 @@ func (h *hardware) layerCall(f *fusedLayer, b *batchViews) layerCall {
 	c.rule = h.pathRule(c.tokens, c.slotsPerToken, 3*f.hidden*f.width)
 	c.rule.few = c.rule.few && !f.invariant && f.rank == 0
 	c.rule.fp8 = f.allowsFP8 && c.rule.hopper && !c.rule.few && (f.invariant || c.tokens*c.slotsPerToken >= h.tuning.fp8Rows*f.routing.ids)
+	c.rule.longRuns = f.invariant || c.tokens*c.slotsPerToken > 2*thinInputs*f.experts
 
 	anyPlain := false
 	for i := range f.segments {

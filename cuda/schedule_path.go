@@ -45,6 +45,7 @@ var defaultTuning = tuning{
 type pathRule struct {
 	few, hopper, plain bool
 	fp8                bool // round activations to FP8 where the weights allow
+	longRuns           bool // experts have enough slots for reduce_tiles
 }
 
 // pathRule returns the rule for a batch each of whose slots multiplies up to so many weights.

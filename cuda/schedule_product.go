@@ -5,16 +5,16 @@ import "github.com/moe/moe/internal/kernels"
 // multiplication is a product's arguments, with what the choice of its kernel and grid depends on.
 type multiplication struct {
 	product
-	format     format
-	path       *path
-	rows, cols int // of the largest matrix
-	ordered    bool
+	format            format
+	path              *path
+	rows, cols        int // of the largest matrix
+	ordered, longRuns bool
 }
 
 func (r pathRule) multiplication(w *projection, in, out view, rowsPerToken int) multiplication {
 	m := multiplication{
 		product: product{first: w.table, codebook: w.codebook, in: in, out: out, rowsPerToken: int32(rowsPerToken), lowRank: int32(w.rank)},
-		format:  w.format, path: r.path(w.format), rows: w.rows, cols: w.cols, ordered: w.ordered,
+		format:  w.format, path: r.path(w.format), rows: w.rows, cols: w.cols, ordered: w.ordered, longRuns: r.longRuns,
 	}
 	if m.format.fp8 = r.roundsToFP8(w); m.path == plainPath {
 		m.format = format{}

@@ -31,16 +31,19 @@ func (l *loader) projection(p *projection, matrices []experts.Matrix) {
 	f := p.format
 	borrowed := func(w experts.Buffer) bool { return !w.OnHost() && !f.packed() }
 	var biases []float32
-	total, largest := 0, 0
+	total, adapterTotal, largest := 0, 0, 0
 	for _, m := range matrices {
 		if !borrowed(m.Weights) {
 			total += storedBytes(m.Weights, f)
 		}
-		total += adapterBytes(m)
+		adapterTotal += adapterBytes(m)
 		largest, biases = max(largest, unpackedBytes(m)), append(biases, m.Bias...)
 	}
 	next, bias := l.alloc(&l.blocks, total), upload(l, biases)
-	var unpacked pointer
+	var adapters, unpacked pointer
+	if adapterTotal > 0 { // together they lie on few pages
+		adapters = l.alloc(&l.blocks, adapterTotal)
+	}
 	if f.packed() {
 		unpacked = l.alloc(&l.temporary, largest)
 	}
@@ -56,8 +59,8 @@ func (l *loader) projection(p *projection, matrices []experts.Matrix) {
 			next += pointer(storedBytes(m.Weights, f))
 		}
 		if adapted(m) {
-			l.adapt(entry, m, next)
-			next += pointer(adapterBytes(m))
+			l.adapt(entry, m, adapters)
+			adapters += pointer(adapterBytes(m))
 		}
 		if len(m.Bias) > 0 {
 			entry.bias = bias
@@ -78,7 +81,7 @@ func storedBytes(w experts.Buffer, f format) int {
 // entryOf describes a copy of a matrix at an address.
 func entryOf(m experts.Matrix, f format, data pointer) matrix {
 	t, rows, cols := m.Weights.Type(), m.Weights.Dim(0), m.Weights.Dim(1)
-	return matrix{data: data, pitch: int64(f.pitch(t, cols)), rows: int32(rows), cols: int32(cols), typ: int32(t), factor: 1}
+	return matrix{data: data, pitch: int64(f.pitch(t, cols)), rows: int32(rows), cols: int32(cols), typ: int32(t), factor: 1, ownFactor: 1}
 }
 
 // copyMatrix makes the copy that an entry describes. A quantized matrix passes through room on its way.

@@ -144,3 +144,15 @@ func TestFreedWeightsAreRefusedBeforeTheyAreRead(t *testing.T) {
 	require.NoError(t, weights.Free())
 	require.ErrorIs(t, r.Forward(t.Context(), r.layer, r.batch), experts.ErrClosed)
 }
+
+func TestNormsUpdatesAndOrdersAreFused(t *testing.T) {
+	spec := mixedSpec(experts.Q4_K)
+	spec.SharedNorm = &experts.Norm{Epsilon: 1e-6}
+	spec.Shared.Up.LowRank = &experts.LowRank{A: normal(5, 4, hidden), B: normal(6, width, 4)}
+	for column := range width {
+		spec.Shared.Down.Columns = append(spec.Shared.Down.Columns, int32(width-1-column))
+	}
+	r := newRig(t, cpu.Options{}, spec)
+	require.NoError(t, r.Forward(t.Context(), r.layer, r.batch))
+	assert.NotContains(t, must(r.Sync()).Path, "composed")
+}

@@ -29,7 +29,7 @@ struct alignas(64) Matrix {
     int32_t cols;
     Type type;
     float factor;
-    const char* update;
+    const uint16_t* update;
     const int32_t* columns;
     int32_t rank;
     float own_factor;
@@ -585,10 +585,9 @@ struct ProjectParams {
     int32_t rows;
     int32_t cols;
     int32_t accumulate;
-    int32_t early;
-    int32_t padding172;
+    LogitsParams logits;
 };
-static_assert(sizeof(ProjectParams) == 176);
+static_assert(sizeof(ProjectParams) == 248);
 static_assert(offsetof(ProjectParams, weights) == 0);
 static_assert(offsetof(ProjectParams, bias) == 8);
 static_assert(offsetof(ProjectParams, ahead) == 16);
@@ -600,8 +599,7 @@ static_assert(offsetof(ProjectParams, tokens) == 152);
 static_assert(offsetof(ProjectParams, rows) == 156);
 static_assert(offsetof(ProjectParams, cols) == 160);
 static_assert(offsetof(ProjectParams, accumulate) == 164);
-static_assert(offsetof(ProjectParams, early) == 168);
-static_assert(offsetof(ProjectParams, padding172) == 172);
+static_assert(offsetof(ProjectParams, logits) == 168);
 
 struct PackParams {
     const uint8_t* from;

@@ -9,8 +9,7 @@
 // Both products of a layer can share the launch, so memory never idles between them. An item of the second
 // waits for the items that write its input. Those were claimed earlier, by blocks that are running.
 #pragma once
-#include "epilogue/update.cuh"
-#include "products/hopper_ring.cuh"
+#include "products/hopper_update.cuh"
 
 using Weights = WeightRing<Format>;
 constexpr int kItems = 3;
@@ -60,7 +59,7 @@ INLINE void claim_items(const GroupedParams& p, Shared& s) {
             const int index = uniform(claimed ? claim() : first_claim);
             more = index < reader.items();
             const int first_slot = more ? reader.locate(p, index, item) : 0;
-            if (leader && more) Weights::prepare(item);
+            if (leader && more) Weights::prepare(item), prepare_update(p.products[item.product], item);
             if (leader && !more) item.columns = 0;
             s.item_found[claimed % kItems].arrive_as_warp();
             if (more) reader.spell_out(p, first_slot, item);
@@ -91,6 +90,7 @@ INLINE void gather_inputs(const GroupedParams& p, Shared& s, int thread) {
         if (item.product > p.begin)
             while (load_acquire(&p.list.finished[item.tile]) < item.inputs) __nanosleep(64);
         s.inputs.fill(s.input_turns, turn, item, thread);
+        gather_update(p.products[item.product], item, s.inputs, s.input_turns, turn, thread);
     });
 }
 
@@ -117,10 +117,9 @@ INLINE void compute_items(const GroupedParams& p, Shared& s, int warp) {
     follow_items(s, s.item_ready, [&](const HopperItem& item) {
         const Product& product = p.products[uniform(item.product)];
         multiplier.input_turn = uniform(multiplier.input_turn), multiplier.weight_turn = uniform(multiplier.weight_turn);
-        prefetch_update(product, item, warp);
         Sums<kColumns> sums;  // sums past the item's columns stay unset, and unread
         multiplier.run(sums, uniform(item.columns), product.second, uniform(ceil_div(item.cols, kStepCols)));
-        add_update(product, item, sums, warp);
+        multiply_update(product, item, sums, s.inputs, s.input_turns, multiplier.input_turn, warp);
         write_item(product, item, sums, warp, s.staging[warp]);
     });
 }

@@ -3,6 +3,11 @@
 #include "ptx/hopper.cuh"
 #include "ptx/wgmma.cuh"
 
+INLINE void add_to(Eight& sums, const Eight& e) {
+#pragma unroll
+    for (int i = 0; i < 8; i++) sums.v[i] += e.v[i];
+}
+
 INLINE uint4 addend_at(const ProjectParams& p, int token, int channel) {
     return load_cached(p.addend.row(token) + 2 * channel, p.addend.data && token < p.tokens && channel < p.rows);
 }
@@ -10,40 +15,61 @@ INLINE uint4 addend_at(const ProjectParams& p, int token, int channel) {
 // Writes eight channels of a token, whose sums include the addend.
 INLINE void write_projected(const ProjectParams& p, int token, int channel, Eight sums) {
     if (token >= p.tokens || channel >= p.rows) return;
-    auto add = [&](const Eight& e) {
-#pragma unroll
-        for (int i = 0; i < 8; i++) sums.v[i] += e.v[i];
-    };
-    if (p.bias) add(*reinterpret_cast<const Eight*>(p.bias + channel));
+    if (p.bias) add_to(sums, *reinterpret_cast<const Eight*>(p.bias + channel));
     if (p.keep.data && !p.keep.at<int>(token)) sums = {};
-    if (p.accumulate) add(load_eight(p.out, p.out.row(token), channel, p.rows));
+    if (p.accumulate) add_to(sums, load_eight(p.out, p.out.row(token), channel, p.rows));
     store_eight(p.out, p.out.row(token), channel, p.rows, sums);
 }
 
-// For a few tokens, where the time goes to reading the weights. A block takes 16 rows and up to 32 tokens.
-KERNEL __launch_bounds__(kThinThreads, 2) project_thin(const __grid_constant__ ProjectParams p) {
-    using Thin = ThinProduct<1>;
-    __shared__ Thin::Partials partials;
-    const int row_blocks = ceil_div(p.rows, kThinRows), first_row = blockIdx.x % row_blocks * kThinRows, first_token = blockIdx.x / row_blocks * kThinInputs;
-    const int g = lane_id() / 4, count = min(p.tokens - first_token, kThinInputs);
-    const int64_t pitch = 2 * p.cols, share_start = first_row * pitch, share_bytes = min(p.rows - first_row, kThinRows) * pitch;
+using Thin = ThinProduct<1>;
+
+// Multiplies a block's rows of a matrix by its tokens. The rows of the matrix are a multiple of 8.
+INLINE Eight multiply_thin(Thin::Partials& partials, const char* weights, int64_t pitch, int rows, const View& in, int first_token, int count, int cols) {
+    const int g = lane_id() / 4;
     Thin thin;
 #pragma unroll
-    for (int h = 0; h < 2; h++) thin.weights[0][h] = first_row + 8 * h < p.rows ? p.weights + (first_row + 8 * h + g) * pitch : nullptr;
+    for (int h = 0; h < 2; h++) thin.weights[0][h] = 8 * h < rows ? weights + (8 * h + g) * pitch : nullptr;
 #pragma unroll
-    for (int t = 0; t < kThinInputs / 8; t++) thin.inputs[t] = 8 * t + g < count ? p.in.row(first_token + 8 * t + g) : nullptr;
-    if (first_token == 0) prefetch_together(p.weights + share_start, share_bytes);
-    if (!p.early) wait_for_previous_kernel();
-    thin.run(partials, count, p.cols);
-    if (first_token == 0 && p.ahead) prefetch_together(p.ahead + share_start, share_bytes);
-    if (p.early) wait_for_previous_kernel();
+    for (int t = 0; t < kThinInputs / 8; t++) thin.inputs[t] = 8 * t + g < count ? in.row(first_token + 8 * t + g) : nullptr;
+    thin.run(partials, count, cols);
+    return Thin::input() < count ? Thin::results(partials) : Eight{};
+}
+
+INLINE void prefetch_rows(const char* first, int64_t pitch, int rows) {
+    for (int row = warp_id(); row < min(rows, kThinRows); row += kThinWarps) prefetch_stretch(first + row * pitch, pitch);
+}
+
+// For a few tokens, where the time goes to reading the weights and to the gaps between kernels. A block takes up to 32 tokens,
+// and 16 rows of the projection or of the router.
+KERNEL __launch_bounds__(kThinThreads, 2) project_thin(const __grid_constant__ ProjectParams p) {
+    __shared__ Thin::Partials partials;
+    const RouterLayout layout(p.logits);
+    const int router_blocks = ceil_div(p.logits.rows, kThinRows), row_blocks = router_blocks + ceil_div(p.rows, kThinRows), index = blockIdx.x % row_blocks;
+    const bool routes = index < router_blocks;
+    const int first_row = (routes ? index : index - router_blocks) * kThinRows, rows = routes ? kThinRows : p.rows - first_row;
+    const int first_token = blockIdx.x / row_blocks * kThinInputs, count = min(p.tokens - first_token, kThinInputs);
+    const int64_t pitch = 2 * (routes ? layout.pitch : p.cols);
+    const char* weights = (routes ? reinterpret_cast<const char*>(p.logits.weights) : p.weights) + first_row * pitch;
+    if (first_token == 0) prefetch_rows(weights, pitch, rows);
+    wait_for_previous_kernel();
+
+    Eight sums = {};
+#pragma unroll 1
+    for (int term = routes ? p.logits.terms - 1 : 0; term >= 0; term--) {
+        add_to(sums, multiply_thin(partials, weights + 2 * term * layout.term_size, pitch, rows, routes ? p.logits.in : p.in, first_token, count, p.cols));
+        if (term > 0) __syncthreads();
+    }
+    if (first_token == 0 && p.ahead && !routes) prefetch_rows(p.ahead + first_row * pitch, pitch, rows);
     if (Thin::input() >= count) return;
     const int token = first_token + Thin::input(), channel = first_row + Thin::first_row();
-    Eight sums = Thin::results(partials);
-    const Eight addend = unpack(kBF16, addend_at(p, token, channel));
+    if (routes) {
 #pragma unroll
-    for (int i = 0; i < 8; i++) sums.v[i] += addend.v[i];
-    write_projected(p, token, channel, sums);
+        for (int i = 0; i < 8; i++)
+            if (const int row = channel + i; row < p.logits.rows) p.logits.logits[int64_t(token) * p.logits.rows + row] = sums.v[i] + bias_at(p.logits.bias, row, p.logits.rows);
+    } else {
+        add_to(sums, unpack(kBF16, addend_at(p, token, channel)));
+        write_projected(p, token, channel, sums);
+    }
 }
 
 // For many tokens. A tile is 128 tokens (the M side of wgmma) by 256 rows of weights, and a block takes every gridDim.x-th.
@@ -120,7 +146,6 @@ INLINE void multiply_tiles(const ProjectParams& p, Shared& s, int warp) {
         }
 #pragma unroll
         for (float& sum : sums) pin(sum);
-        if (p.early) wait_for_previous_kernel();
         // Unrolled, this would be most of the module. So each round writes the first sums, and moves the others up.
 #pragma unroll 1
         for (int n = 0; n < kProjectRows; n += 32) {
@@ -139,11 +164,10 @@ KERNEL __launch_bounds__(kProjectThreads, 1) project_tiles(const __grid_constant
     Shared& s = *shared_as<Shared>();
     if (threadIdx.x < kStages) s.filled[threadIdx.x].init(128), s.drained[threadIdx.x].init(256);
     __syncthreads();
-    if (!p.early) wait_for_previous_kernel();
+    wait_for_previous_kernel();
     if (const int warp = warp_id(); warp < 4) {
         shrink_registers<88>();
         fill_ring(p, s);
-        if (p.early) wait_for_previous_kernel();
     } else {
         grow_registers<208>();
         multiply_tiles(p, s, warp - 4);

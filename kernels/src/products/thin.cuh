@@ -1,7 +1,7 @@
 // A block multiplies 16 or 32 rows of BF16 weights by up to 32 input rows. Neither is read twice, so both go straight from
 // memory into the operands of mma. Each warp takes every eighth step of the columns, and the warps' sums are added in their order.
 #pragma once
-#include "rows/values.cuh"
+#include "route/logits.cuh"
 
 constexpr int kThinWarps = kThinThreads / 32;
 static_assert(kThinRows == 16 && kThinInputs == 32);
@@ -36,7 +36,6 @@ template <int kSides> struct ThinProduct {
     }
 
   private:
-    // A lane loads eight consecutive columns of each operand. That is not the order of mma, but it is the same for both.
     template <int kTiles, int kStepsInFlight> INLINE void multiply(Partials& partials, int cols) const {
         constexpr int kLoads = 2 * kStepsInFlight, kRound = kThinWarps * kStepCols;
         const int warp = warp_id(), g = lane_id() / 4, q = lane_id() % 4;
@@ -59,8 +58,7 @@ template <int kSides> struct ThinProduct {
 #pragma unroll
                     for (int t = 0; t < kTiles; t++) {
                         const uint4 u = w[n][side][0], v = w[n][side][1];
-                        mma<kBF16>(sums[side][t], {u.x, v.x, u.y, v.y}, x[n][t].x, x[n][t].y);
-                        mma<kBF16>(sums[side][t], {u.z, v.z, u.w, v.w}, x[n][t].z, x[n][t].w);
+                        add_step(sums[side][t], {u.x, v.x, u.y, v.y}, {u.z, v.z, u.w, v.w}, x[n][t]);
                     }
         }
 #pragma unroll
@@ -71,10 +69,3 @@ template <int kSides> struct ThinProduct {
                 for (int i = 0; i < 4; i++) partials.sums[warp][8 * t + 2 * q + i % 2][16 * side + 8 * (i / 2) + g] = sums[side][t][i];
     }
 };
-
-// All the warps of a block bring a stretch into L2. Its start and length are multiples of 16.
-INLINE void prefetch_together(const char* start, int64_t bytes) {
-    constexpr int kPiece = 4 << 10;
-#pragma unroll 1
-    for (int64_t at = warp_id() * kPiece; at < bytes; at += kThinWarps * kPiece) prefetch_stretch(start + at, min(bytes - at, int64_t(kPiece)));
-}

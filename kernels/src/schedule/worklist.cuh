@@ -29,7 +29,7 @@ template <int kMaxColumns> struct Item {
     const char* data[2];
     int64_t pitch;  // of the first
     const float* bias[2];
-    float factor[2];
+    float factor[2], own_factor[2];
     int product, columns, first_channel, rows, cols;
     int tile, tiles_in_run, first_place;  // that of its first slot, in the list's order
     int inputs;  // items of the first product that write the tile's rows
@@ -58,7 +58,7 @@ struct ListReader {
         const Matrix *first = work.first + r.expert, *other = work.second ? work.second + r.expert : first;
         const char* data[] = {first->data, other->data};
         const float* bias[] = {first->bias, other->bias};
-        const float factor[] = {first->factor, other->factor};
+        const float factor[] = {first->factor, other->factor}, own_factor[] = {first->own_factor, other->own_factor};
         const int rows = first->rows, cols = first->cols;
         const int64_t pitch = first->pitch;
 
@@ -78,6 +78,7 @@ struct ListReader {
         if (lane_id() == 0) {
             item.matrix[0] = first, item.matrix[1] = other, item.data[0] = data[0], item.data[1] = data[1], item.pitch = pitch;
             item.bias[0] = bias[0], item.bias[1] = bias[1], item.factor[0] = factor[0], item.factor[1] = factor[1];
+            item.own_factor[0] = own_factor[0], item.own_factor[1] = own_factor[1];
             item.product = product, item.columns = columns, item.rows = rows, item.cols = cols;
             item.first_channel = weight_tile * channels_per_item(p.list, work);
             item.tile = r.first_tile + tile, item.tiles_in_run = tiles, item.inputs = inputs, item.first_place = first_slot;
