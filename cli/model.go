@@ -20,7 +20,7 @@ type layerFlags struct {
 
 // arithmeticFlags chooses how a layer rounds.
 type arithmeticFlags struct {
-	FP8Activations bool `help:"Let the GPU round activations to FP8 in products with f8_e4m3 weights." name:"fp8-activations"`
+	FP8Activations bool `help:"Let the GPU round activations to FP8 in products with f8_e4m3 or mxfp4 weights." name:"fp8-activations"`
 	BatchInvariant bool `help:"Give a token the same ids and output bits alone and in any batch."`
 }
 

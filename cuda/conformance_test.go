@@ -59,7 +59,9 @@ func conform(t *testing.T, d device, options conformance.Options) {
 	whole := !testing.Short() && wholeRun()
 	delete(ran, 0) // layers that mix types
 	if b := d.backend; whole && b.target == kernels.Hopper && ran[experts.F8E4M3] != nil {
-		require.Contains(t, b.library.modules, format{fp8: true}.module(), "no case took FP8 activations")
+		for _, f := range []format{{fp8: true}, {fp8: true, nibbles: true}} {
+			require.Contains(t, b.library.modules, f.module(), "no case took FP8 activations")
+		}
 	}
 	for typ, paths := range ran {
 		want := map[string]bool{}

@@ -10,9 +10,11 @@ import (
 // kernel reads: float32, or borrowed rows that are not aligned.
 type format struct {
 	typ experts.Type
-	// wide is for types whose scales stand beside them: one scale serves 64 columns, not 32.
+	// wide is for types whose scales stand beside them: one scale serves wideCols columns, not 32.
 	wide bool
-	// fp8 is for a product of wide F8E4M3 weights whose input is rounded to that type too.
+	// nibbles is for MXFP4 weights in the packing that the kernels for FP8 activations read.
+	nibbles bool
+	// fp8 is for a product whose input is rounded to E4M3.
 	fp8 bool
 }
 
@@ -22,7 +24,15 @@ const maxFormats = 4 * 64
 var besideBytes = map[experts.Type]int{experts.F8E4M3: plainScaleBytes, experts.U4: affineScaleBytes, experts.U8: affineScaleBytes}
 
 func tensorFormat(t experts.Type, blockCols int) format {
-	return format{typ: t, wide: besideBytes[t] > 0 && blockCols%64 == 0}
+	return format{typ: t, wide: besideBytes[t] > 0 && blockCols%wideCols(t) == 0}
+}
+
+// wideCols returns the columns that share a scale in a type's wide form.
+func wideCols(t experts.Type) int {
+	if t == experts.F8E4M3 {
+		return fp8StepCols
+	}
+	return stepCols
 }
 
 // formatOf returns the format that all the matrices share.
@@ -49,23 +59,24 @@ func (f format) plain() bool { return f.typ == 0 }
 
 func (f format) packed() bool { return f.typ.Quantized() }
 
-func (f format) index() int { return 4*int(f.typ) + int(2*oneIf(f.fp8)+oneIf(f.wide)) }
+func (f format) index() int { return 4*int(f.typ) + int(2*oneIf(f.fp8)+oneIf(f.wide || f.nibbles)) }
 
 func (f format) module() string {
-	if f.fp8 {
-		return "fp8_activations"
-	}
-	if f.wide {
+	switch {
+	case f.fp8 && f.nibbles:
+		return "fp8_mxfp4"
+	case f.fp8:
+		return "fp8_e4m3"
+	case f.nibbles:
+		return "mxfp4_nibbles"
+	case f.wide:
 		return f.typ.String() + "_wide"
 	}
 	return strings.ToLower(f.typ.String())
 }
 
-// takesFP8 reports whether the kernel for FP8 activations can read the matrix.
-func takesFP8(m experts.Matrix) bool {
-	cols := m.Weights.Dim(1)
-	return m.Weights.Type() == experts.F8E4M3 && cols > 0 && cols%128 == 0 && (m.Block[1]%128 == 0 || m.Block[1] >= cols)
-}
+// takesFP8 reports whether the kernels for FP8 activations can read the format.
+func (f format) takesFP8() bool { return f.nibbles || f.wide && f.typ == experts.F8E4M3 }
 
 // scalesInput reports whether the format's input rows have so little range that each needs a scale.
 func (f format) scalesInput() bool { return f.fp8 || f.typ == experts.F16 }
@@ -86,8 +97,12 @@ func (f format) pitch(t experts.Type, cols int) int {
 	if t == experts.Int4G128 {
 		return packedTileRows * ceilDiv(cols, int4Group) * (t.Bytes(int4Group) + plainScaleBytes)
 	}
-	cols = roundUp(cols, max(t.Block(), stepCols))
-	return packedTileRows * (t.Bytes(cols) + besideBytes[t]*cols/(32<<oneIf(f.wide)))
+	scaleCols := 32
+	if f.wide {
+		scaleCols = wideCols(t)
+	}
+	cols = roundUp(cols, max(t.Block(), stepCols, scaleCols))
+	return packedTileRows * (t.Bytes(cols) + besideBytes[t]*cols/scaleCols)
 }
 
 // bytes returns the size of a matrix on the device.

@@ -57,6 +57,7 @@ var (
 	oneLaunch        = declare(kernel{module: "one_launch", name: "one_launch", threads: oneLaunchThreads, sharedBytes: oneLaunchFixedBytes + oneLaunchRingBytes})
 	oneLaunchAny     = declare(kernel{module: "one_launch_any", name: "one_launch_any", threads: oneLaunchThreads, sharedBytes: oneLaunch.sharedBytes})
 	groupedHopper    = declare(kernel{name: "grouped", threads: hopperThreads, sharedBytes: hopperBytes})
+	groupedFP8       = declare(kernel{name: "grouped_fp8", threads: hopperThreads, sharedBytes: hopperBytes})
 	groupedPortable  = declare(kernel{name: "grouped", threads: portableThreads, sharedBytes: portableBytes})
 )
 

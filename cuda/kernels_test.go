@@ -73,6 +73,21 @@ func (r tour) formats(t *testing.T) {
 	}
 }
 
+// fp8 takes each type through panels, and with another activation through staged rows.
+func (r tour) fp8(t *testing.T) {
+	r.backend.tuning.fp8Rows = 0
+	for _, typ := range []experts.Type{experts.F8E4M3, experts.MXFP4} {
+		spec := tourSpec(typ, 128)
+		spec.FP8Activations = true
+		for i := range spec.Banks[0].Experts {
+			spec.Banks[0].Experts[i].Down = must(synthetic.Matrix(uint64(i), 0.05, typ, spec.Hidden, 256))
+		}
+		r.check(t, moe.New, spec, experts.BF16, 0, 2, 24, 220)
+		spec.Activation.Function = experts.GELU
+		r.check(t, moe.New, spec, experts.BF16, 0, 24)
+	}
+}
+
 func (r tour) rest(t *testing.T) {
 	spec, b := tourSpec(experts.BF16, 0), r.backend
 	r.check(t, moe.New, spec, experts.BF16, 0, 1, 3, 6, 520)
@@ -94,10 +109,6 @@ func (r tour) rest(t *testing.T) {
 	r.check(t, moe.New, withOrders(withUpdates(tourSpec(experts.Q4_K, 0), 16)), experts.BF16, 0, 3, 60, 250)
 	r.check(t, moe.New, withLatent(spec, 264), experts.BF16, 0, 3, 40, 300)
 	r.check(t, moe.New, tourSpec(experts.Q4_K, 0), experts.BF16, 0, 220)
-
-	fp8 := tourSpec(experts.F8E4M3, 128)
-	fp8.FP8Activations, b.tuning.fp8Rows = true, 0
-	r.check(t, moe.New, fp8, experts.BF16, 0, 24)
 
 	routers, all := must(r.LoadRouters(spec.Routers...)), logitsTiles
 	defer func() { logitsTiles = all }()
@@ -129,6 +140,7 @@ func TestEveryKernelRuns(t *testing.T) {
 			r, b := tour{d, must(d.NewStream())}, d.backend
 			b.multiprocessors = 2
 			t.Run("Rest", r.rest)
+			t.Run("FP8Activations", r.fp8)
 			t.Run("Formats", r.formats)
 			if !wholeRun() {
 				return
@@ -136,7 +148,7 @@ func TestEveryKernelRuns(t *testing.T) {
 			require.Len(t, b.library.modules, len(must(kernels.Modules(b.target))))
 			unused := []*kernel{gatherRows, groupedPortable, fewProduct}
 			if b.target == kernels.Portable {
-				unused = []*kernel{gatherRows, groupedHopper, fewProductHopper, stageE4M3, oneLaunch, oneLaunchAny, projectThin, projectTiles}
+				unused = []*kernel{gatherRows, groupedHopper, fewProductHopper, stageE4M3, groupedFP8, oneLaunch, oneLaunchAny, projectThin, projectTiles}
 			}
 			for _, k := range declared {
 				if k.module == "logits_hopper" && b.target != kernels.Hopper {

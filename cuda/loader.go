@@ -12,6 +12,8 @@ type loader struct {
 	err       error
 	blocks    blocks
 	temporary blocks // needed only while loading
+	// spreadScales says that some MXFP4 matrix has too wide a range for the kernels for FP8 activations.
+	spreadScales bool
 }
 
 // load runs fill on a stream of its own, waits for the copies and returns their memory. On failure it leaves none behind.

@@ -175,11 +175,7 @@ func outlineLayer(plan experts.Plan) (f *fusedLayer, all []experts.Expert) {
 			f.orderedCols = max(f.orderedCols, p.cols)
 		}
 	}
-	for n := range f.segments {
-		if s := &f.segments[n]; s.activatesInProduct() {
-			s.first().takesFP8 = s.first().takesFP8 && s.up().takesFP8
-		}
-	}
+	f.allowsFP8 = f.allowsFP8 && f.rank == 0 && f.orderedCols == 0
 	return f, all
 }
 
@@ -206,21 +202,21 @@ func banksOf(plan experts.Plan) (banks []bank) {
 // projection is a table of matrices on the GPU, one for each expert. Floating-point weights keep their
 // row-major layout, so borrowed ones run on the same kernels as our own. Quantized ones are packed.
 type projection struct {
-	format     format
-	table      pointer
-	codebook   pointer
-	rows, cols int // of the largest matrix
-	takesFP8   bool
-	ragged     bool // some matrix's columns are no multiple of 8
-	ordered    bool // some matrix has its own order of inputs
-	rank       int  // the largest of the low-rank updates, padded
+	format      format
+	table       pointer
+	codebook    pointer
+	rows, cols  int // of the largest matrix
+	takesPanels bool
+	ragged      bool // some matrix's columns are no multiple of 8
+	ordered     bool // some matrix has its own order of inputs
+	rank        int  // the largest of the low-rank updates, padded
 }
 
 func outlineProjection(matrices []experts.Matrix, f format) projection {
-	p := projection{format: f, takesFP8: true}
+	p := projection{format: f, takesPanels: true}
 	for _, m := range matrices {
 		rows, cols := m.Weights.Dim(0), m.Weights.Dim(1)
-		p.takesFP8 = p.takesFP8 && takesFP8(m) && !adapted(m)
+		p.takesPanels = p.takesPanels && takesPanels(m)
 		p.ordered, p.rank = p.ordered || m.Columns != nil, max(p.rank, paddedRank(m))
 		p.rows, p.cols, p.ragged = max(p.rows, rows), max(p.cols, cols), p.ragged || cols%8 != 0
 	}

@@ -53,7 +53,9 @@ func (l *loader) factor(w experts.Buffer, scales []float32) float32 {
 	case experts.NVFP4:
 		return 512 * append(scales, 1)[0]
 	case experts.MXFP4:
-		return float32(math.Ldexp(1, min(max(l.largestExponent(w), 1), 254)-127))
+		largest, counts := l.exponents(w)
+		l.spreadScales = l.spreadScales || !fitsE4M3(counts[:largest+1])
+		return float32(math.Ldexp(1, min(max(largest, 1), 254)-127))
 	case experts.F8E4M3:
 		return largestScale(scales)
 	case experts.Int4G128: // a power of two, which changes no bit of a scale
@@ -73,17 +75,18 @@ func largestScale(scales []float32) float32 {
 	return cmp.Or(largest, 1)
 }
 
-// largestExponent returns the largest of the bytes that start the blocks of an MXFP4 matrix.
-// Blocks of zeros may have any, and do not count.
-func (l *loader) largestExponent(w experts.Buffer) int {
-	t, largest := w.Type(), byte(0)
+// exponents returns the largest of the bytes that start the blocks of an MXFP4 matrix, and how many blocks have each.
+// Blocks of zeros may have any, and do not count for the largest.
+func (l *loader) exponents(w experts.Buffer) (largest int, counts [256]int) {
+	t := w.Type()
 	rows := driver.Rows{Count: w.Dim(0), Bytes: t.Bytes(w.Dim(1)), DstPitch: t.Bytes(w.Stride(0)), SrcPitch: t.Bytes(w.Stride(0))}
 	scan := func(data []byte) error {
 		block := t.Bytes(t.Block())
 		for row := range rows.Count {
 			for at := 0; at < rows.Bytes; at += block {
-				if b := data[row*rows.DstPitch+at:][:block]; b[0] > largest && slices.ContainsFunc(b[1:], func(codes byte) bool { return codes&0x77 != 0 }) {
-					largest = b[0]
+				b := data[row*rows.DstPitch+at:][:block]
+				if counts[b[0]]++; int(b[0]) > largest && slices.ContainsFunc(b[1:], func(codes byte) bool { return codes&0x77 != 0 }) {
+					largest = int(b[0])
 				}
 			}
 		}
@@ -100,5 +103,5 @@ func (l *loader) largestExponent(w experts.Buffer) int {
 			l.err = scan(data)
 		}
 	}
-	return int(largest)
+	return largest, counts
 }

@@ -116,6 +116,19 @@ type groupedParams struct {
 	begin, end int32 // the products of this launch
 }
 
+// panels is the hidden rows in E4M3, as kernels/src/epilogue/fp8_hidden.cuh lays them out.
+type panels struct {
+	data      pointer `cuda:"char*"`
+	exponents pointer `cuda:"uint8_t*"`
+	steps     int32   // of the widest expert
+}
+
+// fp8Params is grouped products with FP8 activations. If there are two, the first hands its rows on through panels.
+type fp8Params struct {
+	grouped groupedParams
+	panels  panels
+}
+
 // sortParams asks for the work list of grouped.
 type sortParams struct {
 	grouped                groupedParams

@@ -61,6 +61,9 @@ const (
 	hopperPackedTileSlots        = 144 // decoded weights take some of the registers that sums could have
 	hopperBoxRows, hopperBoxCols = 128, stepCols
 
+	fp8TileSlots = 160
+	fp8StepCols  = 128
+
 	portableThreads   = 256
 	portableBytes     = 83 << 10
 	portableTileRows  = 256

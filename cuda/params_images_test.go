@@ -15,7 +15,7 @@ func TestEveryDeclaredKernelIsBuilt(t *testing.T) {
 	for _, k := range declared {
 		modules := []string{k.module}
 		if k.module == "" {
-			modules = []string{"bf16", "fp8_activations"}
+			modules = []string{"bf16", "fp8_e4m3"}
 		}
 		found := false
 		for _, module := range modules {

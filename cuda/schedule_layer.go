@@ -87,6 +87,9 @@ func (c *layerCall) need(tokens int) sizes {
 			s.addInput(c.rule, segment.up(), c.input, tokens)
 			s[regionUp] = s[regionHidden]
 		}
+		if c.rule.usesPanels(segment) {
+			s.addPanels(segment, slots)
+		}
 		if !c.downSums() {
 			s[regionRows] = slots * paddedBytes(c.rowType, f.hidden)
 		}

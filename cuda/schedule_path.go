@@ -37,7 +37,7 @@ type tuning struct {
 
 var defaultTuning = tuning{
 	fewTokens: 4, fewWeights: 96 << 20, oneLaunchTokens: oneLaunchTokens, oneLaunchWeights: 150 << 20,
-	manyLogits: 1 << 15, spentBytes: 64 << 20, thinTokens: 160, fp8Rows: 192,
+	manyLogits: 1 << 15, spentBytes: 64 << 20, thinTokens: 160, fp8Rows: 4,
 }
 
 // pathRule gives each product of one call its path. It is settled for the whole batch, so a token's bits do not
@@ -69,7 +69,7 @@ func (r pathRule) path(f format) *path {
 	return hopperPath
 }
 
-func (r pathRule) roundsToFP8(w *projection) bool { return r.fp8 && w.takesFP8 }
+func (r pathRule) roundsToFP8(w *projection) bool { return r.fp8 && w.format.takesFP8() }
 
 // stages reports whether a product's kernel cannot read the input as it is, and so needs a copy of it.
 func (r pathRule) stages(w *projection, in view) bool {

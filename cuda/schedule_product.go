@@ -18,6 +18,8 @@ func (r pathRule) multiplication(w *projection, in, out view, rowsPerToken int) 
 	}
 	if m.format.fp8 = r.roundsToFP8(w); m.path == plainPath {
 		m.format = format{}
+	} else if m.format.fp8 {
+		m.path = fp8Path
 	}
 	return m
 }
@@ -132,8 +134,12 @@ func (s *schedule) multiply(g *groupedParams, first int, products ...*multiplica
 		items += m.mostItems(g.slots)
 	}
 	g.begin, g.end = int32(first), int32(first+len(products))
-	blocks := min(items, path.residents*s.multiprocessors)
-	add(s, path.kernel, grid{blocks: blocks, sharedBytes: path.kernel.sharedBytes, weights: products[0].format}, g)
+	size := grid{blocks: min(items, path.residents*s.multiprocessors), sharedBytes: path.kernel.sharedBytes, weights: products[0].format}
+	if path == fp8Path {
+		s.multiplyFP8(g, size, products[0].rows)
+		return
+	}
+	add(s, path.kernel, size, g)
 }
 
 // multiplyAlone schedules a multiplication with a work list of its own.

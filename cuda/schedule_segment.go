@@ -36,7 +36,7 @@ func (c *layerCall) scheduleSegment(s *schedule, args *layerPart, segment *segme
 		s.multiplyFew(of, &first, selection)
 	case !oneList:
 		s.multiplyAlone(of, hasShared, &first)
-	case first.path.kernel == groupedHopper && first.format == down.format && !restage && down.lowRank == 0:
+	case first.path.kernel == groupedHopper && first.format == down.format && !restage && down.lowRank == 0, c.rule.usesPanels(segment):
 		list = s.sort(of, hasShared, &first, &down)
 		s.multiply(&list, 0, &first, &down)
 		return

@@ -267,7 +267,7 @@ func TestEveryLaunchIsWithinItsKernelsLimits(t *testing.T) {
 			require.LessOrEqual(t, l.sharedBytes, l.kernel.sharedBytes, what)
 			require.True(t, slices.Contains(modules[h.target], l.kernel.moduleFor(l.weights)), what)
 			switch l.kernel {
-			case groupedHopper, groupedPortable, plainProduct:
+			case groupedHopper, groupedFP8, groupedPortable, plainProduct:
 				g := arguments[groupedParams](s, i)
 				for _, p := range g.products[g.begin:g.end] {
 					checkProduct(t, p, l.weights, what)
@@ -282,7 +282,7 @@ func TestEveryLaunchIsWithinItsKernelsLimits(t *testing.T) {
 			}
 		}
 	}
-	for _, k := range []*kernel{oneLaunch, oneLaunchAny, fewSum, fewProduct, fewProductHopper, groupedHopper, groupedPortable, plainProduct, stageE4M3, countSlots, activateRows, maskCapacity} {
+	for _, k := range []*kernel{oneLaunch, oneLaunchAny, fewSum, fewProduct, fewProductHopper, groupedHopper, groupedPortable, plainProduct, groupedFP8, stageE4M3, countSlots, activateRows, maskCapacity} {
 		assert.True(t, seen[k], "no case took %s", k.name)
 	}
 }

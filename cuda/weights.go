@@ -157,10 +157,14 @@ func (b *backend) Fuse(plan experts.Plan) (_ io.Closer, err error) {
 // fused loads a plan that has no latent projections.
 func (l *loader) fused(plan experts.Plan) *fusedLayer {
 	f, all := outlineLayer(plan)
+	if f.allowsFP8 && l.backend.target == kernels.Hopper {
+		f.packForFP8()
+	}
 	l.layer(f, plan)
 	for p, span := range f.projections() {
 		l.projection(p, span.matrices(all))
 	}
+	f.allowsFP8 = f.allowsFP8 && !l.spreadScales
 	return f
 }
 

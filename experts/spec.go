@@ -49,8 +49,8 @@ type Spec struct {
 	// Each of the norms is optional. ExpertNorm rules out identity experts.
 	RouterNorm, InputNorm, ExpertNorm, SharedNorm, OutputNorm *Norm
 
-	// FP8Activations lets a device round activations to FP8 in products with F8E4M3 weights, which is faster on
-	// large batches. The limit of the layer's error is then 8e-2. Host devices ignore it.
+	// FP8Activations lets a device round activations to FP8 in products with F8E4M3 or MXFP4 weights, which is
+	// faster on large batches. The limit of the layer's error is then 8e-2. Host devices ignore it.
 	FP8Activations bool
 	// BatchInvariant gives a token the same ids and output bits alone and at any place in any batch, on one kind of
 	// device and with one release. A GPU gives up its fastest kernels for few tokens, and refuses the composed form.

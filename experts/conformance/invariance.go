@@ -34,7 +34,7 @@ func batchInvariance(r *rig) {
 		})
 	}
 	r.family("FP8Activations", func(r *rig) {
-		m := r.topTwo(128, bank{}, r.unevenFP8(2, 128, 128))
+		m := r.topTwo(128, r.unevenMXFP4(1, 128, 256), r.unevenFP8(2, 128, 256))
 		m.fp8 = true
 		r.invariant(m, 0)
 	})

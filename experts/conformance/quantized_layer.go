@@ -2,7 +2,6 @@ package conformance
 
 import (
 	"fmt"
-	"math"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/router"
@@ -94,48 +93,4 @@ func mixedBanks(r *rig) {
 	r.run("shared_in_q6_K", func(r *rig) {
 		r.batches(r.topTwo(hidden, r.bank(1, hidden, 256, experts.Q6_K), r.bank(4, hidden, 64, experts.BF16)))
 	})
-}
-
-// unevenFP8 returns experts whose blocks' scales differ some hundredfold, with a zero in every seven.
-func (r *rig) unevenFP8(n, hidden, width int) bank {
-	count := 0
-	uneven := func(w stack) stack {
-		return r.rescaled(w, func(scale float32) float32 {
-			if count++; count%7 == 0 {
-				return 0
-			}
-			return scale * float32(math.Ldexp(1, r.rng.IntN(6)-4))
-		})
-	}
-	b := r.bank(n, hidden, width, experts.F8E4M3)
-	return bank{gate: uneven(b.gate), up: uneven(b.up), down: uneven(b.down)}
-}
-
-// fp8Activations gives each token outliers, in other places for each. Larger batches repeat their tokens, which
-// keeps the oracle quick.
-func fp8Activations(r *rig) {
-	run := func(name string, m model, counts ...int) {
-		r.run(name, func(r *rig) {
-			distinct := size(211, 23)
-			x := r.values(experts.F32, distinct*m.hidden, 1)
-			for i := 0; i < len(x); i += 1 + r.rng.IntN(m.hidden/2) {
-				x[i] *= 16
-			}
-			m.fp8 = true
-			l, p := r.layer(m), r.prepare(m, request{tokens: distinct, x: r.rounded(experts.BF16, x)})
-			for i, tokens := range counts {
-				q := p.stretched(tokens)
-				q.in = floats[2*(i%2)]
-				r.forward(l, q)
-			}
-		})
-	}
-	r.run("massive", func(r *rig) {
-		m := r.topTwo(256, bank{}, r.bank(3, 256, 128, experts.F8E4M3))
-		m.fp8 = true
-		r.massiveBatches(m)
-	})
-	run("whole_blocks", r.topTwo(256, bank{}, r.unevenFP8(5, 256, 256)), size([]int{5, 300, 1500}, []int{5, 70})...)
-	run("with_shared", r.topTwo(384, r.unevenFP8(1, 384, 128), r.withBiases(r.unevenFP8(3, 384, 128)), bank{identity: 1}), size([]int{5, 300}, []int{5})...)
-	run("partial_blocks", r.topTwo(160, r.bank(1, 160, 40, experts.BF16), r.unevenFP8(3, 160, 192)), size([]int{5, 300}, []int{70})...)
 }

@@ -8,7 +8,7 @@ func MulMatIDLimit(kind string, t experts.Type) float64 { return limitsOf(kind, 
 // LayerLimit returns the limit of a whole layer with weights of type t, on a kind of device.
 func LayerLimit(kind string, t experts.Type) float64 { return limitsOf(kind, t).layer }
 
-// FP8LayerLimit returns the limit of a layer with F8E4M3 weights and FP8Activations, which host devices ignore.
+// FP8LayerLimit returns the limit of a layer with F8E4M3 or MXFP4 weights and FP8Activations, which host devices ignore.
 func FP8LayerLimit(kind string) float64 {
 	if kind == "reference" || kind == "cpu" {
 		return LayerLimit(kind, experts.F8E4M3)
@@ -35,7 +35,7 @@ func OutputLimit(kind string, spec experts.Spec) float64 {
 	limit := LayerLimit(kind, experts.F32)
 	for m := range spec.Matrices() {
 		limit = max(limit, LayerLimit(kind, m.Weights.Type()))
-		if spec.FP8Activations && m.Weights.Type() == experts.F8E4M3 {
+		if t := m.Weights.Type(); spec.FP8Activations && (t == experts.F8E4M3 || t == experts.MXFP4) {
 			limit = max(limit, FP8LayerLimit(kind))
 		}
 	}

@@ -60,7 +60,9 @@ func images(root string) []image {
 			all = append(all, image{"products/products", format, target})
 		}
 	}
-	return append(all, image{"products/fp8_activations", "", kernels.Hopper})
+	// Only Hopper has kernels for FP8 activations, and so a use for the packing that serves them.
+	all = slices.DeleteFunc(all, func(im image) bool { return im.format == "mxfp4_nibbles" && im.target != kernels.Hopper })
+	return append(all, image{"products/fp8_e4m3", "", kernels.Hopper}, image{"products/fp8_mxfp4", "", kernels.Hopper})
 }
 
 func (im image) module() string { return cmp.Or(im.format, path.Base(im.source)) }
@@ -73,7 +75,7 @@ func (im image) matches(pattern string) bool {
 }
 
 // guests are modules that share the archive of one that they resemble. They stand behind it, and so do not delay it.
-var guests = map[string]string{"one_launch_any": "one_launch", "masks": "select", "plain": "sort", "adapters": "sort", "latent": "logits_hopper", "fp8_activations": "formats"}
+var guests = map[string]string{"one_launch_any": "one_launch", "masks": "select", "plain": "sort", "adapters": "sort", "latent": "logits_hopper", "fp8_e4m3": "formats", "fp8_mxfp4": "formats"}
 
 // archive returns the path of the image's archive, from packageFolder. The formats share one, which makes them much
 // smaller. What most programs load starts an archive, so that reaching it decompresses nothing else.

@@ -161,6 +161,24 @@ static_assert(offsetof(GroupedParams, products) == 64);
 static_assert(offsetof(GroupedParams, begin) == 384);
 static_assert(offsetof(GroupedParams, end) == 388);
 
+struct Panels {
+    char* data;
+    uint8_t* exponents;
+    int32_t steps;
+};
+static_assert(sizeof(Panels) == 24);
+static_assert(offsetof(Panels, data) == 0);
+static_assert(offsetof(Panels, exponents) == 8);
+static_assert(offsetof(Panels, steps) == 16);
+
+struct Fp8Params {
+    GroupedParams grouped;
+    Panels panels;
+};
+static_assert(sizeof(Fp8Params) == 416);
+static_assert(offsetof(Fp8Params, grouped) == 0);
+static_assert(offsetof(Fp8Params, panels) == 392);
+
 struct SortParams {
     GroupedParams grouped;
     int32_t* counts;

@@ -8,6 +8,7 @@ INLINE float value_beside(const PackParams& p, const View& v, int row, int col, 
 
 // The header is a BF16 scale. The decoder knows no NaN, so the scale of a block that holds one is NaN.
 template <int kBlock> struct ScaledE4M3 : Packed<kBlock, kBlock, 8, kBlock> {
+    static constexpr bool kWholeBlocks = kBlock <= kStepCols;
     static constexpr int kHeader = kPlainScaleBytes;
     static_assert(kHeader == 2);
     using Values = FloatsE4M3;

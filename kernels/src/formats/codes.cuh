@@ -68,6 +68,9 @@ template <int kBits> struct Codes {
 
 // A format's Values turn codes into BF16 values. Those are ready to be scaled, except for Integers.
 struct Decoder {
+    // The last step of packing a word of codes.
+    static INLINE uint32_t regrouped(uint32_t word) { return word; }
+
     static constexpr bool kIntegers = false;
 };
 

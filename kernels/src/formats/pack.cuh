@@ -31,7 +31,7 @@ template <class F> INLINE void pack_word(const PackParams& p) {
             bits |= F::Values::place(code, bit % 16 / width, width) << bit / 16 * 16;
         }
     }
-    p.to[word] = bits;
+    p.to[word] = at < U::kSteps * U::kStepBytes ? F::Values::regrouped(bits) : bits;
 }
 
 template <class F> INLINE void pack_if_packed(const PackParams& p) {

@@ -1,9 +1,4 @@
-// An exponent, then E2M1 codes. The matrix's factor is its largest scale, which leaves the exponents room for 2^126.
-#include "formats/format.cuh"
+// E2M1 codes, with a power of two for each 32 of them.
+#include "formats/mxfp4.cuh"
 
-struct Format : Block<32, 17, 4, 1, 32> {
-    using Values = FloatsE2M1;
-    static INLINE uint32_t code(Bytes b, int i) { return b.layered(1, 4, 16, i); }
-    static INLINE uint32_t header_byte(const PackParams& p, Bytes b, int, int, int) { return clamp(int(b.u8(0)) - ilogbf(p.factor) + 126, 0, 254); }
-    static INLINE Scale scale(Bytes h, int) { return {__uint_as_float(h.u8(0) << 23)}; }
-};
+using Format = MXFP4<FloatsE2M1>;
