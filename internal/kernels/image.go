@@ -39,6 +39,16 @@ type Entry struct {
 	Bytes   int64  `json:"bytes"`
 	Sources string `json:"sources"` // the hash of the flags and sources that it was built from
 	Sum     string `json:"sum"`     // its own hash
+	// Relative says that the archive has the form that [ToRelative] gives.
+	Relative bool `json:"relative,omitempty"`
+}
+
+// Fatbin returns the image that the entry's bytes of its archive stand for.
+func (e Entry) Fatbin(stored []byte) []byte {
+	if e.Relative {
+		return fromRelative(stored)
+	}
+	return stored
 }
 
 // ManifestPath is where the manifest lies, from this package's folder.
@@ -98,7 +108,9 @@ func extract(e Entry) ([]byte, error) {
 	if _, err := io.CopyN(io.Discard, archive, e.Offset); err != nil {
 		return nil, err
 	}
-	image := make([]byte, e.Bytes)
-	_, err = io.ReadFull(archive, image)
-	return image, err
+	stored := make([]byte, e.Bytes)
+	if _, err := io.ReadFull(archive, stored); err != nil {
+		return nil, err
+	}
+	return e.Fatbin(stored), nil
 }

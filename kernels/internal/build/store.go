@@ -53,8 +53,10 @@ func openStore(root string) (*store, error) {
 			}
 			s.archives[e.Archive] = archive
 		}
-		if end := e.Offset + e.Bytes; end <= int64(len(archive)) && hash(archive[e.Offset:end]) == e.Sum {
-			s.images[e.Module+"."+string(e.Target)] = built{archive[e.Offset:end], e.Sources}
+		if end := e.Offset + e.Bytes; end <= int64(len(archive)) {
+			if fatbin := e.Fatbin(archive[e.Offset:end]); hash(fatbin) == e.Sum {
+				s.images[e.Module+"."+string(e.Target)] = built{fatbin, e.Sources}
+			}
 		}
 	}
 	return s, nil
@@ -93,15 +95,18 @@ func (s *store) save() error {
 		if !ok {
 			continue
 		}
-		name := im.archive()
+		name, stored, relative := im.archive(), b.fatbin, im.target == kernels.Portable // only those have PTX
+		if relative {
+			stored = kernels.ToRelative(stored)
+		}
 		line, err := json.Marshal(kernels.Entry{
-			Module: im.module(), Target: im.target, Archive: name, Offset: int64(len(archives[name])), Bytes: int64(len(b.fatbin)),
-			Sources: b.sources, Sum: hash(b.fatbin),
+			Module: im.module(), Target: im.target, Archive: name, Offset: int64(len(archives[name])), Bytes: int64(len(stored)),
+			Sources: b.sources, Sum: hash(b.fatbin), Relative: relative,
 		})
 		if err != nil {
 			return err
 		}
-		lines, archives[name] = append(lines, line), append(archives[name], b.fatbin...)
+		lines, archives[name] = append(lines, line), append(archives[name], stored...)
 	}
 	for name, archive := range archives {
 		if bytes.Equal(archive, s.archives[name]) {
