@@ -17,6 +17,7 @@ type benchCommand struct {
 	Shape    []string  `help:"${shapes}; all, for the first seven; or HIDDENxWIDTHxEXPERTSxTOPK." placeholder:"S"`
 	Like     []string  `help:"Give each --shape the design of another layer, with experts of the same bytes and arithmetic: plain (the default), gemma4, nemotron-h, nemotron-h-latent, deepseek-v4, deepseek-v4-hash or lora." placeholder:"DESIGN"`
 	Type     []string  `help:"The weight types of --shape, such as bf16 (the default), q4_K or mxfp4; or all." placeholder:"W"`
+	Input    string    `help:"The type of the input and the output: bf16, f16 or f32 (default: that of float weights, and otherwise bf16)." name:"input-type" placeholder:"X"`
 	Tokens   []int32   `help:"Token counts (default: 1,8,64, and on cuda 512,4096,16384 too)." placeholder:"T"`
 	Masked   float64   `help:"The share of experts, from the highest id down, whose slots are masked to -1." placeholder:"F"`
 	Op       string    `default:"layer" enum:"layer,mulmat" help:"What to time: the layer, or mulmat for MulMatID on the gate projection."`
@@ -37,6 +38,7 @@ type benchCommand struct {
 
 	shapes  []bench.Shape
 	formats []experts.Type
+	input   experts.Type
 }
 
 func (*benchCommand) Help() string {
@@ -84,6 +86,11 @@ func (cmd *benchCommand) Validate() (err error) {
 	}
 	if err := cmd.validateOffload(); err != nil {
 		return err
+	}
+	if cmd.Input != "" {
+		if cmd.input, _ = experts.ParseType(cmd.Input); !slices.Contains([]experts.Type{experts.BF16, experts.F16, experts.F32}, cmd.input) {
+			return fmt.Errorf("--input-type takes bf16, f16 or f32, not %q", cmd.Input)
+		}
 	}
 	if cmd.shapes, err = bench.ParseShapes(cmd.Shape); err != nil {
 		return err

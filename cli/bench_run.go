@@ -90,7 +90,7 @@ func (cmd *benchCommand) measure(ctx context.Context, c console, device *device,
 	}
 	options := bench.Options{
 		Device: device.Device, GPU: device.gpu, CacheBytes: cmp.Or(int(cmd.CacheKiB)<<10, cache),
-		Masked: cmd.Masked, MulMatID: cmd.Op == "mulmat", FP8Activations: cmd.FP8Activations,
+		Input: cmd.input, Masked: cmd.Masked, MulMatID: cmd.Op == "mulmat", FP8Activations: cmd.FP8Activations,
 		Variant: variants[0], Ceilings: r.Ceilings, Brief: cmd.Brief, Overhead: cmd.Overhead,
 	}
 	if len(cmd.GPUMemory) > 0 {

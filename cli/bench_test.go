@@ -83,13 +83,14 @@ func TestBenchComparesVariants(t *testing.T) {
 	})
 	refuse(t, statusFailure, "has no shared expert", "bench", fixture("olmoe"), "--no-shared")
 	for cause, args := range map[string][]string{
-		"--skew must":       {"--skew", "NaN"},
-		"--ceilings takes":  {"--ceilings", "3,0"},
-		"--versus needs":    {"--versus"},
-		"--no-shared needs": {"--no-shared"},
-		"--op layer":        {"--op", "mulmat", "--batch-invariant"},
-		"not for --csv":     {"--overhead", "--csv"},
-		"rows of 100":       {"--shared", "100", "--type", "q8_0"},
+		"--input-type takes": {"--input-type", "q4_0"},
+		"--skew must":        {"--skew", "NaN"},
+		"--ceilings takes":   {"--ceilings", "3,0"},
+		"--versus needs":     {"--versus"},
+		"--no-shared needs":  {"--no-shared"},
+		"--op layer":         {"--op", "mulmat", "--batch-invariant"},
+		"not for --csv":      {"--overhead", "--csv"},
+		"rows of 100":        {"--shared", "100", "--type", "q8_0"},
 	} {
 		refuse(t, statusUsage, cause, append([]string{"bench", "--shape", "qwen3"}, args...)...)
 	}

@@ -19,6 +19,8 @@ type Options struct {
 	GPU    *GPU // nil but on CUDA
 	// CacheBytes is the size of the device's last-level cache.
 	CacheBytes int
+	// Input is the type of the input and the output. Zero means that of float weights, and otherwise BF16.
+	Input experts.Type
 	// Masked is the share of ids, from the highest down, whose slots are skipped.
 	Masked float64
 	// MulMatID times the first bank's gate projection instead of the layer.

@@ -100,6 +100,8 @@ func (b *Bench) activationType() experts.Type {
 	switch t := b.subject.weightType(); {
 	case b.Device.Kind() == "reference":
 		return experts.F32
+	case b.Input != 0:
+		return b.Input
 	case t == experts.F32 || t == experts.F16:
 		return t
 	}
