@@ -1,9 +1,11 @@
 package cuda
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/quant"
 )
 
 // format is how tensor cores read a projection. The zero format stands for weights that only the plain
@@ -73,6 +75,23 @@ func (f format) module() string {
 		return f.typ.String() + "_wide"
 	}
 	return strings.ToLower(f.typ.String())
+}
+
+// codebook returns the format's grid, if it has one, as kernels/src/formats/indexed.cuh reads it: each value is
+// replaced by its rank among the distinct ones, in four bits.
+func (f format) codebook() []byte {
+	grid := quant.Codebook(f.typ.String())
+	var levels []int8
+	for _, value := range grid {
+		if at, found := slices.BinarySearch(levels, int8(value)); !found {
+			levels = slices.Insert(levels, at, int8(value))
+		}
+	}
+	ranks := make([]byte, len(grid)/2)
+	for i, value := range grid {
+		ranks[i/2] |= byte(slices.Index(levels, int8(value))) << (i % 2 * 4)
+	}
+	return ranks
 }
 
 // takesFP8 reports whether the kernels for FP8 activations can read the format.

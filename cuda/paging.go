@@ -9,7 +9,6 @@ import (
 	"github.com/moe/moe/cuda/driver"
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/paging"
-	"github.com/moe/moe/internal/quant"
 )
 
 var _ paging.Backend = (*backend)(nil)
@@ -30,7 +29,7 @@ func (b *backend) FixedBytes(plan experts.Plan) int {
 		total += len(bytesOf(r.TokenExperts))
 	}
 	for p := range f.projections() {
-		total += len(bytesOf(quant.Codebook(p.format.typ.String())))
+		total += len(p.format.codebook())
 	}
 	if shared := plan.Shared(); shared != nil {
 		slot, _ := b.ExpertBytes(shared.Experts[0])

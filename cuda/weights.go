@@ -8,7 +8,6 @@ import (
 	"github.com/moe/moe/cuda/driver"
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/kernels"
-	"github.com/moe/moe/internal/quant"
 )
 
 // maxCols keeps the bytes of a packed tile, and the kernels' counts of columns, within 31 bits.
@@ -22,7 +21,7 @@ func (l *loader) prepare(p *projection) {
 	if !p.format.plain() {
 		l.backend.expect(p.format.module())
 	}
-	p.codebook = upload(l, quant.Codebook(p.format.typ.String()))
+	p.codebook = upload(l, p.format.codebook())
 }
 
 // projection loads the matrices that p is the outline of.

@@ -71,7 +71,7 @@ struct Decoder {
     // The last step of packing a word of codes.
     static INLINE uint32_t regrouped(uint32_t word) { return word; }
 
-    static constexpr bool kIntegers = false;
+    static constexpr bool kIntegers = false, kBytePairs = false;
 };
 
 // The usual packing, with codes side by side. place puts the n-th code of a half word at its bits.
@@ -112,28 +112,30 @@ struct FloatsE4M3 : InOrder {
     INLINE uint32_t operator()(const Codes<8>& codes, int p) const { return masked_or(codes.low(p, 8), kSigns, codes.low(p, 4) & 0x07f007f0); }
 };
 
-// The 16 levels of the IQ4 formats. Each lane holds one, and shuffles look them up.
-struct Levels : InOrder {
-    uint32_t own;
+// Byte n of the result is the byte of low and high that nibble n of the selector names with its three low bits.
+// If the nibble's top bit is set, the result has that byte's top bit eight times instead.
+INLINE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+    return low;
+}
 
-    INLINE Levels() {
-        const uint64_t levels = lane_id() & 8 ? 0x7159453526190d01 : 0xf6eaddcfbfad9881;
-        own = pack(kBF16, int8_t(levels >> lane_id() % 8 * 8), 0);
-    }
+// 4-bit codes that stand for up to 16 levels, which are whole numbers. Byte n of the two tables is level n + kZeroCode.
+// Byte permutations look up four codes at a time, so the two codes of a pair share a byte, and not a word's two halves.
+// The results are scaled as those of Integers are.
+template <int kZeroCode, uint64_t kLowTable, uint64_t kHighTable = 0> struct Levels : Decoder {
+    static constexpr bool kIntegers = true, kBytePairs = true;
+    static constexpr int kZero = kZeroCode;
+
     INLINE uint32_t operator()(const Codes<4>& codes, int p) const {
-        return __byte_perm(__shfl_sync(kAllLanes, own, codes.low(p)), __shfl_sync(kAllLanes, own, codes.low(p, -16)), 0x5410);
+        const uint32_t word = codes.words[p / 4], half = p % 4 / 2 * 16;
+        // threadIdx.y is 0. Adding it keeps that half of a table in a register, where ptxas would move a constant there for each use.
+        auto look_up = [&](uint64_t table, uint32_t nibbles) { return permute_bytes(uint32_t(table) + threadIdx.y, table >> 32, nibbles >> half); };
+        uint32_t four;
+        if constexpr (kHighTable == 0) four = look_up(kLowTable, word);
+        else if constexpr (((kLowTable | kHighTable) & 0x8080808080808080) == 0) four = look_up(kLowTable, word) + look_up(kHighTable, word ^ 0x88888888);  // one is 0
+        else four = permute_bytes(look_up(kLowTable, word & 0x77777777), look_up(kHighTable, word & 0x77777777), masked_or(word >> 1, 0x44444444, 0x32103210) >> half);
+        return permute_bytes(four, 0, p % 2 ? 0x4342 : 0x4140);
     }
 };
 
-// Two codebook bytes, of 0 to 127, with the signs that the low two bits give.
-INLINE uint32_t signed_pair(Bytes codebook, int at, uint32_t signs) {
-    return pair_from_128(__byte_perm(codebook.u16(at), k128, 0x5150), 0) ^ (signs * 0x40008000 & kSigns);
-}
-
-// Two codebook bytes of -1, 0 or 1.
-INLINE uint32_t ternary_pair(Bytes codebook, int at) {
-    return pair_from_128(masked_or(__byte_perm(codebook.u16(at), 0, 0x4140) + 0x10001, 0x30003, k128), 1);
-}
-
-// Seven signs, and an eighth that makes the number of minus signs even.
-INLINE uint32_t with_parity(uint32_t bits) { return bits & 127 | __popc(bits & 127) % 2 << 7; }
+using LevelsIQ4 = Levels<128, 0x766a5d4f3f2d1801, 0xf1d9c5b5a6998d81>;

@@ -7,9 +7,10 @@
 //   scale(header, group)  the Scale of one run of kGroup weights; a header is a block without its codes
 //   Values                how a pair of codes becomes a pair of BF16 values (codes.cuh)
 //
-// or, if its blocks have no code for each weight, it keeps them whole as headers, and gives scale and
+// Blocks of indices into a codebook have no code for each weight, and indexed.cuh says what they give instead.
+// Any other block without codes stays whole, as a header. Its format gives scale and
 //
-//   pair(header, codebook, run, eighth, q)  the values 2q and 2q + 1 of that eight in that run of 32
+//   pair(header, run, eighth, q)  the values 2q and 2q + 1 of that eight in that run of 32
 #pragma once
 #include "formats/codes.cuh"
 
@@ -38,11 +39,6 @@ template <int kBlock, int kBytes, int kBits, int kCodesAt, int kGroup> struct Bl
     static constexpr int kHeader = kBytes - kBlock * kBits / 8;
 
     static INLINE uint32_t header_byte(const PackParams&, Bytes block, int, int, int i) { return block.u8(i < kCodesAt ? i : i + kBytes - kHeader); }
-};
-
-// A block of ggml's that stays whole.
-template <int kBytes, int kGroup, int kTableBytes> struct WholeBlock : Block<256, kBytes, 0, 0, kGroup> {
-    static constexpr int kCodebookBytes = kTableBytes;
 };
 
 // The scale of Q4_K and Q5_K: two F16 factors, and twelve bytes that hold 6 bits of scale and of minimum for each group.

@@ -23,12 +23,17 @@ template <class F> INLINE void pack_word(const PackParams& p) {
         const bool high = at % U::kStepBytes >= 128 * C::kLow;
         const int width = high ? C::kHigh : C::kLow, vector = min(width, 4), place = at % U::kStepBytes / 4 - (high ? 32 * C::kLow : 0);
         const int lane = place / vector % 32, own_word = place / (32 * vector) * vector + place % vector;
-        for (int bit = 0; bit < 32; bit += width) {
-            const int pair = (16 * own_word + bit % 16) / width;
-            const int row = row_of_pair(lane, pair), column = at / U::kStepBytes * kStepCols + column_of_pair(lane, pair) + bit / 16;
-            if (!inside(row, column)) continue;
-            const uint32_t code = F::code(block(row, column), column % F::kBlock) >> (high ? C::kLow : 0) & (1 << width) - 1;
-            bits |= F::Values::place(code, bit % 16 / width, width) << bit / 16 * 16;
+        if constexpr (F::kCodebookBytes > 0) {
+            if (const int row = row_of_pair(lane, lane); inside(row, 0)) bits = F::run_word(block(row, 0), run_of_lane(at / U::kStepBytes, lane), own_word + (high ? C::kLow : 0));
+        } else {
+            for (int bit = 0; bit < 32; bit += width) {
+                const int pair = (16 * own_word + bit % 16) / width;
+                const int row = row_of_pair(lane, pair), column = at / U::kStepBytes * kStepCols + column_of_pair(lane, pair) + bit / 16;
+                if (!inside(row, column)) continue;
+                const uint32_t code = F::code(block(row, column), column % F::kBlock) >> (high ? C::kLow : 0) & (1 << width) - 1;
+                if constexpr (F::Values::kBytePairs) bits |= code << bit % 16 * 2 + bit / 16 * 4;
+                else bits |= F::Values::place(code, bit % 16 / width, width) << bit / 16 * 16;
+            }
         }
     }
     p.to[word] = at < U::kSteps * U::kStepBytes ? F::Values::regrouped(bits) : bits;

@@ -15,6 +15,15 @@ struct Fragments {
 INLINE int row_of_pair(int lane, int p) { return lane / 4 + p % 2 * 8; }
 INLINE int column_of_pair(int lane, int p) { return p / 2 * 8 + lane % 4 * 2; }
 
+// In a format with a codebook, lane 4g + q looks up the row of its pair q, in this run of a block.
+INLINE int run_of_lane(int step, int lane) { return 2 * step + lane % 4 / 2; }
+
+// Transposes the bytes of four lanes' words: byte n of lane q becomes byte q of lane n.
+INLINE uint32_t exchange(uint32_t word) {
+    word = permute_bytes(word, __shfl_xor_sync(kAllLanes, word, 2), lane_id() & 2 ? 0x3276 : 0x5410);
+    return permute_bytes(word, __shfl_xor_sync(kAllLanes, word, 1), lane_id() & 1 ? 0x3715 : 0x6240);
+}
+
 template <class F> struct Unit {
     static constexpr int kColumns = F::kBlock > kStepCols ? F::kBlock : kStepCols, kSteps = kColumns / kStepCols;
     static constexpr int kStepBytes = 16 * kStepCols * F::kBits / 8, kRowHeader = kColumns / F::kBlock * F::kHeader;
@@ -46,16 +55,24 @@ template <class F> struct Unit {
         const char* unit = tile + tile_step / kSteps * kBytes;
         const int step = tile_step % kSteps, lane = lane_id();
         uint32_t pairs[16];
+        Codes<F::kBits ? F::kBits : 1> codes;
         if constexpr (F::kBits > 0) {
-            Codes<F::kBits> codes;
             load_plane<codes.kLow>(codes.words, unit + step * kStepBytes);
             load_plane<codes.kHigh>(codes.words + codes.kLow, unit + step * kStepBytes + 128 * codes.kLow);
-            const typename F::Values values{};
+        }
+        const typename F::Values values{};
+        if constexpr (F::kCodebookBytes > 0) {
+            Codes<4> eights;
+#pragma unroll
+            for (int e = 0; e < 4; e++) eights.words[e] = exchange(F::eight(codes.words, header(unit, row_of_pair(lane, lane), 0), {codebook}, run_of_lane(step, lane), e));
+#pragma unroll
+            for (int p = 0; p < 16; p++) pairs[p] = values(eights, p / 2 % 4 * 4 + p / 8 * 2 + p % 2);
+        } else if constexpr (F::kBits > 0) {
 #pragma unroll
             for (int p = 0; p < 16; p++) pairs[p] = values(codes, p);
         } else {
 #pragma unroll
-            for (int p = 0; p < 16; p++) pairs[p] = F::pair(header(unit, row_of_pair(lane, p), 0), {codebook}, 2 * step + p / 8, p / 2 % 4, lane % 4);
+            for (int p = 0; p < 16; p++) pairs[p] = F::pair(header(unit, row_of_pair(lane, p), 0), 2 * step + p / 8, p / 2 % 4, lane % 4);
         }
 
         // Four lanes have the same two rows. Each works out a quarter of their scales.
@@ -64,7 +81,10 @@ template <class F> struct Unit {
 #pragma unroll
         for (int i = 0; i < kScales; i += 4) {
             const uint32_t n = (i + lane % 4) % kScales, column = step * kStepCols + n / 2 * kGroup;
-            own[i / 4] = Scaling<F>(F::scale(header(unit, row_of_pair(lane, n), column), column % F::kBlock / F::kGroup), lane % 2);
+            const Bytes h = header(unit, row_of_pair(lane, n), column);
+            const int group = column % F::kBlock / F::kGroup;
+            if constexpr (F::kCodebookBytes > 0) own[i / 4] = Scaling<F>(F::scale(h, group, codes.words), false);
+            else own[i / 4] = Scaling<F>(F::scale(h, group), lane % 2 && !F::Values::kBytePairs);
         }
 #pragma unroll
         for (int n = 0; n < kScales; n++) {

@@ -114,7 +114,7 @@ struct Multiplier {
 
 INLINE void compute_items(const GroupedParams& p, Shared& s, int warp) {
     Multiplier multiplier = {s, warp};
-    follow_items(s, s.item_ready, [&](const HopperItem& item) {
+    follow_items(s, s.item_ready, [&](const HopperItem& item) __attribute__((always_inline)) {
         const Product& product = p.products[uniform(item.product)];
         multiplier.input_turn = uniform(multiplier.input_turn), multiplier.weight_turn = uniform(multiplier.weight_turn);
         Sums<kColumns> sums;  // sums past the item's columns stay unset, and unread

@@ -1,15 +1,12 @@
-// A factor; the low 8 bits of each eight's index; for each run of 32, their high 3 bits, 3 of scale, and the sign of a shift.
-#include "formats/format.cuh"
+// A factor, the low bytes of the indices, and for each run their high 3 bits, 3 bits of scale and the sign of its shift.
+#include "formats/indexed.cuh"
 
-struct Format : WholeBlock<50, 32, 2048 * 8> {
-    static constexpr bool kOffsets = true;
-    static INLINE uint32_t pair(Bytes h, Bytes codebook, int run, int eighth, int q) {
-        const uint32_t index = h.u32(2 + 4 * run) >> 8 * eighth & 255 | (h.u16(34 + 2 * run) >> 3 * eighth & 7) << 8;
-        return ternary_pair(codebook, 8 * index + 2 * q);
+struct Format : Indexed<50, 1, 2, 32, 2048 * 4> {
+    using Values = LevelsIQ1;
+    static INLINE uint32_t run_word(Bytes b, int run, int) { return b.u32(2 + 4 * run); }
+    static INLINE uint32_t eight(const uint32_t* words, Bytes h, Bytes codebook, int run, int e) {
+        const uint32_t high = h.u16(2 + 2 * run);
+        return eight_at(codebook, masked_or(high << 8 >> 3 * e, 0x700, byte_of(words[0], e))) + (high >> 15) * 0x44444444;
     }
-    static INLINE Scale scale(Bytes h, int group) {
-        const uint32_t bits = h.u16(34 + 2 * group);
-        const float factor = h.f16(0) * (2 * (bits >> 12 & 7) + 1);
-        return {factor, bits >> 15 ? -factor / 8 : factor / 8};
-    }
+    static INLINE Scale scale(Bytes h, int group, const uint32_t*) { return {h.f16(0) * (2 * (h.u16(2 + 2 * group) >> 12 & 7) + 1) / 8}; }
 };

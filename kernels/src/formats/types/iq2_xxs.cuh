@@ -1,10 +1,14 @@
-// A factor; then for each run of 32, four indices, four times 7 signs, and 4 bits of scale.
-#include "formats/format.cuh"
+// A factor, then for each run four indices, and a word with their signs and 4 bits of scale.
+#include "formats/indexed.cuh"
 
-struct Format : WholeBlock<66, 32, 256 * 8> {
-    static INLINE uint32_t pair(Bytes h, Bytes codebook, int run, int eighth, int q) {
-        const uint32_t index = h.u32(2 + 8 * run) >> 8 * eighth & 255;
-        return signed_pair(codebook, 8 * index + 2 * q, with_parity(h.u32(6 + 8 * run) >> 7 * eighth) >> 2 * q);
+struct Format : Indexed<66, 2, 2, 32, 256 * 4> {
+    using Values = LevelsIQ2;
+    static INLINE uint32_t run_word(Bytes b, int run, int n) {
+        const uint32_t word = b.u32(2 + 8 * run + 4 * n);
+        return n == 0 ? word : store_signs([&](int e) { return word >> 7 * e; }, word >> 28);
     }
-    static INLINE Scale scale(Bytes h, int group) { return {h.f16(0) * (2 * (h.u8(9 + 8 * group) >> 4) + 1) / 8}; }
+    static INLINE uint32_t eight(const uint32_t* words, Bytes, Bytes codebook, int, int e) {
+        return with_signs<2>(eight_at(codebook, byte_of(words[0], e)), SevenSigns(words[1]).signs, e);
+    }
+    static INLINE Scale scale(Bytes h, int, const uint32_t* words) { return {h.f16(0) * (2 * SevenSigns(words[1]).extra + 1) / 8}; }
 };

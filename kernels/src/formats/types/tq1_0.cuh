@@ -2,8 +2,8 @@
 // A byte is a fraction of 256, whose digits come out at the top as it is multiplied by 3.
 #include "formats/format.cuh"
 
-struct Format : WholeBlock<54, 256, 0> {
-    static INLINE uint32_t pair(Bytes h, Bytes, int run, int eighth, int q) {
+struct Format : Block<256, 54, 0, 0, 256> {
+    static INLINE uint32_t pair(Bytes h, int run, int eighth, int q) {
         const int later = 4 * (run - 5) + eighth;  // eights past the first 160 weights
         const uint32_t at = run < 5 ? 8 * eighth + 2 * q : later < 10 ? 32 + later % 2 * 8 + 2 * q : 48 + q % 2 * 2;
         const uint32_t digit = run < 5 ? run : later < 10 ? later / 2 : 2 * (later - 10) + q / 2;
