@@ -73,6 +73,9 @@ func conform(t *testing.T, d device, options conformance.Options) {
 		if b := d.backend; (typ == experts.BF16 || typ == experts.F16) && b.target == kernels.Hopper && b.tuning.oneLaunchTokens > 0 && !b.tuning.plain {
 			want[oneLaunchName] = true
 		}
+		if b := d.backend; typ != experts.F32 && b.target == kernels.Hopper && b.tuning.narrowRows > 0 && (typ.Quantized() || !b.tuning.plain) {
+			want[narrowPath.name] = true
+		}
 		if !typ.Quantized() {
 			want[plainPath.name] = true // for misaligned weights
 		} else {
@@ -110,6 +113,7 @@ func placeApart() func(*queue, sizes) (addresses, error) {
 func TestConformance(t *testing.T) {
 	products := []string{"MulMatID", "Layer", "Quantized", "Fixtures"}
 	alwaysGrouped := func(b *backend) {
+		b.tuning.narrowRows = 0
 		b.tuning.fewTokens, b.tuning.oneLaunchTokens, b.tuning.fp8Rows, b.tuning.manyLogits, b.placeScratch = 0, 0, 0, 0, placeApart()
 	}
 	for _, c := range []struct {
@@ -121,6 +125,9 @@ func TestConformance(t *testing.T) {
 		{"Default", Options{}, conformance.Options{Large: true}, func(*backend) {}},
 		{"AlwaysGrouped", Options{}, conformance.Options{Groups: append(products, "Router")}, alwaysGrouped},
 		{"FewTokensToTheLimit", Options{}, conformance.Options{Groups: products}, func(b *backend) { b.tuning.fewTokens, b.tuning.oneLaunchTokens, b.placeScratch = 16, 0, placeApart() }},
+		{"NarrowToTheLimit", Options{}, conformance.Options{Groups: products[1:3]}, func(b *backend) {
+			b.tuning.fewTokens, b.tuning.oneLaunchTokens, b.tuning.narrowRows, b.placeScratch = 0, 0, 100, placeApart()
+		}},
 		{"AlwaysPlain", Options{}, conformance.Options{Groups: products[:2]}, func(b *backend) { b.tuning.plain = true }},
 		{"InParts", Options{ScratchLimit: 1 << 20}, conformance.Options{}, func(*backend) {}},
 		{"Portable", Options{Portable: true}, conformance.Options{Large: true}, func(*backend) {}},

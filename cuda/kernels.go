@@ -58,6 +58,7 @@ var (
 	oneLaunchAny     = declare(kernel{module: "one_launch_any", name: "one_launch_any", threads: oneLaunchThreads, sharedBytes: oneLaunch.sharedBytes})
 	groupedHopper    = declare(kernel{name: "grouped", threads: hopperThreads, sharedBytes: hopperBytes})
 	groupedFP8       = declare(kernel{name: "grouped_fp8", threads: hopperThreads, sharedBytes: hopperBytes})
+	groupedNarrow    = declare(kernel{name: "grouped_narrow", threads: narrowThreads, sharedBytes: hopperBytes})
 	groupedPortable  = declare(kernel{name: "grouped", threads: portableThreads, sharedBytes: portableBytes})
 )
 

@@ -66,7 +66,7 @@ func (r tour) formats(t *testing.T) {
 				continue
 			}
 			t.Run(tensorFormat(typ, blockCols).module(), func(t *testing.T) {
-				r.check(t, moe.New, tourSpec(typ, blockCols), experts.BF16, 0, 2, 24)
+				r.check(t, moe.New, tourSpec(typ, blockCols), experts.BF16, 0, 2, 14, 24)
 				r.check(t, moe.New, withUpdates(tourSpec(typ, blockCols), 5), experts.BF16, 0, 24)
 			})
 		}
@@ -148,7 +148,7 @@ func TestEveryKernelRuns(t *testing.T) {
 			require.Len(t, b.library.modules, len(must(kernels.Modules(b.target))))
 			unused := []*kernel{gatherRows, groupedPortable, fewProduct}
 			if b.target == kernels.Portable {
-				unused = []*kernel{gatherRows, groupedHopper, fewProductHopper, stageE4M3, groupedFP8, oneLaunch, oneLaunchAny, projectThin, projectTiles}
+				unused = []*kernel{gatherRows, groupedHopper, fewProductHopper, stageE4M3, groupedNarrow, groupedFP8, oneLaunch, oneLaunchAny, projectThin, projectTiles}
 			}
 			for _, k := range declared {
 				if k.module == "logits_hopper" && b.target != kernels.Hopper {

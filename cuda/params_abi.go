@@ -95,7 +95,8 @@ type product struct {
 	// of second, 16 of each by turns.
 	low     pointer `cuda:"uint16_t*"`
 	lowRank int32
-	_       int32
+	// The narrow kernel cuts the columns of an item among 2^split warps, and the item has as many times fewer rows.
+	split int32
 }
 
 // workList is the computed slots, sorted by expert. The run of one expert's slots is cut into tiles of at most
@@ -158,6 +159,9 @@ type logitsParams struct {
 	scales                      pointer `cuda:"const float*"` // [tokens] or 0: factors on the sums, before the bias. The one-launch kernel takes none.
 	in                          view
 	tokens, rows, hidden, terms int32
+	early                       int32 // the kernel behind reads only constants before its wait, and so may start before this one has waited
+	// rounded, unless 0, receives the input in BF16, as [tokens, hidden]. That needs the 16×8 tile, and F16 or F32 rows that are direct.
+	rounded pointer `cuda:"uint4*"`
 }
 
 // pool is the rule of one router, and the ids that it chooses among. A layer without routers has one pool,

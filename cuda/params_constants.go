@@ -24,7 +24,7 @@ const (
 	selectThreads   = 256
 	selectBytes     = 99 << 10
 	finalistWords   = 128 // at the start of a warp's tables
-	mostInRegisters = 384 // experts of a pool
+	mostInRegisters = 512 // experts of a pool
 
 	maskThreads     = 256
 	capacityThreads = 1024
@@ -63,6 +63,9 @@ const (
 
 	fp8TileSlots = 160
 	fp8StepCols  = 128
+
+	narrowThreads   = 640
+	narrowTileSlots = 16
 
 	portableThreads   = 256
 	portableBytes     = 83 << 10

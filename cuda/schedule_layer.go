@@ -30,6 +30,7 @@ func (h *hardware) layerCall(f *fusedLayer, b *batchViews) layerCall {
 	c.rule.few = c.rule.few && !f.invariant && f.rank == 0
 	c.rule.fp8 = f.allowsFP8 && c.rule.hopper && !c.rule.few && (f.invariant || c.tokens*c.slotsPerToken >= h.tuning.fp8Rows*f.routing.ids)
 	c.rule.longRuns = f.invariant || c.tokens*c.slotsPerToken > 2*thinInputs*f.experts
+	c.rule.narrow = !f.invariant && f.rank == 0 && c.tokens*c.slotsPerToken <= h.tuning.narrowRows*f.routing.ids
 
 	anyPlain := false
 	for i := range f.segments {
@@ -48,6 +49,9 @@ func (h *hardware) layerCall(f *fusedLayer, b *batchViews) layerCall {
 		c.pathName = oneLaunchName
 	} else if anyPlain {
 		c.pathName = plainPath.name
+	}
+	if c.route.rounds = !c.oneLaunch && !anyPlain && c.logitsCanRound(); c.route.rounds {
+		c.input = paddedView(0, experts.BF16, 1, f.hidden)
 	}
 	if c.tokens > fullPartTokens {
 		c.mostScratch = blockFor(new(c.need(fullPartTokens)).total())
@@ -116,8 +120,9 @@ func (c *layerCall) schedule(s *schedule, p part) {
 		c.scheduleOneLaunch(s, p, &args)
 		return
 	}
-	c.route.scheduleLogits(s, p)
 	selects := c.productSelects(p)
+	c.route.early = selects
+	c.route.scheduleLogits(s, p)
 	if !selects {
 		c.route.scheduleSelection(s, &args.selection)
 	}
@@ -137,6 +142,11 @@ func (c *layerCall) describe(s *schedule, p part, args *layerPart) {
 		args.input = c.input
 		args.input.data = at[regionNormed]
 	}
+	identity := args.input
+	if c.route.rounds {
+		args.input = c.input
+		args.input.data = at[regionRounded]
+	}
 
 	selection := &args.selection
 	c.route.describe(s, p, selection)
@@ -149,7 +159,7 @@ func (c *layerCall) describe(s *schedule, p part, args *layerPart) {
 	}
 
 	args.sum = combineParams{
-		out: c.batch.output.from(p), rows: paddedView(at[regionRows], c.rowType, perToken, f.hidden), identity: args.input,
+		out: c.batch.output.from(p), rows: paddedView(at[regionRows], c.rowType, perToken, f.hidden), identity: identity,
 		ids: wordsView(at[regionWork], perToken), weights: wordsView(at[regionMix], perToken), factors: selection.factors,
 		tokens: int32(p.tokens), slots: int32(perToken), rowsPerToken: int32(perToken), width: int32(f.hidden),
 		accumulate: oneIf(c.batch.accumulate),
@@ -158,7 +168,7 @@ func (c *layerCall) describe(s *schedule, p part, args *layerPart) {
 
 func (c *layerCall) scheduleSum(s *schedule, args *layerPart) {
 	f := c.layer
-	if c.rowType != experts.BF16 || f.identity && !args.input.direct(experts.BF16, f.hidden) {
+	if c.rowType != experts.BF16 || f.identity && !args.sum.identity.direct(experts.BF16, f.hidden) {
 		s.combine(combineAnyRows, &args.sum)
 		return
 	}

@@ -1,6 +1,9 @@
 package cuda
 
-import "github.com/moe/moe/internal/kernels"
+import (
+	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/kernels"
+)
 
 // path is a kernel for the experts' products, with the size of the items that its work list is cut into.
 type path struct {
@@ -16,9 +19,18 @@ var (
 	fewTokensPath    = &path{name: "cuda/few-tokens", kernel: fewProduct} // it has no work list
 	hopperPath       = &path{"cuda/grouped-hopper", groupedHopper, hopperTileSlots, hopperTileRows, 1}
 	packedHopperPath = &path{hopperPath.name, groupedHopper, hopperPackedTileSlots, hopperTileRows, 1}
+	narrowPath       = &path{"cuda/grouped-narrow", groupedNarrow, narrowTileSlots, hopperTileRows, 1}
 	portablePath     = &path{"cuda/grouped-portable", groupedPortable, portableTileSlots, portableTileRows, 1}
 	plainPath        = &path{"cuda/plain", plainProduct, plainTileSlots, plainTileRows, plainResidents}
 )
+
+// leastTileSlots returns its tileSlots for a product that is split as far as the path allows.
+func (p *path) leastTileSlots() int {
+	if p == narrowPath {
+		return p.tileSlots >> mostSplit
+	}
+	return p.tileSlots
+}
 
 // tuning holds the thresholds that were settled by measurement. Tests change them to force a path.
 type tuning struct {
@@ -27,6 +39,9 @@ type tuning struct {
 	fewTokens, fewWeights int
 	// The same two limits for the one-launch path, whose blocks take fixed shares and so drift apart on long runs.
 	oneLaunchTokens, oneLaunchWeights int
+	// The narrow path takes what those two leave, up to so many slots for each expert on average.
+	// It splits the items of a product that would have fewer than narrowItems.
+	narrowRows, narrowItems int
 
 	manyLogits int  // the fewest logits in a batch for which Hopper's own logits kernels are faster
 	spentBytes int  // the most bytes of rows between kernels that are worth dropping from L2 once they are read
@@ -37,15 +52,16 @@ type tuning struct {
 
 var defaultTuning = tuning{
 	fewTokens: 4, fewWeights: 96 << 20, oneLaunchTokens: oneLaunchTokens, oneLaunchWeights: 150 << 20,
+	narrowRows: 10, narrowItems: 300,
 	manyLogits: 1 << 15, spentBytes: 64 << 20, thinTokens: 160, fp8Rows: 4,
 }
 
 // pathRule gives each product of one call its path. It is settled for the whole batch, so a token's bits do not
 // depend on how the batch is cut into parts.
 type pathRule struct {
-	few, hopper, plain bool
-	fp8                bool // round activations to FP8 where the weights allow
-	longRuns           bool // experts have enough slots for reduce_tiles
+	few, narrow, hopper, plain bool
+	fp8                        bool // round activations to FP8 where the weights allow
+	longRuns                   bool // experts have enough slots for reduce_tiles
 }
 
 // pathRule returns the rule for a batch each of whose slots multiplies up to so many weights.
@@ -63,6 +79,8 @@ func (r pathRule) path(f format) *path {
 		return fewTokensPath
 	case !r.hopper:
 		return portablePath
+	case r.narrow && (!r.fp8 || !f.takesFP8()):
+		return narrowPath
 	case f.packed():
 		return packedHopperPath
 	}
@@ -71,7 +89,12 @@ func (r pathRule) path(f format) *path {
 
 func (r pathRule) roundsToFP8(w *projection) bool { return r.fp8 && w.format.takesFP8() }
 
+// reads reports whether a product's kernel can read the input's type and layout. The narrow kernel converts BF16 itself.
+func (r pathRule) reads(w *projection, in view) bool {
+	return in.direct(w.format.operand(), w.cols) || r.path(w.format) == narrowPath && in.direct(experts.BF16, w.cols)
+}
+
 // stages reports whether a product's kernel cannot read the input as it is, and so needs a copy of it.
 func (r pathRule) stages(w *projection, in view) bool {
-	return r.path(w.format) != plainPath && (!in.direct(w.format.operand(), w.cols) || w.ordered || r.roundsToFP8(w))
+	return r.path(w.format) != plainPath && (!r.reads(w, in) || w.ordered || r.roundsToFP8(w))
 }

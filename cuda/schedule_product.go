@@ -29,15 +29,15 @@ func (m *multiplication) matrices() int { return 1 + int(oneIf(m.second != 0)) }
 
 // mostItems bounds its items in the work list of the slots.
 func (m *multiplication) mostItems(of slots) int {
-	tiles := min(of.count(), of.count()/m.path.tileSlots+int(of.hi-of.lo))
-	return tiles * ceilDiv(m.rows, m.path.tileRows/m.matrices())
+	tiles := min(of.count(), of.count()/m.path.leastTileSlots()+int(of.hi-of.lo))
+	return tiles * ceilDiv(m.rows, m.path.tileRows/m.matrices()>>m.split)
 }
 
 // addWorkList makes room for the work of so many slots, and for their work list on any path.
 func (s *sizes) addWorkList(slots, experts int) {
 	runs := min(slots, experts)
 	s[regionWork], s[regionOrder] = 4*slots, 4*slots
-	s[regionHeader], s[regionRuns], s[regionFinished] = listHeaderBytes, runBytes*runs, 4*(slots/plainPath.tileSlots+runs)
+	s[regionHeader], s[regionRuns], s[regionFinished] = listHeaderBytes, runBytes*runs, 4*(slots/narrowPath.leastTileSlots()+runs)
 	if experts > 0 && sortBlocks(slots, experts) > 1 {
 		s[regionCounts] = 4 * min(mostSortBlocks*experts, mostSortCounts+experts)
 	}
@@ -101,7 +101,7 @@ func (s *schedule) sort(of slots, lastLeads bool, products ...*multiplication) g
 		tileSlots: int32(path.tileSlots), tileRows: int32(path.tileRows),
 	}
 	for i, m := range products {
-		g.products[i] = m.product
+		g.products[i], g.list.tileSlots = m.product, min(g.list.tileSlots, int32(path.tileSlots)>>m.split)
 	}
 	experts := int(of.hi - of.lo)
 	blocks := sortBlocks(of.count(), experts)

@@ -28,6 +28,8 @@ type routeCall struct {
 	routing *routing
 	batch   *batchViews
 	tile    logitsTile // the kernel for the logits, if the call computes them
+	early   bool       // see logitsParams
+	rounds  bool       // that kernel also rounds the input to BF16, for the experts
 }
 
 // routeCall settles the logits' kernel for the whole batch. Hopper's own kernels differ in their order of sums, so
@@ -80,6 +82,9 @@ func (c *routeCall) need(tokens int) (s sizes) {
 	if c.computesLogits() {
 		s[regionLogits] = 4 * tokens * c.routing.rows
 	}
+	if c.rounds {
+		s[regionRounded] = 2 * tokens * c.routing.hidden
+	}
 	if c.batch.capacity > 0 {
 		s[regionServed] = 4 * c.routing.ids
 		if !c.batch.ids.present() {
@@ -120,6 +125,7 @@ func (c *routeCall) scheduleLogits(s *schedule, p part) {
 	}
 	r, k := c.routing, c.tile.kernel
 	args := r.logitsParams(c.batch.routerInput.from(p), p.tokens, s.scratch[regionLogits])
+	args.rounded, args.early = s.scratch[regionRounded], oneIf(c.early)
 	if args.scales = s.scratch[regionLogitScale]; c.tile.interleaved {
 		args.weights = r.interleaved
 	}

@@ -7,6 +7,7 @@ const (
 	regionLogits      = iota
 	regionLogitScale  // for each token, what the routers' norm leaves to be applied to its logits
 	regionNormed      // the input after its norm
+	regionRounded     // the input in BF16, if the kernel of the logits rounds it
 	regionIDs         // the chosen ids, if a capacity needs them and the caller takes none
 	regionServed      // for each id, its slots in earlier parts of the batch
 	regionWork        // what each slot does

@@ -21,10 +21,12 @@ func (c *layerCall) scheduleSegment(s *schedule, args *layerPart, segment *segme
 		}
 	}
 	down := c.rule.multiplication(segment.down(), args.hidden, args.sum.rows, c.slotsPerToken)
+	c.split(&first, &s.tuning)
+	c.split(&down, &s.tuning)
 	// Tensor cores read padded rows, which only a product on tensor cores that activates leaves behind.
 	// Some formats also need a scale for each row, which no product gives.
 	padded := !segment.down().ragged || activates && first.path != plainPath
-	restage := down.path != plainPath && (down.format.scalesInput() || !padded || down.ordered)
+	restage := down.path != plainPath && (down.format.scalesInput() && down.path != narrowPath || !padded || down.ordered)
 	oneList := activates && first.path == down.path
 
 	list := groupedParams{slots: of}
@@ -36,7 +38,7 @@ func (c *layerCall) scheduleSegment(s *schedule, args *layerPart, segment *segme
 		s.multiplyFew(of, &first, selection)
 	case !oneList:
 		s.multiplyAlone(of, hasShared, &first)
-	case first.path.kernel == groupedHopper && first.format == down.format && !restage && down.lowRank == 0, c.rule.usesPanels(segment):
+	case (first.path.kernel == groupedHopper || first.path == narrowPath) && first.format == down.format && !restage && down.lowRank == 0, c.rule.usesPanels(segment):
 		list = s.sort(of, hasShared, &first, &down)
 		s.multiply(&list, 0, &first, &down)
 		return

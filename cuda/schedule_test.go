@@ -118,7 +118,7 @@ func replay(k *sketch, weights bool) {
 
 func TestALayerTakesTheseLaunches(t *testing.T) {
 	quantized := func(k *sketch) { k.gate, k.up, k.down = experts.Q4_K, experts.Q4_K, experts.Q4_K }
-	const one, few, grouped = oneLaunchName, "cuda/few-tokens", "cuda/grouped-hopper"
+	const one, few, narrow, grouped = oneLaunchName, "cuda/few-tokens", "cuda/grouped-narrow", "cuda/grouped-hopper"
 	for _, c := range []struct {
 		name       string
 		gpu        *hardware
@@ -128,7 +128,7 @@ func TestALayerTakesTheseLaunches(t *testing.T) {
 	}{
 		{"decode", &hopper, 1, nil, one, "one_launch"},
 		{"four tokens", &hopper, 4, nil, one, "one_launch"},
-		{"too many weights for one launch", &hopper, 5, nil, grouped, "logits_16x8 select_experts sort_slots grouped combine_rows"},
+		{"too many weights for one launch", &hopper, 5, nil, narrow, "logits_16x8 select_experts sort_slots grouped_narrow combine_rows"},
 		{"prefill", &hopper, 4096, nil, grouped, "logits_64x64x6 select_experts count_slots sort_slots grouped combine_rows"},
 		{"portable decode", &ampere, 1, nil, few, "logits_16x8 few_product few_sum"},
 		{"portable batch", &ampere, 64, nil, "cuda/grouped-portable", "logits_16x8 select_experts sort_slots grouped grouped combine_rows"},
@@ -136,23 +136,25 @@ func TestALayerTakesTheseLaunches(t *testing.T) {
 		{"f16 decode", &hopper, 1, func(k *sketch) { k.gate, k.up, k.down = experts.F16, experts.F16, experts.F16 }, one, "one_launch_any"},
 		{"f16 down alone", &hopper, 1, func(k *sketch) { k.down = experts.F16 }, few, "logits_16x8 few_product stage_rows few_sum"},
 		{"float32 input", &hopper, 1, func(k *sketch) { k.input = experts.F32 }, one, "one_launch_any"},
-		{"portable float32 input", &ampere, 1, func(k *sketch) { k.input = experts.F32 }, few, "logits_any_16x8 select_experts stage_rows few_product few_sum"},
+		{"portable float32 input", &ampere, 1, func(k *sketch) { k.input = experts.F32 }, few, "logits_any_16x8 few_product few_sum"},
 		{"float32 down", &hopper, 1, func(k *sketch) { k.down = experts.F32 }, "cuda/plain", "logits_16x8 few_product sort_slots plain combine_rows"},
-		{"f16 needs scaled rows", &hopper, 64, func(k *sketch) { k.gate, k.up, k.down, k.input = experts.F16, experts.F16, experts.F16, experts.F16 }, grouped,
-			"logits_any_16x8 select_experts sort_slots grouped stage_rows grouped combine_rows"},
-		{"gate and up of two types", &hopper, 64, func(k *sketch) { k.gate = experts.Q8_0 }, grouped,
-			"logits_16x8 select_experts sort_slots grouped sort_slots grouped activate_rows sort_slots grouped combine_rows"},
+		{"f16 needs scaled rows", &hopper, 200, func(k *sketch) { k.gate, k.up, k.down, k.input = experts.F16, experts.F16, experts.F16, experts.F16 }, grouped,
+			"logits_any_16x8 select_experts count_slots sort_slots grouped stage_rows grouped combine_rows"},
+		{"but not in narrow items", &hopper, 64, func(k *sketch) { k.gate, k.up, k.down, k.input = experts.F16, experts.F16, experts.F16, experts.F16 }, narrow,
+			"logits_any_16x8 select_experts sort_slots grouped_narrow combine_rows"},
+		{"gate and up of two types", &hopper, 64, func(k *sketch) { k.gate = experts.Q8_0 }, narrow,
+			"logits_16x8 select_experts sort_slots grouped_narrow sort_slots grouped_narrow activate_rows sort_slots grouped_narrow combine_rows"},
 		{"ungated decode", &hopper, 1, func(k *sketch) { k.gate = 0 }, one, "one_launch_any"},
 		{"gelu decode", &hopper, 1, func(k *sketch) { k.plan = func(p *experts.Plan) { p.Groups[0].Activation.Function = experts.GELU } }, one, "one_launch_any"},
 		{"capped logits", &hopper, 1, func(k *sketch) { k.plan = func(p *experts.Plan) { p.Routers[0].LogitCap = 30 } }, one, "one_launch_any"},
 		{"decode of replayed ids alone", &hopper, 1, func(k *sketch) { replay(k, false) }, one, "one_launch_any"},
-		{"ungated batch", &hopper, 64, func(k *sketch) { k.gate = 0 }, grouped, "logits_16x8 select_experts sort_slots grouped combine_rows"},
+		{"ungated batch", &hopper, 64, func(k *sketch) { k.gate = 0 }, narrow, "logits_16x8 select_experts sort_slots grouped_narrow combine_rows"},
 		{"a like shared expert", &hopper, 1, func(k *sketch) { k.plan = withShared(*k, func(*experts.Group) {}) }, one, "one_launch"},
 		{"a shared expert with its own activation", &hopper, 1, func(k *sketch) { k.plan = withShared(*k, func(g *experts.Group) { g.Activation.Limit = 7 }) }, few,
 			"logits_16x8 few_product few_product few_product few_product combine_rows"},
 		{"two norms", &hopper, 1, withNorms(1e-6), one, "normalize_rows logits_16x8 one_launch"},
-		{"two norms with two epsilons", &hopper, 64, withNorms(1e-5), grouped,
-			"normalize_rows normalize_rows logits_16x8 select_experts sort_slots grouped combine_rows"},
+		{"two norms with two epsilons", &hopper, 64, withNorms(1e-5), narrow,
+			"normalize_rows normalize_rows logits_16x8 select_experts sort_slots grouped_narrow combine_rows"},
 		{"capacity", &hopper, 1, func(k *sketch) { k.batch = func(b *experts.Batch) { b.Capacity = 1 } }, few,
 			"logits_16x8 select_experts mask_capacity few_product few_sum"},
 		{"batch invariance", &hopper, 1, func(k *sketch) { k.plan = func(p *experts.Plan) { p.BatchInvariant = true } }, grouped,
@@ -179,7 +181,7 @@ func TestAPartKeepsItsBatchsPathAndStartsAtItsOwnRows(t *testing.T) {
 	k.tokens = 9
 	c := k.call(&hopper)
 	s := scheduled(&hopper, &c, new(c.need(2)).total())
-	require.Equal(t, "logits_16x8 select_experts sort_slots grouped combine_rows", s.String())
+	require.Equal(t, "logits_16x8 select_experts sort_slots grouped_narrow combine_rows", s.String())
 	selection, sum := arguments[selectParams](s, 1), arguments[combineParams](s, 4)
 	assert.Equal(t, [2]int32{8, 1}, [2]int32{selection.firstToken, selection.slots.tokens})
 	assert.Equal(t, c.batch.input.data+8*2*2048, arguments[groupedParams](s, 3).products[0].in.data)
@@ -272,6 +274,15 @@ func TestEveryLaunchIsWithinItsKernelsLimits(t *testing.T) {
 				for _, p := range g.products[g.begin:g.end] {
 					checkProduct(t, p, l.weights, what)
 				}
+			case groupedNarrow:
+				g := arguments[groupedParams](s, i)
+				for _, p := range g.products[g.begin:g.end] {
+					if p.in.typ == int32(experts.BF16) { // the kernel converts it for F16 weights
+						p.in.typ = int32(l.weights.operand())
+					}
+					checkProduct(t, p, l.weights, what)
+					require.LessOrEqual(t, g.list.tileSlots<<p.split, int32(narrowTileSlots), what)
+				}
 			case fewProduct, fewProductHopper:
 				p := arguments[fewParams](s, i)
 				checkProduct(t, p.product, l.weights, what)
@@ -282,7 +293,7 @@ func TestEveryLaunchIsWithinItsKernelsLimits(t *testing.T) {
 			}
 		}
 	}
-	for _, k := range []*kernel{oneLaunch, oneLaunchAny, fewSum, fewProduct, fewProductHopper, groupedHopper, groupedPortable, plainProduct, groupedFP8, stageE4M3, countSlots, activateRows, maskCapacity} {
+	for _, k := range []*kernel{oneLaunch, oneLaunchAny, fewSum, fewProduct, fewProductHopper, groupedHopper, groupedPortable, plainProduct, groupedNarrow, groupedFP8, stageE4M3, countSlots, activateRows, maskCapacity} {
 		assert.True(t, seen[k], "no case took %s", k.name)
 	}
 }

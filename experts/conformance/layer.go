@@ -29,6 +29,7 @@ func testLayer(r *rig) {
 	r.families("Grid", fusedGrid)
 	r.families("Outputs", layerOutputs)
 	r.families("Masks", layerMasks)
+	r.families("Decode", decodeBatches)
 	r.families("Homes", layerHomes)
 	r.families("BadValues", layerErrors)
 	r.families("KnownValues", knownLayers)

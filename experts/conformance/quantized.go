@@ -48,6 +48,7 @@ var quantizedParts = []struct {
 	{"RowsPerExpert", tileWidths, nil},
 	{"Homes", quantizedHomes, nil},
 	{"Layer", quantizedLayer, nil},
+	{"Decode", decodeBatches, nil},
 	{"MassiveProducts", massiveProducts, nil},
 	{"MassiveLayer", massiveLayer, nil},
 	{"Activations", quantizedActivations, nil},

@@ -114,7 +114,7 @@ struct Product {
     Activation activation;
     uint16_t* low;
     int32_t low_rank;
-    int32_t padding156;
+    int32_t split;
 };
 static_assert(sizeof(Product) == 160);
 static_assert(offsetof(Product, first) == 0);
@@ -129,7 +129,7 @@ static_assert(offsetof(Product, ungated) == 108);
 static_assert(offsetof(Product, activation) == 112);
 static_assert(offsetof(Product, low) == 144);
 static_assert(offsetof(Product, low_rank) == 152);
-static_assert(offsetof(Product, padding156) == 156);
+static_assert(offsetof(Product, split) == 156);
 
 struct WorkList {
     struct ListHeader* header;
@@ -233,8 +233,10 @@ struct LogitsParams {
     int32_t rows;
     int32_t hidden;
     int32_t terms;
+    int32_t early;
+    uint4* rounded;
 };
-static_assert(sizeof(LogitsParams) == 80);
+static_assert(sizeof(LogitsParams) == 96);
 static_assert(offsetof(LogitsParams, weights) == 0);
 static_assert(offsetof(LogitsParams, bias) == 8);
 static_assert(offsetof(LogitsParams, logits) == 16);
@@ -244,6 +246,8 @@ static_assert(offsetof(LogitsParams, tokens) == 64);
 static_assert(offsetof(LogitsParams, rows) == 68);
 static_assert(offsetof(LogitsParams, hidden) == 72);
 static_assert(offsetof(LogitsParams, terms) == 76);
+static_assert(offsetof(LogitsParams, early) == 80);
+static_assert(offsetof(LogitsParams, rounded) == 88);
 
 struct alignas(16) Pool {
     int32_t first;
@@ -390,18 +394,18 @@ struct LayerParams {
     int32_t accumulate;
     int32_t ring_rows;
 };
-static_assert(sizeof(LayerParams) == 680);
+static_assert(sizeof(LayerParams) == 696);
 static_assert(offsetof(LayerParams, selection) == 0);
 static_assert(offsetof(LayerParams, logits) == 456);
-static_assert(offsetof(LayerParams, matrices) == 536);
-static_assert(offsetof(LayerParams, board) == 560);
-static_assert(offsetof(LayerParams, hidden) == 568);
-static_assert(offsetof(LayerParams, out) == 600);
-static_assert(offsetof(LayerParams, activation) == 632);
-static_assert(offsetof(LayerParams, weight_type) == 664);
-static_assert(offsetof(LayerParams, ungated) == 668);
-static_assert(offsetof(LayerParams, accumulate) == 672);
-static_assert(offsetof(LayerParams, ring_rows) == 676);
+static_assert(offsetof(LayerParams, matrices) == 552);
+static_assert(offsetof(LayerParams, board) == 576);
+static_assert(offsetof(LayerParams, hidden) == 584);
+static_assert(offsetof(LayerParams, out) == 616);
+static_assert(offsetof(LayerParams, activation) == 648);
+static_assert(offsetof(LayerParams, weight_type) == 680);
+static_assert(offsetof(LayerParams, ungated) == 684);
+static_assert(offsetof(LayerParams, accumulate) == 688);
+static_assert(offsetof(LayerParams, ring_rows) == 692);
 
 struct MaskParams {
     View in;
@@ -605,7 +609,7 @@ struct ProjectParams {
     int32_t accumulate;
     LogitsParams logits;
 };
-static_assert(sizeof(ProjectParams) == 248);
+static_assert(sizeof(ProjectParams) == 264);
 static_assert(offsetof(ProjectParams, weights) == 0);
 static_assert(offsetof(ProjectParams, bias) == 8);
 static_assert(offsetof(ProjectParams, ahead) == 16);

@@ -156,26 +156,24 @@ struct Multiplier {
 #pragma unroll 1
         for (int term = l.terms - 1; term >= 0; term--)
 #pragma unroll 1
-            for (int input_term = kAnyLayer ? min(terms_of(type) - 1, 2 - term) : 0; input_term >= 0; input_term--)
-#pragma unroll 1
-                for (int base = 0; base < layout.span; base += kRound * kLogitsStep) {
-                    const int k = begin + base;
-                    uint4 a[kRound];
-                    LoadedEight x[kRound];
+            for (int base = 0; base < layout.span; base += kRound * kLogitsStep) {
+                const int k = begin + base;
+                uint4 a[kRound];
+                LoadedEight x[kRound];
 #pragma unroll
-                    for (int u = 0; u < kRound; u++) a[u] = load_cached(weights + term * layout.term_size + k + u * kLogitsStep, k + u * kLogitsStep < weights_end);
-                    wait_alone_for_previous_kernel();
+                for (int u = 0; u < kRound; u++) a[u] = load_cached(weights + term * layout.term_size + k + u * kLogitsStep, k + u * kLogitsStep < weights_end);
+                wait_alone_for_previous_kernel();
 #pragma unroll
-                    for (int u = 0; u < kRound; u++) x[u] = LoadedEight(input, type, k + u * kLogitsStep, k + u * kLogitsStep < input_end);
-                    if (base == 0 && term == l.terms - 1) warm(input, size_of(type), input_end), warm_weights();
-                    __syncwarp();
-                    if (type != kBF16) {
+                for (int u = 0; u < kRound; u++) x[u] = LoadedEight(input, type, k + u * kLogitsStep, k + u * kLogitsStep < input_end);
+                if (base == 0 && term == l.terms - 1) warm(input, size_of(type), input_end), warm_weights();
+                __syncwarp();
 #pragma unroll
-                        for (int u = 0; u < kRound; u++) x[u].low = term_of(x[u].values(type), input_term);
-                    }
-#pragma unroll
-                    for (int u = 0; u < kRound; u++) add_step(sums, {a[u].x, 0, a[u].y, 0}, {a[u].z, 0, a[u].w, 0}, x[u].low);
+                for (int u = 0; u < kRound; u++) {
+                    const uint4 first = {a[u].x, 0, a[u].y, 0}, last = {a[u].z, 0, a[u].w, 0};
+                    if (type == kBF16) add_step(sums, first, last, x[u].low);
+                    else add_step(sums, first, last, Terms(x[u].values(type), type));
                 }
+            }
         return {{{sums[0], sums[1]}}};
     }
 

@@ -5,6 +5,7 @@
 #include "formats/pack.cuh"
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "products/grouped_hopper.cuh"
+#include "products/grouped_narrow.cuh"
 #else
 #include "products/grouped_portable.cuh"
 #endif

@@ -123,22 +123,6 @@ struct StripTypes {
     bool f16_weights, f16_inputs;  // else BF16; the second needs the first
 };
 
-// Turns a warp's 64 columns of BF16 inputs into F16, under a scale for each token, which keeps all their bits unless they are
-// under 2^-31 of the token's largest there. Lane 4g + q holds a quarter of token g. Returns the scales of tokens 2q and 2q + 1.
-INLINE float2 convert_to_f16(uint4 (&b)[2]) {
-    Eight values[] = {unpack(kBF16, b[0]), unpack(kBF16, b[1])};
-    float largest = 0;
-#pragma unroll
-    for (int i = 0; i < 16; i++) largest = fmaxf(largest, fabsf(values[i / 8].v[i % 8]));
-    for (int step = 1; step < 4; step *= 2) largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, step));
-    const RangeScale scale(__float_as_uint(largest), 14);
-#pragma unroll
-    for (int i = 0; i < 16; i++) values[i / 8].v[i % 8] *= scale.inverse();
-    b[0] = pack(kF16, values[0]), b[1] = pack(kF16, values[1]);
-    const int holder = lane_id() % 4 * 8;
-    return {__shfl_sync(kAllLanes, scale.value(), holder), __shfl_sync(kAllLanes, scale.value(), holder + 4)};
-}
-
 // A warp takes 64 columns of each turn. Tensor cores truncate as they accumulate, so the long sum is kept outside them.
 struct StripMultiplier : RingCursor {
     template <int kGroups> INLINE void pass(const Strip& strip, StripTypes types, int warp, StripSum<kGroups>& sum) {

@@ -33,6 +33,9 @@ INLINE void let_next_kernel_in() {
 extern __shared__ __align__(1024) char dynamic_shared[];
 template <class T> INLINE T* shared_as() { return reinterpret_cast<T*>(dynamic_shared); }
 
+// A barrier of so many threads, in whole warps. Its name is from 1 to 15.
+INLINE void sync_threads(int name, int threads) { asm volatile("barrier.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+
 INLINE uint32_t shared_address(const void* p) { return static_cast<uint32_t>(__cvta_generic_to_shared(p)); }
 
 INLINE void prefetch_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }

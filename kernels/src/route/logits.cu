@@ -14,58 +14,73 @@ struct Shape : RouterLayout {
     }
 };
 
-// Value i of a lane's share of the 16×8 tile at (row, token).
-INLINE void write_logit(const LogitsParams& p, int row, int token, int i, float sum) {
-    row += lane_id() / 4 + i / 2 * 8, token += lane_id() % 4 * 2 + i % 2;
-    if (row < p.rows && token < p.tokens) p.logits[int64_t(token) * p.rows + row] = fmaf(sum, scale_of_token(p, token), bias_at(p.bias, row, p.rows));
+// How the input can be read: 16 bytes at a time and as BF16, 16 bytes at a time in any type, or value by value.
+enum class Input { kDirect, kAligned, kAny };
+
+// Both ways of reading an input that one kernel has share this memory.
+template <int kTokenTiles> INLINE auto& partial_sums() {
+    __shared__ float sums[kWarps][kTokenTiles * 4][32];
+    return sums;
 }
 
-// A warp for each span, reading straight into registers. kDirect: the input is BF16 that can be read 16 bytes
-// at a time, and a round has as many steps in flight as the registers hold.
-template <int kRowTiles, int kTokenTiles, bool kDirect> INLINE void logits_by_span(const LogitsParams& p) {
-    constexpr int kRound = !kDirect ? 1 : kTokenTiles == 1 ? 12 : kTokenTiles == 2 ? 6 : 4;
-    __shared__ float partial[kWarps][kTokenTiles * 4][32];
+// A warp for each span, reading straight into registers. A round has kRound steps in flight.
+template <int kRowTiles, int kTokenTiles, Input kInput, int kRound> INLINE void logits_by_span(const LogitsParams& p) {
     const Shape shape(p, 16 * kRowTiles, 8 * kTokenTiles);
     const int warp = warp_id(), lane = lane_id(), begin = warp * shape.span + 8 * (lane % 4), end = min((warp + 1) * shape.span, p.hidden);
-    const int input_terms = terms_of(p.in.type);
 
+    if (p.early) let_next_kernel_in();
     float sums[kRowTiles][kTokenTiles][4] = {};
-    // Products of a later order than 2 are below float32's precision.
     bool waited = false;
 #pragma unroll 1
     for (int w = p.terms - 1; w >= 0; w--)
 #pragma unroll 1
-        for (int x = min(input_terms - 1, 2 - w); x >= 0; x--)
-#pragma unroll 1
-            for (int base = 0; base < shape.span; base += kRound * kLogitsStep) {
-                const uint16_t* rows = shape.weights + w * shape.term_size + lane / 4 * shape.pitch;
-                uint4 a[kRound][2 * kRowTiles], b[kRound][kTokenTiles];
+        for (int base = 0; base < shape.span; base += kRound * kLogitsStep) {
+            const uint16_t* rows = shape.weights + w * shape.term_size + lane / 4 * shape.pitch;
+            uint4 a[kRound][2 * kRowTiles];
 #pragma unroll
-                for (int u = 0; u < kRound; u++)
+            for (int u = 0; u < kRound; u++)
 #pragma unroll
-                    for (int m = 0, k = begin + base + u * kLogitsStep; m < 2 * kRowTiles; m++) a[u][m] = load_cached(rows + 8 * m * shape.pitch + k, k < end);
-                if (!waited) {
-                    // Later rounds find their weights in L2.
-                    for (int term = 0; term < p.terms && shape.first_token == 0 && (p.terms > 1 || shape.span > kRound * kLogitsStep); term++)
-                        if (warp == 0) prefetch_stretch(shape.weights + term * shape.term_size, 2 * 16 * kRowTiles * shape.pitch);
-                    wait_for_previous_kernel();
-                }
-                waited = true;
-#pragma unroll
-                for (int u = 0; u < kRound; u++)
-#pragma unroll
-                    for (int n = 0, k = begin + base + u * kLogitsStep; n < kTokenTiles; n++) {
-                        const int token = shape.first_token + 8 * n + lane / 4, width = token < p.tokens ? end : 0;
-                        if constexpr (kDirect) b[u][n] = load_cached(p.in.row(token) + 2u * k, k < width);
-                        else b[u][n] = term_of(load_eight(p.in, p.in.row(token), k, width), x);
-                    }
-#pragma unroll
-                for (int i = 0; i < kRound * kRowTiles * kTokenTiles; i++) {
-                    const int u = i / (kRowTiles * kTokenTiles), m = i / kTokenTiles % kRowTiles, n = i % kTokenTiles;
-                    add_step(sums[m][n], a[u][2 * m], a[u][2 * m + 1], b[u][n]);
-                }
+                for (int m = 0, k = begin + base + u * kLogitsStep; m < 2 * kRowTiles; m++) a[u][m] = load_cached(rows + 8 * m * shape.pitch + k, k < end);
+            if (!waited) {
+                // Later rounds find their weights in L2.
+                for (int term = 0; term < p.terms && shape.first_token == 0 && (p.terms > 1 || shape.span > kRound * kLogitsStep); term++)
+                    if (warp == 0) prefetch_stretch(shape.weights + term * shape.term_size, 2 * 16 * kRowTiles * shape.pitch);
+                wait_for_previous_kernel();
             }
+            waited = true;
+            // Calls visit(u, n, token, k, width) for step u of tile n. The lane's values start at k, and are wanted if that is below width.
+            auto each = [&](auto visit) {
+#pragma unroll
+                for (int i = 0; i < kRound * kTokenTiles; i++) {
+                    const int u = i / kTokenTiles, n = i % kTokenTiles, token = shape.first_token + 8 * n + lane / 4;
+                    visit(u, n, token, begin + base + u * kLogitsStep, token < p.tokens ? end : 0);
+                }
+            };
+            auto add = [&](int u, int n, const auto& b) {
+#pragma unroll
+                for (int m = 0; m < kRowTiles; m++) add_step(sums[m][n], a[u][2 * m], a[u][2 * m + 1], b);
+            };
+            if constexpr (kInput == Input::kDirect) {
+                uint4 b[kRound][kTokenTiles];
+                each([&](int u, int n, int token, int k, int width) { b[u][n] = load_cached(p.in.row(token) + 2u * k, k < width); });
+                each([&](int u, int n, auto...) { add(u, n, b[u][n]); });
+            } else if constexpr (kInput == Input::kAligned) {
+                LoadedEight b[kRound][kTokenTiles];
+                each([&](int u, int n, int token, int k, int width) { b[u][n] = LoadedEight(p.in.row(token), p.in.type, k, k < width); });
+                auto add_all = [&](Type type) {
+                    each([&](int u, int n, int token, int k, int width) {
+                        const Eight values = b[u][n].values(type);
+                        if (p.rounded && shape.first_row == 0 && k < width) p.rounded[(token * p.hidden + k) / 8] = pack(kBF16, values);
+                        add(u, n, Terms(values, type));
+                    });
+                };
+                p.in.type == kF32 ? add_all(kF32) : add_all(kF16);
+            } else {
+                each([&](int u, int n, int token, int k, int width) { add(u, n, Terms(load_eight(p.in, p.in.row(token), k, width), p.in.type)); });
+            }
+        }
 
+    auto& partial = partial_sums<kTokenTiles>();
 #pragma unroll
     for (int m = 0; m < kRowTiles; m++) {
         if (m > 0) __syncthreads();
@@ -76,7 +91,8 @@ template <int kRowTiles, int kTokenTiles, bool kDirect> INLINE void logits_by_sp
             float sum = 0;
 #pragma unroll
             for (int w = 0; w < kWarps; w++) sum += partial[w][i][lane];
-            write_logit(p, shape.first_row + 16 * m, shape.first_token + i / 4 * 8, i % 4, sum);
+            const int row = shape.first_row + 16 * m + lane / 4 + i % 4 / 2 * 8, token = shape.first_token + i / 4 * 8 + lane % 4 * 2 + i % 2;
+            if (row < p.rows && token < p.tokens) p.logits[int64_t(token) * p.rows + row] = fmaf(sum, scale_of_token(p, token), bias_at(p.bias, row, p.rows));
         }
     }
 }
@@ -140,17 +156,24 @@ template <int kRows, int kTokens, int kStages> INLINE void logits_by_tile(const 
     write_logits<kRowTiles, kTokenTiles>(p, shape.first_row + first_row, shape.first_token + first_token, &totals[0][0][0]);
 }
 
+template <int kRowTiles, int kTokenTiles, bool kDirect, int kRound> INLINE void logits_of_input(const LogitsParams& p) {
+    if constexpr (!kDirect && kRowTiles * kTokenTiles == 1)
+        if (p.in.aligned && p.in.type != kBF16 && p.hidden % 8 == 0) return logits_by_span<1, 1, Input::kAligned, 4>(p);
+    logits_by_span<kRowTiles, kTokenTiles, kDirect ? Input::kDirect : Input::kAny, kRound>(p);
+}
+
 // A kernel's name is made from its tile of rows by tokens, so the host cannot ask for one tile and get another.
-#define LOGITS(name, ...) \
-    KERNEL __launch_bounds__(kLogitsThreads, 1) name(const __grid_constant__ LogitsParams p) { __VA_ARGS__(p); }
-#define BY_SPAN(rows, tokens) LOGITS(logits_##rows##x##tokens, logits_by_span<rows / 16, tokens / 8, true>)
-#define BY_SPAN_OF_ANY_INPUT(rows, tokens) LOGITS(logits_any_##rows##x##tokens, logits_by_span<rows / 16, tokens / 8, false>)
-#define BY_TILE(rows, tokens, stages) LOGITS(logits_##rows##x##tokens, logits_by_tile<rows, tokens, stages>)
-BY_SPAN(16, 8)
-BY_SPAN(32, 16)
-BY_SPAN(32, 32)
+// The blocks of the smallest tiles leave half of a multiprocessor's registers to the kernel in front, and so can start beside it.
+#define LOGITS(name, residents, ...) \
+    KERNEL __launch_bounds__(kLogitsThreads, residents) name(const __grid_constant__ LogitsParams p) { __VA_ARGS__(p); }
+#define BY_SPAN(rows, tokens, round, residents) LOGITS(logits_##rows##x##tokens, residents, logits_of_input<rows / 16, tokens / 8, true, round>)
+#define BY_SPAN_OF_ANY_INPUT(rows, tokens, residents) LOGITS(logits_any_##rows##x##tokens, residents, logits_of_input<rows / 16, tokens / 8, false, 1>)
+#define BY_TILE(rows, tokens, stages) LOGITS(logits_##rows##x##tokens, 1, logits_by_tile<rows, tokens, stages>)
+BY_SPAN(16, 8, 8, 2)
+BY_SPAN(32, 16, 6, 1)
+BY_SPAN(32, 32, 4, 1)
 BY_TILE(64, 32, 8)
 BY_TILE(64, 128, 4)
 BY_TILE(128, 128, 3)
-BY_SPAN_OF_ANY_INPUT(16, 8)
-BY_SPAN_OF_ANY_INPUT(64, 32)
+BY_SPAN_OF_ANY_INPUT(16, 8, 2)
+BY_SPAN_OF_ANY_INPUT(64, 32, 1)

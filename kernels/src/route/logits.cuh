@@ -1,9 +1,8 @@
 // The router's product, at float32 precision on tensor cores: a float32 value is a sum of BF16 terms.
 //
-// Every kernel except those of logits_hopper.cu adds in the same order, whatever the batch.
-// The columns are cut into
-// eight equal spans. Within a span, the products of 32 columns are added one after the other, term by term from
-// the smallest; tensor cores truncate as they accumulate, so that long sum is kept outside them. Then the spans are added.
+// Every kernel except those of logits_hopper.cu adds in the same order, whatever the batch. The columns are cut into
+// eight equal spans. Within a span, the products of 32 columns are added one after the other, for each term of the weights
+// from the smallest; tensor cores truncate as they accumulate, so that long sum is kept outside them. Then the spans are added.
 #pragma once
 #include "rows/values.cuh"
 
@@ -18,26 +17,44 @@ struct RouterLayout {
         : span(round_up(ceil_div(p.hidden, kSpans), 2 * kLogitsStep)), pitch(round_up(p.hidden, kLogitsStep)), term_size(round_up(p.rows, kLogitsRowPadding) * pitch) {}
 };
 
-// Term `term` of eight values. Cutting off 8 bits at a time makes the three terms add up exactly.
-INLINE uint4 term_of(Eight e, int term) {
-    auto head = [](float x) { return __uint_as_float(__float_as_uint(x) & 0xffff0000); };
-#pragma unroll 1
-    for (int i = 0; i < term; i++)
-#pragma unroll
-        for (float& v : e.v) v = isfinite(v) ? v - head(v) : 0;
-#pragma unroll
-    for (float& v : e.v) v = isnan(v) ? v : head(v);
-    return pack(kBF16, e);
-}
+// Eight values as BF16 terms, largest first. Cutting off 8 bits at a time makes them add up exactly. F16 needs only two.
+struct Terms {
+    uint4 terms[3];
+    bool three;
 
-INLINE int terms_of(Type input) { return input == kF32 ? 3 : input == kF16 ? 2 : 1; }
+    INLINE Terms(Eight e, Type type) : three(type == kF32) {
+#pragma unroll
+        for (int i = 0; i < 3; i++) {
+            if (i == 2 && !three) break;
+            uint32_t pairs[4];
+#pragma unroll
+            for (int j = 0; j < 4; j++) asm("cvt.rz.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[j]) : "f"(e.v[2 * j + 1]), "f"(e.v[2 * j]));
+            terms[i] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+#pragma unroll
+            for (float& v : e.v) v -= __uint_as_float(__float_as_uint(v) & 0xffff0000);
+        }
+    }
+};
 
 // Lane 4g + q brings columns 8q to 8q + 7 of token g, and the weights that meet their first four and their last four.
 // That is not the order of columns that mma names, but both operands are permuted alike, so the sum is the same.
+INLINE void multiply_router_step(float (&step)[4], uint4 first, uint4 last, uint4 b) { mma<kBF16>(step, first, b.x, b.y), mma<kBF16>(step, last, b.z, b.w); }
+
 INLINE void add_step(float (&sums)[4], uint4 first, uint4 last, uint4 b) {
     float step[4] = {};
-    mma<kBF16>(step, first, b.x, b.y);
-    mma<kBF16>(step, last, b.z, b.w);
+    multiply_router_step(step, first, last, b);
+#pragma unroll
+    for (int i = 0; i < 4; i++) sums[i] += step[i];
+}
+
+INLINE void add_step(float (&sums)[4], uint4 first, uint4 last, const Terms& b) {
+    float step[4] = {};
+    if (b.three) multiply_router_step(step, first, last, b.terms[2]);
+    multiply_router_step(step, first, last, b.terms[1]);
+    // The smaller terms of an infinite value are NaN, and the largest alone has the right result.
+#pragma unroll
+    for (float& v : step) v = isnan(v) ? 0 : v;
+    multiply_router_step(step, first, last, b.terms[0]);
 #pragma unroll
     for (int i = 0; i < 4; i++) sums[i] += step[i];
 }

@@ -18,7 +18,10 @@ template <int kPerLane> struct InRegisters {
 
     template <class Visit> INLINE void each(Visit visit) {
 #pragma unroll
-        for (int i = 0; i < kPerLane; i++) visit(32 * i + lane_id(), 32 * i + lane_id() < count, scores[i], keys[i]);
+        for (int i = 0; i < kPerLane; i++) {
+            if (i >= 8 && i % 4 == 0 && count <= 32 * i) break;
+            visit(32 * i + lane_id(), 32 * i + lane_id() < count, scores[i], keys[i]);
+        }
     }
     template <class Visit> INLINE void each_together(Visit visit) {
         each([&](int i, bool, float score, uint32_t key) { visit(i, score, key); });

@@ -103,6 +103,22 @@ struct RangeScale {
     INLINE float inverse() const { return __uint_as_float(254 - exponent << 23); }
 };
 
+// Turns a warp's 64 columns of BF16 inputs into F16, under a scale for each token, which keeps all their bits unless they are
+// under 2^-31 of the token's largest there. Lane 4g + q holds a quarter of token g. Returns the scales of tokens 2q and 2q + 1.
+INLINE float2 convert_to_f16(uint4 (&b)[2]) {
+    Eight values[] = {unpack(kBF16, b[0]), unpack(kBF16, b[1])};
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < 16; i++) largest = fmaxf(largest, fabsf(values[i / 8].v[i % 8]));
+    for (int step = 1; step < 4; step *= 2) largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, step));
+    const RangeScale scale(__float_as_uint(largest), 14);
+#pragma unroll
+    for (int i = 0; i < 16; i++) values[i / 8].v[i % 8] *= scale.inverse();
+    b[0] = pack(kF16, values[0]), b[1] = pack(kF16, values[1]);
+    const int holder = lane_id() % 4 * 8;
+    return {__shfl_sync(kAllLanes, scale.value(), holder), __shfl_sync(kAllLanes, scale.value(), holder + 4)};
+}
+
 INLINE float bias_at(const float* bias, int row, int rows) { return bias && row < rows ? bias[row] : 0; }
 
 // 1, or NaN for a token whose scores held one. Its slots may all be skipped, so no weight could carry the NaN.

@@ -15,7 +15,7 @@ struct ListHeader {
 static_assert(sizeof(Run) == kRunBytes && sizeof(ListHeader) == kListHeaderBytes);
 
 // A gated item spends half of its weight rows on each of its two matrices.
-INLINE int channels_per_item(const WorkList& list, const Product& p) { return p.second ? list.tile_rows / 2 : list.tile_rows; }
+INLINE int channels_per_item(const WorkList& list, const Product& p) { return (p.second ? list.tile_rows / 2 : list.tile_rows) >> p.split; }
 INLINE int weight_tiles(const WorkList& list, const Product& p, int expert) {
     return ceil_div(p.first[expert].rows, channels_per_item(list, p));
 }
@@ -68,7 +68,7 @@ struct ListReader {
             // A long run is taken kBand tiles of slots at a time, and those go through all the weight rows together.
             // The items in flight then share both their weights and their inputs in L2.
             constexpr uint32_t kBand = 12;
-            tiles = ceil_div(r.slots, p.list.tile_slots), width = round_up(ceil_div(r.slots, tiles), 16);
+            tiles = ceil_div(r.slots, p.list.tile_slots), width = min(round_up(ceil_div(r.slots, tiles), 16), p.list.tile_slots);
             const uint32_t band_items = (second ? r.end_item[1] - r.first_item[1] : inputs) / tiles * kBand;
             const uint32_t band = weight_tile / band_items, within = weight_tile % band_items, band_tiles = min(kBand, tiles - band * kBand);
             tile = band * kBand + within % band_tiles, weight_tile = within / band_tiles, inputs /= tiles;
