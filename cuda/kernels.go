@@ -11,7 +11,7 @@ type kernel struct {
 	index       int // in declared
 }
 
-const maxKernels = 48
+const maxKernels = 64
 
 // declared lists every kernel.
 var declared []*kernel
@@ -57,6 +57,7 @@ var (
 	oneLaunch        = declare(kernel{module: "one_launch", name: "one_launch", threads: oneLaunchThreads, sharedBytes: oneLaunchFixedBytes + oneLaunchRingBytes})
 	oneLaunchAny     = declare(kernel{module: "one_launch_any", name: "one_launch_any", threads: oneLaunchThreads, sharedBytes: oneLaunch.sharedBytes})
 	groupedHopper    = declare(kernel{name: "grouped", threads: hopperThreads, sharedBytes: hopperBytes})
+	groupedPairs     = declare(kernel{name: "grouped_pairs", threads: hopperThreads, sharedBytes: hopperBytes})
 	groupedFP8       = declare(kernel{name: "grouped_fp8", threads: hopperThreads, sharedBytes: hopperBytes})
 	groupedNarrow    = declare(kernel{name: "grouped_narrow", threads: narrowThreads, sharedBytes: hopperBytes})
 	groupedPortable  = declare(kernel{name: "grouped", threads: portableThreads, sharedBytes: portableBytes})
@@ -68,6 +69,7 @@ type logitsTile struct {
 	rows, tokens int
 	direct       bool // it takes only BF16 rows that it can read 16 bytes at a time
 	interleaved  bool // it reads routing.interleaved, and not routing.weights
+	splits       bool // it takes only F16 and F32 rows that it can read 16 bytes at a time
 }
 
 func declareLogits(name string, rows, tokens int, direct bool) logitsTile {
@@ -75,7 +77,7 @@ func declareLogits(name string, rows, tokens int, direct bool) logitsTile {
 	if direct && rows >= 64 { // these read through a ring
 		k.sharedBytes = logitsRingBytes
 	}
-	return logitsTile{declare(k), rows, tokens, direct, true}
+	return logitsTile{declare(k), rows, tokens, direct, true, false}
 }
 
 // logitsTiles is in order of preference. All of them add in one order, and so give the same bits.
@@ -92,7 +94,12 @@ var logitsTiles = []logitsTile{
 
 func declareHopperLogits(rows, tokens, stages int) logitsTile {
 	k := kernel{module: "logits_hopper", name: fmt.Sprintf("logits_%dx%dx%d", rows, tokens, stages), threads: logitsThreads, sharedBytes: stages * 128 / rows * (rows + tokens) * 128}
-	return logitsTile{declare(k), rows, tokens, true, false}
+	return logitsTile{declare(k), rows, tokens, true, false, false}
+}
+
+func declareSplittingLogits(rows, tokens, stages int) logitsTile {
+	k := kernel{module: "logits_hopper", name: fmt.Sprintf("logits_split_%dx%dx%d", rows, tokens, stages), threads: logitsThreads, sharedBytes: stages * 128 / rows * (rows + 3*tokens) * 128}
+	return logitsTile{kernel: declare(k), rows: rows, tokens: tokens, splits: true}
 }
 
 // hopperLogitsTiles is faster for many tokens, but gives other bits.
@@ -102,4 +109,6 @@ var hopperLogitsTiles = append([]logitsTile{
 	declareHopperLogits(64, 128, 4),
 	declareHopperLogits(128, 128, 6),
 	declareHopperLogits(128, 160, 6),
+	declareSplittingLogits(64, 32, 5),
+	declareSplittingLogits(128, 32, 7),
 }, logitsTiles[len(logitsTiles)-2:]...)

@@ -118,6 +118,10 @@ func (r tour) rest(t *testing.T) {
 			continue
 		}
 		logitsTiles = []logitsTile{tile}
+		if tile.splits {
+			r.check(t, moe.New, spec, experts.F16, 0, 45)
+			r.check(t, moe.New, spec, experts.F32, 0, 45)
+		}
 		x := must(synthetic.Gaussian(7, 1, experts.BF16, 9, spec.Hidden))
 		if !tile.direct {
 			x = must(experts.Wrap(must(x.Float32s()), 9, spec.Hidden))
@@ -148,7 +152,7 @@ func TestEveryKernelRuns(t *testing.T) {
 			require.Len(t, b.library.modules, len(must(kernels.Modules(b.target))))
 			unused := []*kernel{gatherRows, groupedPortable, fewProduct}
 			if b.target == kernels.Portable {
-				unused = []*kernel{gatherRows, groupedHopper, fewProductHopper, stageE4M3, groupedNarrow, groupedFP8, oneLaunch, oneLaunchAny, projectThin, projectTiles}
+				unused = []*kernel{gatherRows, groupedHopper, groupedPairs, fewProductHopper, stageE4M3, groupedNarrow, groupedFP8, oneLaunch, oneLaunchAny, projectThin, projectTiles}
 			}
 			for _, k := range declared {
 				if k.module == "logits_hopper" && b.target != kernels.Hopper {
@@ -161,6 +165,16 @@ func TestEveryKernelRuns(t *testing.T) {
 				require.Equal(t, !slices.Contains(unused, k), ran, k.name)
 			}
 		})
+	}
+}
+
+func TestPairsOfBlocksChangeNoBits(t *testing.T) {
+	r := newRig(t, Options{})
+	for _, tokens := range []int{200, 3001} {
+		r.backend.tuning.pairRows = tokens + 1
+		want := r.forward(r.batch(1, tokens))
+		r.backend.tuning.pairRows = 0
+		require.Equal(t, want, r.forward(r.batch(1, tokens)), "%d tokens", tokens)
 	}
 }
 

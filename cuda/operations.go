@@ -78,6 +78,7 @@ func (q *queue) MulMatID(dst experts.Buffer, loaded io.Closer, b, ids experts.Bu
 		out: viewOf(dst, 0), in: viewOf(b, 0), ids: viewOf(ids, 0), rowsPerToken: b.Dim(1),
 	}
 	c.rule = q.backend.pathRule(c.tokens, c.slotsPerToken, w.rows*w.cols)
+	c.rule.pairs = q.backend.takesPairs(c.tokens*c.slotsPerToken, c.experts)
 	q.path = c.rule.path(w.format).name
 	return q.run(context.Background(), c.extent, c.need, c.schedule)
 }

@@ -160,7 +160,7 @@ type logitsParams struct {
 	in                          view
 	tokens, rows, hidden, terms int32
 	early                       int32 // the kernel behind reads only constants before its wait, and so may start before this one has waited
-	// rounded, unless 0, receives the input in BF16, as [tokens, hidden]. That needs the 16×8 tile, and F16 or F32 rows that are direct.
+	// rounded, unless 0, receives the input in BF16, as [tokens, hidden]. That needs a tile that canRound, and F16 or F32 rows that are direct.
 	rounded pointer `cuda:"uint4*"`
 }
 

@@ -3,7 +3,7 @@ package cuda
 import "github.com/moe/moe/experts"
 
 // fp8Path multiplies with E4M3 on both sides. It is a form of the Hopper path, and is reported as that.
-var fp8Path = &path{hopperPath.name, groupedFP8, fp8TileSlots, hopperTileRows, 1}
+var fp8Path = &path{hopperPath.name, groupedFP8, fp8TileSlots, hopperTileRows, 1, 1}
 
 // takesPanels reports whether the scales of the rows of two packed tiles all change by one ratio from step to step.
 func takesPanels(m experts.Matrix) bool {

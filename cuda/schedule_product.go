@@ -134,7 +134,8 @@ func (s *schedule) multiply(g *groupedParams, first int, products ...*multiplica
 		items += m.mostItems(g.slots)
 	}
 	g.begin, g.end = int32(first), int32(first+len(products))
-	size := grid{blocks: min(items, path.residents*s.multiprocessors), sharedBytes: path.kernel.sharedBytes, weights: products[0].format}
+	blocks := path.together * min(items, path.residents*s.multiprocessors/path.together)
+	size := grid{blocks: blocks, sharedBytes: path.kernel.sharedBytes, weights: products[0].format}
 	if path == fp8Path {
 		s.multiplyFP8(g, size, products[0].rows)
 		return

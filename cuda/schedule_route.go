@@ -45,9 +45,13 @@ func (h *hardware) routeCall(r *routing, b *batchViews, invariant bool) routeCal
 	}
 	// The best tile leaves the busiest multiprocessor the least to read.
 	least, direct := maxInt, b.routerInput.direct(experts.BF16, r.hidden)
+	aligned := b.routerInput.direct(experts.Type(b.routerInput.typ), r.hidden)
 	for _, tile := range tiles {
-		reads := ceilDiv(tile.blocks(r.rows, b.tokens), h.multiprocessors) * (tile.rows + tile.tokens)
-		if tile.direct == direct && reads < least {
+		blocks := tile.blocks(r.rows, b.tokens)
+		if tile.splits && (!aligned || 2*blocks < h.multiprocessors) { // its blocks are slow, and pay only in numbers
+			continue
+		}
+		if reads := ceilDiv(blocks, h.multiprocessors) * (tile.rows + tile.tokens); tile.direct == direct && reads < least {
 			c.tile, least = tile, reads
 		}
 	}

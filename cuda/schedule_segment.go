@@ -38,7 +38,7 @@ func (c *layerCall) scheduleSegment(s *schedule, args *layerPart, segment *segme
 		s.multiplyFew(of, &first, selection)
 	case !oneList:
 		s.multiplyAlone(of, hasShared, &first)
-	case (first.path.kernel == groupedHopper || first.path == narrowPath) && first.format == down.format && !restage && down.lowRank == 0, c.rule.usesPanels(segment):
+	case first.path.takesBoth() && first.format == down.format && !restage && down.lowRank == 0, c.rule.usesPanels(segment):
 		list = s.sort(of, hasShared, &first, &down)
 		s.multiply(&list, 0, &first, &down)
 		return

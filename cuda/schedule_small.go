@@ -35,10 +35,13 @@ func (c *layerCall) split(m *multiplication, t *tuning) {
 // isSmallest reports whether it is the tile of 16 rows by 8 tokens, which small batches take.
 func (t logitsTile) isSmallest() bool { return t.rows == 16 && t.tokens == 8 }
 
+// canRound reports whether its kernel heeds logitsParams.rounded.
+func (t logitsTile) canRound() bool { return t.splits || t.isSmallest() && !t.direct }
+
 // logitsCanRound reports whether the kernel of the logits can also give the experts the BF16 copy of the input that they need.
 func (c *layerCall) logitsCanRound() bool {
 	f, in := c.layer, c.batch.routerInput
-	if !c.route.tile.isSmallest() || c.route.tile.direct || in != c.input || c.rule.fp8 || f.invariant || !in.direct(experts.Type(in.typ), f.hidden) {
+	if !c.route.tile.canRound() || in != c.input || c.rule.fp8 || f.invariant || !in.direct(experts.Type(in.typ), f.hidden) {
 		return false
 	}
 	rounded := paddedView(0, experts.BF16, 1, f.hidden)

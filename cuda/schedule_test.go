@@ -129,7 +129,10 @@ func TestALayerTakesTheseLaunches(t *testing.T) {
 		{"decode", &hopper, 1, nil, one, "one_launch"},
 		{"four tokens", &hopper, 4, nil, one, "one_launch"},
 		{"too many weights for one launch", &hopper, 5, nil, narrow, "logits_16x8 select_experts sort_slots grouped_narrow combine_rows"},
-		{"prefill", &hopper, 4096, nil, grouped, "logits_64x64x6 select_experts count_slots sort_slots grouped combine_rows"},
+		{"prefill", &hopper, 4096, nil, grouped, "logits_64x64x6 select_experts count_slots sort_slots grouped_pairs combine_rows"},
+		{"quantized prefill", &hopper, 4096, quantized, grouped, "logits_64x64x6 select_experts count_slots sort_slots grouped combine_rows"},
+		{"float32 prefill", &hopper, 4096, func(k *sketch) { k.input = experts.F32 }, grouped,
+			"logits_split_128x32x7 select_experts count_slots sort_slots grouped_pairs combine_rows"},
 		{"portable decode", &ampere, 1, nil, few, "logits_16x8 few_product few_sum"},
 		{"portable batch", &ampere, 64, nil, "cuda/grouped-portable", "logits_16x8 select_experts sort_slots grouped grouped combine_rows"},
 		{"quantized decode", &hopper, 1, quantized, few, "logits_16x8 few_product few_sum"},
@@ -269,7 +272,7 @@ func TestEveryLaunchIsWithinItsKernelsLimits(t *testing.T) {
 			require.LessOrEqual(t, l.sharedBytes, l.kernel.sharedBytes, what)
 			require.True(t, slices.Contains(modules[h.target], l.kernel.moduleFor(l.weights)), what)
 			switch l.kernel {
-			case groupedHopper, groupedFP8, groupedPortable, plainProduct:
+			case groupedHopper, groupedPairs, groupedFP8, groupedPortable, plainProduct:
 				g := arguments[groupedParams](s, i)
 				for _, p := range g.products[g.begin:g.end] {
 					checkProduct(t, p, l.weights, what)

@@ -46,7 +46,7 @@ template <int kColumns, class Values> INLINE void write_gated(const Item<kColumn
         __syncwarp();
 #pragma unroll
         for (int half = 0; half < halves; half++)
-            if (base + 16 * half + lane / 2 < columns && channel < rows) reinterpret_cast<uint4*>(out[half])[channel / 8] = row[half];
+            if (base + 16 * half + lane / 2 < columns && channel < rows) store_global(out[half] + 2 * channel, row[half]);
     }
 }
 
@@ -137,59 +137,81 @@ INLINE void write_activated(const Product& p, const Item<kColumns>& item, const 
     }
 }
 
+// Where a linear item has channel 8m + g, for two columns: in which accumulator, and how far into the sums of 8 columns.
+INLINE int side_of(int m) { return Format::kPacked ? m / 2 : m % 2; }
+INLINE int pair_in_side(int m) { return 2 * (Format::kPacked ? m % 2 : m / 2); }
+
+// Writes aligned rows of BF16. value(sum, column, m) gives a result in channel 8m + g.
+template <int kColumns, class Value>
+INLINE void write_bf16(const Item<kColumns>& item, const Sums<kColumns>& sums, int first, Staging& staging, Value value) {
+    const int lane = lane_id(), g = lane / 4, q = lane % 4, channel = first + 8 * q, columns = item.columns;
+    const int own_columns = channel < item.rows ? columns - g : 0;
+    auto chunk = [&](int column, int m) { return &staging.chunks[4 * column + (m ^ (column / 2 % 4))]; };
+    // The rows of 16 columns are stored only once the next 16 are on their way, which hides the transposition.
+    uint4 row[2];
+    char* out[2];
+    auto store_rows = [&](int base) {
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            if (base + 8 * i < own_columns) store_global(out[i] + 2 * channel, row[i]);
+    };
+#pragma unroll
+    for (int base = 0; base < kColumns; base += 16) {
+#pragma unroll
+        for (int half = 0; half < 16; half += 8) {
+            uint32_t matrices[4];
+#pragma unroll
+            for (int m = 0; m < 4; m++) {
+                const float* pair = &sums[side_of(m)][(base + half) / 2 + pair_in_side(m)];
+                const float2 v = value(float2{pair[0], pair[1]}, base + half + 2 * q, m);
+                matrices[m] = pack(kBF16, v.x, v.y);
+            }
+            store_transposed(shared_address(chunk(half + lane % 8, lane / 8)), matrices);
+        }
+        if (base > 0) store_rows(base - 16);
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < 2; i++) row[i] = *chunk(8 * i + g, q), out[i] = item.out[base + 8 * i + g];
+        __syncwarp();
+        if (base + 16 >= columns) break;
+    }
+    store_rows((columns - 1) / 16 * 16);
+}
+
 template <int kColumns>
 INLINE void write_linear(const Product& p, const Item<kColumns>& item, const Sums<kColumns>& sums, int first, Staging& staging) {
     const int lane = lane_id(), g = lane / 4, q = lane % 4, rows = item.rows, columns = item.columns;
     const float factor = matrix_factor(item, 0);
+    const bool bf16 = p.out.type == kBF16 && p.out.aligned && rows % 8 == 0;
+    if (bf16 && !item.bias[0] && !p.row_scale && !p.slot_scale)
+        return write_bf16(item, sums, first, staging, [&](float2 v, int, int) { return Format::kPacked ? float2{v.x * factor, v.y * factor} : v; });
     float bias[4];
 #pragma unroll
     for (int m = 0; m < 4; m++) bias[m] = bias_at(item.bias[0], first + 8 * m + g, rows);
-    // Channel 8m + g, for columns base + 2q and the next.
-    auto values = [&](int base, int m) {
-        float2 scale = *reinterpret_cast<const float2*>(&item.scale[base + 2 * q]);
-        const float* pair = Format::kPacked ? &sums[m / 2][base / 2 + m % 2 * 2] : &sums[m % 2][base / 2 + m / 2 * 2];
-        return float2{fmaf(pair[0], scale.x * factor, bias[m]), fmaf(pair[1], scale.y * factor, bias[m])};
+    auto value = [&](float2 v, int column, int m) {
+        const float2 scale = *reinterpret_cast<const float2*>(&item.scale[column]);
+        return float2{fmaf(v.x, scale.x * factor, bias[m]), fmaf(v.y, scale.y * factor, bias[m])};
     };
-    const int channel = first + 8 * q;
+    if (bf16) return write_bf16(item, sums, first, staging, value);
 
-    if (p.out.type == kBF16 && p.out.aligned && rows % 8 == 0) {
-        auto chunk = [&](int column, int m) { return &staging.chunks[4 * column + (m ^ (column / 2 % 4))]; };
+    // Unrolled, the stores of any type would be a quarter of the kernel's code.
+    auto eights = reinterpret_cast<Eight*>(staging.chunks);
+#pragma unroll 1
+    for (int base = 0; base < columns; base += 16) {
+        float v[2][8];
+        copy_sums<kColumns>(v, sums, base);
 #pragma unroll
-        for (int base = 0; base < kColumns; base += 16) {
-            if (base >= columns) break;
+        for (int half = 0; half < 16; half += 8) {
 #pragma unroll
-            for (int half = 0; half < 16; half += 8) {
-                uint32_t matrices[4];
-#pragma unroll
-                for (int m = 0; m < 4; m++) {
-                    float2 v = values(base + half, m);
-                    matrices[m] = pack(kBF16, v.x, v.y);
-                }
-                store_transposed(shared_address(chunk(half + lane % 8, lane / 8)), matrices);
+            for (int m = 0; m < 4; m++) {
+                const float* pair = &v[side_of(m)][half / 2 + pair_in_side(m)];
+                const float2 result = value(float2{pair[0], pair[1]}, base + half + 2 * q, m);
+                eights[8 * q + (m ^ q)].v[g] = result.x, eights[8 * q + 4 + (m ^ q)].v[g] = result.y;
             }
             __syncwarp();
-            const uint4 row[] = {*chunk(g, q), *chunk(8 + g, q)};
-            char* const out[] = {item.out[base + g], item.out[base + 8 + g]};
+            if (const int column = base + half + g; column < columns) store_eight(p.out, item.out[column], first + 8 * q, rows, eights[4 * g + (q ^ (g / 2))]);
             __syncwarp();
-#pragma unroll
-            for (int i = 0; i < 2; i++)
-                if (base + 8 * i + g < columns && channel < rows) reinterpret_cast<uint4*>(out[i])[channel / 8] = row[i];
         }
-        return;
-    }
-
-    auto eights = reinterpret_cast<Eight*>(staging.chunks);
-#pragma unroll
-    for (int base = 0; base < kColumns; base += 8) {
-        if (base >= columns) break;
-#pragma unroll
-        for (int m = 0; m < 4; m++) {
-            float2 v = values(base, m);
-            eights[8 * q + (m ^ q)].v[g] = v.x, eights[8 * q + 4 + (m ^ q)].v[g] = v.y;
-        }
-        __syncwarp();
-        if (base + g < columns) store_eight(p.out, item.out[base + g], channel, rows, eights[4 * g + (q ^ (g / 2))]);
-        __syncwarp();
     }
 }
 

@@ -5,6 +5,7 @@
 #include "formats/low_rank.cuh"
 
 constexpr bool kTakesUpdates = Format::kPacked && Format::kOperand == kBF16;
+INLINE bool has_updates(const Product& p) { return kTakesUpdates && p.low; }
 
 // An update shares the sums with weights that are decoded too small, and so must be as much too small.
 INLINE uint4 scaled_like_weights(uint4 b) {
@@ -21,7 +22,7 @@ template <int kCount> INLINE void apply_own_factor(float (&sums)[kCount], float 
 
 // Reads both operands straight from memory. A lane takes four consecutive ranks of each.
 template <int kColumns> INLINE void add_update(const Product& p, const Item<kColumns>& item, Sums<kColumns>& sums, int warp) {
-    if (!kTakesUpdates || !p.low) return;
+    if (!has_updates(p)) return;
     const int g = lane_id() / 4, q = lane_id() % 4, columns = item.columns;
 #pragma unroll
     for (int side = 0; side < 2; side++) {

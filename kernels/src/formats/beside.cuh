@@ -23,8 +23,8 @@ template <int kBlock> struct ScaledE4M3 : Packed<kBlock, kBlock, 8, kBlock> {
     static INLINE Scale scale(Bytes header, int) { return {__uint_as_float(header.u16(0) << 16)}; }
 };
 
-// weight = code · scale + offset. The header has a BF16 scale, the code whose weight is nearest to zero, and that weight
-// in BF16. Weights are decoded by their distance from that code, so the rounding of the header stays small beside each
+// weight = code · scale + offset. The header has 64 times the scale in BF16, the weight nearest to zero in BF16, and that
+// weight's code. Weights are decoded by their distance from that code, so the rounding of the header stays small beside each
 // of them. Decoded from code 0, they would all share the rounding error of a large offset, which adds up over a row.
 template <int kBlock, int kBits> struct Affine : Packed<kBlock, kBlock * kBits / 8, kBits, kBlock> {
     static constexpr bool kOffsets = true, kShifts = true;
@@ -36,9 +36,6 @@ template <int kBlock, int kBits> struct Affine : Packed<kBlock, kBlock * kBits /
     static INLINE uint32_t header_byte(const PackParams& p, Bytes, int row, int col, int i) {
         const float factor = value_beside(p, p.scales, row, col, 1), offset = value_beside(p, p.offsets, row, col, 0);
         const int zero = clamp(__float2int_rn(-offset / factor), 0, (1 << kBits) - 1);
-        return i < 4 ? pack(kBF16, factor, fmaf(zero, factor, offset)) >> 8 * i & 255 : zero;
-    }
-    static INLINE Scale scale(Bytes h, int) {
-        return {__uint_as_float(h.u8(0) << 16 | h.u8(1) << 24), __uint_as_float(h.u8(2) << 16 | h.u8(3) << 24), -float(h.u8(4))};
+        return i < 4 ? pack(kBF16, 64 * factor, fmaf(zero, factor, offset)) >> 8 * i & 255 : zero;
     }
 };

@@ -20,14 +20,15 @@ template <Type kType> struct Dense {
     static constexpr int kCodebookBytes = 0;
 };
 
-// weight = factor · (value + shift) + offset. Formats with offsets count their values from the middle code, which halves
+// weight = factor · value + offset. Formats with offsets count their values from the middle code, which halves
 // what rounding the factor to BF16 costs.
 struct Scale {
-    float factor, offset = 0, shift = 0;
+    float factor, offset = 0;
 };
 
 template <int kBlockSize, int kBlockBytes, int kCodeBits, int kGroupSize> struct Packed {
     static constexpr bool kPacked = true, kOffsets = false, kShifts = false;
+    static constexpr bool kBareFactor = false;  // in place of scale it has factor(header), the bits of a BF16 value
     static constexpr bool kWholeBlocks = true;  // every row is a whole number of blocks
     using Values = Decoder;
     static constexpr Type kOperand = kBF16;

@@ -14,9 +14,10 @@ template <class F> INLINE void pack_word(const PackParams& p) {
 
     uint32_t bits = 0;
     if (const int first = at - U::kSteps * U::kStepBytes; first >= 0) {
-        for (int i = first; i < first + 4; i++) {
+        for (int place = first; place < first + 4; place++) {
+            const int i = !F::kShifts ? place : place < 4 * U::kHeaders ? place + place / 4 : 5 * (place - 4 * U::kHeaders) + 4;  // before the split
             const int row = i / U::kRowHeader, column = i % U::kRowHeader / F::kHeader * F::kBlock;
-            if (inside(row, column)) bits |= F::header_byte(p, block(row, column), first_row + row, first_column + column, i % F::kHeader) << i % 4 * 8;
+            if (inside(row, column)) bits |= F::header_byte(p, block(row, column), first_row + row, first_column + column, i % F::kHeader) << place % 4 * 8;
         }
     } else if constexpr (F::kBits > 0) {
         using C = Codes<F::kBits>;

@@ -36,6 +36,19 @@ template <class F> struct Unit {
         return {reinterpret_cast<const uint8_t*>(unit) + kSteps * kStepBytes + row * kRowHeader + column / F::kBlock * F::kHeader};
     }
 
+    // Scales that take at most one instruction to prepare are read by every lane that needs them, which is sooner than a shuffle.
+    // The headers of a format with shifts are split, to align them: first come the words of all, and then their last bytes.
+    static constexpr bool kReadyScales = F::kBareFactor || F::kShifts;
+    static constexpr int kHeaders = 16 * kColumns / F::kBlock;
+
+    static INLINE Scaling<F> ready_scaling(const char* unit, int pair, int column) {
+        const int row = row_of_pair(lane_id(), pair), n = row * (kColumns / F::kBlock) + column / F::kBlock;
+        const uint8_t* headers = header(unit, 0, 0).data;
+        if constexpr (F::kShifts) return Scaling<F>::of_affine(reinterpret_cast<const uint32_t*>(headers)[n], headers[4 * kHeaders + n]);
+        else if constexpr (F::kBareFactor) return Scaling<F>::of_factor(F::factor(header(unit, row, column)), pair % 2);
+        else return {};
+    }
+
     // A plane of `width` words for each lane is read up to four words at a time.
     template <int kWidth> static INLINE void load_plane(uint32_t* words, const char* plane) {
         if constexpr (kWidth == 1) words[0] = reinterpret_cast<const uint32_t*>(plane)[lane_id()];
@@ -81,14 +94,14 @@ template <class F> struct Unit {
 #pragma unroll
         for (int i = 0; i < kScales; i += 4) {
             const uint32_t n = (i + lane % 4) % kScales, column = step * kStepCols + n / 2 * kGroup;
-            const Bytes h = header(unit, row_of_pair(lane, n), column);
-            const int group = column % F::kBlock / F::kGroup;
+            [[maybe_unused]] const Bytes h = header(unit, row_of_pair(lane, n), column);
+            [[maybe_unused]] const int group = column % F::kBlock / F::kGroup;
             if constexpr (F::kCodebookBytes > 0) own[i / 4] = Scaling<F>(F::scale(h, group, codes.words), false);
-            else own[i / 4] = Scaling<F>(F::scale(h, group), lane % 2 && !F::Values::kBytePairs);
+            else if constexpr (!kReadyScales) own[i / 4] = Scaling<F>(F::scale(h, group), lane % 2 && !F::Values::kBytePairs);
         }
 #pragma unroll
         for (int n = 0; n < kScales; n++) {
-            const Scaling<F> scaling = own[n / 4].of_lane(n % 4);
+            const Scaling<F> scaling = kReadyScales ? ready_scaling(unit, n, step * kStepCols + n / 2 * kGroup) : own[n / 4].of_lane(n % 4);
 #pragma unroll
             for (int p = n / 2 * (kGroup / 4) + n % 2; p < (n / 2 + 1) * (kGroup / 4); p += 2) pairs[p] = scaling.apply(pairs[p], n % 2);
         }

@@ -9,14 +9,14 @@ static_assert(!kTakesUpdates || kColumns >= 16 * kMathWarps);
 
 // One lane calls this once the item is located. It moves the format's factor on the sums to before the update is added.
 INLINE void prepare_update(const Product& p, HopperItem& item) {
-    if (!kTakesUpdates || !p.low) return;
+    if (!has_updates(p)) return;
 #pragma unroll
     for (int side = 0; side < 2; side++) item.own_factor[side] *= item.factor[side] * sum_factor<Format>(), item.factor[side] = 1 / sum_factor<Format>();
 }
 
 // What a matrix lacks, and what lies past its end, is filled with zeros.
 INLINE void gather_update(const Product& p, const HopperItem& item, InputRing& ring, Turns<InputRing::kStages>& turns, uint32_t& turn, int thread) {
-    if (!kTakesUpdates || !p.low) return;
+    if (!has_updates(p)) return;
     const int side = thread / 2 % 2, half = thread % 2, line = thread / 4;
     static_assert(kGatherThreads == 4 * 16);
     const Matrix& m = *item.matrix[side];
@@ -40,7 +40,7 @@ INLINE void gather_update(const Product& p, const HopperItem& item, InputRing& r
 
 // Every item takes the widest wgmma. The sums past its columns are never written.
 INLINE void multiply_update(const Product& p, const HopperItem& item, Sums<kColumns>& sums, InputRing& ring, Turns<InputRing::kStages>& turns, uint32_t& turn, int warp) {
-    if (!kTakesUpdates || !p.low) return;
+    if (!has_updates(p)) return;
     apply_own_factor(sums[0], item.own_factor[0]), apply_own_factor(sums[1], item.own_factor[1]);
 #pragma unroll 1
     for (int first = 0; first < p.low_rank; first += 16) {

@@ -2,6 +2,21 @@
 #pragma once
 #include "ptx/portable.cuh"
 
+// Clusters have two blocks here, and are called pairs.
+INLINE int rank_in_cluster() {
+    int rank;
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    return rank;
+}
+// The address of the same place in the shared memory of one of the cluster's blocks.
+INLINE uint32_t address_in_block(const void* p, int rank) {
+    uint32_t address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(p)), "r"(rank));
+    return address;
+}
+// A barrier of all the threads of a cluster.
+INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory"); }
+
 struct Barrier {
     uint64_t state;
 
@@ -11,6 +26,11 @@ struct Barrier {
     INLINE void arrive_as_warp() {
         __syncwarp();
         if (lane_id() == 0) arrive();
+    }
+    // The same, at this barrier in both blocks of a pair.
+    INLINE void arrive_in_pair() {
+        __syncwarp();
+        if (lane_id() < 2) asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, lane_id() % 2)) : "memory");
     }
     INLINE void arrive_expecting(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
@@ -58,6 +78,22 @@ INLINE void copy_box(void* dst, const void* map, int col, int row, Barrier& land
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(
                      shared_address(dst)),
                  "l"(map), "r"(col), "r"(row), "r"(shared_address(&landed)), "l"(policy)
+                 : "memory");
+}
+
+// The same, to that place and that barrier in both blocks of a pair.
+INLINE void copy_box_to_pair(void* dst, const void* map, int col, int row, Barrier& landed, uint64_t policy) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(
+                     shared_address(dst)),
+                 "l"(map), "r"(col), "r"(row), "r"(shared_address(&landed)), "h"(uint16_t(3)), "l"(policy)
+                 : "memory");
+}
+
+// Writes a word in the shared memory of one of the cluster's blocks, and arrives at that block's barrier with it.
+INLINE void send_word(int rank, int* word, int value, Barrier& landed) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%2], 4;\n st.async.shared::cluster.mbarrier::complete_tx::bytes.s32 [%0], %1, [%2];" ::"r"(
+                     address_in_block(word, rank)),
+                 "r"(value), "r"(address_in_block(&landed, rank))
                  : "memory");
 }
 

@@ -60,6 +60,9 @@ INLINE uint4 load_cached(const void* p, bool wanted) {
     return v;
 }
 
+// Stores 16 bytes in global memory. The compiler could not tell that of a pointer that it read from shared memory.
+INLINE void store_global(void* p, uint4 v) { asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(p), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory"); }
+
 INLINE uint64_t evict_first_policy() {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));

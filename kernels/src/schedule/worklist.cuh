@@ -49,7 +49,8 @@ struct ListReader {
     INLINE int items() const { return header.items[0] + header.items[1]; }
 
     // Fills in all of an item but its columns, and returns their slots' place in the order.
-    template <int kMaxColumns> INLINE int locate(const GroupedParams& p, uint32_t index, Item<kMaxColumns>& item) {
+    // Each block of a pair takes half of the columns, by its rank.
+    template <int kBlocks = 1, int kMaxColumns> INLINE int locate(const GroupedParams& p, uint32_t index, Item<kMaxColumns>& item, int rank = 0) {
         const bool second = index >= header.items[0];
         if (second) index -= header.items[0];
         if (second != product) product = second, run = 0;
@@ -62,18 +63,27 @@ struct ListReader {
         const int rows = first->rows, cols = first->cols;
         const int64_t pitch = first->pitch;
 
-        uint32_t tiles = 1, tile = 0, width = r.slots, weight_tile = index - (second ? r.first_item[1] : r.first_item[0]);
+        uint32_t tiles = 1, tile = 0, begin = 0, end = r.slots, weight_tile = index - (second ? r.first_item[1] : r.first_item[0]);
         uint32_t inputs = r.end_item[0] - r.first_item[0];
         if (r.slots > p.list.tile_slots) {
             // A long run is taken kBand tiles of slots at a time, and those go through all the weight rows together.
             // The items in flight then share both their weights and their inputs in L2.
-            constexpr uint32_t kBand = 12;
-            tiles = ceil_div(r.slots, p.list.tile_slots), width = min(round_up(ceil_div(r.slots, tiles), 16), p.list.tile_slots);
+            constexpr uint32_t kBand = 12 / kBlocks;
+            tiles = ceil_div(r.slots, p.list.tile_slots);
             const uint32_t band_items = (second ? r.end_item[1] - r.first_item[1] : inputs) / tiles * kBand;
             const uint32_t band = weight_tile / band_items, within = weight_tile % band_items, band_tiles = min(kBand, tiles - band * kBand);
             tile = band * kBand + within % band_tiles, weight_tile = within / band_tiles, inputs /= tiles;
+            // The tiles share out groups of slots evenly, since a narrow tile would move as many weights as a wide one.
+            const uint32_t group = min(p.list.tile_slots, 16), groups = ceil_div(r.slots, group), each = groups / tiles, wider = groups % tiles;
+            begin = group * (tile * each + min(tile, wider)), end = min(end, begin + group * (each + (tile < wider)));
         }
-        const int first_slot = r.first_slot + tile * width, columns = min(width, r.slots - tile * width);
+        if constexpr (kBlocks > 1) {
+            // Both blocks must read the weights, so a single slot is computed twice.
+            const uint32_t half = ceil_div(end - begin, 2);
+            if (rank == 0) end = begin + half;
+            else begin = min(begin + half, end - 1);
+        }
+        const int first_slot = r.first_slot + begin, columns = end - begin;
         if (32 * lane_id() < columns) prefetch_l1(&p.list.order[first_slot + 32 * lane_id()]);
         if (lane_id() == 0) {
             item.matrix[0] = first, item.matrix[1] = other, item.data[0] = data[0], item.data[1] = data[1], item.pitch = pitch;
@@ -81,7 +91,7 @@ struct ListReader {
             item.own_factor[0] = own_factor[0], item.own_factor[1] = own_factor[1];
             item.product = product, item.columns = columns, item.rows = rows, item.cols = cols;
             item.first_channel = weight_tile * channels_per_item(p.list, work);
-            item.tile = r.first_tile + tile, item.tiles_in_run = tiles, item.inputs = inputs, item.first_place = first_slot;
+            item.tile = r.first_tile + tile, item.tiles_in_run = tiles, item.inputs = kBlocks * inputs, item.first_place = first_slot;
         }
         __syncwarp();
         return first_slot;

@@ -3,7 +3,7 @@
 #include "formats/beside.cuh"
 
 struct Format : Packed<kInt4Group, kInt4Group / 2, 4, kInt4Group> {
-    static constexpr bool kWholeBlocks = false;
+    static constexpr bool kWholeBlocks = false, kBareFactor = true;
     static constexpr int kHeader = kPlainScaleBytes;
     using Values = Integers<8>;
 
@@ -11,5 +11,5 @@ struct Format : Packed<kInt4Group, kInt4Group / 2, 4, kInt4Group> {
     static INLINE uint32_t header_byte(const PackParams& p, Bytes, int row, int col, int i) {
         return pack(kBF16, value_beside(p, p.scales, row, col, 1) / p.factor, 0) >> 8 * i & 255;
     }
-    static INLINE Scale scale(Bytes header, int) { return {__uint_as_float(header.u16(0) << 16)}; }
+    static INLINE uint32_t factor(Bytes header) { return header.u16(0); }
 };
