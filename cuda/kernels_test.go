@@ -67,7 +67,7 @@ func (r tour) formats(t *testing.T) {
 			}
 			t.Run(tensorFormat(typ, blockCols).module(), func(t *testing.T) {
 				r.check(t, moe.New, tourSpec(typ, blockCols), experts.BF16, 0, 2, 14, 24)
-				r.check(t, moe.New, withUpdates(tourSpec(typ, blockCols), 5), experts.BF16, 0, 24)
+				r.check(t, moe.New, withUpdates(tourSpec(typ, blockCols), 5), experts.BF16, 0, 2, 14, 24)
 			})
 		}
 	}

@@ -321,7 +321,7 @@ type permuteParams struct {
 	tokens, slots, rowsPerToken, width, experts, firstToken int32
 }
 
-// reduceParams fills product.low, for a work list that has at most blocks/shares runs.
+// reduceParams fills product.low, for a work list that has at most blocks/shares runs. Without a list, each slot has a block.
 type reduceParams struct {
 	slots   slots
 	list    workList

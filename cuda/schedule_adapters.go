@@ -23,16 +23,23 @@ func (s *schedule) reorder(of slots, m *multiplication) {
 	m.in, m.rowsPerToken = p.out, of.perToken
 }
 
-// reduce schedules the first half of a multiplication's low-rank updates, for the work list of g. The multiplication's
-// own kernel does the second.
-func (s *schedule) reduce(g *groupedParams, m *multiplication) {
+// reduce schedules the first half of a multiplication's low-rank updates, if it has any. The multiplication's own kernel
+// does the second, and must be the next. The few-token path has no work list.
+func (s *schedule) reduce(of slots, list workList, m *multiplication) {
+	if m.lowRank == 0 {
+		return
+	}
 	m.low = s.scratch[regionLow]
-	slots := g.slots.count()
-	k, tile, runs := reduceThin, thinInputs, min(slots, int(g.slots.hi-g.slots.lo))
+	slots := of.count()
+	if m.path == fewTokensPath {
+		add(s, reduceThin, grid{blocks: slots}, &reduceParams{slots: of, product: m.product, shares: 1})
+		return
+	}
+	k, tile, runs := reduceThin, thinInputs, min(slots, int(of.hi-of.lo))
 	if m.longRuns {
 		k, tile = reduceTiles, reduceSlots
 	}
 	// A run of twice the average length gets a block for each tile. Few experts get more, to fill the GPU.
 	shares := min(max(ceilDiv(2*slots, runs*tile), s.multiprocessors/runs), ceilDiv(slots, tile))
-	add(s, k, grid{blocks: runs * shares, sharedBytes: k.sharedBytes}, &reduceParams{slots: g.slots, list: g.list, product: m.product, shares: int32(shares)})
+	add(s, k, grid{blocks: runs * shares, sharedBytes: k.sharedBytes}, &reduceParams{slots: of, list: list, product: m.product, shares: int32(shares)})
 }

@@ -27,7 +27,7 @@ func (h *hardware) layerCall(f *fusedLayer, b *batchViews) layerCall {
 		rowType: experts.F32, pathName: plainPath.name,
 	}
 	c.rule = h.pathRule(c.tokens, c.slotsPerToken, 3*f.hidden*f.width)
-	c.rule.few = c.rule.few && !f.invariant && f.rank == 0
+	c.rule.few = c.rule.few && !f.invariant
 	c.rule.pairs = h.takesPairs(c.tokens*c.slotsPerToken, f.routing.ids)
 	c.rule.fp8 = f.allowsFP8 && c.rule.hopper && !c.rule.few && (f.invariant || c.tokens*c.slotsPerToken >= h.tuning.fp8Rows*f.routing.ids)
 	c.rule.longRuns = f.invariant || c.tokens*c.slotsPerToken > 2*thinInputs*f.experts
@@ -70,7 +70,7 @@ func (c *layerCall) downSums() bool {
 // It can only if no kernel before it needs the slots.
 func (c *layerCall) productSelects(p part) bool {
 	f := c.layer
-	if len(f.segments) == 0 || c.batch.capacity > 0 || f.weightInput {
+	if len(f.segments) == 0 || c.batch.capacity > 0 || f.weightInput || f.rank > 0 {
 		return false
 	}
 	first := f.segments[0].first()

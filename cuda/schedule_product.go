@@ -127,9 +127,7 @@ func (s *schedule) multiply(g *groupedParams, first int, products ...*multiplica
 	}
 	items := 0
 	for i, m := range products {
-		if m.lowRank > 0 {
-			s.reduce(g, m)
-		}
+		s.reduce(g.slots, g.list, m)
 		g.products[first+i] = m.product
 		items += m.mostItems(g.slots)
 	}
@@ -152,6 +150,7 @@ func (s *schedule) multiplyAlone(of slots, lastLeads bool, m *multiplication) {
 // multiplyFew schedules a multiplication on the few-token path. Unless the selection is zero, its kernel also chooses
 // the experts.
 func (s *schedule) multiplyFew(of slots, m *multiplication, selection *selectParams) {
+	s.reduce(of, workList{}, m)
 	p := fewParams{slots: of, product: m.product, selection: *selection}
 	blocks := p.cutIntoJobs(s.multiprocessors, of.count()*ceilDiv(m.rows, packedTileRows), fewJobs, m.matrices(), m.cols)
 	k := fewProduct
@@ -163,6 +162,7 @@ func (s *schedule) multiplyFew(of slots, m *multiplication, selection *selectPar
 
 // sumFew schedules a layer's down product on the few-token path, together with the sum over its slots.
 func (s *schedule) sumFew(of slots, m *multiplication, selection *selectParams, sum *combineParams) {
+	s.reduce(of, workList{}, m)
 	p := fewSumParams{few: fewParams{slots: of, product: m.product, selection: *selection}, sum: *sum}
 	mostTiles := fewSum.threads / packedTileRows / int(of.tokens) // a block has a thread for each value that it writes
 	blocks := p.few.cutIntoJobs(s.multiprocessors, ceilDiv(m.rows, packedTileRows), mostTiles, of.count(), m.cols)

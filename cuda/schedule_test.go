@@ -34,6 +34,7 @@ func unread(t experts.Type, shape ...int) experts.Buffer {
 type sketch struct {
 	hidden, width, experts, topK int
 	gate, up, down               experts.Type // no gate if 0
+	rank                         int          // of an update to each quantized matrix
 	plan                         func(*experts.Plan)
 
 	tokens int
@@ -47,6 +48,11 @@ func (k sketch) group(count int) experts.Group {
 	e := experts.Expert{Up: experts.Matrix{Weights: unread(k.up, k.width, k.hidden)}, Down: experts.Matrix{Weights: unread(k.down, k.hidden, k.width)}}
 	if k.gate != 0 {
 		e.Gate.Weights = unread(k.gate, k.width, k.hidden)
+	}
+	for _, m := range []*experts.Matrix{&e.Gate, &e.Up, &e.Down} {
+		if k.rank > 0 && m.Weights.Type().Quantized() {
+			m.LowRank = &experts.LowRank{A: unread(experts.BF16, k.rank, m.Weights.Dim(1)), B: unread(experts.BF16, m.Weights.Dim(0), k.rank)}
+		}
 	}
 	return experts.Group{Experts: slices.Repeat([]experts.Expert{e}, count)}
 }
@@ -118,6 +124,7 @@ func replay(k *sketch, weights bool) {
 
 func TestALayerTakesTheseLaunches(t *testing.T) {
 	quantized := func(k *sketch) { k.gate, k.up, k.down = experts.Q4_K, experts.Q4_K, experts.Q4_K }
+	updated := func(k *sketch) { quantized(k); k.rank = 16 }
 	const one, few, narrow, grouped = oneLaunchName, "cuda/few-tokens", "cuda/grouped-narrow", "cuda/grouped-hopper"
 	for _, c := range []struct {
 		name       string
@@ -136,6 +143,9 @@ func TestALayerTakesTheseLaunches(t *testing.T) {
 		{"portable decode", &ampere, 1, nil, few, "logits_16x8 few_product few_sum"},
 		{"portable batch", &ampere, 64, nil, "cuda/grouped-portable", "logits_16x8 select_experts sort_slots grouped grouped combine_rows"},
 		{"quantized decode", &hopper, 1, quantized, few, "logits_16x8 few_product few_sum"},
+		{"decode with updates", &hopper, 1, updated, few, "logits_16x8 select_experts reduce_thin few_product reduce_thin few_sum"},
+		{"prefill with updates", &hopper, 4096, updated, grouped,
+			"logits_64x64x6 select_experts count_slots sort_slots reduce_tiles grouped reduce_tiles grouped combine_rows"},
 		{"f16 decode", &hopper, 1, func(k *sketch) { k.gate, k.up, k.down = experts.F16, experts.F16, experts.F16 }, one, "one_launch_any"},
 		{"f16 down alone", &hopper, 1, func(k *sketch) { k.down = experts.F16 }, few, "logits_16x8 few_product stage_rows few_sum"},
 		{"float32 input", &hopper, 1, func(k *sketch) { k.input = experts.F32 }, one, "one_launch_any"},
@@ -225,6 +235,7 @@ func randomSketch(random *rand.Rand) sketch {
 		}
 	}
 	retype(&k)
+	k.rank = pick(0, 0, 0, 24)
 	shared, flags := k, random.Uint64()
 	retype(&shared)
 	flag := func(i int) bool { return flags>>(2*i)&3 == 0 }
@@ -250,6 +261,7 @@ func randomSketch(random *rand.Rand) sketch {
 // checkProduct fails if a product lacks memory that its kernel reads or writes.
 func checkProduct(t *testing.T, p product, f format, what string) {
 	require.True(t, p.first != 0 && p.in.present() && p.out.present(), what)
+	require.Equal(t, p.lowRank > 0, p.low != 0, what)
 	if !f.plain() {
 		require.Equal(t, [2]int32{int32(f.operand()), 1}, [2]int32{p.in.typ, p.in.aligned}, what)
 	}
@@ -296,7 +308,7 @@ func TestEveryLaunchIsWithinItsKernelsLimits(t *testing.T) {
 			}
 		}
 	}
-	for _, k := range []*kernel{oneLaunch, oneLaunchAny, fewSum, fewProduct, fewProductHopper, groupedHopper, groupedPortable, plainProduct, groupedNarrow, groupedFP8, stageE4M3, countSlots, activateRows, maskCapacity} {
+	for _, k := range []*kernel{oneLaunch, oneLaunchAny, fewSum, fewProduct, fewProductHopper, groupedHopper, groupedPortable, plainProduct, groupedNarrow, groupedFP8, stageE4M3, countSlots, activateRows, maskCapacity, reduceThin, reduceTiles} {
 		assert.True(t, seen[k], "no case took %s", k.name)
 	}
 }

@@ -44,3 +44,34 @@ template <int kColumns> INLINE void add_update(const Product& p, const Item<kCol
         }
     }
 }
+
+// The whole factor on the sums of a matrix's weights, for kernels that keep those apart from the update.
+INLINE float weight_factor(const Matrix& m) { return (kTakesUpdates ? m.own_factor * m.factor : m.factor) * sum_factor<Format>(); }
+
+// A matrix's B, for the few-token path, where a thread computes one value of the update and a slot's place is its number.
+struct UpdateRows {
+    const uint16_t* b;
+    int rank;
+
+    static INLINE UpdateRows of(const Matrix& m) { return kTakesUpdates ? UpdateRows{row_of_b(m, 0), m.rank} : UpdateRows{}; }
+
+    INLINE void prefetch_tile(int64_t first_row) const {
+#pragma unroll 1
+        for (int i = 0; i < 16 * rank; i += 32) prefetch_l2(b + first_row * rank + i);
+    }
+
+    INLINE float value(const Product& p, const Slots& slots, int slot, int side, int64_t channel) const {
+        float total = 0;
+#pragma unroll 1
+        for (int first = 0; first < rank; first += 16) {
+            const uint4 *row = reinterpret_cast<const uint4*>(b + channel * rank + first), *low = reinterpret_cast<const uint4*>(low_at(p, slot, side, first));
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                const Eight u = unpack(kBF16, row[half]), v = unpack(kBF16, low[half]);
+#pragma unroll
+                for (int i = 0; i < 8; i++) total = fmaf(u.v[i], v.v[i], total);
+            }
+        }
+        return total * scale_of(p, slots, slot);
+    }
+};

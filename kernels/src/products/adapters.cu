@@ -12,7 +12,7 @@ INLINE const char* find_row_of_a(const Product& p, int expert, int side, int row
 }
 
 // The two kernels that compute A·v for each slot of the work list. Each run has p.shares blocks, which take turns with its slots.
-// This one is for short runs, where the time goes to reading A.
+// This one is for short runs, where the time goes to reading A. Without a work list, each slot is a run.
 KERNEL __launch_bounds__(kThinThreads, 2) reduce_thin(const __grid_constant__ ReduceParams p) {
     using Thin = ThinProduct<2>;
     __shared__ Thin::Partials partials;
@@ -27,15 +27,16 @@ KERNEL __launch_bounds__(kThinThreads, 2) reduce_thin(const __grid_constant__ Re
             for (int side = 0; side < 2; side++)
                 if (const char* a = find_row_of_a(product, index, side, row)) prefetch_stretch(a, 2 * round_up(product.first[index].cols, 8));
     wait_for_previous_kernel();
-    const Run run = p.list.runs[index];
-    if (index >= p.list.header->runs) return;
+    const Run run = p.list.runs ? p.list.runs[index] : Run{expert_of(p.slots, index), index, 1};
+    if (p.list.runs ? index >= p.list.header->runs : run.expert == kSkip) return;
+    auto slot_at = [&](int place) { return p.list.runs ? p.list.order[place] : place; };
 
 #pragma unroll 1
     for (int first = share * kThinInputs; first < run.slots; first += p.shares * kThinInputs) {
         const int place = run.first_slot + first, count = min(run.slots - first, kThinInputs);
         Thin thin;
 #pragma unroll
-        for (int t = 0; t < kThinInputs / 8; t++) thin.inputs[t] = 8 * t + g < count ? rows_of(product, p.slots, p.list.order[place + 8 * t + g]).in : nullptr;
+        for (int t = 0; t < kThinInputs / 8; t++) thin.inputs[t] = 8 * t + g < count ? rows_of(product, p.slots, slot_at(place + 8 * t + g)).in : nullptr;
 #pragma unroll 1
         for (int rank = 0; rank < product.low_rank; rank += 16) {
 #pragma unroll

@@ -2,8 +2,10 @@
 // There is no work list: every block looks up the slots for itself, and can even choose the experts. It takes a
 // share of the tiles, and cuts each into p.parts jobs. Those parts depend only on shapes, so no token's bits depend
 // on where the others went.
+//
+// With low-rank updates, the kernel in front computes only A·v, which is not needed until the end. So the two run side by side.
 #pragma once
-#include "epilogue/activation.cuh"
+#include "epilogue/update.cuh"
 #include "products/few_jobs.cuh"
 #include "route/select.cuh"
 
@@ -23,6 +25,7 @@ template <int kBytes> struct FewShared {
             const float* bias;
             int64_t pitch;
             float factor;
+            UpdateRows update;
         } sides[2];      // the second is the first again unless the product is gated
         int rows, cols;  // none, if this launch has no product for the slot
         int work;
@@ -36,7 +39,8 @@ template <int kBytes> struct FewShared {
             Slot found = {{}, 0, 0, work};
             if (const int expert = mask_range(work, p.slots.lo, p.slots.hi); expert != kSkip) {
                 const Matrix &a = p.product.first[expert], &b = p.product.second ? p.product.second[expert] : a;
-                found = {{{a.data, a.bias, a.pitch, a.factor * sum_factor<Format>()}, {b.data, b.bias, b.pitch, b.factor * sum_factor<Format>()}}, a.rows, a.cols, work};
+                auto side = [](const Matrix& m) { return typename Slot::Side{m.data, m.bias, m.pitch, weight_factor(m), UpdateRows::of(m)}; };
+                found = {{side(a), side(b)}, a.rows, a.cols, work};
             }
             slots[slot] = found;
         };
@@ -59,6 +63,7 @@ template <int kBytes> struct FewShared {
                            begin + min(s.cols - begin, p.part_cols),
                            s.rows - 1 - first_row,
                            slot};
+        if (has_updates(p.product) && part == 0) s.sides[side].update.prefetch_tile(first_row);
     }
 };
 static_assert(sizeof(FewShared<kProductBytes>) <= kProductBytes && sizeof(FewShared<kFewBytes>) <= kFewBytes);
@@ -83,7 +88,7 @@ KERNEL __launch_bounds__(kFewThreads, 2) few_product(const __grid_constant__ Few
         prefetch_l2(&product.first[expert].data);
         if (product.second) prefetch_l2(&product.second[expert].data);
     }
-    wait_for_previous_kernel();
+    if (!has_updates(product)) wait_for_previous_kernel();
     s.look_up(p, router, blockIdx.x == gridDim.x - 1);
 
     const Share share(__reduce_add_sync(kAllLanes, lane_id() < p.slots.count() ? ceil_div(s.slots[lane_id()].rows, 16) : 0));
@@ -98,6 +103,7 @@ KERNEL __launch_bounds__(kFewThreads, 2) few_product(const __grid_constant__ Few
     __syncthreads();
     const auto next = s.rings.start(jobs, true, true);
     s.rings.run(jobs, next, s.computes(p, lane_id()) ? scale_of(product, p.slots, lane_id()) : 0);
+    if (has_updates(product)) wait_for_previous_kernel();
     __syncthreads();
 
     for (int tile = threadIdx.x / 16; tile < share.count; tile += blockDim.x / 16) {
@@ -105,7 +111,9 @@ KERNEL __launch_bounds__(kFewThreads, 2) few_product(const __grid_constant__ Few
         const auto& slot = s.slots[first.slot];
         const int row = threadIdx.x % 16, channel = slot.rows - 1 - first.last_row + row;
         auto total = [&](int side) {
-            return fmaf(s.rings.sum((tile * sides + side) * p.parts, p.parts, row), slot.sides[side].factor, bias_at(slot.sides[side].bias, channel, slot.rows));
+            float rest = bias_at(slot.sides[side].bias, channel, slot.rows);
+            if (has_updates(product)) rest += slot.sides[side].update.value(product, p.slots, first.slot, side, channel);
+            return fmaf(s.rings.sum((tile * sides + side) * p.parts, p.parts, row), slot.sides[side].factor, rest);
         };
         char* out = rows_of(product, p.slots, first.slot).out;
         const bool activates = product.second || product.ungated;
@@ -136,13 +144,21 @@ KERNEL __launch_bounds__(kFewThreads, 2) few_sum(const __grid_constant__ FewSumP
     const int row = threadIdx.x % 16, token = threadIdx.x / 16 % sum.tokens, tile = threadIdx.x / 16 / sum.tokens;
     const int channel = 16 * (share.first + tile) + row;
     const bool writes = tile < share.count && channel < sum.width;
-    wait_for_previous_kernel();
+    if (!has_updates(p.product)) wait_for_previous_kernel();
 
     const float* weights = reinterpret_cast<const float*>(sum.weights.data);
     const auto next = s.rings.start(jobs, false, true);
     const int own = lane_id();
     const float factor = writes ? factor_of(sum, token) : 1;
     s.rings.run(jobs, next, s.computes(p, own) ? weights[own] * scale_of(p.product, p.slots, own) * s.slots[own].sides[0].factor : 0);
+    if (has_updates(p.product)) {
+        wait_for_previous_kernel();
+        __syncthreads();
+#pragma unroll 1
+        for (int i = threadIdx.x / 16; i < share.count * slots; i += blockDim.x / 16)
+            if (const int slot = i % slots; s.computes(p, slot))
+                s.rings.results[i * p.parts][row] += weights[slot] * s.slots[slot].sides[0].update.value(p.product, p.slots, slot, 0, 16 * (share.first + i / slots) + row);
+    }
 
     // The part of an output value that needs no product: biases, identity experts, and the output's old value.
     float rest = writes && sum.accumulate ? load(sum.out.row(token), sum.out.type, channel) : 0;
