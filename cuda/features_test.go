@@ -70,7 +70,7 @@ func TestFeaturesRunFused(t *testing.T) {
 	r := tour{d, must(d.NewStream())}
 	for name, spec := range specs {
 		t.Run(name, func(t *testing.T) {
-			r.check(t, moe.New, spec, experts.BF16, 0, 1, 4, 20, 400)
+			r.check(t, moe.New, spec, experts.BF16, 0, 1, 4, 7, 40, 400)
 			r.check(t, moe.New, spec, experts.F32, 0, 2, 161)
 			layer := must(moe.New(d.Device, spec))
 			assert.NotContains(t, must(layer.Run(context.Background(), moe.Input{X: gaussian(1, spec.Hidden)})).Path, "composed")

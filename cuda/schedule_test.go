@@ -144,6 +144,8 @@ func TestALayerTakesTheseLaunches(t *testing.T) {
 		{"portable batch", &ampere, 64, nil, "cuda/grouped-portable", "logits_16x8 select_experts sort_slots grouped grouped combine_rows"},
 		{"quantized decode", &hopper, 1, quantized, few, "logits_16x8 few_product few_sum"},
 		{"decode with updates", &hopper, 1, updated, few, "logits_16x8 select_experts reduce_thin few_product reduce_thin few_sum"},
+		{"batch with updates", &hopper, 64, updated, narrow,
+			"logits_16x8 select_experts sort_slots reduce_thin grouped_narrow reduce_thin grouped_narrow combine_rows"},
 		{"prefill with updates", &hopper, 4096, updated, grouped,
 			"logits_64x64x6 select_experts count_slots sort_slots reduce_tiles grouped reduce_tiles grouped combine_rows"},
 		{"f16 decode", &hopper, 1, func(k *sketch) { k.gate, k.up, k.down = experts.F16, experts.F16, experts.F16 }, one, "one_launch_any"},

@@ -20,28 +20,37 @@ template <int kCount> INLINE void apply_own_factor(float (&sums)[kCount], float 
     for (float& sum : sums) sum *= factor;
 }
 
-// Reads both operands straight from memory. A lane takes four consecutive ranks of each.
+// Adds the update of 16 channels, reading both operands straight from memory. A lane takes four consecutive ranks of each.
+template <int kColumns> INLINE void add_tile_update(const Product& p, const Item<kColumns>& item, int side, int channel, float (&sums)[kColumns / 2]) {
+    const Matrix& m = *item.matrix[side];
+    const int g = lane_id() / 4, q = lane_id() % 4, columns = item.columns, rank = channel < item.rows ? m.rank : 0;
+#pragma unroll 1
+    for (int first = 0; first < rank; first += 16) {
+        const uint2* b = reinterpret_cast<const uint2*>(row_of_b(m, channel + g) + first) + q;
+        const uint2 upper = b[0], lower = b[2 * rank];
+        const uint4 a = scaled_like_weights({upper.x, lower.x, upper.y, lower.y});
+#pragma unroll
+        for (int base = 0; base < kColumns; base += 8) {
+            if (base % 32 == 0 && base >= columns) break;
+            const uint2 v = reinterpret_cast<const uint2*>(low_at(p, item.first_place + min(base + g, columns - 1), p.second ? side : 0, first))[q];
+            mma<kBF16>(&sums[base / 2], a, v.x, v.y);
+        }
+    }
+}
+
+// Fetches the first 16 ranks of both operands of add_tile_update, for an item of up to 16 columns.
+INLINE void prefetch_tile_update(const Product& p, const Item<16>& item, int side, int channel) {
+    const Matrix& m = *item.matrix[side];
+    const int i = lane_id() % 16;
+    if (m.rank && channel < item.rows) prefetch_l1(lane_id() < 16 ? row_of_b(m, channel + i) : low_at(p, item.first_place + min(i, item.columns - 1), side, 0));
+}
+
 template <int kColumns> INLINE void add_update(const Product& p, const Item<kColumns>& item, Sums<kColumns>& sums, int warp) {
     if (!has_updates(p)) return;
-    const int g = lane_id() / 4, q = lane_id() % 4, columns = item.columns;
 #pragma unroll
     for (int side = 0; side < 2; side++) {
-        const Matrix& m = *item.matrix[side];
-        const int channel = item.first_channel + (p.second ? 16 * warp : 32 * warp + 16 * side), rank = m.rank;
-        if (rank == 0 || channel >= item.rows) continue;
-        apply_own_factor(sums[side], m.own_factor);
-#pragma unroll 1
-        for (int first = 0; first < rank; first += 16) {
-            const uint2* b = reinterpret_cast<const uint2*>(row_of_b(m, channel + g) + first) + q;
-            const uint2 upper = b[0], lower = b[2 * rank];
-            const uint4 a = scaled_like_weights({upper.x, lower.x, upper.y, lower.y});
-#pragma unroll
-            for (int base = 0; base < kColumns; base += 8) {
-                if (base % 32 == 0 && base >= columns) break;
-                const uint2 v = reinterpret_cast<const uint2*>(low_at(p, item.first_place + min(base + g, columns - 1), p.second ? side : 0, first))[q];
-                mma<kBF16>(&sums[side][base / 2], a, v.x, v.y);
-            }
-        }
+        apply_own_factor(sums[side], item.own_factor[side]);
+        add_tile_update(p, item, side, item.first_channel + (p.second ? 16 * warp : 32 * warp + 16 * side), sums[side]);
     }
 }
 

@@ -8,7 +8,7 @@
 //   warp 3      counts finished items in global memory, for the blocks that wait for them
 //   warps 4-19  each multiply a tile of the item's weights, or a part of one, and write the results in BF16
 #pragma once
-#include "epilogue/activation.cuh"
+#include "epilogue/update.cuh"
 #include "products/narrow_stage.cuh"
 
 namespace narrow {
@@ -148,6 +148,19 @@ struct Tile {
         }
     }
 
+    // The warp with a tile's first part adds its low-rank update.
+    INLINE int side() const { return warp >> split & gated; }
+    INLINE bool has_first_part() const { return (warp & (1 << split) - 1) == 0; }
+    INLINE void prefetch_update() const {
+        if (has_updates(product) && has_first_part()) prefetch_tile_update(product, item, side(), channel);
+    }
+    INLINE void add_update() {
+        if (!has_updates(product)) return;
+        auto& all = reinterpret_cast<float(&)[8]>(sums);
+        apply_own_factor(all, item.own_factor[side()]);
+        if (has_first_part()) add_tile_update(product, item, side(), channel, all);
+    }
+
     // The crew's first two warps add up its sums, and each finishes eight of the channels.
     INLINE void write(Shared& s) const {
         const int lane = lane_id(), members = 1 << split + gated, leader = crew * members;
@@ -213,7 +226,9 @@ INLINE void compute_items(const GroupedParams& p, Shared& s, int warp) {
     Cursor at;
     s.follow(s.ready, [&](const NarrowItem& item, uint32_t n) {
         Tile tile(p.products[item.product], item, warp);
+        tile.prefetch_update();
         tile.multiply(s, at);
+        tile.add_update();
         tile.write(s);
         s.written[n % kQueued].arrive();
     });
