@@ -47,7 +47,6 @@ var (
 	reduceThin       = declare(kernel{module: "adapters", name: "reduce_thin", threads: thinThreads})
 	reduceTiles      = declare(kernel{module: "adapters", name: "reduce_tiles", threads: reduceThreads, sharedBytes: reduceBytes})
 	reorderRows      = declare(kernel{module: "adapters", name: "reorder_rows", threads: rowThreads, sharedBytes: 48 << 10})
-	projectThin      = declare(kernel{module: "latent", name: "project_thin", threads: thinThreads})
 	projectTiles     = declare(kernel{module: "latent", name: "project_tiles", threads: projectThreads, sharedBytes: projectBytes})
 	plainProduct     = declare(kernel{module: "plain", name: "plain", threads: plainThreads})
 	packMatrix       = declare(kernel{name: "pack_matrix", threads: packThreads})
@@ -62,6 +61,10 @@ var (
 	groupedNarrow    = declare(kernel{name: "grouped_narrow", threads: narrowThreads, sharedBytes: hopperBytes})
 	groupedPortable  = declare(kernel{name: "grouped", threads: portableThreads, sharedBytes: portableBytes})
 )
+
+// projectThin takes no dynamic shared memory. Declaring some makes a multiprocessor set all that it has aside as shared
+// memory, and only then can the experts' kernel start beside this one.
+var projectThin = declare(kernel{module: "latent", name: "project_thin", threads: thinThreads, sharedBytes: oneLaunch.sharedBytes})
 
 // logitsTile is a kernel for the router's product.
 type logitsTile struct {

@@ -344,7 +344,6 @@ type reorderParams struct {
 type projectParams struct {
 	weights               pointer `cuda:"const char*"`  // BF16 [rows, cols]
 	bias                  pointer `cuda:"const float*"` // or 0
-	ahead                 pointer `cuda:"const char*"`  // or 0: a matrix of as many bytes that will soon be needed
 	in, out, addend, keep view
 	tokens, rows, cols    int32
 	accumulate            int32

@@ -63,7 +63,7 @@ func (c *latentCall) schedule(s *schedule, p part) {
 	f, b, at := c.layer, c.batch, &s.scratch
 	// An inner layer looks for a part at its place in the batch, but scratch memory holds only this part.
 	moveTo := func(v *view, region int) { v.data = at[region] - pointer(int64(p.first)*v.outer) }
-	in := projectParams{in: b.input.from(p), out: rowsOf(at[regionLatentIn], f.in.rows), ahead: f.out.weights}
+	in := projectParams{in: b.input.from(p), out: rowsOf(at[regionLatentIn], f.in.rows)}
 	out := projectParams{in: rowsOf(at[regionLatentOut], f.in.rows), out: b.output.from(p), keep: b.keep.from(p), accumulate: oneIf(b.accumulate)}
 	if c.copiesInput() {
 		copied := rowsOf(at[regionOuter], f.in.cols)

@@ -598,7 +598,6 @@ static_assert(offsetof(ReorderParams, through_shared) == 100);
 struct ProjectParams {
     const char* weights;
     const float* bias;
-    const char* ahead;
     View in;
     View out;
     View addend;
@@ -609,19 +608,18 @@ struct ProjectParams {
     int32_t accumulate;
     LogitsParams logits;
 };
-static_assert(sizeof(ProjectParams) == 264);
+static_assert(sizeof(ProjectParams) == 256);
 static_assert(offsetof(ProjectParams, weights) == 0);
 static_assert(offsetof(ProjectParams, bias) == 8);
-static_assert(offsetof(ProjectParams, ahead) == 16);
-static_assert(offsetof(ProjectParams, in) == 24);
-static_assert(offsetof(ProjectParams, out) == 56);
-static_assert(offsetof(ProjectParams, addend) == 88);
-static_assert(offsetof(ProjectParams, keep) == 120);
-static_assert(offsetof(ProjectParams, tokens) == 152);
-static_assert(offsetof(ProjectParams, rows) == 156);
-static_assert(offsetof(ProjectParams, cols) == 160);
-static_assert(offsetof(ProjectParams, accumulate) == 164);
-static_assert(offsetof(ProjectParams, logits) == 168);
+static_assert(offsetof(ProjectParams, in) == 16);
+static_assert(offsetof(ProjectParams, out) == 48);
+static_assert(offsetof(ProjectParams, addend) == 80);
+static_assert(offsetof(ProjectParams, keep) == 112);
+static_assert(offsetof(ProjectParams, tokens) == 144);
+static_assert(offsetof(ProjectParams, rows) == 148);
+static_assert(offsetof(ProjectParams, cols) == 152);
+static_assert(offsetof(ProjectParams, accumulate) == 156);
+static_assert(offsetof(ProjectParams, logits) == 160);
 
 struct PackParams {
     const uint8_t* from;

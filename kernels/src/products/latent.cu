@@ -23,7 +23,7 @@ INLINE void write_projected(const ProjectParams& p, int token, int channel, Eigh
 
 using Thin = ThinProduct<1>;
 
-// Multiplies a block's rows of a matrix by its tokens. The rows of the matrix are a multiple of 8.
+// Multiplies a block's rows of a matrix by its tokens, after waiting for the previous kernel. The rows of the matrix are a multiple of 8.
 INLINE Eight multiply_thin(Thin::Partials& partials, const char* weights, int64_t pitch, int rows, const View& in, int first_token, int count, int cols) {
     const int g = lane_id() / 4;
     Thin thin;
@@ -31,12 +31,8 @@ INLINE Eight multiply_thin(Thin::Partials& partials, const char* weights, int64_
     for (int h = 0; h < 2; h++) thin.weights[0][h] = 8 * h < rows ? weights + (8 * h + g) * pitch : nullptr;
 #pragma unroll
     for (int t = 0; t < kThinInputs / 8; t++) thin.inputs[t] = 8 * t + g < count ? in.row(first_token + 8 * t + g) : nullptr;
-    thin.run(partials, count, cols);
+    thin.run<true>(partials, count, cols);
     return Thin::input() < count ? Thin::results(partials) : Eight{};
-}
-
-INLINE void prefetch_rows(const char* first, int64_t pitch, int rows) {
-    for (int row = warp_id(); row < min(rows, kThinRows); row += kThinWarps) prefetch_stretch(first + row * pitch, pitch);
 }
 
 // For a few tokens, where the time goes to reading the weights and to the gaps between kernels. A block takes up to 32 tokens,
@@ -50,8 +46,7 @@ KERNEL __launch_bounds__(kThinThreads, 2) project_thin(const __grid_constant__ P
     const int first_token = blockIdx.x / row_blocks * kThinInputs, count = min(p.tokens - first_token, kThinInputs);
     const int64_t pitch = 2 * (routes ? layout.pitch : p.cols);
     const char* weights = (routes ? reinterpret_cast<const char*>(p.logits.weights) : p.weights) + first_row * pitch;
-    if (first_token == 0) prefetch_rows(weights, pitch, rows);
-    wait_for_previous_kernel();
+    for (int row = warp_id(); first_token == 0 && row < min(rows, kThinRows); row += kThinWarps) prefetch_stretch(weights + row * pitch, pitch);
 
     Eight sums = {};
 #pragma unroll 1
@@ -59,7 +54,6 @@ KERNEL __launch_bounds__(kThinThreads, 2) project_thin(const __grid_constant__ P
         add_to(sums, multiply_thin(partials, weights + 2 * term * layout.term_size, pitch, rows, routes ? p.logits.in : p.in, first_token, count, p.cols));
         if (term > 0) __syncthreads();
     }
-    if (first_token == 0 && p.ahead && !routes) prefetch_rows(p.ahead + first_row * pitch, pitch, rows);
     if (Thin::input() >= count) return;
     const int token = first_token + Thin::input(), channel = first_row + Thin::first_row();
     if (routes) {

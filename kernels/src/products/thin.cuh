@@ -17,9 +17,10 @@ template <int kSides> struct ThinProduct {
     const char *weights[kSides][2], *inputs[kThinInputs / 8];
 
     // Multiplies the first `count` inputs, whose rows are padded to 8 columns as the weights are. All threads call this.
-    INLINE void run(Partials& partials, int count, int cols) const {
-        if (count <= 8) multiply<1, 2>(partials, cols);
-        else multiply<kThinInputs / 8, 1>(partials, cols);
+    // With kWaits it waits for the previous kernel, but only once its first weights are on their way.
+    template <bool kWaits = false> INLINE void run(Partials& partials, int count, int cols) const {
+        if (count <= 8) multiply<1, 2, kWaits>(partials, cols);
+        else multiply<kThinInputs / 8, 1, kWaits>(partials, cols);
         __syncthreads();
     }
 
@@ -36,21 +37,27 @@ template <int kSides> struct ThinProduct {
     }
 
   private:
-    template <int kTiles, int kStepsInFlight> INLINE void multiply(Partials& partials, int cols) const {
+    template <int kTiles, int kStepsInFlight, bool kWaits> INLINE void multiply(Partials& partials, int cols) const {
         constexpr int kLoads = 2 * kStepsInFlight, kRound = kThinWarps * kStepCols;
         const int warp = warp_id(), g = lane_id() / 4, q = lane_id() % 4;
         float sums[kSides][kTiles][4] = {};
+        int base = warp * kStepCols;
 #pragma unroll 1
-        for (int base = warp * kStepCols; base < cols; base += kStepsInFlight * kRound) {
+        do {
+            auto load = [&](const char* row, int n) {
+                const int col = base + n / 2 * kRound + n % 2 * 32 + 8 * q;
+                return load_cached(row + 2 * col, row && col < cols);
+            };
             uint4 w[kLoads][kSides][2], x[kLoads][kTiles];
 #pragma unroll
-            for (int n = 0; n < kLoads; n++) {
-                const int col = base + n / 2 * kRound + n % 2 * 32 + 8 * q;
+            for (int n = 0; n < kLoads; n++)
 #pragma unroll
-                for (int t = 0; t < kTiles; t++) x[n][t] = load_cached(inputs[t] + 2 * col, inputs[t] && col < cols);
+                for (int i = 0; i < 2 * kSides; i++) w[n][i / 2][i % 2] = load(weights[i / 2][i % 2], n);
+            if (kWaits) wait_for_previous_kernel();
 #pragma unroll
-                for (int i = 0; i < 2 * kSides; i++) w[n][i / 2][i % 2] = load_cached(weights[i / 2][i % 2] + 2 * col, weights[i / 2][i % 2] && col < cols);
-            }
+            for (int n = 0; n < kLoads; n++)
+#pragma unroll
+                for (int t = 0; t < kTiles; t++) x[n][t] = load(inputs[t], n);
 #pragma unroll
             for (int n = 0; n < kLoads; n++)
 #pragma unroll
@@ -60,7 +67,7 @@ template <int kSides> struct ThinProduct {
                         const uint4 u = w[n][side][0], v = w[n][side][1];
                         add_step(sums[side][t], {u.x, v.x, u.y, v.y}, {u.z, v.z, u.w, v.w}, x[n][t]);
                     }
-        }
+        } while ((base += kStepsInFlight * kRound) < cols);
 #pragma unroll
         for (int side = 0; side < kSides; side++)
 #pragma unroll
