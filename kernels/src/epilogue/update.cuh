@@ -62,8 +62,6 @@ struct UpdateRows {
     const uint16_t* b;
     int rank;
 
-    static INLINE UpdateRows of(const Matrix& m) { return kTakesUpdates ? UpdateRows{row_of_b(m, 0), m.rank} : UpdateRows{}; }
-
     INLINE void prefetch_tile(int64_t first_row) const {
 #pragma unroll 1
         for (int i = 0; i < 16 * rank; i += 32) prefetch_l2(b + first_row * rank + i);

@@ -25,7 +25,11 @@ template <int kBytes> struct FewShared {
             const float* bias;
             int64_t pitch;
             float factor;
-            UpdateRows update;
+            int rank;
+            const uint16_t* b;
+
+            static INLINE Side of(const Matrix& m) { return {m.data, m.bias, m.pitch, weight_factor(m), kTakesUpdates ? m.rank : 0, kTakesUpdates ? row_of_b(m, 0) : nullptr}; }
+            INLINE UpdateRows update() const { return {b, rank}; }
         } sides[2];      // the second is the first again unless the product is gated
         int rows, cols;  // none, if this launch has no product for the slot
         int work;
@@ -39,8 +43,7 @@ template <int kBytes> struct FewShared {
             Slot found = {{}, 0, 0, work};
             if (const int expert = mask_range(work, p.slots.lo, p.slots.hi); expert != kSkip) {
                 const Matrix &a = p.product.first[expert], &b = p.product.second ? p.product.second[expert] : a;
-                auto side = [](const Matrix& m) { return typename Slot::Side{m.data, m.bias, m.pitch, weight_factor(m), UpdateRows::of(m)}; };
-                found = {{side(a), side(b)}, a.rows, a.cols, work};
+                found = {{Slot::Side::of(a), Slot::Side::of(b)}, a.rows, a.cols, work};
             }
             slots[slot] = found;
         };
@@ -63,7 +66,7 @@ template <int kBytes> struct FewShared {
                            begin + min(s.cols - begin, p.part_cols),
                            s.rows - 1 - first_row,
                            slot};
-        if (has_updates(p.product) && part == 0) s.sides[side].update.prefetch_tile(first_row);
+        if (has_updates(p.product) && part == 0) s.sides[side].update().prefetch_tile(first_row);
     }
 };
 static_assert(sizeof(FewShared<kProductBytes>) <= kProductBytes && sizeof(FewShared<kFewBytes>) <= kFewBytes);
@@ -112,7 +115,7 @@ KERNEL __launch_bounds__(kFewThreads, 2) few_product(const __grid_constant__ Few
         const int row = threadIdx.x % 16, channel = slot.rows - 1 - first.last_row + row;
         auto total = [&](int side) {
             float rest = bias_at(slot.sides[side].bias, channel, slot.rows);
-            if (has_updates(product)) rest += slot.sides[side].update.value(product, p.slots, first.slot, side, channel);
+            if (has_updates(product)) rest += slot.sides[side].update().value(product, p.slots, first.slot, side, channel);
             return fmaf(s.rings.sum((tile * sides + side) * p.parts, p.parts, row), slot.sides[side].factor, rest);
         };
         char* out = rows_of(product, p.slots, first.slot).out;
@@ -157,7 +160,7 @@ KERNEL __launch_bounds__(kFewThreads, 2) few_sum(const __grid_constant__ FewSumP
 #pragma unroll 1
         for (int i = threadIdx.x / 16; i < share.count * slots; i += blockDim.x / 16)
             if (const int slot = i % slots; s.computes(p, slot))
-                s.rings.results[i * p.parts][row] += weights[slot] * s.slots[slot].sides[0].update.value(p.product, p.slots, slot, 0, 16 * (share.first + i / slots) + row);
+                s.rings.results[i * p.parts][row] += weights[slot] * s.slots[slot].sides[0].update().value(p.product, p.slots, slot, 0, 16 * (share.first + i / slots) + row);
     }
 
     // The part of an output value that needs no product: biases, identity experts, and the output's old value.
