@@ -15,7 +15,7 @@ type benchCommand struct {
 	Model string `arg:"" help:"A checkpoint whose own layer to time, instead of --shape." optional:""`
 	layerFlags
 	Shape    []string  `help:"${shapes}; all, for the first seven; or HIDDENxWIDTHxEXPERTSxTOPK." placeholder:"S"`
-	Like     []string  `help:"Give each --shape the design of another layer, with experts of the same bytes and arithmetic: plain (the default), gemma4, nemotron-h, nemotron-h-latent, deepseek-v4, deepseek-v4-hash or lora." placeholder:"DESIGN"`
+	Like     []string  `help:"Give each --shape the design of another layer, with experts of the same bytes and arithmetic: plain (the default), gemma4, nemotron-h, nemotron-h-latent, plain-as-latent (a plain layer of that one's size), deepseek-v4, deepseek-v4-hash or lora." placeholder:"DESIGN"`
 	Type     []string  `help:"The weight types of --shape, such as bf16 (the default), q4_K or mxfp4; or all." placeholder:"W"`
 	Input    string    `help:"The type of the input and the output: bf16, f16 or f32 (default: that of float weights, and otherwise bf16)." name:"input-type" placeholder:"X"`
 	Tokens   []int32   `help:"Token counts (default: 1,8,64, and on cuda 512,4096,16384 too)." placeholder:"T"`
