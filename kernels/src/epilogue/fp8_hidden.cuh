@@ -18,6 +18,15 @@ struct HiddenTile {
     INLINE uint8_t* exponents(int column) const { return all.exponents + (first + column) * (all.steps + 3 & ~3); }
 };
 
+// A panel's scale for a slot, given the bits of the slot's largest magnitude there. Scales are kScaleStride binades
+// apart, because down runs faster through panels whose scales agree. The largest value then lands in [4, 256), and
+// values down to 1/256 of it keep all their bits. One scale serves largest magnitudes from 1/4 to 16, the most usual.
+INLINE RangeScale panel_scale(uint32_t largest) {
+    constexpr uint32_t kScaleStride = 6, kPhase = (127 + 3) % kScaleStride;
+    const uint32_t exponent = (largest >> 23) + kScaleStride - 1 - kPhase;
+    return RangeScale(exponent / kScaleStride * kScaleStride + kPhase << 23, kTopOfE4M3);
+}
+
 // For each multiplying warp, its largest magnitudes in each pair of columns, in BF16.
 template <int kColumns> using Largest = uint32_t[8][round_up(kColumns, 64) / 2];
 
@@ -80,7 +89,7 @@ INLINE void write_panel(const Product& p, const Item<kColumns>& item, const Sums
         uint32_t pair = 0;
 #pragma unroll
         for (int other = 0; other < 8; other++) pair = __vmaxu2(pair, largest[other][4 * base + lane]);
-        const RangeScale even(pair << 16, kTopOfE4M3), odd(pair, kTopOfE4M3);
+        const RangeScale even = panel_scale(pair << 16), odd = panel_scale(pair);
         if (const int column = 8 * base + 2 * lane + warp % 2; warp / 2 == base / 8 && column < columns) to.exponents(column)[step] = warp % 2 ? odd.exponent : even.exponent;
         const uint32_t inverses = __float_as_uint(even.inverse()) >> 16 | __float_as_uint(odd.inverse());
 #pragma unroll

@@ -2,7 +2,8 @@
 // grouped_hopper.cuh. The including file defines Weights, which turns a step of packed weights into Operands.
 //
 // An item's input is either rows that stage_e4m3 wrote, each under one scale, or the panels of epilogue/fp8_hidden.cuh.
-// Where scales change from step to step, the sums are counted in units of the latest, and converted before each step.
+// The sums are counted in units of the latest scales, and converted before each step that changes one. That takes a
+// quarter as long as the step's wgmma, and does not hide behind the other warpgroup's.
 #pragma once
 #include "epilogue/fp8_hidden.cuh"
 #include "ptx/wgmma.cuh"
@@ -44,7 +45,8 @@ struct Shared {
     InputRing inputs;  // first, since swizzled rows start on 1024 bytes
     alignas(128) WeightRing weights;
     // With a panel come the factors that convert each column's sums. Lane 4g + q finds those of its columns in row q.
-    alignas(16) float ratios[InputRing::kStages][4][kColumns / 4 + (kColumns % 64 ? 0 : 4)];
+    alignas(16) float ratios[InputRing::kStages][4][kColumns / 4];
+    alignas(8) uint32_t converts[InputRing::kStages][kFetchThreads / 32];  // whether any factor from each fetching warp matters
     Weights decoder;
     Staging staging[kMathWarps];
     Largest<kColumns> largest[2];
@@ -160,83 +162,89 @@ INLINE void fetch_panels(const Fp8Params& p, Shared& s, Fp8Item& item, Cursor<In
             expect_bytes(filled, from.panel_bytes);
             copy_stretch(s.inputs.stages[at.stage], from.panel(step), from.panel_bytes, filled, evict_normal_policy());
         }
+        bool changed = false;
 #pragma unroll
         for (int i = 0; i < kOwn; i++) {
             const int column = thread + i * kFetchThreads;
             if (step % 4 == 0) exponents[i] = coming[i], coming[i] = four_exponents(i, step + 4);
             const int next = max(int(exponents[i] >> step % 4 * 8 & 255), least[i]);
             if (column < kColumns) s.ratios[at.stage][column / 2 % 4][column / 8 * 2 + column % 2] = __int_as_float(max(127 + unit[i] - next, 0) << 23);
+            changed |= step > 0 && next != unit[i];
             unit[i] = next, least[i] = max(least[i], next - kMostFall);
             if (step == steps - 1 && column < kColumns) item.scale[column] = __int_as_float(next << 23);
         }
+        changed = __any_sync(kAllLanes, changed);
+        if (lane_id() == 0) s.converts[at.stage][thread / 32] = changed;
         filled.arrive();
     }
 }
 
-// A multiplying warp's places in the two rings. All its lanes have the same values.
+// A multiplying warp's places in the two rings, and the units of its sums.
 struct Multiplier {
     Shared& s;
     int warp;
     Cursor<InputRing::kStages> input;
     Cursor<WeightRing::kStages> weight;
-    float units[2][2];  // of the sums of each tile's upper and lower row
-    float ratios[2][2];  // of the units before to those
+    // Four lanes share the upper and the lower row of both tiles. Lane 4g + 2·tile + h keeps the unit of row h of a tile,
+    // and the ratio of the unit before to it.
+    float unit, ratio;
+    bool rows_change, columns_change;  // in the coming step
 
-    // Waits for a step, and finds the ratios by which its weights' scales convert the sums.
+    static INLINE float of_row(float value, int tile, int h) { return __shfl_sync(kAllLanes, value, 2 * tile + h, 4); }
+
+    // Waits for a step, and finds out how its scales convert the sums.
     template <bool kPanels, class W = Weights> INLINE void await_step() {
         s.weights.filled[weight.stage].wait(weight.lap);
         if constexpr (W::kScaledRows) {
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                const float unit = W::row_scale(s.weights.stages[weight.stage][warp][i / 2], i % 2);
-                pin(ratios[i / 2][i % 2] = units[i / 2][i % 2] * approximate_reciprocal(unit));
-                units[i / 2][i % 2] = unit;
-                if (kPanels) break;  // the host chooses panels only for weights whose rows all have the same ratio
-            }
+            const float next = W::row_scale(s.weights.stages[weight.stage][warp][lane_id() / 2 % 2], lane_id() % 2);
+            pin(ratio = next == unit ? 1 : unit * approximate_reciprocal(next));
+            rows_change = __any_sync(kAllLanes, next != unit);
+            unit = next;
         }
         s.inputs.filled[input.stage].wait(input.lap);
-        if (!kPanels) fence_async_proxy();  // the rows came by ordinary copies
+        if (kPanels) columns_change = __any_sync(kAllLanes, s.converts[input.stage][lane_id() % 2]);
+        else fence_async_proxy();  // the rows came by ordinary copies
     }
 
-    // Converts the sums to the step's units, and reads its weights.
-    template <int kWidth, bool kPanels> INLINE void prepare(Sums<kColumns>& sums, Operands (&a)[2]) {
-#pragma unroll
-        for (int tile = 0; tile < 2; tile++) a[tile] = s.decoder.operands(s.weights.stages[weight.stage][warp][tile]);
+    // The host chooses panels only for weights whose rows all have the same ratio.
+    template <int kWidth> INLINE void convert_columns(Sums<kColumns>& sums) {
+        const float common = Weights::kScaledRows ? of_row(ratio, 0, 0) : 1;
 #pragma unroll
         for (int j = 0; j < kWidth / 16; j++) {
-            float4 r = {1, 1, 1, 1};
-            if (kPanels) r = reinterpret_cast<const float4*>(s.ratios[input.stage][lane_id() % 4])[j];
+            const float4 r = reinterpret_cast<const float4*>(s.ratios[input.stage][lane_id() % 4])[j];
             const float of_column[] = {r.x, r.y, r.z, r.w};
 #pragma unroll
-            for (int i = 0; i < 16; i++) {
-                const float of_row = !Weights::kScaledRows ? 1 : kPanels ? ratios[0][0] : ratios[i / 8][i / 2 % 2];
-                sums[i / 8][8 * j + i % 8] *= of_row * of_column[i % 8 / 4 * 2 + i % 2];
-            }
-        }
-#pragma unroll
-        for (int tile = 0; tile < 2; tile++) {
-            pin_sums<kWidth>(sums[tile]);
-#pragma unroll
-            for (uint4& operand : a[tile].of) pin(operand);
+            for (int i = 0; i < 16; i++) sums[i / 8][8 * j + i % 8] *= common * of_column[i % 8 / 4 * 2 + i % 2];
         }
     }
 
-    template <int kWidth> static INLINE void pin_sums(float* sums) {
+    template <int kWidth, bool kPanels> INLINE void convert_rows(Sums<kColumns>& sums) {
+        float ratios[4];
 #pragma unroll
-        for (int i = 0; i < kWidth / 2; i++) pin(sums[i]);
+        for (int i = 0; i < 4; i++) ratios[i] = kPanels && i > 0 ? ratios[0] : of_row(ratio, i / 2, i % 2);
+#pragma unroll
+        for (int i = 0; i < kWidth; i++) sums[i % 2][i / 2] *= ratios[i % 2 * 2 + i / 4 % 2];
     }
 
-    // The warpgroups fall into turns: one prepares its step while the other's wgmma runs.
-    template <int kWidth, bool kPanels, class W = Weights> INLINE void multiply(Sums<kColumns>& sums, uint32_t steps) {
-        Operands a[2];
+    template <int kWidth> static INLINE void pin_sums(Sums<kColumns>& sums) {
+#pragma unroll
+        for (int i = 0; i < kWidth; i++) pin(sums[i % 2][i / 2]);
+    }
+
+    template <int kWidth, bool kPanels> INLINE void multiply(Sums<kColumns>& sums, uint32_t steps) {
         await_step<kPanels>();
+        rows_change = false;  // the sums are still zero
 #pragma unroll 1
         for (uint32_t step = 1;; step++) {
-            prepare<kWidth, kPanels>(sums, a);
-            if constexpr (W::kScaledRows && kPanels) {
-                if (step == steps)
-                    for (int i = 1; i < 4; i++) units[i / 2][i % 2] = W::row_scale(s.weights.stages[weight.stage][warp][i / 2], i % 2);
-            }
+            Operands a[2];
+#pragma unroll
+            for (int tile = 0; tile < 2; tile++) a[tile] = s.decoder.operands(s.weights.stages[weight.stage][warp][tile]);
+            if (kPanels && columns_change) convert_columns<kWidth>(sums);
+            else if (Weights::kScaledRows && rows_change) convert_rows<kWidth, kPanels>(sums);
+            pin_sums<kWidth>(sums);
+#pragma unroll
+            for (int i = 0; i < 8; i++) pin(a[i / 4].of[i % 4]);
+
             const uint32_t stage = input.stage, address = shared_address(s.inputs.stages[stage]);
             const uint64_t b = kPanels ? unswizzled_operand_at(address) : operand_at(address, 1024);
             wgmma_begin();
@@ -247,7 +255,7 @@ struct Multiplier {
             weight.advance(), input.advance();
             if (step < steps) await_step<kPanels>();
             wgmma_wait<0>();
-            pin_sums<kWidth>(sums[0]), pin_sums<kWidth>(sums[1]);
+            pin_sums<kWidth>(sums);
             s.inputs.release(stage);
             if (step == steps) break;
         }
@@ -263,12 +271,15 @@ struct Multiplier {
     }
 };
 
-// Writes an item's results. units are those of its sums.
-INLINE void write_results(const Fp8Params& p, Shared& s, const Fp8Item& item, Sums<kColumns>& sums, const float (&units)[2][2], int warp, uint32_t& panels) {
+// Writes an item's results. unit is the multiplier's.
+INLINE void write_results(const Fp8Params& p, Shared& s, const Fp8Item& item, Sums<kColumns>& sums, float unit, int warp, uint32_t& panels) {
     const int index = uniform(item.product), columns = uniform(item.columns);
     const Product& product = p.grouped.products[index];
     const bool last = index + 1 == p.grouped.end, gated = product.second;
     const int first = item.first_channel + (gated ? 16 : 32) * warp;
+    float units[2][2];
+#pragma unroll
+    for (int i = 0; i < 4; i++) units[i / 2][i % 2] = Weights::kScaledRows ? Multiplier::of_row(unit, i / 2, i % 2) : 1;
     if (last && (gated || product.ungated)) {
 #pragma unroll
         for (int i = 0; i < kColumns; i++) sums[i % 2][i / 2] *= units[i % 2][i / 4 % 2];
@@ -308,9 +319,9 @@ INLINE void compute_items(const Fp8Params& p, Shared& s, int warp) {
         for (int i = 0; i < kColumns / 2; i++) pin(sums[0][i] = 0), pin(sums[1][i] = 0);
         multiplier.input = {uniform(multiplier.input.stage), uniform(multiplier.input.lap)};
         multiplier.weight = {uniform(multiplier.weight.stage), uniform(multiplier.weight.lap)};
-        for (auto& units : multiplier.units) units[0] = units[1] = 1;
+        multiplier.unit = 1;
         multiplier.run(sums, uniform(item.columns), uniform(item.product) > p.grouped.begin, uniform(item.steps));
-        write_results(p, s, item, sums, multiplier.units, warp, panels);
+        write_results(p, s, item, sums, multiplier.unit, warp, panels);
     });
 }
 
