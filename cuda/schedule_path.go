@@ -61,7 +61,7 @@ type tuning struct {
 var defaultTuning = tuning{
 	fewTokens: 4, fewWeights: 96 << 20, oneLaunchTokens: oneLaunchTokens, oneLaunchWeights: 150 << 20,
 	narrowRows: 10, narrowItems: 300,
-	manyLogits: 1 << 15, spentBytes: 64 << 20, thinTokens: 160, fp8Rows: 4, pairRows: 240,
+	manyLogits: 1 << 15, spentBytes: 64 << 20, thinTokens: 160, fp8Rows: 8, pairRows: 240,
 }
 
 // pathRule gives each product of one call its path. It is settled for the whole batch, so a token's bits do not

@@ -192,6 +192,11 @@ struct Multiplier {
 
     static INLINE float of_row(float value, int tile, int h) { return __shfl_sync(kAllLanes, value, 2 * tile + h, 4); }
 
+    // The two warpgroups take turns at the tensor cores, so that one waits for its operands while the other's wgmma runs.
+    // Barrier 1 is write_panel's.
+    INLINE void await_tensor_cores() { wait_for_warpgroup(2 + warp / 4); }
+    INLINE void yield_tensor_cores() { arrive_as_warpgroup(3 - warp / 4); }
+
     // Waits for a step, and finds out how its scales convert the sums.
     template <bool kPanels, class W = Weights> INLINE void await_step() {
         s.weights.filled[weight.stage].wait(weight.lap);
@@ -247,10 +252,12 @@ struct Multiplier {
 
             const uint32_t stage = input.stage, address = shared_address(s.inputs.stages[stage]);
             const uint64_t b = kPanels ? unswizzled_operand_at(address) : operand_at(address, 1024);
+            await_tensor_cores();
             wgmma_begin();
 #pragma unroll
             for (int i = 0; i < 8; i++) wgmma<kE4M3, kWidth>(sums[i % 2], a[i % 2].of[i / 2], b + (kPanels ? 16 : 2) * (i / 2));
             wgmma_commit();
+            yield_tensor_cores();
             s.weights.release(weight.stage);
             weight.advance(), input.advance();
             if (step < steps) await_step<kPanels>();
@@ -313,6 +320,7 @@ INLINE void write_results(const Fp8Params& p, Shared& s, const Fp8Item& item, Su
 INLINE void compute_items(const Fp8Params& p, Shared& s, int warp) {
     Multiplier multiplier = {s, warp};
     uint32_t panels = 0;
+    if (warp >= 4) multiplier.yield_tensor_cores();
     follow_items(s, s.item_ready, [&](const Fp8Item& item) __attribute__((always_inline)) {
         Sums<kColumns> sums;  // all are set, or ptxas would keep the unused ones alive from item to item
 #pragma unroll

@@ -21,6 +21,10 @@ INLINE uint32_t look_up_bytes(uint2 table, uint32_t which) {
     return which;
 }
 
+// A barrier at which one warpgroup waits until another has arrived.
+INLINE void wait_for_warpgroup(int name) { asm volatile("barrier.sync %0, 256;" ::"r"(name) : "memory"); }
+INLINE void arrive_as_warpgroup(int name) { asm volatile("barrier.arrive %0, 256;" ::"r"(name) : "memory"); }
+
 // Makes a barrier's phase wait for so many more bytes of bulk copies, without arriving.
 INLINE void expect_bytes(Barrier& barrier, int bytes) {
     asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
