@@ -72,7 +72,9 @@ func fp8Activations(r *rig) {
 
 	for name, block := range map[string][2]int{"scales_by_row": {1, 0}, "scales_by_row_and_block": {1, 128}, "one_scale": {}} {
 		r.withOutliers(name, func(r *rig) model {
-			draw := func(rows, cols int) stack { return r.scaled(experts.F8E4M3, 3, rows, cols, scaling{block, experts.F32}) }
+			draw := func(rows, cols int) stack {
+				return r.scaled(experts.F8E4M3, 3, rows, cols, scaling{block, experts.F32})
+			}
 			return r.topTwo(260, bank{}, bank{gate: draw(300, 260), up: draw(300, 260), down: draw(260, 300)})
 		}, size(400, 70))
 	}
