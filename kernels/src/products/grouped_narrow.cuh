@@ -10,6 +10,7 @@
 #pragma once
 #include "epilogue/update.cuh"
 #include "products/narrow_stage.cuh"
+#include "route/mask.cuh"
 
 namespace narrow {
 
@@ -234,6 +235,17 @@ INLINE void compute_items(const GroupedParams& p, Shared& s, int warp) {
     });
 }
 
+// Memory idles while the work list is built, but the slots are known by then. So each block brings a stretch of some
+// slot's weights into L2, where the item that needs it will find it.
+INLINE void prefetch_weights(const GroupedParams& p) {
+    constexpr uint32_t kBytes = 16 << 10;
+    const int expert = mask_range(p.slots.work[blockIdx.x % p.slots.count()], p.slots.lo, p.slots.hi);
+    if (expert == kSkip) return;
+    const Matrix& m = p.products[p.begin].first[expert];
+    const int stretches = (Format::kPacked ? m.rows / 16 : m.rows - 1) * m.pitch / kBytes;
+    if (stretches > 0) prefetch_stretch(m.data + int64_t(blockIdx.x % stretches) * kBytes, kBytes);
+}
+
 }  // namespace narrow
 
 KERNEL __launch_bounds__(kNarrowThreads, 1) grouped_narrow(const __grid_constant__ GroupedParams p) {
@@ -251,6 +263,7 @@ KERNEL __launch_bounds__(kNarrowThreads, 1) grouped_narrow(const __grid_constant
         if (const Matrix* table = n == 0 ? p.products[p.begin].first : n == 1 ? p.products[p.begin].second : p.products[p.end - 1].first)
             prefetch_l2(&table[expert].tensor_map[threadIdx.x / 3 % 3 * 8]);
     __syncthreads();
+    if (warp_id() == 3) narrow::prefetch_weights(p);
     wait_for_previous_kernel();
 
     const int warp = warp_id();
