@@ -159,7 +159,6 @@ type logitsParams struct {
 	scales                      pointer `cuda:"const float*"` // [tokens] or 0: factors on the sums, before the bias. The one-launch kernel takes none.
 	in                          view
 	tokens, rows, hidden, terms int32
-	early                       int32 // the kernel behind reads only constants before its wait, and so may start before this one has waited
 	// rounded, unless 0, receives the input in BF16, as [tokens, hidden]. That needs a tile that canRound, and F16 or F32 rows that are direct.
 	rounded pointer `cuda:"uint4*"`
 }

@@ -121,9 +121,8 @@ func (c *layerCall) schedule(s *schedule, p part) {
 		c.scheduleOneLaunch(s, p, &args)
 		return
 	}
-	selects := c.productSelects(p)
-	c.route.early = selects
 	c.route.scheduleLogits(s, p)
+	selects := c.productSelects(p)
 	if !selects {
 		c.route.scheduleSelection(s, &args.selection)
 	}

@@ -28,7 +28,6 @@ type routeCall struct {
 	routing *routing
 	batch   *batchViews
 	tile    logitsTile // the kernel for the logits, if the call computes them
-	early   bool       // see logitsParams
 	rounds  bool       // that kernel also rounds the input to BF16, for the experts
 }
 
@@ -129,7 +128,7 @@ func (c *routeCall) scheduleLogits(s *schedule, p part) {
 	}
 	r, k := c.routing, c.tile.kernel
 	args := r.logitsParams(c.batch.routerInput.from(p), p.tokens, s.scratch[regionLogits])
-	args.rounded, args.early = s.scratch[regionRounded], oneIf(c.early)
+	args.rounded = s.scratch[regionRounded]
 	if args.scales = s.scratch[regionLogitScale]; c.tile.interleaved {
 		args.weights = r.interleaved
 	}

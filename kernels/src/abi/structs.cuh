@@ -233,10 +233,9 @@ struct LogitsParams {
     int32_t rows;
     int32_t hidden;
     int32_t terms;
-    int32_t early;
     uint4* rounded;
 };
-static_assert(sizeof(LogitsParams) == 96);
+static_assert(sizeof(LogitsParams) == 88);
 static_assert(offsetof(LogitsParams, weights) == 0);
 static_assert(offsetof(LogitsParams, bias) == 8);
 static_assert(offsetof(LogitsParams, logits) == 16);
@@ -246,8 +245,7 @@ static_assert(offsetof(LogitsParams, tokens) == 64);
 static_assert(offsetof(LogitsParams, rows) == 68);
 static_assert(offsetof(LogitsParams, hidden) == 72);
 static_assert(offsetof(LogitsParams, terms) == 76);
-static_assert(offsetof(LogitsParams, early) == 80);
-static_assert(offsetof(LogitsParams, rounded) == 88);
+static_assert(offsetof(LogitsParams, rounded) == 80);
 
 struct alignas(16) Pool {
     int32_t first;
@@ -394,18 +392,18 @@ struct LayerParams {
     int32_t accumulate;
     int32_t ring_rows;
 };
-static_assert(sizeof(LayerParams) == 696);
+static_assert(sizeof(LayerParams) == 688);
 static_assert(offsetof(LayerParams, selection) == 0);
 static_assert(offsetof(LayerParams, logits) == 456);
-static_assert(offsetof(LayerParams, matrices) == 552);
-static_assert(offsetof(LayerParams, board) == 576);
-static_assert(offsetof(LayerParams, hidden) == 584);
-static_assert(offsetof(LayerParams, out) == 616);
-static_assert(offsetof(LayerParams, activation) == 648);
-static_assert(offsetof(LayerParams, weight_type) == 680);
-static_assert(offsetof(LayerParams, ungated) == 684);
-static_assert(offsetof(LayerParams, accumulate) == 688);
-static_assert(offsetof(LayerParams, ring_rows) == 692);
+static_assert(offsetof(LayerParams, matrices) == 544);
+static_assert(offsetof(LayerParams, board) == 568);
+static_assert(offsetof(LayerParams, hidden) == 576);
+static_assert(offsetof(LayerParams, out) == 608);
+static_assert(offsetof(LayerParams, activation) == 640);
+static_assert(offsetof(LayerParams, weight_type) == 672);
+static_assert(offsetof(LayerParams, ungated) == 676);
+static_assert(offsetof(LayerParams, accumulate) == 680);
+static_assert(offsetof(LayerParams, ring_rows) == 684);
 
 struct MaskParams {
     View in;

@@ -28,7 +28,6 @@ template <int kRowTiles, int kTokenTiles, Input kInput, int kRound> INLINE void 
     const Shape shape(p, 16 * kRowTiles, 8 * kTokenTiles);
     const int warp = warp_id(), lane = lane_id(), begin = warp * shape.span + 8 * (lane % 4), end = min((warp + 1) * shape.span, p.hidden);
 
-    if (p.early) let_next_kernel_in();
     float sums[kRowTiles][kTokenTiles][4] = {};
     bool waited = false;
 #pragma unroll 1
