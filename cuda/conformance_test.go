@@ -126,7 +126,7 @@ func TestConformance(t *testing.T) {
 		{"AlwaysGrouped", Options{}, conformance.Options{Groups: append(products, "Router")}, alwaysGrouped},
 		{"AlwaysPaired", Options{}, conformance.Options{Groups: products[:2]}, func(b *backend) { alwaysGrouped(b); b.tuning.pairRows = 0 }},
 		{"FewTokensToTheLimit", Options{}, conformance.Options{Groups: products}, func(b *backend) { b.tuning.fewTokens, b.tuning.oneLaunchTokens, b.placeScratch = 16, 0, placeApart() }},
-		{"NarrowToTheLimit", Options{}, conformance.Options{Groups: products[1:3]}, func(b *backend) {
+		{"NarrowToTheLimit", Options{}, conformance.Options{Groups: products[:3]}, func(b *backend) {
 			b.tuning.fewTokens, b.tuning.oneLaunchTokens, b.tuning.narrowRows, b.placeScratch = 0, 0, 100, placeApart()
 		}},
 		{"AlwaysPlain", Options{}, conformance.Options{Groups: products[:2]}, func(b *backend) { b.tuning.plain = true }},

@@ -31,7 +31,7 @@ func (h *hardware) layerCall(f *fusedLayer, b *batchViews) layerCall {
 	c.rule.pairs = h.takesPairs(c.tokens*c.slotsPerToken, f.routing.ids)
 	c.rule.fp8 = f.allowsFP8 && c.rule.hopper && !c.rule.few && (f.invariant || c.tokens*c.slotsPerToken >= h.tuning.fp8Rows*f.routing.ids)
 	c.rule.longRuns = f.invariant || c.tokens*c.slotsPerToken > 2*thinInputs*f.experts
-	c.rule.narrow = !f.invariant && c.tokens*c.slotsPerToken <= h.tuning.narrowRows*f.routing.ids
+	c.rule.narrow = !f.invariant && c.tokens*c.slotsPerToken < h.tuning.narrowRows*f.routing.ids
 
 	anyPlain := false
 	for i := range f.segments {

@@ -46,7 +46,7 @@ type tuning struct {
 	fewTokens, fewWeights int
 	// The same two limits for the one-launch path, whose blocks take fixed shares and so drift apart on long runs.
 	oneLaunchTokens, oneLaunchWeights int
-	// The narrow path takes what those two leave, up to so many slots for each expert on average.
+	// The narrow path takes what those two leave, below narrowRows slots for each expert on average.
 	// It splits the items of a product that would have fewer than narrowItems.
 	narrowRows, narrowItems int
 

@@ -19,8 +19,8 @@ func decodeBatches(r *rig, t experts.Type) {
 	}
 	l := r.layer(m)
 	// The shared expert has every token, and the table gives one expert all the other slots.
-	r.forward(l, request{tokens: 7, with: withTypes}, request{tokens: 41, with: withTypes | withKeep, in: experts.BF16},
-		request{tokens: 35, table: filled[int32](10, 7), in: experts.F16})
+	r.forward(l, request{tokens: 7, with: withTypes}, request{tokens: 31, with: withTypes | withKeep, in: experts.BF16},
+		request{tokens: 27, table: filled[int32](10, 7), in: experts.F16})
 	if t != experts.BF16 && t != experts.Q4_0 {
 		return
 	}
