@@ -13,7 +13,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 COMMON_TYPES = ("bf16", "f16", "q4_0", "q4_K", "mxfp4", "f8_e4m3")
-FEWER_BITS = ("q1_0", "iq1_s", "iq1_m", "tq1_0", "tq2_0", "iq2_xxs", "iq2_xs", "iq2_s", "q2_K", "iq3_xxs", "iq3_s", "q3_K", "int4_g128", "iq4_xs", "mxfp4")
+FEWER_BITS = (
+    "q1_0",
+    "iq1_s",
+    "iq1_m",
+    "tq1_0",
+    "tq2_0",
+    "iq2_xxs",
+    "iq2_xs",
+    "iq2_s",
+    "q2_K",
+    "iq3_xxs",
+    "iq3_s",
+    "q3_K",
+    "int4_g128",
+    "iq4_xs",
+    "mxfp4",
+)
 SHAPES, TOKENS = "qwen3,qwen3-next,granite,ernie", "1,3,8,24,64"
 COMPARED_SHAPE, COMPARED_TOKENS = "qwen3", (1, 8, 64)
 FLOOR_FACTOR, FLOOR_MICROS = 1.1, 12.0
@@ -47,7 +63,8 @@ def measure(moe: str, shapes: str, tokens: str, path: Path) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         for shape, weights, inputs, counts in runs:
             command = [moe, "bench", "--device", "cuda", "--brief", "--json", "--shape", shape, "--type", weights, "--tokens", counts]
-            output = subprocess.run([*command, f"--input-type={inputs}"], stdout=subprocess.PIPE, text=True, check=True).stdout
+            command += ["--input-type", inputs] if inputs else []
+            output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
             csv.writer(file, lineterminator="\n").writerows(
                 (row["shape"], row["type"], inputs, row["tokens"], f"{row['microseconds']:.1f}", f"{row['floor_microseconds']:.1f}")
                 for row in json.loads(output)["rows"]
@@ -57,11 +74,17 @@ def measure(moe: str, shapes: str, tokens: str, path: Path) -> None:
 
 def read(path: Path) -> dict[Cell, Time]:
     with path.open(encoding="utf-8", newline="") as file:
-        return {Cell(shape, weights, inputs, int(tokens)): Time(float(micros), float(floor)) for shape, weights, inputs, tokens, micros, floor in csv.reader(file)}
+        return {
+            Cell(shape, weights, inputs, int(tokens)): Time(float(micros), float(floor))
+            for shape, weights, inputs, tokens, micros, floor in csv.reader(file)
+        }
 
 
 def floor_table(times: dict[Cell, Time]) -> str:
-    lines = [f"| Type | Cells | Within {FLOOR_FACTOR}× the floor plus {FLOOR_MICROS:.0f} µs | The others, and their excess in µs |", "|---|--:|--:|---|"]
+    lines = [
+        f"| Type | Cells | Within {FLOOR_FACTOR}× the floor plus {FLOOR_MICROS:.0f} µs | The others, and their excess in µs |",
+        "|---|--:|--:|---|",
+    ]
     for kind in COMMON_TYPES:
         cells = {cell: time.excess for cell, time in times.items() if cell.weights == kind and not cell.inputs}
         missed = [f"`{cell.shape}` at {cell.tokens} ({excess:.1f})" for cell, excess in cells.items() if excess > 0]
@@ -73,7 +96,10 @@ def ratio_table(times: dict[Cell, Time]) -> str:
     """The time of each type over that of the one that it must keep up with. A ratio over its limit is bold."""
     pairs = [(kind, "", "q4_0", FEWER_BITS_LIMIT) for kind in FEWER_BITS] + [("f16", "", "bf16", FLOAT_LIMIT)]
     pairs += [(kind, inputs, kind, FLOAT_LIMIT) for kind in ("bf16", "q4_0") for inputs in ("f16", "f32")]
-    lines = [f"| Weights | Input | Over | Limit | {' | '.join(map(str, COMPARED_TOKENS))} |", "|---|---|---|--:|" + "--:|" * len(COMPARED_TOKENS)]
+    lines = [
+        f"| Weights | Input | Over | Limit | {' | '.join(map(str, COMPARED_TOKENS))} |",
+        "|---|---|---|--:|" + "--:|" * len(COMPARED_TOKENS),
+    ]
     for weights, inputs, other, limit in pairs:
         ratios = []
         for tokens in COMPARED_TOKENS:
