@@ -606,7 +606,7 @@ struct ProjectParams {
     int32_t accumulate;
     LogitsParams logits;
 };
-static_assert(sizeof(ProjectParams) == 256);
+static_assert(sizeof(ProjectParams) == 248);
 static_assert(offsetof(ProjectParams, weights) == 0);
 static_assert(offsetof(ProjectParams, bias) == 8);
 static_assert(offsetof(ProjectParams, in) == 16);
