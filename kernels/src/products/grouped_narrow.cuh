@@ -224,12 +224,17 @@ struct Tile {
 };
 
 INLINE void compute_items(const GroupedParams& p, Shared& s, int warp) {
+    constexpr int kAllCrews = 15;  // a named barrier that no crew has
     Cursor at;
+    int product = p.begin;
     s.follow(s.ready, [&](const NarrowItem& item, uint32_t n) {
         Tile tile(p.products[item.product], item, warp);
         tile.prefetch_update();
         tile.multiply(s, at);
         tile.add_update();
+        // Another product has other crews, which reuse the barriers and the sums of the old ones.
+        if (item.product != product) sync_threads(kAllCrews, 32 * kWarps);
+        product = item.product;
         tile.write(s);
         s.written[n % kQueued].arrive();
     });
