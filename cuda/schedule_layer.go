@@ -19,6 +19,14 @@ type layerCall struct {
 	pathName string
 }
 
+// spread returns the batch's slots, and the number of ids that share them. A shared expert on its own gets every token.
+func (c *layerCall) spread() (slots, ids int) {
+	if c.layer.bankCount == 0 {
+		return c.tokens, 1
+	}
+	return c.tokens * c.slotsPerToken, c.layer.routing.ids
+}
+
 // layerCall makes the choices that hold for every part of a batch.
 func (h *hardware) layerCall(f *fusedLayer, b *batchViews) layerCall {
 	c := layerCall{
@@ -28,10 +36,11 @@ func (h *hardware) layerCall(f *fusedLayer, b *batchViews) layerCall {
 	}
 	c.rule = h.pathRule(c.tokens, c.slotsPerToken, 3*f.hidden*f.width)
 	c.rule.few = c.rule.few && !f.invariant
-	c.rule.pairs = h.takesPairs(c.tokens*c.slotsPerToken, f.routing.ids)
-	c.rule.fp8 = f.allowsFP8 && c.rule.hopper && !c.rule.few && (f.invariant || c.tokens*c.slotsPerToken >= h.tuning.fp8Rows*f.routing.ids)
+	slots, ids := c.spread()
+	c.rule.pairs = h.takesPairs(slots, ids)
+	c.rule.fp8 = f.allowsFP8 && c.rule.hopper && !c.rule.few && (f.invariant || slots >= h.tuning.fp8Rows*ids)
 	c.rule.longRuns = f.invariant || c.tokens*c.slotsPerToken > 2*thinInputs*f.experts
-	c.rule.narrow = !f.invariant && c.tokens*c.slotsPerToken < h.tuning.narrowRows*f.routing.ids
+	c.rule.narrow = !f.invariant && slots < h.tuning.narrowRows*ids
 
 	anyPlain := false
 	for i := range f.segments {

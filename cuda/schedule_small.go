@@ -18,9 +18,9 @@ func (c *layerCall) split(m *multiplication, t *tuning) {
 		return
 	}
 	const pieceCols = 4 * stepCols
-	ids := float64(c.layer.routing.ids)
-	rows := float64(c.tokens*c.slotsPerToken) / ids // of each expert, on average
-	items := ids * -math.Expm1(-rows) * float64(ceilDiv(m.rows*m.matrices(), hopperTileRows))
+	slots, ids := c.spread()
+	rows := float64(slots) / float64(ids) // of each expert, on average
+	items := float64(ids) * -math.Expm1(-rows) * float64(ceilDiv(m.rows*m.matrices(), hopperTileRows))
 	pieces := ceilDiv(m.cols, pieceCols)
 	for ; m.split < mostSplit && items < float64(t.narrowItems); items *= 2 {
 		parts := 2 << m.split

@@ -167,6 +167,10 @@ func TestALayerTakesTheseLaunches(t *testing.T) {
 		{"a like shared expert", &hopper, 1, func(k *sketch) { k.plan = withShared(*k, func(*experts.Group) {}) }, one, "one_launch"},
 		{"a shared expert with its own activation", &hopper, 1, func(k *sketch) { k.plan = withShared(*k, func(g *experts.Group) { g.Activation.Limit = 7 }) }, few,
 			"logits_16x8 few_product few_product few_product few_product combine_rows"},
+		{"a shared expert alone gets every token", &hopper, 100, func(k *sketch) {
+			replay(k, true)
+			k.plan = func(p *experts.Plan) { withShared(*k, func(*experts.Group) {})(p); *p = p.Subset(p.Groups[1]) }
+		}, grouped, "select_experts sort_slots grouped combine_rows"},
 		{"two norms", &hopper, 1, withNorms(1e-6), one, "normalize_rows logits_16x8 one_launch"},
 		{"two norms with two epsilons", &hopper, 64, withNorms(1e-5), narrow,
 			"normalize_rows normalize_rows logits_16x8 select_experts sort_slots grouped_narrow combine_rows"},
