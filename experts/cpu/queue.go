@@ -62,7 +62,7 @@ func (b *backend) NewQueue() (experts.Queue, error) {
 	if err := budget.Host(q.Threads, int(unsafe.Sizeof(seat{}))); err != nil {
 		return nil, fmt.Errorf("a stream of %d threads: %w", q.Threads, err)
 	}
-	q.seats = make([]seat, q.Threads)
+	q.seats, q.h.Activated = make([]seat, q.Threads), true
 	q.callStep = func(seat, item int) { q.step(q, &q.seats[seat], item) }
 	return q, nil
 }
@@ -85,7 +85,7 @@ func (q *queue) chunks(tokens, floats int, reserve func(size int)) (size int, er
 			reserve(size)
 			return size, nil
 		}
-		switch err := budget.Hold(func() { reserve(size) }, 2, bytes); { // a row may also be kept in 16-bit words, with their remainders
+		switch err := budget.Hold(func() { reserve(size) }, 2, bytes); { // a row may also be kept as integers, with their remainders
 		case err == nil:
 			q.granted = bytes
 			return size, nil

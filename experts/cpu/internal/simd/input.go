@@ -47,6 +47,8 @@ type Input struct {
 	// Values holds a row at every Stride.
 	Values []float32
 	Stride int
+	// Activated marks the rows between an expert's products, which may be rounded more coarsely.
+	Activated bool
 
 	rows    int
 	coded   [layouts]plane

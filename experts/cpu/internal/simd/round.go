@@ -18,7 +18,8 @@ const meanClip, faintBlock = 256, 32
 
 // In bytes, an outlier also takes bits from the three values that share its multiplier. So a row needs a second part if the
 // root-mean-square of its errors passes this share of its mean magnitude, which a few outliers raise far less.
-const mostNoise = 0.011
+// Gaussian rows have 0.004. An activation's results are uneven by nature, and only reach a layer's output, whose limit is wider.
+const mostNoise, mostActivatedNoise = 0.0055, 0.009
 
 // rounding is how a row came out as integers.
 type rounding struct {
@@ -81,6 +82,9 @@ func (in *Input) round(form layout, row int, x, rest []float32) (r rounding) {
 		return (s.result[i][0] + s.result[i][1] + s.result[i][2] + s.result[i][3]) / float32(len(x))
 	}
 	allowed := mostNoise * mean(2)
+	if in.Activated {
+		allowed = mostActivatedNoise * mean(2)
+	}
 	r.mean, r.noisy = mean(0), mean(1) > allowed*allowed
 	return r
 }

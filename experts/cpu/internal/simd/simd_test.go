@@ -27,16 +27,27 @@ func gaussian(seed uint64, n int) []float32 {
 	return values
 }
 
+// swiglu makes gate what lies between a layer's products.
+func swiglu(gate, up []float32) {
+	for i, v := range gate {
+		gate[i] *= up[i] / float32(1+math.Exp(float64(-v)))
+	}
+}
+
 // inputOf prepares rows of values, and lists them.
 func inputOf(s *Scratch, forms Forms, cols int, values []float32) (in *Input, rows []int32) {
 	in = &Input{}
+	return in, fill(in, s, forms, cols, values)
+}
+
+func fill(in *Input, s *Scratch, forms Forms, cols int, values []float32) (rows []int32) {
 	in.Reserve(len(values)/cols, cols, forms)
 	for x := range slices.Chunk(values, cols) {
 		copy(in.Row(len(rows), cols), x)
 		in.Prepare(s, len(rows), cols, forms)
 		rows = append(rows, int32(len(rows)))
 	}
-	return in, rows
+	return rows
 }
 
 // weightsOf returns a random matrix with a bias, and its values.
@@ -51,10 +62,12 @@ func weightsOf(t testing.TB, level *Level, typ experts.Type, rows, cols int) (m 
 	return m, values
 }
 
-// product multiplies all of m, and checks that nothing between the rows of the result is written.
-func product(t *testing.T, m Matrix, x []float32) (y []float32) {
+func product(t *testing.T, m Matrix, x []float32) []float32 { return productOf(t, &Input{}, m, x) }
+
+// productOf multiplies all of m, and checks that nothing between the rows of the result is written.
+func productOf(t *testing.T, in *Input, m Matrix, x []float32) (y []float32) {
 	var s Scratch
-	in, rows := inputOf(&s, m.Forms(), m.Cols, x)
+	rows := fill(in, &s, m.Forms(), m.Cols, x)
 	out := slices.Repeat([]float32{7}, len(rows)*(m.Rows+1))
 	for group := range slices.Chunk(rows, MaxGroup) {
 		Panel{&m, 0, m.Rows}.Multiply(&s, out[int(group[0])*(m.Rows+1):], m.Rows+1, in, group, Panel{&m, 0, 1})
@@ -158,6 +171,42 @@ func TestOutliersLeaveTheOtherValuesTheirPrecision(t *testing.T) {
 	})
 }
 
+// Trained models have channels that are large in every token, and whose weights are as much smaller.
+func TestManyModerateOutliersKeepTheLimit(t *testing.T) {
+	const rows, cols, tokens = 64, 1024, 8
+	check := func(activated bool, every int, factor float32) {
+		x, values := gaussian(1, tokens*cols), gaussian(2, rows*cols)
+		if activated {
+			swiglu(x, gaussian(3, len(x)))
+		}
+		for col := 0; col < cols; col += every {
+			for i := col; i < len(values); i += cols {
+				if values[i] /= factor; i < len(x) {
+					x[i] *= factor
+				}
+			}
+		}
+		packed, err := experts.Encode(experts.Q4_0, values, rows, cols)
+		require.NoError(t, err)
+		w := experts.Matrix{Weights: packed, Bias: make([]float32, rows)}
+		values, err = w.Float32s()
+		require.NoError(t, err)
+		for _, level := range testedLevels {
+			m, err := level.Load(w)
+			require.NoError(t, err)
+			got := productOf(t, &Input{Activated: activated}, m, x)
+			_, err = accuracy.Check(got, exactProduct(m, values, x), rows, accuracy.MulMatIDLimit("cpu", experts.Q4_0))
+			assert.NoError(t, err, "%s, activated %v: one channel in %d is %g times as large", level.Name, activated, every, factor)
+		}
+	}
+	for _, every := range []int{128, 32, 16, 7, 3, 2} {
+		for _, factor := range []float32{3, 6, 15, 40} {
+			check(false, every, factor)
+			check(true, every, factor)
+		}
+	}
+}
+
 func TestTheLargestInputGivesFiniteResults(t *testing.T) {
 	eachKernel(t, func(t *testing.T, level *Level, typ experts.Type) {
 		w, err := synthetic.Matrix(1, 0.01, typ, maxRows, 256)
@@ -181,9 +230,7 @@ func TestOnlyUnevenRowsTakeMoreParts(t *testing.T) {
 	}
 	const cols = 2048
 	x := gaussian(1, 3*cols)
-	for i, up := range gaussian(2, cols) {
-		x[cols+i] *= up / float32(1+math.Exp(float64(-x[cols+i]))) // as between a layer's products
-	}
+	swiglu(x[cols:][:cols], gaussian(2, cols))
 	clear(x[2*cols:][:256])
 	x = append(x, x[:cols]...)
 	for i := range faintBlock {
@@ -198,6 +245,8 @@ func TestOnlyUnevenRowsTakeMoreParts(t *testing.T) {
 			continue
 		}
 		in, _ := inputOf(&Scratch{}, 1<<k.layout, cols, x)
+		in.Activated = true
+		in.Prepare(&Scratch{}, 1, cols, 1<<k.layout)
 		var parts []int
 		for _, scales := range in.coded[k.layout].scales {
 			parts = append(parts, len(slices.DeleteFunc(scales[:], func(scale float32) bool { return scale == 0 })))
