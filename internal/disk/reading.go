@@ -49,6 +49,7 @@ func (e *Expert) InMemory() bool { return e.loaded != nil }
 // The uses are those of a batch of so many tokens. With 0 tokens they add no demand, and the experts do not stay at the cost of others.
 func (s *Store) Begin(uses []Use, tokens int) *Reading {
 	r, weight := &Reading{store: s, tokens: tokens, list: make([]entry, len(uses))}, 0.0
+	s.room = s.most
 	if tokens > 0 {
 		weight = s.clock.advance(tokens)
 	}

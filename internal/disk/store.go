@@ -65,7 +65,8 @@ type Stats struct{ Reads, Bytes int }
 
 // Store holds the frames of some experts, which may be those of many layers. It is for one goroutine and one [Reading] at a time.
 type Store struct {
-	room, used int // bytes of frames
+	most, used int // bytes of frames
+	room       int // is less than most while the rest of the process has taken that memory
 	window     int
 	kept       idleHeap // the experts in memory that no reading holds, but for the passing ones
 	passing    idleHeap
@@ -94,7 +95,7 @@ func NewStore(all []*Expert, layers, bytes int) (*Store, error) {
 	}
 	sizeFrames(all)
 	room := bytes - converters*source
-	return &Store{room: room, window: min(room/4, maxWindow), clock: clock{layers: layers}, filler: filler}, nil
+	return &Store{most: room, room: room, window: min(room/4, maxWindow), clock: clock{layers: layers}, filler: filler}, nil
 }
 
 // sizeFrames gives experts of similar sizes frames of one size, so that each can take over the frame of another.
@@ -161,7 +162,7 @@ func (s *Store) allocate(bytes int, victim func() *Expert) (frame []byte, displa
 				s.used += len(frame)
 				return frame, displaced, err
 			}
-			s.room = s.used // the rest of the process has taken the memory, so the store makes do with what it has
+			s.room = s.used // the rest of the process has taken the memory, so this reading makes do with what the store has
 		}
 		loser := victim()
 		if loser == nil {

@@ -2,6 +2,7 @@ package disk
 
 import (
 	"bytes"
+	"errors"
 	"os"
 	"path/filepath"
 	"testing"
@@ -75,4 +76,12 @@ func TestExpertsOfManySizesTakeTurnsWithinTheRoom(t *testing.T) {
 		require.NoError(t, r.End())
 	}
 	assert.Equal(t, uses[0].frameBytes, uses[5].frameBytes, "experts of similar sizes can exchange frames")
+}
+
+func TestAShortageOfMemoryDoesNotOutlastItsReading(t *testing.T) {
+	s, uses := storeOf(t, 8, 1, 8)
+	s.room = mapped.Sector // as allocate leaves it
+	r := s.Begin(uses[1:], 1)
+	_, err := r.Take(t.Context(), 1)
+	require.NoError(t, errors.Join(err, r.End()))
 }
