@@ -7,7 +7,7 @@
 //
 // An offloaded layer is an ordinary [moe.Layer], with three differences. A call waits for the router's choice, so it
 // cannot be captured in a graph. Calls on the layers of one cache run one after the other. And the last bits of a result
-// depend on where each expert was computed. A layer whose experts all stay on the GPU has none of these.
+// depend on where each expert was computed, so it refuses BatchInvariant. A layer whose experts all stay on the GPU has none of these.
 //
 // Experts that outgrow host memory are streamed from the checkpoint's files, on a CPU device as well as behind a GPU. The layers
 // share a second budget for that. A call reads only the absent experts that it has chosen, each while those before it are computed.

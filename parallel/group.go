@@ -3,7 +3,7 @@
 // Every rank holds the routers, the shared experts, any norms and latent projections, its share of the other experts, and its own tokens. A token goes
 // once to each rank that owns any of its experts, and the partial results come back to be summed in float32, in rank
 // order. Skipped slots and identity slots never travel. Under a [Bound], every token goes to every rank instead, and
-// a call needs nothing of the host.
+// a call over NCCL needs nothing of the host.
 //
 // Packages mpi and nccl provide the [Transport].
 package parallel

@@ -1,5 +1,6 @@
 // Package cpu is the device for machines without a GPU. It uses AVX2, AVX-512, AMX or NEON where the processor has them,
 // and multiplies weights where they lie. A token's result has the same bits at any thread count and in any batch.
+// Quantized weights meet input that is rounded to integers, as docs/cpu.md describes.
 package cpu
 
 import (
