@@ -5,7 +5,6 @@ import argparse
 from pathlib import Path
 
 from matplotlib import pyplot
-
 from results import TOKENS
 from strongest import PEERS, fastest
 
