@@ -36,7 +36,7 @@ int main(int argc, char **argv) {
   FAILS(moe_layer_load(device, model, &(moe_choice){.layer = 2, .bank = 2}, &layer), "no bank 2");
   FAILS(moe_layer_load(device, model, &(moe_choice){.layer = 2, .banned_count = 1}, &layer), "NULL");
   int32_t offloaded = 1;
-  SUCCEEDS(moe_layers_load(device, model, &(moe_choice){.layer = 2, .bank = 1}, 1, 0, &layer, &offloaded));
+  SUCCEEDS(moe_layers_load(device, model, &(moe_choice){.layer = 2, .bank = 1}, 1, 0, 0, &layer, &offloaded));
   SUCCEEDS(moe_close(model));
   SUCCEEDS(moe_close(layer));
   FAILS(moe_close(layer), "not open");
