@@ -22,6 +22,7 @@ import (
 
 	"github.com/moe/moe"
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/compose"
 	"github.com/moe/moe/internal/disk"
 	"github.com/moe/moe/internal/paging"
 )
@@ -104,7 +105,7 @@ type Cache struct {
 	uploads *experts.Stream
 	staging experts.Buffer // the room that storing an expert needs
 	workspace
-	owned []func() error // what to release, the last one first
+	owned compose.Closers
 }
 
 // New loads the layers of a model on a device. If they fit the budget, each is just what [moe.New] returns. Otherwise
@@ -179,9 +180,5 @@ func (c *Cache) Close() (err error) {
 	}
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
-	for _, release := range slices.Backward(c.owned) {
-		err = errors.Join(err, release())
-	}
-	c.owned = nil
-	return err
+	return errors.Join(err, c.owned.Close())
 }
