@@ -8,7 +8,7 @@ PATH=$bin:$PATH
 
 # The reader's folder: the checkout, a checkpoint, tensors for it and a trace.
 mkdir cuda
-ln -s "$root"/{bench,testdata} .
+ln -s "$root"/{bench,python,testdata} .
 ln -s testdata/models/deepseek_v3 MODEL
 for name in in out dump; do cp MODEL/case.safetensors $name.safetensors; done
 printf '%s\n' layer,phase,step,expert {0,1},0,0,{0,5} {0,1},1,1,{2,7} {0,1},1,2,{2,3} >routes.csv
