@@ -53,11 +53,19 @@ func NewExpert(weights experts.Expert) *Expert {
 
 // Need returns the smallest budget under which the experts can run, and the bytes that all of them take.
 func Need(all []*Expert) (least, most int) {
-	frame, source := 0, 0
+	frame := 0
 	for _, e := range all {
-		frame, source, most = max(frame, e.bytes), max(source, e.staging.bytes), most+e.bytes
+		frame, most = max(frame, e.bytes), most+e.bytes
 	}
-	return frame + source, most
+	return frame + largestSource(all), most
+}
+
+// largestSource returns the most bytes that converting one of the experts reads.
+func largestSource(all []*Expert) (bytes int) {
+	for _, e := range all {
+		bytes = max(bytes, e.staging.bytes)
+	}
+	return bytes
 }
 
 // Stats counts the experts that a store has read, and their bytes.
@@ -84,10 +92,7 @@ func NewStore(all []*Expert, layers, bytes int) (*Store, error) {
 		return nil, fmt.Errorf("the budget is %s of host memory, and reading one expert needs %s (%d bytes)",
 			humanize.IBytes(uint64(max(bytes, 0))), humanize.IBytes(uint64(least)), least)
 	}
-	source := 0
-	for _, e := range all {
-		source = max(source, e.staging.bytes)
-	}
+	source := largestSource(all)
 	converters := min(max(bytes/2/least, 1), maxConverters) // with only one, the disk stands still during each conversion
 	filler, err := newFiller(converters, source)
 	if err != nil {
