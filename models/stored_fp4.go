@@ -123,35 +123,6 @@ func (b *Block) joined(s stored, c cut, outputs, inputs int) experts.Buffer {
 	}, sources...)
 }
 
-// splitNibbles reorders a group in which neighbours share a byte, so that the low nibbles hold its first half.
-func splitNibbles(dst, src []byte, flip byte) {
-	half := len(src) / 2
-	for i, first := range src[:half] {
-		second := src[half+i]
-		dst[2*i], dst[2*i+1] = (first&0x0f|second<<4)^flip, (first>>4|second&0xf0)^flip
-	}
-}
-
-// joinMXFP4 fills a row of blocks, with the codes in the order of splitNibbles. It works on words, since experts that are
-// streamed from disk pass through it at every read.
-func joinMXFP4(dst, codes, scales []byte) {
-	const size, low = mxGroup / 2, 0x0f0f0f0f0f0f0f0f
-	for g := range len(dst) / (1 + size) {
-		to, from := (*[1 + size]byte)(dst[g*(1+size):]), (*[size]byte)(codes[g*size:])
-		first, second := le.Uint64(from[:8]), le.Uint64(from[8:])
-		even, odd := first&low|second&low<<4, first>>4&low|second&^low
-		to[0] = scales[g]
-		le.PutUint64(to[1:], spreadBytes(uint32(even))|spreadBytes(uint32(odd))<<8)
-		le.PutUint64(to[9:], spreadBytes(uint32(even>>32))|spreadBytes(uint32(odd>>32))<<8)
-	}
-}
-
-// spreadBytes gives each of four bytes 16 bits.
-func spreadBytes(word uint32) uint64 {
-	halves := (uint64(word) | uint64(word)<<16) & 0x0000ffff0000ffff
-	return (halves | halves<<8) & 0x00ff00ff00ff00ff
-}
-
 // byteRows returns the way to each row of a window of bytes.
 func byteRows(data []byte, w window) func(i int) []byte {
 	if w.colStep != 1 {

@@ -1,0 +1,5 @@
+//go:build !amd64
+
+package models
+
+func joinBlocks(dst, codes, scales []byte) { joinWords(dst, codes, scales) }
