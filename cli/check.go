@@ -14,7 +14,7 @@ import (
 )
 
 type checkCommand struct {
-	Model string `arg:"" help:"A checkpoint folder or a .gguf file."`
+	Model string `arg:"" help:"A checkpoint folder, a .gguf file, or an org/name in the Hugging Face cache."`
 	Case  string `arg:"" help:"The port's dump: safetensors, .npz or a folder of .npy files, with input and any of ids, weights and output."`
 	Input string `help:"Take input, and whatever else went into the layer, from this file; the dump may then be the output alone, as .npy." placeholder:"IN"`
 	layerFlags

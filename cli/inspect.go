@@ -13,7 +13,7 @@ import (
 )
 
 type inspectCommand struct {
-	Model    string `arg:"" help:"A checkpoint folder or a .gguf file."`
+	Model    string `arg:"" help:"A checkpoint folder, a .gguf file, or an org/name in the Hugging Face cache."`
 	Describe bool   `help:"Print the description of the checkpoint's family, or of the nearest built-in one, to edit for --family."`
 	layerFlags
 	reportFlags

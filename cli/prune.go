@@ -20,7 +20,7 @@ import (
 )
 
 type pruneCommand struct {
-	Model  string        `arg:"" help:"A checkpoint folder or a .gguf file."`
+	Model  string        `arg:"" help:"A checkpoint folder, a .gguf file, or an org/name in the Hugging Face cache."`
 	Output string        `help:"The new checkpoint: a folder or a .gguf file, as MODEL is." placeholder:"OUT" required:""`
 	Remove []int         `help:"Drop these experts from every MoE layer." placeholder:"ID"`
 	Share  float64       `help:"Drop this share of each layer's experts: those with the lowest score in --by." placeholder:"F"`

@@ -14,7 +14,7 @@ import (
 const runTokens = 16
 
 type runCommand struct {
-	Model    string `arg:"" help:"A checkpoint folder or a .gguf file."`
+	Model    string `arg:"" help:"A checkpoint folder, a .gguf file, or an org/name in the Hugging Face cache."`
 	Output   string `help:"Write output [T,H], ids [T,U] and weights [T,U] to this safetensors file." placeholder:"OUT"`
 	Quantize string `help:"Quantize the float experts to q8_0, q4_0, q4_K, mxfp4 or f8_e4m3, and report the error that costs." placeholder:"TYPE"`
 	arithmeticFlags
