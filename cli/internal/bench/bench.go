@@ -116,7 +116,7 @@ func (b *Bench) prepare(copies int) error {
 
 // Close releases the weights.
 func (b *Bench) Close() error {
-	return errors.Join(b.stream.Close(), b.loaded.release(), b.own.release())
+	return errors.Join(b.stream.Close(), b.freeWeights(&b.loaded, &b.own))
 }
 
 // maskHighest sets the table that skips the masked share of the ids.

@@ -3,6 +3,7 @@ package bench
 import (
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/moe/moe/experts"
 	"github.com/moe/moe/internal/budget"
@@ -18,6 +19,29 @@ func (b *Bench) fits(factors ...int) error {
 		return err
 	}
 	return budget.Within(uint64(total), "the GPU", factors...)
+}
+
+// wipeRate is the bytes a second at which NVIDIA's driver is taken to clear freed memory. It leaves room for slow cards: an H100 clears about 400 GB.
+const wipeRate = 50e9
+
+// freeWeights releases what is held, and gives the GPU's driver the time to clear that memory. The driver does that in the
+// background, where it takes bandwidth from the next measurement, and has no call that waits for it.
+func (b *Bench) freeWeights(held ...*holdings) (err error) {
+	before := b.unused()
+	for _, h := range held {
+		err = errors.Join(err, h.release())
+	}
+	time.Sleep(time.Duration(float64(b.unused()-before) / wipeRate * float64(time.Second)))
+	return err
+}
+
+// unused returns the GPU's free bytes, or 0 if they are unknown.
+func (b *Bench) unused() int {
+	if b.GPU == nil {
+		return 0
+	}
+	free, _, _ := b.GPU.MemoryInfo()
+	return free
 }
 
 // stage returns a buffer that the device reaches, with the contents of a host buffer.

@@ -82,7 +82,7 @@ func (b *Bench) Vary(v Variant) error {
 		return errLayerOption
 	}
 	b.Variant, b.copies = v, nil
-	if err := errors.Join(l.loaded.release(), l.begin()); err != nil {
+	if err := errors.Join(b.freeWeights(&l.loaded), l.begin()); err != nil {
 		return err
 	}
 	return b.loadCopies(1)
