@@ -76,13 +76,15 @@ func newParser(options ...kong.Option) *kong.Kong {
 // execute runs a command line and returns its exit status.
 func execute(ctx context.Context, args []string, c console) int {
 	helped := false
+	args = spellHelp(args)
 	parser := newParser(
+		onlyCommandOf(args),
 		kong.Writers(c.out, c.err),
 		kong.Exit(func(int) { helped = true }),
 		kong.BindTo(ctx, (*context.Context)(nil)),
 		kong.Bind(c),
 	)
-	command, err := parser.Parse(spellHelp(args))
+	command, err := parser.Parse(args)
 	switch {
 	case helped:
 		return 0
@@ -106,6 +108,23 @@ func execute(ctx context.Context, args []string, c console) int {
 	}
 	c.note("%s", line)
 	return statusFailure
+}
+
+// onlyCommandOf leaves the other commands out of the parser if the first argument names one. Their flags take milliseconds to set up.
+func onlyCommandOf(args []string) kong.Option {
+	var others []string
+	named := false
+	for field := range reflect.TypeFor[commands]().Fields() {
+		if _, isCommand := field.Tag.Lookup("cmd"); isCommand && len(args) > 0 && args[0] == strings.ToLower(field.Name) {
+			named = true
+		} else if isCommand {
+			others = append(others, field.Name)
+		}
+	}
+	if !named {
+		return kong.IgnoreFields()
+	}
+	return kong.IgnoreFields(`^commands\.(` + strings.Join(others, "|") + `)$`)
 }
 
 // spellHelp turns "help" and "help run" into the flag that kong knows, and "version" likewise.
