@@ -1,15 +1,14 @@
 package bench
 
 import (
-	"errors"
 	"io"
-	"slices"
 
 	"github.com/moe/moe/experts"
+	"github.com/moe/moe/internal/compose"
 )
 
 // holdings is what must be released, last first.
-type holdings []func() error
+type holdings compose.Closers
 
 func (h *holdings) keep(c io.Closer) { *h = append(*h, c.Close) }
 
@@ -19,10 +18,4 @@ func (h *holdings) buffer(b experts.Buffer, err error) (experts.Buffer, error) {
 	return b, err
 }
 
-func (h *holdings) release() (err error) {
-	for _, free := range slices.Backward(*h) {
-		err = errors.Join(err, free())
-	}
-	*h = nil
-	return err
-}
+func (h *holdings) release() error { return (*compose.Closers)(h).Close() }
