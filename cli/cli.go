@@ -112,18 +112,17 @@ func execute(ctx context.Context, args []string, c console) int {
 
 // onlyCommandOf leaves the other commands out of the parser if the first argument names one. Their flags take milliseconds to set up.
 func onlyCommandOf(args []string) kong.Option {
-	var others []string
-	named := false
+	var names []string
 	for field := range reflect.TypeFor[commands]().Fields() {
-		if _, isCommand := field.Tag.Lookup("cmd"); isCommand && len(args) > 0 && args[0] == strings.ToLower(field.Name) {
-			named = true
-		} else if isCommand {
-			others = append(others, field.Name)
+		if _, isCommand := field.Tag.Lookup("cmd"); isCommand {
+			names = append(names, field.Name)
 		}
 	}
-	if !named {
+	named := slices.IndexFunc(names, func(name string) bool { return len(args) > 0 && args[0] == strings.ToLower(name) })
+	if named < 0 {
 		return kong.IgnoreFields()
 	}
+	others := slices.Delete(names, named, named+1)
 	return kong.IgnoreFields(`^commands\.(` + strings.Join(others, "|") + `)$`)
 }
 
