@@ -20,13 +20,17 @@ func (f *File) Offset(part []byte) int { return int(address(part) - address(f.da
 func (f *File) ReadDirect(dst []byte, offset int) error {
 	return Files{f}.Read(func() error {
 		f.bypassCache()
-		want := min(len(dst), len(f.data)-offset)
-		n, err := f.file.ReadAt(dst, int64(offset))
-		if f.uncache(offset, want); n < want {
-			return &fs.PathError{Op: "read", Path: f.path, Err: cmp.Or(cause(err), io.ErrUnexpectedEOF)}
-		}
-		return nil
+		defer f.uncache(offset, min(len(dst), len(f.data)-offset))
+		return f.readAt(dst, offset)
 	})
+}
+
+// readAt reads the file from an offset on into dst, up to the end of either.
+func (f *File) readAt(dst []byte, offset int) error {
+	if n, err := f.file.ReadAt(dst, int64(offset)); n < min(len(dst), len(f.data)-offset) {
+		return &fs.PathError{Op: "read", Path: f.path, Err: cmp.Or(cause(err), io.ErrUnexpectedEOF)}
+	}
+	return nil
 }
 
 // cause returns an error of package os without the path that it names.

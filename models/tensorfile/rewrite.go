@@ -40,7 +40,7 @@ func (e Excerpt) validate(gguf bool) error {
 }
 
 // Rewrite writes a file with the format and the metadata of f, which must be safetensors or GGUF from [Open], but with other
-// tensors. Their bytes go straight from their files to w. In a GGUF, the integer keys that numbers lists get those values.
+// tensors. Their bytes are copied from their files to w, a little at a time. In a GGUF, the integer keys that numbers lists get those values.
 func (f *File) Rewrite(w io.Writer, tensors []Excerpt, numbers map[string]uint64) error {
 	if f.mapping == nil {
 		return fmt.Errorf("%s: only a file on disk can be rewritten", f.path)
@@ -73,14 +73,26 @@ func (f *File) Rewrite(w io.Writer, tensors []Excerpt, numbers map[string]uint64
 	if err != nil {
 		return fmt.Errorf("%s: %w", f.path, err)
 	}
+	return writeExcerpts(w, header, tensors, alignment)
+}
+
+// writeExcerpts writes a header, and then the tensors' bytes, each padded to the alignment.
+func writeExcerpts(w io.Writer, header []byte, tensors []Excerpt, alignment int) (err error) {
+	buffer, err := mapped.Anonymous(1 << 20)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, buffer.Unmap()) }()
 	out := bufio.NewWriterSize(w, 1<<16) // it keeps its first error, which Flush returns
 	_, _ = out.Write(header)
 	for _, e := range tensors {
-		err := e.From.Read(func(data []byte) (err error) {
+		err := e.From.Read(func(data []byte) error {
 			for _, run := range e.Runs {
-				_, err = out.Write(data[run[0]:run[1]])
+				if err := mapped.Copy(out, data[run[0]:run[1]], buffer); err != nil {
+					return err
+				}
 			}
-			return err
+			return nil
 		})
 		if err != nil {
 			return err

@@ -1,0 +1,29 @@
+package mapped
+
+import "io"
+
+// smallCopy is the size below which a part of a file is not worth a read of its own.
+const smallCopy = 16 * Sector
+
+// Copy writes data to w. A large part of an open file is read from that file, through buffer, because from a cold cache the
+// mapping's page faults are slower. The buffer is from [Anonymous], and its length is a multiple of [Sector].
+func Copy(w io.Writer, data, buffer []byte) error {
+	f := Holding(data)
+	if f == nil || len(data) < smallCopy {
+		_, err := w.Write(data)
+		return err
+	}
+	start := f.Offset(data)
+	end := start + len(data)
+	// Reads cover whole sectors, since [File.ReadDirect] may have made all reads of the file direct.
+	for offset := start / Sector * Sector; offset < end; offset += len(buffer) {
+		length := min(len(buffer), end-offset)
+		if err := f.readAt(buffer[:(length+Sector-1)/Sector*Sector], offset); err != nil {
+			return err
+		}
+		if _, err := w.Write(buffer[max(start-offset, 0):length]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
