@@ -5,11 +5,14 @@ import "io"
 // smallCopy is the size below which a part of a file is not worth a read of its own.
 const smallCopy = 16 * Sector
 
-// Copy writes data to w. A large part of an open file is read from that file, through buffer, because from a cold cache the
-// mapping's page faults are slower. The buffer is from [Anonymous], and its length is a multiple of [Sector].
+// Copy writes data to w. A large part of a mapped file is read from the file itself, since from a cold cache page faults are slower than reads.
+// Like any use of mapped bytes, it belongs inside [Files.Read]. The buffer is from [Anonymous], and its length is a multiple of [Sector].
 func Copy(w io.Writer, data, buffer []byte) error {
-	f := Holding(data)
-	if f == nil || len(data) < smallCopy {
+	var f *File
+	if len(data) >= smallCopy {
+		f = Holding(data)
+	}
+	if f == nil {
 		_, err := w.Write(data)
 		return err
 	}
