@@ -15,10 +15,6 @@ var (
 	idSuffix  = regexp.MustCompile(`_?(id|idx|index)$`)
 
 	countNames = []string{"count", "counts", "load"}
-	// slotNames are columns that only a file with one row for each slot has.
-	slotNames = []string{"token", "position", "pos", "slot", "weight"}
-	// likeCount matches the names of columns that may hold counts.
-	likeCount = regexp.MustCompile(`(^|_)(counts?|cnt|loads?|hits|freq|frequency|usage|occurrences|tokens|slots|activations|selections)(_|$)|^(n|num|size|total)$`)
 )
 
 // header is the names of a trace's columns, in lower case, and the positions of those that are read.
@@ -26,6 +22,9 @@ type header struct {
 	separator
 	names                             []string
 	layer, expert, count, phase, step int
+	// numbered is whether each row starts with its number, which the header has no cell for. The first row's is firstNumber.
+	numbered    bool
+	firstNumber int
 }
 
 // parseHeader returns nil unless one of the separators finds the columns layer and expert in the line.
@@ -45,12 +44,29 @@ func parseHeader(line string) *header {
 		for len(h.names) > 0 && h.names[len(h.names)-1] == "" {
 			h.names = h.names[:len(h.names)-1]
 		}
-		h.layer, h.expert, h.count, h.phase, h.step = h.find("layer"), h.find("expert"), h.find(countNames...), h.find("phase"), h.find("step")
-		if h.layer != absent && h.expert != absent {
+		if h.locate(); h.layer != absent && h.expert != absent {
 			return h
 		}
 	}
 	return nil
+}
+
+// locate finds the columns that are read.
+func (h *header) locate() {
+	h.layer, h.expert, h.count, h.phase, h.step = h.find("layer"), h.find("expert"), h.find(countNames...), h.find("phase"), h.find("step")
+}
+
+// allowNumbers adds a column for the rows' numbers, if the first row starts with one. R's write.table and pandas' to_string
+// write those numbers, and nothing above them.
+func (h *header) allowNumbers(line string) {
+	cells, err := h.parse(line)
+	if err != nil || h.numbered || h.separator != ' ' && h.separator != '\t' || len(cells) != len(h.names)+1 || h.spans(cells) {
+		return
+	}
+	if number, err := whole(cells[0]); err == nil && (number == 0 || number == 1) {
+		h.names, h.numbered, h.firstNumber = slices.Insert(h.names, 0, ""), true, number
+		h.locate()
+	}
 }
 
 func columnName(cell string) string {

@@ -58,14 +58,6 @@ func (c *Counts) Add(layer, id, slots int) error {
 	return c.fits(c.seen)
 }
 
-// most returns the highest load of any expert.
-func (c *Counts) most() (load int) {
-	for _, counts := range c.layers {
-		load = max(load, slices.Max(append(counts[1:], 0)))
-	}
-	return load
-}
-
 func (c *Counts) fits(experts int) error {
 	if len(c.layers)*experts > maxLoads {
 		return fmt.Errorf("it has %d layers of %d experts, and the limit is %d experts in all", len(c.layers), experts, maxLoads)

@@ -21,7 +21,12 @@ const (
 	Decode
 )
 
-var declaration = regexp.MustCompile(`\bn_expert=(\d+)`)
+var (
+	declaration = regexp.MustCompile(`\bn_expert=(\d+)`)
+	totalLabel  = regexp.MustCompile(`(?i)^\s*(grand )?total\s*$`)
+
+	errExtraField = errors.New("the rows have one more field than the header, and their first does not number them: name every column")
+)
 
 // row is the cells of a trace that are read. The phase is Decode and the step 0 unless they are asked for and given.
 type row struct{ layer, expert, count, phase, step int }
@@ -36,8 +41,8 @@ type trace struct {
 	each func(row) error
 
 	rows  int
-	first []string // the cells of the first row
-	sum   row      // of the rows so far
+	shape shape
+	sum   row // of the rows so far
 	// totalsLine is the line of the latest row, if that row is labelled Total and holds the sums of those above it.
 	totalsLine int
 }
@@ -47,6 +52,7 @@ func (t *trace) read(ctx context.Context, text io.Reader) error {
 	if err := t.readPreamble(); err != nil {
 		return err
 	}
+	t.shape = newShape(t.header)
 	for line, ok := t.lines.next(); ok; line, ok = t.lines.next() {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
@@ -61,6 +67,9 @@ func (t *trace) read(ctx context.Context, text io.Reader) error {
 	}
 	if err := t.lines.err(); err != nil {
 		return err
+	}
+	if t.numbered && t.rows < 2 {
+		return errExtraField
 	}
 	if t.totalsLine > 0 {
 		return fmt.Errorf("line %d: it seems to hold the totals of the columns, not a slot: delete it", t.totalsLine)
@@ -77,8 +86,10 @@ func (t *trace) readPreamble() error {
 		content := strings.Trim(line, "\",; \t") // a spreadsheet quotes and pads comments
 		isText := content != "" && content[0] != '#'
 		named := parseHeader(strings.TrimPrefix(line, "# "))
-		if t.header != nil && named == nil && (t.isRow(line) || t.separator != ' ' && content != "" && !t.isComment(line)) {
-			break
+		if t.header != nil && named == nil {
+			if t.allowNumbers(line); t.isRow(line) || t.separator != ' ' && content != "" && !t.isComment(line) {
+				break
+			}
 		}
 		t.lines.next()
 		if err := t.readDeclaration(content); err != nil {
@@ -98,7 +109,7 @@ func (t *trace) readPreamble() error {
 	}
 	switch err := t.lines.err(); {
 	case strings.Contains(first, "\x00") && t.header == nil:
-		return errors.New("it is neither a file of tensors nor text in UTF-8, or in UTF-16 with a byte-order mark; save a workbook as CSV")
+		return errors.New("it is not text in UTF-8, or in UTF-16 with a byte-order mark: save a workbook as CSV, and give a file of tensors by its path, not gzipped")
 	case err != nil:
 		return err
 	case t.header == nil && first == "":
@@ -132,16 +143,17 @@ func (t *trace) readLine(line string) error {
 		return err
 	}
 	r, err := t.parseRow(cells)
-	total := strings.EqualFold(strings.TrimSpace(cells[0]), "total")
+	total := totalLabel.MatchString(cells[0])
 	switch again := err != nil && t.repeats(line); {
 	case again, total && err != nil && min(t.layer, t.expert) == 0: // files that were joined, and the sum under a table of counts
 		return nil
 	case err != nil:
 		return err
 	}
-	if t.first == nil {
-		t.first = cells
+	if t.numbered && strings.TrimSpace(cells[0]) != strconv.Itoa(t.firstNumber+t.rows) {
+		return errExtraField
 	}
+	t.shape.add(cells, r.expert)
 	if t.totalsLine = 0; total && t.rows > 1 && r.layer == t.sum.layer && r.expert == t.sum.expert {
 		t.totalsLine = t.lines.number
 	}
@@ -232,28 +244,4 @@ func parsePhase(cell string) (int, error) {
 		err = errors.New("want prefill or 0, or decode or 1")
 	}
 	return n, err
-}
-
-// refuseUnnamedCounts catches a table of counts whose column has a name that we do not know. Read as one slot a row,
-// it would show even loads. Such a table has no column that belongs to a slot. Either a column's name suggests counts, as
-// in a table for each step or rank, or it has each expert of a layer once.
-func (t *trace) refuseUnnamedCounts() error {
-	if t.count != absent || t.find(slotNames...) != absent || t.rows < 2 {
-		return nil
-	}
-	for column, name := range t.names {
-		if likeCount.MatchString(name) && isNumber(t.first[column]) {
-			return fmt.Errorf(`it may hold counts: if they are in the column %q, name it "count"; if each row is one slot, add a column "slot"`, name)
-		}
-	}
-	if t.find("step", "rank") != absent || t.most() > 1 {
-		return nil
-	}
-	for column, name := range t.names {
-		if name != "" && !slices.Contains([]int{t.layer, t.expert, t.phase}, column) && isNumber(t.first[column]) {
-			return fmt.Errorf(`no expert has two rows, so it seems to hold counts: if they are in the column %q, name it "count"; `+
-				`if each row is one slot, add a column "slot"`, name)
-		}
-	}
-	return nil
 }

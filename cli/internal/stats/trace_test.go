@@ -55,6 +55,9 @@ func TestATraceAsPeopleSaveItGivesTheCleanResult(t *testing.T) {
 		"unquoted quotes":        "token\tlayer\texpert\n\"\t0\t1\n\"\t0\t1\na\"b\t0\t3\n",
 		"empty tokens":           "token\tnote\tlayer\texpert\n\t\"a\"\t0\t1\n \t\t0\t1\nTotal\t\t0\t3\n",
 		"counts":                 "layer,expert,count\n0,0,0\n0,1,2\n0,3,1\nTotal,,3\n",
+		"a pivot table":          "layer,expert,count\n0,1,2\n0,3,1\nGrand Total,,3\n",
+		"R's write.table":        "\"layer\" \"expert\"\n\"1\" 0 1\n\"2\" 0 1\n\"3\" 0 3\n",
+		"pandas' to_string":      "   layer  expert\n0      0       1\n1      0       1\n2      0       3\n",
 		"SGLang's counts":        "layer_id,expert_id,count\n0,1,1.0\n0,3,1\n0,1,1\n",
 		"a saved report":         "\ufeff" + `{"experts": 4.0, "layers": [{"layer": 0, "slots": 3, "load": [0, 2.0, 0, 1e0]}]}`,
 	} {
@@ -82,6 +85,8 @@ func TestWhatWouldBeMisreadIsRefused(t *testing.T) {
 		"layer,expert,hits\n0,0,70\n0,1,39\n":              `the column "hits", name it "count"`,
 		"step,layer,expert,num_tokens\n0,0,1,7\n1,0,1,9\n": `the column "num_tokens", name it "count"`,
 		"rank,layer,expert,n\n0,0,1,7\n1,0,2,9\n":          `the column "n", name it "count"`,
+		"layer expert\n0 0 70\n0 1 39\n":                   "line 3: the rows have one more field than the header",
+		"layer expert\n0 0 3\n":                            "the rows have one more field than the header",
 		"layer,expert\n0,1\n#REF!,2\n":                     `line 3: layer is "#REF!"`,
 		"token,layer,expert\n#,a,0,1\n":                    "line 2: it has 4 fields",
 		"token,layer,expert\na,0,1\nb,0,2\nTotal,0,3\n":    "line 4: it seems to hold the totals",
@@ -98,6 +103,38 @@ func TestWhatWouldBeMisreadIsRefused(t *testing.T) {
 	} {
 		_, err := loads(t, text)
 		assert.ErrorContains(t, err, cause)
+	}
+}
+
+func TestCountsUnderAnyNameAreRefused(t *testing.T) {
+	for _, name := range []string{"token", "weight", "0", "x", "Anzahl"} {
+		for _, table := range []string{
+			"layer,expert,N\n0,0,700\n0,1,20\n0,2,5\n",
+			"expert,layer,N\n0,0,700\n0,1,20\n1,0,5\n1,1,9\n",
+			"phase,layer,expert,N\nprefill,0,1,700\nprefill,0,0,20\ndecode,0,0,70\ndecode,0,1,2\n",
+			"step,layer,expert,N\n0,0,0,700\n0,0,1,20\n0,0,3,4\n1,0,0,650\n1,0,3,31\n",
+		} {
+			_, err := loads(t, strings.Replace(table, "N", name, 1))
+			assert.ErrorContains(t, err, `the column "`+strings.ToLower(name)+`", name it "count"`, table)
+		}
+	}
+	_, err := loads(t, "layer,expert,weight\n0,0,70.5\n0,1,2.25\n")
+	assert.ErrorContains(t, err, `the column "weight"`, "sums of weights")
+}
+
+func TestATraceWithOtherNumbersIsNotTakenForCounts(t *testing.T) {
+	for text, want := range map[string][]int{
+		"token,layer,expert,weight\n0,0,2,0.7\n0,0,0,0.3\n1,0,1,0.6\n1,0,3,0.4\n":      {1, 1, 1, 1},
+		"step,layer,k,expert\n0,0,0,0\n0,0,1,2\n4,0,0,1\n4,0,1,3\n":                    {1, 1, 1, 1},
+		"step,token_id,layer,expert\n0,912,0,1\n0,912,0,2\n1,17,0,1\n1,17,0,3\n":       {0, 2, 1, 1},
+		"layer,expert,token\n0,1,4\n0,1,90\n0,2,7\n":                                   {0, 2, 1, 0},
+		"layer,expert,weight,bytes\n0,2,0.7,4096\n0,1,0.3,0\n0,2,0.6,0\n0,3,0.4,512\n": {0, 1, 2, 1},
+		"layer,slot,expert,x\n0,0,0,700\n0,1,1,20\n":                                   {1, 1, 0, 0},
+	} {
+		got, err := loads(t, text)
+		if assert.NoError(t, err, text) {
+			assert.Equal(t, want, got, text)
+		}
 	}
 }
 
