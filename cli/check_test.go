@@ -157,6 +157,7 @@ func TestCheckRecognisesPortingMistakes(t *testing.T) {
 		{"ernie4_5_vl_moe", output, "shared expert is left out", func(p *port) { p.spec.Shared = nil }},
 		{"qwen2_moe", output, "shared expert's gate is left out", func(p *port) { p.spec.SharedGate = nil }},
 		{"llama4", output, "belong on their inputs", func(p *port) { p.spec.WeightInput = false }},
+		{"qwen2_moe", output, "belong on their outputs", func(p *port) { p.spec.WeightInput = true }},
 		{"gpt_oss", output, "limit is not applied", func(p *port) { p.spec.Activation.Limit = 0 }},
 		{"gpt_oss", output, "plain SwiGLU", func(p *port) { p.spec.Activation = experts.Activation{} }},
 		{"gpt_oss", output, "biases are left out", func(p *port) {

@@ -26,7 +26,12 @@ func (c *comparison) explainOutput(ctx context.Context, o outcome, faulty []int)
 	defer func() { err = errors.Join(err, device.Close()) }()
 	tokens, own := faulty[:min(len(faulty), witnesses)], 0.0
 	lengths, _ := accuracy.Yardsticks(o.got, o.hidden)
+	wanted, _ := accuracy.Yardsticks(o.want, o.hidden)
 	for _, t := range tokens {
+		// A row of zeros is measured by the port's other rows. If those are massive, any mistake would seem to fit it.
+		if isZero(row(o.got, t, o.hidden)) {
+			lengths[t] = wanted[t]
+		}
 		own = math.Hypot(own, accuracy.Distance(row(o.got, t, o.hidden), row(o.want, t, o.hidden))/lengths[t])
 	}
 	// A mistake must be clearly closer than no mistake, and than any earlier one.

@@ -78,6 +78,13 @@ func (c *comparison) addMistakesInSum(all *miscomputations) {
 	all.add(c.anyGroup(func(g experts.Group) bool { return g.WeightInput }), miscomputation{
 		cause: "the weights multiply the experts' outputs, but belong on their inputs", layer: eachGroup(func(g *experts.Group) { g.WeightInput = false }),
 	})
+	weighsOutput := func(g experts.Group) bool { // the engine cannot weigh the input of an expert that has a bias
+		return len(g.Experts) > 0 && !g.Always && !g.WeightInput && !slices.ContainsFunc(g.Experts, hasBias)
+	}
+	all.add(c.anyGroup(weighsOutput), miscomputation{
+		cause: "the weights multiply the experts' inputs, but belong on their outputs",
+		layer: eachGroup(func(g *experts.Group) { g.WeightInput = g.WeightInput || weighsOutput(*g) }),
+	})
 }
 
 func (c *comparison) addMistakesInExperts(all *miscomputations) {
@@ -122,9 +129,7 @@ func (c *comparison) addMistakesInExperts(all *miscomputations) {
 	}
 	inActivation("the shared expert has the routed experts' activation function, not its own", func(a *experts.Activation) { a.Function, a.Alpha = own.Function, own.Alpha })
 	inActivation("the activation is plain SwiGLU", func(a *experts.Activation) { *a = experts.Activation{} })
-	inExperts("the experts' biases are left out",
-		func(e experts.Expert) bool { return e.Gate.Bias != nil || e.Up.Bias != nil || e.Down.Bias != nil },
-		func(e *experts.Expert) { e.Gate.Bias, e.Up.Bias, e.Down.Bias = nil, nil, nil })
+	inExperts("the experts' biases are left out", hasBias, func(e *experts.Expert) { e.Gate.Bias, e.Up.Bias, e.Down.Bias = nil, nil, nil })
 	inExperts("the order of the inputs, which act-order quantization stores, is ignored",
 		func(e experts.Expert) bool {
 			return e.Gate.Columns != nil || e.Up.Columns != nil || e.Down.Columns != nil
@@ -133,6 +138,10 @@ func (c *comparison) addMistakesInExperts(all *miscomputations) {
 	inExperts("the low-rank adapter is left out",
 		func(e experts.Expert) bool { return cmp.Or(e.Gate.LowRank, e.Up.LowRank, e.Down.LowRank) != nil },
 		func(e *experts.Expert) { e.Gate.LowRank, e.Up.LowRank, e.Down.LowRank = nil, nil, nil })
+}
+
+func hasBias(e experts.Expert) bool {
+	return e.Gate.Bias != nil || e.Up.Bias != nil || e.Down.Bias != nil
 }
 
 func (c *comparison) addMistakesInSteps(all *miscomputations) {

@@ -104,13 +104,17 @@ func (o outcome) appearance(faulty []int, limit float64) string {
 		return "a NaN in the input is hidden, but the token's output must be NaN"
 	case all(o.got, func(got []float32) bool { return slices.ContainsFunc(got, isNaN) }):
 		return "these tokens' rows hold a NaN"
-	case all(o.got, func(got []float32) bool { return !slices.ContainsFunc(got, func(v float32) bool { return v != 0 }) }):
+	case all(o.got, isZero):
 		return "these tokens' rows are zero"
 	case o.rms > limit && o.isNoise(): // within the limit, the noise is only rounding, and a few rows are at fault
 		return fmt.Sprintf("no known mistake gives this, but it looks like quantization to about %.0f bits: an even noise on every row. "+
 			"If the port quantizes, check it against the quantized checkpoint, or raise --output-limit", 4-math.Log2(o.rms/errorOfFourBits))
 	}
 	return ""
+}
+
+func isZero(row []float32) bool {
+	return !slices.ContainsFunc(row, func(v float32) bool { return v != 0 })
 }
 
 // isNoise reports whether the difference is spread over the rows and the columns, and does not follow the output itself.
