@@ -266,6 +266,16 @@ func TestOutputCannotBecomeAFileOfAnyCheckpoint(t *testing.T) {
 	succeed(t, "run", dir, "--device", "cpu", "--output", scratch(t, "model.safetensors"))
 }
 
+func TestOutputSparesWeightsUnderAnyName(t *testing.T) {
+	for _, pattern := range []string{fixture("gguf_olmoe") + "/*.gguf", fixture("olmoe") + "/model.safetensors"} {
+		files, err := filepath.Glob(pattern)
+		require.NoError(t, err)
+		weights, err := os.ReadFile(files[0])
+		require.NoError(t, err)
+		refuse(t, statusUsage, "would replace the weights", "run", mixtral, "--output", writeFile(t, "sha256-0da7", string(weights)))
+	}
+}
+
 func TestAnErrorLineIsShortAndKeepsBothEnds(t *testing.T) {
 	name := strings.Repeat("é", 30000)
 	o := invoke(t, "run", mixtral, "--input", tensors{"x": tensorfile.FromInt32s(name+"z", []int32{1}, 1)}.save(t))

@@ -30,10 +30,17 @@ func saving(ctx context.Context, write func(context.Context) error) error {
 	return cmp.Or(write(ctx), context.Cause(ctx))
 }
 
-// needWritable fails before the work, rather than after it, if an output cannot be written.
+// needWritable fails before the work, rather than after it, if an output cannot be written, or would mix with what is printed.
 func needWritable(output string) error {
 	if output == "" {
 		return nil
+	}
+	target, _ := os.Stat(output)
+	for _, stream := range []*os.File{os.Stdout, os.Stderr} {
+		// A device, such as /dev/null, keeps nothing that the two could spoil.
+		if info, _ := stream.Stat(); os.SameFile(target, info) && info.Mode()&fs.ModeDevice == 0 {
+			return fmt.Errorf("writing %s: the command prints its report or its errors there: name another file", output)
+		}
 	}
 	return outfile.Check(output)
 }
@@ -78,6 +85,9 @@ func validateOutput(output, model string) error {
 	if tensorsAt(output, isResult) {
 		return nil
 	}
+	if tensorsAt(output, isWeights) {
+		return fmt.Errorf("--output would replace the weights in %s: choose another name", output)
+	}
 	if located, err := models.Locate(model); err == nil {
 		model = located
 	}
@@ -109,6 +119,11 @@ func indexLists(folder, shard string) bool {
 // isResult reports whether a file is an earlier output, which may be replaced.
 func isResult(f *tensorfile.File) bool {
 	return slices.Equal(f.Names(), []string{"ids", "output", "weights"})
+}
+
+// isWeights tells a checkpoint's file by its content, since the blobs of Ollama and of the Hugging Face cache have only hashes for names.
+func isWeights(f *tensorfile.File) bool {
+	return f.Metadata() != nil || slices.ContainsFunc(f.Names(), func(name string) bool { return strings.HasSuffix(name, "weight") })
 }
 
 // tensorsAt reports whether path is a file of tensors that passes a test. It never reads from a pipe.

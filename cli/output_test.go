@@ -74,6 +74,26 @@ func TestAJobThatOutgrowsUlimitIsRefusedInOneLine(t *testing.T) {
 	}
 }
 
+func TestAnOutputNeverMixesWithWhatIsPrinted(t *testing.T) {
+	log := writeFile(t, "log", "earlier\n")
+	run := func(output string) (string, error) {
+		cmd := exec.CommandContext(t.Context(), "sh", "-c", `"$0" run "$1" --device cpu --output `+output, os.Args[0], mixtral, log)
+		cmd.Env = append(os.Environ(), asCommand+"=1")
+		said, err := cmd.CombinedOutput()
+		return string(said), err
+	}
+	for _, output := range []string{"/dev/stdout", "/dev/stderr", `/dev/stdout >>"$2"`, `"$2" >>"$2"`} {
+		said, err := run(output)
+		assert.EqualError(t, err, "exit status 1", output)
+		assert.Contains(t, said, "prints its report or its errors there", output)
+	}
+	content, err := os.ReadFile(log)
+	require.NoError(t, err)
+	assert.Equal(t, "earlier\n", string(content))
+	_, err = run("/dev/null >/dev/null")
+	assert.NoError(t, err)
+}
+
 func TestOutputsObeyTheUmask(t *testing.T) {
 	defer syscall.Umask(syscall.Umask(0o027))
 	for name, args := range map[string][]string{"out": {"run", mixtral, "--output"}, "out.svg": {"stats", caseOf(mixtral), "--plot"}} {
