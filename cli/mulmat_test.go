@@ -78,7 +78,7 @@ func TestMulmatRefusesBadCases(t *testing.T) {
 		"want [tokens rows 2]":          with(tensorfile.FromFloat32s("input", make([]float32, 6), 2, 1, 3)),
 		"does not divide":               with(tensorfile.FromFloat32s("input", make([]float32, 12), 2, 3, 2)),
 		"want [2 slots]":                with(tensorfile.FromInt32s("ids", make([]int32, 6), 3, 2)),
-		"want an integer":               with(tensorfile.FromFloat32s("ids", make([]float32, 4), 2, 2)),
+		"want an integer":               with(tensorfile.FromFloat32s("ids", []float32{0, 0.5, 0, 0}, 2, 2)),
 		"I32 is not a supported format": with(tensorfile.FromInt32s("weights", make([]int32, 4), 2, 1, 2)),
 		"U8 is not a supported format":  with(tensorfile.Tensor{Name: "weights", DType: "U8", Shape: []int{2, 1, 2}, Data: make([]byte, 4)}),
 		"negative or too large":         tensors{"weights": smallProduct(0, 1, 0, 1)["weights"], "input": tensorfile.FromFloat32s("input", nil, 0, 1, 2), "ids": tensorfile.FromInt32s("ids", nil, 0, 1<<40)}.save(t),

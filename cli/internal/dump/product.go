@@ -28,7 +28,7 @@ func (f *File) Product() (*Product, error) {
 	if err != nil {
 		return nil, err
 	}
-	ids, idsShape, err := read(f, tensorfile.Tensor.Int32s, "ids", fmt.Sprintf("[%d slots]", shape[0]), shape[0], anySize)
+	ids, idsShape, err := read(f, Integers, "ids", fmt.Sprintf("[%d slots]", shape[0]), shape[0], anySize)
 	if err != nil {
 		return nil, err
 	}

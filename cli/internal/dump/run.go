@@ -94,9 +94,9 @@ func (f *File) readTokenIDs(spec experts.Spec, r *Run) (err error) {
 	return nil
 }
 
-// PerToken reads an integer tensor with one value for each token.
+// PerToken reads a tensor with one integer for each token.
 func (f *File) PerToken(name string, tokens int) ([]int32, error) {
-	values, _, err := read(f, tensorfile.Tensor.Int32s, name, fmt.Sprintf("[%d], one value for each token", tokens), tokens)
+	values, _, err := read(f, Integers, name, fmt.Sprintf("[%d], one value for each token", tokens), tokens)
 	return values, err
 }
 
@@ -122,7 +122,7 @@ func (f *File) ReadResult(r *Run) error {
 }
 
 func (f *File) readIDs(r *Run) (err error) {
-	r.IDs, err = readPerSlot(f, tensorfile.Tensor.Int32s, "ids", r)
+	r.IDs, err = readPerSlot(f, Integers, "ids", r)
 	return err
 }
 

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moe/moe/cli/internal/dump"
 	"github.com/moe/moe/internal/budget"
 	"github.com/moe/moe/internal/capture"
 	"github.com/moe/moe/models/tensorfile"
@@ -93,7 +94,7 @@ func (c *Counts) addTensor(t tensorfile.Tensor, o Options) error {
 	if err := budget.Host(4, shape[0], shape[1], shape[2]); err != nil {
 		return err
 	}
-	ids, err := t.Int32s()
+	ids, err := dump.Integers(t)
 	if err != nil {
 		return err
 	}
