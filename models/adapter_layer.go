@@ -20,6 +20,8 @@ var (
 	// blockModule and blockSibling match the start of a name inside a decoder layer that may belong to its MoE layer.
 	blockModule  = regexp.MustCompile(`^(mlp|block_sparse_moe|feed_forward|ffn|moe|mixer)\.`)
 	blockSibling = regexp.MustCompile(`^(shared?_[a-z]+|experts|router)\.`)
+	// moduleWrapper matches what torch.compile, activation checkpointing and data parallelism put into the names of a layer that they wrap.
+	moduleWrapper = regexp.MustCompile(`^((_\w+|module)\.)+`)
 	// adapterPart splits a tensor's name into its module, the wrappers that PEFT nested inside it, and its part.
 	adapterPart = regexp.MustCompile(`^(?:(.*?)\.)??((?:base_layer\.)*)(?:(lora_[AB])(?:\.[^.]+)?\.weight|([^.]+))$`)
 
@@ -128,7 +130,7 @@ func (l *adaptation) inside(name string) (start int, ok bool) {
 		otherModel.FindString(layer[0]) != otherModel.FindString(own) {
 		return 0, false
 	}
-	rest := name[len(layer[0]):]
+	rest := moduleWrapper.ReplaceAllString(name[len(layer[0]):], "")
 	module := cmp.Or(blockModule.FindString(rest), blockSibling.FindString(rest))
 	switch {
 	case l.site.owns(rest):
@@ -137,7 +139,8 @@ func (l *adaptation) inside(name string) (start int, ok bool) {
 	case module == "mlp." && slices.Equal(l.family.Blocks, []string{"."}): // a dense MLP, beside experts that hang on the decoder layer
 		return 0, false
 	}
-	return len(layer[0]) + len(blockModule.FindString(rest)), true
+	// A wrapper stays in the name, which is then refused. PEFT cannot load it again either.
+	return len(layer[0]) + len(blockModule.FindString(name[len(layer[0]):])), true
 }
 
 // apply reports whether it knows a module. It leaves the stacks of all experts, which are read together, in stacks.

@@ -144,6 +144,16 @@ func TestEachAdapterTensorInsideTheLayerIsAppliedOrRefusedByName(t *testing.T) {
 	}
 }
 
+func TestAnAdapterOfAWrappedLayerIsRefused(t *testing.T) {
+	for _, wrapper := range []string{"_orig_mod.", "_fsdp_wrapped_module._checkpoint_wrapped_module.", "module."} {
+		for _, inner := range []string{wrapper + "mlp.", "mlp." + wrapper} {
+			c := adapted(t, "stacks")
+			c.editAdapter(func(all tensors) { all.rename(".mlp.", "."+inner) })
+			_ = c.refuses(inner, "cannot be applied")
+		}
+	}
+}
+
 func TestAdapterTensorsOutsideTheLayerAreIgnored(t *testing.T) {
 	c := adapted(t, "stacks")
 	c.editAdapter(func(all tensors) {
