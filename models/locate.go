@@ -13,7 +13,7 @@ import (
 )
 
 var (
-	hubID = regexp.MustCompile(`^(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.-]*))?$`)
+	hubID = regexp.MustCompile(`^(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.-]*(?:/\w[\w.-]*)*))?$`)
 	// notAModel matches the GGUF files that stand beside a model: its vision projector and its importance matrix.
 	notAModel  = regexp.MustCompile(`(?i)mmproj|(^|/)imatrix|\.imatrix\.gguf$`)
 	partNumber = regexp.MustCompile(`-\d{5}(-of-\d{5}\.gguf)$`)

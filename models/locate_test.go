@@ -28,7 +28,9 @@ func TestAModelInTheCacheOpensByItsIDOrItsFolder(t *testing.T) {
 	require.NoError(t, os.Mkdir(cache.path("refs"), 0o755))
 	cache.write("refs/main", []byte("0da7\n"))
 	assert.Equal(t, cache.path("snapshots/0da7"), locate(cache.dir))
-	for name, family := range map[string]string{"an-org/a.model": "mixtral", "an-org/a.model@f0": "olmoe"} {
+	require.NoError(t, os.MkdirAll(cache.path("refs/refs/pr"), 0o755))
+	cache.write("refs/refs/pr/1", []byte("f00d"))
+	for name, family := range map[string]string{"an-org/a.model": "mixtral", "an-org/a.model@f0": "olmoe", "an-org/a.model@refs/pr/1": "olmoe"} {
 		m := must[*models.Model](t)(models.Open(name, models.Options{}))
 		assert.Equal(t, family, m.Family())
 		assert.NoError(t, m.Close())
