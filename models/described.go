@@ -12,11 +12,11 @@ import (
 	"github.com/moe/moe/models/internal/description"
 )
 
-func describedFamily(d *description.Description) Family {
+func describedFamily(d *description.Description, parsed bool) Family {
 	return Family{
-		Name: d.Name, Aliases: slices.Clone(d.Aliases), Blocks: slices.Clone(d.Fields.Get("block")), description: d,
-		Layers: func(c *Config) []int { return newRule(d, c, nil).layers() },
-		Layer:  func(b *Block) experts.Spec { return newRule(d, b.Config, b).spec() },
+		Name: d.Name, Aliases: slices.Clone(d.Aliases), Blocks: slices.Clone(d.Fields.Get("block")), description: d, parsed: parsed,
+		Layers: func(c *Config) []int { return newRule(d, parsed, c, nil).layers() },
+		Layer:  func(b *Block) experts.Spec { return newRule(d, parsed, b.Config, b).spec() },
 	}
 }
 
@@ -26,16 +26,32 @@ type rule struct {
 	*Config
 	fields description.Fields
 	block  *Block // nil while the MoE layers are being listed
+	// blames is whether the next failure is to name its field. Users of a built-in family never saw those.
+	blames bool
 }
 
-func newRule(d *description.Description, c *Config, b *Block) *rule {
-	r := &rule{Config: c, block: b}
+func newRule(d *description.Description, blames bool, c *Config, b *Block) *rule {
+	r := &rule{Config: c, block: b, blames: blames}
 	r.fields = d.Resolve(c.architecture != "", func(fields description.Fields, clause description.Clause) bool {
 		r.fields = fields
 		return r.holds(clause)
 	})
 	r.checkRequired()
 	return r
+}
+
+// reading returns a function to defer. If reading a field fails meanwhile, that function adds the field to the error.
+func (r *rule) reading(path string) func() {
+	sound := r.err == nil
+	return func() {
+		if r.blames && sound && r.err != nil {
+			r.err, r.blames = inField(r.err, path), false
+		}
+	}
+}
+
+func inField(err error, path string) error {
+	return fmt.Errorf("%w (see %s in the family's description)", err, path)
 }
 
 func (r *rule) holds(clause description.Clause) bool {
@@ -105,6 +121,7 @@ func (r *rule) defaultOf(key string) json.RawMessage {
 
 // value returns the first alternative of a field that exists, and the key or field that gave it. It is nil for none.
 func (r *rule) value(path string) (source string, text json.RawMessage) {
+	defer r.reading(path)()
 	terms, key := r.fields.Get(path), ""
 	for _, term := range terms {
 		switch {
@@ -133,6 +150,7 @@ func (r *rule) value(path string) (source string, text json.RawMessage) {
 
 // scalar returns a field's value, or zero for none. Of a list in the config it takes the entry of the layer being read.
 func scalar[T any](r *rule, path string) (value T, source string, found bool) {
+	defer r.reading(path)()
 	source, text := r.value(path)
 	if text != nil && text[0] == '[' && r.block != nil {
 		entries := decode[[]json.RawMessage](r.Config, source, text, nil)
@@ -241,6 +259,7 @@ func (r *rule) module(path string) (*Block, string) {
 
 // floats reads the tensor that a field names, or returns nil if it names none.
 func (r *rule) floats(path string, shape ...int) []float32 {
+	defer r.reading(path)()
 	b, name := r.name(path, "")
 	if name == "" {
 		return nil

@@ -32,7 +32,7 @@ func (r *rule) spec() experts.Spec {
 		spec.Banks = append(spec.Banks, experts.Bank{Name: "identity", Identity: identity})
 	}
 	// A GGUF file may hold these as the scales of a quantized down projection, which has then applied them.
-	if owner, name := r.name("router.expert_scales", ""); !b.used[owner.scope.prefix+name] {
+	if owner, name := r.name("router.expert_scales", ""); r.architecture == "" || !b.used[owner.scope.prefix+name] {
 		route.ExpertScales = r.floats("router.expert_scales", route.Experts)
 	}
 	if weighted > 0 {
@@ -57,6 +57,7 @@ func (r *rule) spec() experts.Spec {
 
 // experts reads the routed experts. Those of LongCat may be stored with spare entries for its identity experts.
 func (r *rule) experts(count, identity, size int) []experts.Expert {
+	defer r.reading("experts")()
 	b, l := r.layout("experts", size)
 	l.count, l.spare, l.width, l.flat = count, identity, r.integer("experts.width", 1, maxSize), r.flag("experts.flat")
 	l.orientation = map[string]orientation{"true": inputMajor, "either": eitherMajor}[r.word("experts.input_major")]
@@ -108,6 +109,7 @@ func (r *rule) shared(spec *experts.Spec, route *router.Router) {
 	if !r.fields.Set("shared.module") {
 		return
 	}
+	defer r.reading("shared")()
 	b, l := r.sharedLayout()
 	count, source, counted := scalar[int](r, "shared.count")
 	count = r.within(source, count, 0, router.MaxExperts)
@@ -140,6 +142,7 @@ func (r *rule) shared(spec *experts.Spec, route *router.Router) {
 
 // projection reads one of the latent projections.
 func (r *rule) projection(path string, rows, cols int) experts.Matrix {
+	defer r.reading(path)()
 	b, prefix := r.module(path)
 	m := b.Matrix(prefix+"weight", rows, cols)
 	if r.flag("latent.bias") {

@@ -120,6 +120,7 @@ func TestABadDescriptionNamesItsField(t *testing.T) {
 		start + "router: {weight: $name}":      "router.weight: it is",
 		start + "router: {weight: [a, b]}":     `router.weight: want one value, or several joined by "or"`,
 		start + "router: {bias: }":             "router.bias: want one value",
+		start + "output_norm: {epsilon: 1e-5}": "output_norm.weight is missing",
 		start + "experts: {fused: w13}":        "experts.fused: it is",
 		start + "gguf: {router: {scale: big}}": "gguf.router.scale: it is",
 		start + "variants: [{router: none}]":   "variants[0].if is missing",
@@ -127,6 +128,22 @@ func TestABadDescriptionNamesItsField(t *testing.T) {
 	} {
 		_, err := models.ParseFamily([]byte(text))
 		assert.ErrorContains(t, err, want, text)
+	}
+}
+
+func TestAFieldThatDoesNotFitTheCheckpointIsNamed(t *testing.T) {
+	for field, want := range map[string]string{
+		"block: moe":                           "see block in",
+		"router: {top_k: $num_expert_per_tok}": "num_expert_per_tok is missing (see router.top_k in",
+		"router: {top_k: $model_type}":         "want int (see router.top_k in",
+		"router: {weight: router.weight}":      "see router.weight in",
+		"router: {expert_scales: gate.weight}": "see router.expert_scales in",
+		"experts: {module: routed}":            "see experts in",
+		"shared: {projections: a b c}":         "see shared in",
+	} {
+		c := copyOf(t, "deepseek_v3")
+		c.describe("version: 1\nname: mine\nlike: deepseek_v3\n" + field)
+		_ = c.refuses(want)
 	}
 }
 

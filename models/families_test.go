@@ -93,6 +93,7 @@ func TestPredictionLayersOpenApartFromTheDecoders(t *testing.T) {
 	c := copyFrom(t, "testdata/cases/mtp_layer")
 	assert.Equal(t, []int{2}, c.model().PredictionLayers())
 	assert.NotContains(t, c.model().Layers(), 2)
+	assert.Equal(t, 2, c.model().First(), "no other layer is there")
 	c.set(`"num_nextn_predict_layers": 0`)
 	_ = c.refuses("yet there is a tensor")
 

@@ -29,6 +29,7 @@ type Family struct {
 	Layer func(*Block) experts.Spec
 
 	description *description.Description // nil for a family in Go
+	parsed      bool                     // it comes from [ParseFamily], so its author wants errors to name its fields
 }
 
 //go:embed families/*.yaml
@@ -61,7 +62,7 @@ var builtIn = sync.OnceValue(func() []Family {
 		if err != nil {
 			panic(fmt.Sprintf("the built-in family %s: %v", file.Name(), err)) // any test of this package would show it
 		}
-		all = append(all, describedFamily(d))
+		all = append(all, describedFamily(d, false))
 	}
 	slices.SortFunc(all, func(a, b Family) int { return strings.Compare(a.Name, b.Name) })
 	return all
@@ -115,7 +116,7 @@ func ParseFamily(text []byte) (Family, error) {
 	if err != nil {
 		return Family{}, err
 	}
-	return describedFamily(d), nil
+	return describedFamily(d, true), nil
 }
 
 func (f Family) check() error {
@@ -144,7 +145,7 @@ func familyNamed(name string) (Family, bool) {
 		return f, true
 	}
 	if d, err := builtInDescription(name); err == nil {
-		return describedFamily(d), true
+		return describedFamily(d, false), true
 	}
 	return named(builtIn(), name)
 }

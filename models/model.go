@@ -159,10 +159,10 @@ func (m *Model) Present() []int {
 }
 
 // First returns the first MoE layer that is on disk. If none is whole, it is the first that the files list,
-// so that [Model.Layer] names what that one lacks.
+// so that [Model.Layer] names what that one lacks. Files that list only prediction layers give the first of those.
 func (m *Model) First() int {
 	listed := slices.DeleteFunc(m.Layers(), func(n int) bool { return len(m.blocks[n]) == 0 })
-	return slices.Concat(m.Present(), listed, m.Layers(), []int{0})[0]
+	return slices.Concat(m.Present(), listed, m.PredictionLayers(), m.Layers(), []int{0})[0]
 }
 
 func (m *Model) present() []int {
@@ -221,7 +221,11 @@ func (m *Model) siteOf(n int) (site, error) {
 		if m.config.architecture != "" {
 			names = fmt.Sprintf("blk.%d.ffn_*", n)
 		}
-		return site{}, fmt.Errorf("%w; the MoE layers present are %s", m.store.missing(names), spans.Format(m.present()))
+		missing := m.store.missing(names)
+		if m.family.parsed && m.config.architecture == "" {
+			missing = inField(missing, "block")
+		}
+		return site{}, fmt.Errorf("%w; the MoE layers present are %s", missing, spans.Format(m.present()))
 	}
 	return s, err
 }

@@ -67,7 +67,7 @@ func (m *Model) fit() []int {
 	if err == nil {
 		success = 1
 	}
-	r := newRule(m.family.description, b.Config, b)
+	r := newRule(m.family.description, false, b.Config, b)
 	for key := range r.known() {
 		if b.has(key) {
 			known++

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -56,7 +57,24 @@ func Parse(text []byte, find func(name string) (*Description, error)) (*Descript
 	if parent != nil {
 		d.inherit(parent)
 	}
+	if err := d.checkNorms(); err != nil {
+		return nil, err
+	}
 	return d, nil
+}
+
+// checkNorms refuses a norm whose weights are named nowhere, since it would not be applied.
+func (d *Description) checkNorms() error {
+	all := maps.Clone(d.Fields)
+	for _, v := range append(slices.Clip(d.Variants), d.GGUF) {
+		maps.Copy(all, v.Fields)
+	}
+	for _, f := range fields {
+		if section, _, _ := strings.Cut(f.path, "."); strings.HasSuffix(section, "_norm") && all[f.path] != nil && all[section+".weight"] == nil {
+			return fmt.Errorf("%s is given, but %s.weight is missing", f.path, section)
+		}
+	}
+	return nil
 }
 
 // checkVersion comes first, since another version may have other fields.
