@@ -22,9 +22,7 @@ type header struct {
 	separator
 	names                             []string
 	layer, expert, count, phase, step int
-	// numbered is whether each row starts with its number, which the header has no cell for. The first row's is firstNumber.
-	numbered    bool
-	firstNumber int
+	indented                          bool // the line starts with a space
 }
 
 // parseHeader returns nil unless one of the separators finds the columns layer and expert in the line.
@@ -37,7 +35,7 @@ func parseHeader(line string) *header {
 		if err != nil {
 			continue
 		}
-		h := &header{separator: s}
+		h := &header{separator: s, indented: strings.HasPrefix(line, " ")}
 		for _, cell := range cells {
 			h.names = append(h.names, columnName(cell))
 		}
@@ -56,17 +54,17 @@ func (h *header) locate() {
 	h.layer, h.expert, h.count, h.phase, h.step = h.find("layer"), h.find("expert"), h.find(countNames...), h.find("phase"), h.find("step")
 }
 
-// allowNumbers adds a column for the rows' numbers, if the first row starts with one. R's write.table and pandas' to_string
-// write those numbers, and nothing above them.
-func (h *header) allowNumbers(line string) {
-	cells, err := h.parse(line)
-	if err != nil || h.numbered || h.separator != ' ' && h.separator != '\t' || len(cells) != len(h.names)+1 || h.spans(cells) {
-		return
+// withRowNumbers returns the header with a first column that has no name, if the first row starts with a number that the header has
+// no cell for. R's write.table quotes that number, and pandas' to_string indents the header above it. Otherwise it returns h.
+func (h *header) withRowNumbers(line string) *header {
+	wider := *h
+	wider.names = slices.Concat([]string{""}, h.names)
+	wider.locate()
+	marked := h.indented && h.separator == ' ' || strings.HasPrefix(line, `"`)
+	if cells, err := h.parse(line); marked && err == nil && !h.spans(cells) && wider.isRow(line) && isNumber(cells[0]) {
+		return &wider
 	}
-	if number, err := whole(cells[0]); err == nil && (number == 0 || number == 1) {
-		h.names, h.numbered, h.firstNumber = slices.Insert(h.names, 0, ""), true, number
-		h.locate()
-	}
+	return h
 }
 
 func columnName(cell string) string {

@@ -24,8 +24,6 @@ const (
 var (
 	declaration = regexp.MustCompile(`\bn_expert=(\d+)`)
 	totalLabel  = regexp.MustCompile(`(?i)^\s*(grand )?total\s*$`)
-
-	errExtraField = errors.New("the rows have one more field than the header, and their first does not number them: name every column")
 )
 
 // row is the cells of a trace that are read. The phase is Decode and the step 0 unless they are asked for and given.
@@ -68,9 +66,6 @@ func (t *trace) read(ctx context.Context, text io.Reader) error {
 	if err := t.lines.err(); err != nil {
 		return err
 	}
-	if t.numbered && t.rows < 2 {
-		return errExtraField
-	}
 	if t.totalsLine > 0 {
 		return fmt.Errorf("line %d: it seems to hold the totals of the columns, not a slot: delete it", t.totalsLine)
 	}
@@ -87,7 +82,7 @@ func (t *trace) readPreamble() error {
 		isText := content != "" && content[0] != '#'
 		named := parseHeader(strings.TrimPrefix(line, "# "))
 		if t.header != nil && named == nil {
-			if t.allowNumbers(line); t.isRow(line) || t.separator != ' ' && content != "" && !t.isComment(line) {
+			if t.header = t.withRowNumbers(line); t.isRow(line) || t.separator != ' ' && content != "" && !t.isComment(line) {
 				break
 			}
 		}
@@ -150,10 +145,7 @@ func (t *trace) readLine(line string) error {
 	case err != nil:
 		return err
 	}
-	if t.numbered && strings.TrimSpace(cells[0]) != strconv.Itoa(t.firstNumber+t.rows) {
-		return errExtraField
-	}
-	t.shape.add(cells, r.expert)
+	t.shape.add(cells)
 	if t.totalsLine = 0; total && t.rows > 1 && r.layer == t.sum.layer && r.expert == t.sum.expert {
 		t.totalsLine = t.lines.number
 	}

@@ -57,7 +57,7 @@ func TestATraceAsPeopleSaveItGivesTheCleanResult(t *testing.T) {
 		"counts":                 "layer,expert,count\n0,0,0\n0,1,2\n0,3,1\nTotal,,3\n",
 		"a pivot table":          "layer,expert,count\n0,1,2\n0,3,1\nGrand Total,,3\n",
 		"R's write.table":        "\"layer\" \"expert\"\n\"1\" 0 1\n\"2\" 0 1\n\"3\" 0 3\n",
-		"pandas' to_string":      "   layer  expert\n0      0       1\n1      0       1\n2      0       3\n",
+		"pandas' to_string":      "   layer  expert\n7      0       1\n1      0       1\n2      0       3\n",
 		"SGLang's counts":        "layer_id,expert_id,count\n0,1,1.0\n0,3,1\n0,1,1\n",
 		"a saved report":         "\ufeff" + `{"experts": 4.0, "layers": [{"layer": 0, "slots": 3, "load": [0, 2.0, 0, 1e0]}]}`,
 	} {
@@ -82,24 +82,25 @@ func TestThousandsInCountsAreReadUnlessTheyAreAmbiguous(t *testing.T) {
 
 func TestWhatWouldBeMisreadIsRefused(t *testing.T) {
 	for text, cause := range map[string]string{
-		"layer,expert,hits\n0,0,70\n0,1,39\n":              `the column "hits", name it "count"`,
-		"step,layer,expert,num_tokens\n0,0,1,7\n1,0,1,9\n": `the column "num_tokens", name it "count"`,
-		"rank,layer,expert,n\n0,0,1,7\n1,0,2,9\n":          `the column "n", name it "count"`,
-		"layer expert\n0 0 70\n0 1 39\n":                   "line 3: the rows have one more field than the header",
-		"layer expert\n0 0 3\n":                            "the rows have one more field than the header",
-		"layer,expert\n0,1\n#REF!,2\n":                     `line 3: layer is "#REF!"`,
-		"token,layer,expert\n#,a,0,1\n":                    "line 2: it has 4 fields",
-		"token,layer,expert\na,0,1\nb,0,2\nTotal,0,3\n":    "line 4: it seems to hold the totals",
-		"0,1\nlayer,expert\n0,2\n":                         "line 2: the header has rows of data above it",
-		"layer expert\n0 x\n0 2\n":                         "line 2: it is not a row",
-		"layer,expert,count\n0,1,-2\n":                     "the count -2 is negative",
-		"layer,expert,count\n0,1,0.25\n":                   `count is "0.25", want a whole number`,
-		"layer,expert,token\n0,1,\"a\nb\n0,2,c\n":          "line 2: a quote is never closed",
-		"PK\x03\x04\x14\x00\x00":                           "save a workbook as CSV",
-		`{"layers": [{"layer": 0, "load": [1, 2]}]}`:       "loads of 2 experts, and the layer has 4",
-		`{"format_version": 2, "layers": "are elsewhere"}`: "format_version is 2",
-		`{"model_type": "mixtral"}`:                        "neither the output of moe stats --json nor",
-		`{"layers": [`:                                     "not whole JSON",
+		"layer,expert,hits\n0,0,70\n0,1,39\n":               `the column "hits", name it "count"`,
+		"step,layer,expert,num_tokens\n0,0,1,7\n1,0,1,9\n":  `the column "num_tokens", name it "count"`,
+		"layer,expert,tokens,weight\n0,2,90,.5\n0,2,7,.2\n": `the column "tokens", name it "count"`,
+		"rank,layer,expert,n\n0,0,1,7\n1,0,2,9\n":           `the column "n", name it "count"`,
+		"expert\tlayer\n0\t3\t120\n1\t3\t45\n":              "line 2: it has 3 fields",
+		"token layer expert\n0 5 3 1\n1 5 2 7\n":            "line 2: it is not a row",
+		"layer,expert\n0,1\n#REF!,2\n":                      `line 3: layer is "#REF!"`,
+		"token,layer,expert\n#,a,0,1\n":                     "line 2: it has 4 fields",
+		"token,layer,expert\na,0,1\nb,0,2\nTotal,0,3\n":     "line 4: it seems to hold the totals",
+		"0,1\nlayer,expert\n0,2\n":                          "line 2: the header has rows of data above it",
+		"layer expert\n0 x\n0 2\n":                          "line 2: it is not a row",
+		"layer,expert,count\n0,1,-2\n":                      "the count -2 is negative",
+		"layer,expert,count\n0,1,0.25\n":                    `count is "0.25", want a whole number`,
+		"layer,expert,token\n0,1,\"a\nb\n0,2,c\n":           "line 2: a quote is never closed",
+		"PK\x03\x04\x14\x00\x00":                            "save a workbook as CSV",
+		`{"layers": [{"layer": 0, "load": [1, 2]}]}`:        "loads of 2 experts, and the layer has 4",
+		`{"format_version": 2, "layers": "are elsewhere"}`:  "format_version is 2",
+		`{"model_type": "mixtral"}`:                         "neither the output of moe stats --json nor",
+		`{"layers": [`:                                      "not whole JSON",
 	} {
 		_, err := loads(t, text)
 		assert.ErrorContains(t, err, cause)
@@ -113,6 +114,10 @@ func TestCountsUnderAnyNameAreRefused(t *testing.T) {
 			"expert,layer,N\n0,0,700\n0,1,20\n1,0,5\n1,1,9\n",
 			"phase,layer,expert,N\nprefill,0,1,700\nprefill,0,0,20\ndecode,0,0,70\ndecode,0,1,2\n",
 			"step,layer,expert,N\n0,0,0,700\n0,0,1,20\n0,0,3,4\n1,0,0,650\n1,0,3,31\n",
+			"layer,expert,step,N\n0,0,0,700\n0,0,1,650\n0,1,0,20\n0,3,1,31\n",
+			"step,layer,expert,N\n1,0,3,70\n0,0,1,9\n0,0,3,9\n1,0,0,2\n",
+			"dataset,layer,expert,N\ncode,0,3,700\ncode,0,1,20\nprose,0,3,650\nprose,0,0,31\n",
+			"step,layer,expert,N\n0,0,0,0.9\n0,0,1,0.1\n1,0,0,0.8\n1,0,1,0.2\n",
 		} {
 			_, err := loads(t, strings.Replace(table, "N", name, 1))
 			assert.ErrorContains(t, err, `the column "`+strings.ToLower(name)+`", name it "count"`, table)
@@ -126,9 +131,12 @@ func TestATraceWithOtherNumbersIsNotTakenForCounts(t *testing.T) {
 	for text, want := range map[string][]int{
 		"token,layer,expert,weight\n0,0,2,0.7\n0,0,0,0.3\n1,0,1,0.6\n1,0,3,0.4\n":      {1, 1, 1, 1},
 		"step,layer,k,expert\n0,0,0,0\n0,0,1,2\n4,0,0,1\n4,0,1,3\n":                    {1, 1, 1, 1},
-		"step,token_id,layer,expert\n0,912,0,1\n0,912,0,2\n1,17,0,1\n1,17,0,3\n":       {0, 2, 1, 1},
+		"step,token_id,layer,expert\n0,17,0,1\n0,17,0,2\n1,912,0,1\n1,912,0,3\n":       {0, 2, 1, 1},
 		"layer,expert,token\n0,1,4\n0,1,90\n0,2,7\n":                                   {0, 2, 1, 0},
 		"layer,expert,weight,bytes\n0,2,0.7,4096\n0,1,0.3,0\n0,2,0.6,0\n0,3,0.4,512\n": {0, 1, 2, 1},
+		"token,layer,expert,time\n0,0,0,912\n0,0,2,940\n1,0,1,977\n1,0,3,990\n":        {1, 1, 1, 1},
+		"layer,expert,token\n0,0,4\n0,0,90\n0,1,7\n0,1,4\n":                            {2, 2, 0, 0},
+		"layer,expert,weight\n0,3,0.6\n0,1,0.4\n":                                      {0, 1, 0, 1},
 		"layer,slot,expert,x\n0,0,0,700\n0,1,1,20\n":                                   {1, 1, 0, 0},
 	} {
 		got, err := loads(t, text)

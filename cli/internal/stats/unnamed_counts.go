@@ -6,95 +6,131 @@ import (
 	"slices"
 )
 
-// A table of counts may give its column of counts a name that we do not know. Read as one slot a row, it would show loads
-// that are even, and wrong. This file tells such a table from a trace, by the names of its columns and the shape of its rows.
+// A table of counts may give its column of counts a name that we do not know. Read as one slot a row, it would show wrong loads.
+// So a further column of numbers is refused, unless its name or its values show that it is something else.
 
 var (
-	// tokenNames are columns that tell a trace's tokens apart, and slotNames are those that a table of counts has no use for.
-	tokenNames = []string{"token", "position", "pos", "step"}
-	slotNames  = []string{"token", "position", "pos", "weight"}
+	// tokenNames are the usual names of a column that tells a trace's tokens apart.
+	tokenNames = []string{"token", "position", "pos"}
 	// likeCount matches the names of columns that may hold counts.
-	likeCount = regexp.MustCompile(`(^|_)(counts?|cnt|loads?|hits|freq|frequency|usage|occurrences|tokens|slots|activations|selections)(_|$)|^(n|num|len|size|total)$`)
+	likeCount = regexp.MustCompile(`(^|_)(counts?|cnt|loads?|hits|freq|frequency|usage|occurrences|tokens|slots|activations|selections)(_|$)|^(n|num|size|total)$`)
 )
 
-// shape is what the rows of a table have shown so far. Its zero value has no columns to watch.
+// shape is what the rows of a table have shown so far. Its zero value watches no column.
 type shape struct {
 	columns     []column // those that are not read, and have held only numbers
-	keys        []int    // the columns that may set one group of counts off from the next
+	keys        []int    // a group is neighbouring rows that agree in these columns
 	first, last []string // rows
-	lastExpert  int
-	unsorted    bool // in some group, the experts do not ascend
 }
 
-// column is what one column of numbers has shown. A jump is a change that no counter of tokens or slots would make.
+// column is what one column of numbers has shown.
 type column struct {
-	index                           int
-	fractions, jumps, jumpsInAGroup bool
+	index           int
+	fractions, zero bool
+	jumps           bool // it changed as no counter would, which goes up by one or back to its start
+	rises           bool // it rose somewhere, so the table is not sorted by it from the highest down
+	keeps, changes  bool // it kept, or changed, its value from one row of a group to the next
 }
 
-// newShape watches the rows under a header, unless that says what a row is.
+// newShape watches the rows under a header, unless a column count or slot says what a row is.
 func newShape(h *header) (s shape) {
 	if h.count != absent || h.find("slot") != absent {
 		return s
 	}
-	s.keys = slices.DeleteFunc([]int{h.layer, h.phase, h.step, h.find("rank")}, func(i int) bool { return i == absent })
+	known := []int{h.layer, h.expert, h.phase, h.step, h.find("rank")}
 	for i, name := range h.names {
-		if name != "" && i != h.expert && !slices.Contains(s.keys, i) {
+		if name != "" && !slices.Contains(known, i) {
 			s.columns = append(s.columns, column{index: i})
 		}
 	}
+	s.keys = slices.DeleteFunc(append(known, h.find(tokenNames...)), func(i int) bool { return i == absent || i == h.expert })
 	return s
 }
 
-func (s *shape) add(cells []string, expert int) {
-	if s.columns = slices.DeleteFunc(s.columns, func(c column) bool { return !isNumber(cells[c.index]) }); len(s.columns) == 0 {
-		return
-	}
+func (s *shape) add(cells []string) {
 	if s.first == nil {
-		s.first, s.last, s.lastExpert = cells, cells, expert-1
+		s.first = cells
 	}
-	sameGroup := !slices.ContainsFunc(s.keys, func(i int) bool { return cells[i] != s.last[i] })
-	s.unsorted = s.unsorted || sameGroup && expert <= s.lastExpert
+	s.columns = slices.DeleteFunc(s.columns, func(c column) bool { return !s.repeats(cells, c.index) && !isNumber(cells[c.index]) })
 	for i := range s.columns {
 		c := &s.columns[i]
-		cell, above := cells[c.index], s.last[c.index]
-		value, err := whole(cell)
-		previous, _ := whole(above)
-		jump := cell != above && (err != nil || value != previous+1 && cell != s.first[c.index])
-		c.fractions, c.jumps, c.jumpsInAGroup = c.fractions || err != nil, c.jumps || jump, c.jumpsInAGroup || jump && sameGroup
+		inGroup := !slices.ContainsFunc(s.keys, func(key int) bool { return key != c.index && !s.repeats(cells, key) })
+		if s.repeats(cells, c.index) {
+			c.keeps = c.keeps || inGroup
+			continue
+		}
+		value, err := whole(cells[c.index])
+		c.fractions, c.zero, c.changes = c.fractions || err != nil, c.zero || err == nil && value == 0, c.changes || inGroup
+		if cells[c.index] != s.first[c.index] {
+			previous, _ := whole(s.last[c.index])
+			c.jumps, c.rises = c.jumps || err != nil || value != previous+1, c.rises || value > previous
+		}
 	}
-	s.last, s.lastExpert = cells, expert
+	s.last = cells
+}
+
+// repeats reports whether a row has the same cell in a column as the row above.
+func (s *shape) repeats(cells []string, column int) bool {
+	return s.last != nil && cells[column] == s.last[column]
 }
 
 // refuseUnnamedCounts returns an error if a column that is not read may hold counts.
 func (t *trace) refuseUnnamedCounts() error {
-	if t.rows < 2 {
-		return nil
-	}
-	rowsEach := t.evenLoad()
-	ofSlots, ofTokens := t.find(slotNames...) != absent, t.find(tokenNames...) != absent
 	for _, c := range t.shape.columns {
-		name := t.names[c.index]
-		named := !ofSlots && likeCount.MatchString(name)
-		listsEachExpert := !ofSlots && rowsEach == 1 && t.find("step", "rank") == absent
-		// Fractions beside a column of tokens are a trace's weights. Elsewhere they may be sums.
-		even := rowsEach > 0 && c.jumps && (!c.fractions || !ofTokens)
-		sorted := !t.shape.unsorted && c.jumpsInAGroup && !c.fractions
-		if named || listsEachExpert || even || sorted {
-			return fmt.Errorf(`it may hold counts: if they are in the column %q, name it "count"; if each row is one slot, add a column "slot"`, name)
+		if t.rows > 1 && t.mayHoldCounts(c) {
+			return fmt.Errorf(`it may hold counts: if they are in the column %q, name it "count"; if each row is one slot, add a column "slot"`, t.names[c.index])
 		}
 	}
 	return nil
 }
 
-// evenLoad returns the highest load if, in each layer, all the experts that have slots have equally many. Otherwise it is 0.
-func (c *Counts) evenLoad() (highest int) {
-	for _, counts := range c.layers {
-		most := slices.Max(append(counts[1:], 0))
-		if slices.ContainsFunc(counts[1:], func(load int) bool { return load != 0 && load != most }) {
-			return 0
-		}
-		highest = max(highest, most)
+func (t *trace) mayHoldCounts(c column) bool {
+	token, weight := t.find(tokenNames...), t.find("weight")
+	ofSlots, varies := token != absent || weight != absent, c.jumps && (c.changes || !c.keeps || !c.rises)
+	most, even, full := t.coverage()
+	switch {
+	case likeCount.MatchString(t.names[c.index]) && (!ofSlots || varies):
+		return true
+	case !ofSlots && most == 1 && t.find("step", "rank") == absent: // each expert is listed once
+		return true
+	case !varies: // a counter, or a property of the token or step
+		return false
+	case t.numbersTokens(), c.fractions && token != absent && token != c.index:
+		return false
+	case most > 1 && !t.hasKeyBeside(c) && (!even || c.index == token || c.index == weight): // rows repeat, and nothing could tell their counts apart
+		return false
+	case c.fractions, c.zero: // sums, shares and counts of 0 come from a table that lists every expert
+		return even && full
 	}
-	return highest
+	return true
+}
+
+// numbersTokens reports whether a column counts the tokens off, which only a trace does.
+func (t *trace) numbersTokens() bool {
+	return slices.ContainsFunc(t.shape.columns, func(c column) bool {
+		return !c.jumps && slices.Contains(tokenNames, idSuffix.ReplaceAllString(t.names[c.index], ""))
+	})
+}
+
+// hasKeyBeside reports whether any column but c, the layer and the expert could say what a row's count is for.
+func (t *trace) hasKeyBeside(c column) bool {
+	for i, name := range t.names {
+		fractions := slices.ContainsFunc(t.shape.columns, func(c column) bool { return c.index == i && c.fractions })
+		if name != "" && !fractions && !slices.Contains([]int{c.index, t.layer, t.expert}, i) {
+			return true
+		}
+	}
+	return false
+}
+
+// coverage returns the highest load, whether the experts that have slots have equally many within each layer, and whether most have any.
+func (c *Counts) coverage() (highest int, even, full bool) {
+	used, even := 0, true
+	for _, counts := range c.layers {
+		loads := slices.DeleteFunc(slices.Clone(counts[1:]), func(load int) bool { return load == 0 })
+		if len(loads) > 0 {
+			highest, even, used = max(highest, slices.Max(loads)), even && slices.Min(loads) == slices.Max(loads), used+len(loads)
+		}
+	}
+	return highest, even, 2*used > len(c.layers)*c.seen
 }
