@@ -62,6 +62,8 @@ var (
 		.csv .tsv .txt .md .jinja .model .py .xlsx .png .jpg .svg .pdf .gz .zip .zst`)
 	// weightsName matches the names that loaders take for a checkpoint's weights, many of them by a pattern and without its index.
 	weightsName = regexp.MustCompile(`(?i)^(model|pytorch_model|adapter_model|adapters|consolidated|weights).*\.(safetensors|bin)$`)
+	// weightsTensor matches the names of a checkpoint's tensors.
+	weightsTensor = regexp.MustCompile(`\.(q?weight|weight_packed)$|\.experts\.`)
 )
 
 // validateOutput refuses a name for a file of results that promises another format, or that would harm a checkpoint:
@@ -123,7 +125,7 @@ func isResult(f *tensorfile.File) bool {
 
 // isWeights tells a checkpoint's file by its content, since the blobs of Ollama and of the Hugging Face cache have only hashes for names.
 func isWeights(f *tensorfile.File) bool {
-	return f.Metadata() != nil || slices.ContainsFunc(f.Names(), func(name string) bool { return strings.HasSuffix(name, "weight") })
+	return f.Metadata() != nil || slices.ContainsFunc(f.Names(), weightsTensor.MatchString)
 }
 
 // tensorsAt reports whether path is a file of tensors that passes a test. It never reads from a pipe.
