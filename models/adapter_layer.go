@@ -98,6 +98,9 @@ func (l *adaptation) modules() []adaptedModule {
 		if !ok {
 			continue
 		}
+		if wrapper := moduleWrapper.FindString(name[start:]); wrapper != "" { // PEFT cannot load such a name either
+			l.fail(unsupportedf("%s: the adapter's tensor %.300q was saved from a wrapped layer: take %.100q out of the names", l.adapter.config.file, name, wrapper))
+		}
 		t, err := l.adapter.file.Tensor(name)
 		parts := adapterPart.FindStringSubmatch(name[start:])
 		if l.fail(err); parts == nil {
@@ -139,7 +142,6 @@ func (l *adaptation) inside(name string) (start int, ok bool) {
 	case module == "mlp." && slices.Equal(l.family.Blocks, []string{"."}): // a dense MLP, beside experts that hang on the decoder layer
 		return 0, false
 	}
-	// A wrapper stays in the name, which is then refused. PEFT cannot load it again either.
 	return len(layer[0]) + len(blockModule.FindString(name[len(layer[0]):])), true
 }
 

@@ -149,7 +149,7 @@ func TestAnAdapterOfAWrappedLayerIsRefused(t *testing.T) {
 		for _, inner := range []string{wrapper + "mlp.", "mlp." + wrapper} {
 			c := adapted(t, "stacks")
 			c.editAdapter(func(all tensors) { all.rename(".mlp.", "."+inner) })
-			_ = c.refuses(inner, "cannot be applied")
+			_ = c.refuses(inner, `take "`+wrapper+`" out`)
 		}
 	}
 }

@@ -86,6 +86,12 @@ func TestADescriptionMayBeJSONOrHaveAByteOrderMark(t *testing.T) {
 	}
 }
 
+func TestNoneUndoesAnInheritedNorm(t *testing.T) {
+	c := copyOf(t, "deepseek_v3")
+	c.describe("version: 1\nname: mine\nlike: axk1\noutput_norm: none")
+	assert.Nil(t, must[experts.Spec](t)(c.spec()).OutputNorm)
+}
+
 func TestGoCodeCanBuildOnADescription(t *testing.T) {
 	c := copyOf(t, "olmoe")
 	c.describe("version: 1\nname: mine\nlike: olmoe")

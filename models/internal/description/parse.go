@@ -70,7 +70,8 @@ func (d *Description) checkNorms() error {
 		maps.Copy(all, v.Fields)
 	}
 	for _, f := range fields {
-		if section, _, _ := strings.Cut(f.path, "."); strings.HasSuffix(section, "_norm") && all[f.path] != nil && all[section+".weight"] == nil {
+		section, _, _ := strings.Cut(f.path, ".")
+		if strings.HasSuffix(section, "_norm") && !slices.Equal(all.Get(f.path), Usual(f.path)) && all[section+".weight"] == nil {
 			return fmt.Errorf("%s is given, but %s.weight is missing", f.path, section)
 		}
 	}
