@@ -123,6 +123,10 @@ func TestCountsUnderAnyNameAreRefused(t *testing.T) {
 			assert.ErrorContains(t, err, `the column "`+strings.ToLower(name)+`", name it "count"`, table)
 		}
 	}
+	for _, table := range []string{"layer,expert,hits\n0,0,70\n0,1,\n", "layer;expert;x\n0;0;70\n0;1;1 200\n", "step,layer,expert,n\n0,0,0,70\n1,0,0,NaN\n"} {
+		_, err := loads(t, table)
+		assert.ErrorContains(t, err, `name it "count"`, "a cell that is no plain number: %q", table)
+	}
 	_, err := loads(t, "layer,expert,weight\n0,0,70.5\n0,1,2.25\n")
 	assert.ErrorContains(t, err, `the column "weight"`, "sums of weights")
 }

@@ -18,7 +18,7 @@ var (
 
 // shape is what the rows of a table have shown so far. Its zero value watches no column.
 type shape struct {
-	columns     []column // those that are not read, and have held only numbers
+	columns     []column // those that are not read, and start with a number
 	keys        []int    // a group is neighbouring rows that agree in these columns
 	first, last []string // rows
 }
@@ -26,6 +26,7 @@ type shape struct {
 // column is what one column of numbers has shown.
 type column struct {
 	index           int
+	text            bool // a cell is no number, so its values show nothing, and only its name and the loads count
 	fractions, zero bool
 	jumps           bool // it changed as no counter would, which goes up by one or back to its start
 	rises           bool // it rose somewhere, so the table is not sorted by it from the highest down
@@ -49,11 +50,13 @@ func newShape(h *header) (s shape) {
 
 func (s *shape) add(cells []string) {
 	if s.first == nil {
-		s.first = cells
+		s.first, s.columns = cells, slices.DeleteFunc(s.columns, func(c column) bool { return !isNumber(cells[c.index]) })
 	}
-	s.columns = slices.DeleteFunc(s.columns, func(c column) bool { return !s.repeats(cells, c.index) && !isNumber(cells[c.index]) })
 	for i := range s.columns {
 		c := &s.columns[i]
+		if c.text = c.text || !s.repeats(cells, c.index) && !isNumber(cells[c.index]); c.text {
+			continue
+		}
 		inGroup := !slices.ContainsFunc(s.keys, func(key int) bool { return key != c.index && !s.repeats(cells, key) })
 		if s.repeats(cells, c.index) {
 			c.keeps = c.keeps || inGroup
@@ -86,7 +89,7 @@ func (t *trace) refuseUnnamedCounts() error {
 
 func (t *trace) mayHoldCounts(c column) bool {
 	token, weight := t.find(tokenNames...), t.find("weight")
-	ofSlots, varies := token != absent || weight != absent, c.jumps && (c.changes || !c.keeps || !c.rises)
+	ofSlots, varies := token != absent || weight != absent, !c.text && c.jumps && (c.changes || !c.keeps || !c.rises)
 	most, even, full := t.coverage()
 	switch {
 	case likeCount.MatchString(t.names[c.index]) && (!ofSlots || varies):
@@ -108,14 +111,14 @@ func (t *trace) mayHoldCounts(c column) bool {
 // numbersTokens reports whether a column counts the tokens off, which only a trace does.
 func (t *trace) numbersTokens() bool {
 	return slices.ContainsFunc(t.shape.columns, func(c column) bool {
-		return !c.jumps && slices.Contains(tokenNames, idSuffix.ReplaceAllString(t.names[c.index], ""))
+		return !c.text && !c.jumps && slices.Contains(tokenNames, idSuffix.ReplaceAllString(t.names[c.index], ""))
 	})
 }
 
 // hasKeyBeside reports whether any column but c, the layer and the expert could say what a row's count is for.
 func (t *trace) hasKeyBeside(c column) bool {
 	for i, name := range t.names {
-		fractions := slices.ContainsFunc(t.shape.columns, func(c column) bool { return c.index == i && c.fractions })
+		fractions := slices.ContainsFunc(t.shape.columns, func(c column) bool { return c.index == i && c.fractions && !c.text })
 		if name != "" && !fractions && !slices.Contains([]int{c.index, t.layer, t.expert}, i) {
 			return true
 		}
