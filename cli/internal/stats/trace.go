@@ -138,15 +138,14 @@ func (t *trace) readLine(line string) error {
 		return err
 	}
 	r, err := t.parseRow(cells)
-	total := totalLabel.MatchString(cells[0])
 	switch again := err != nil && t.repeats(line); {
-	case again, total && err != nil && min(t.layer, t.expert) == 0: // files that were joined, and the sum under a table of counts
+	case again, err != nil && min(t.layer, t.expert) == 0 && totalLabel.MatchString(cells[0]): // files that were joined, and the sum under a table of counts
 		return nil
 	case err != nil:
 		return err
 	}
 	t.shape.add(cells)
-	if t.totalsLine = 0; total && t.rows > 1 && r.layer == t.sum.layer && r.expert == t.sum.expert {
+	if t.totalsLine = 0; t.rows > 1 && r.layer == t.sum.layer && r.expert == t.sum.expert && totalLabel.MatchString(cells[0]) {
 		t.totalsLine = t.lines.number
 	}
 	t.rows, t.sum.layer, t.sum.expert, t.lines.pending = t.rows+1, t.sum.layer+r.layer, t.sum.expert+r.expert, 0

@@ -26,6 +26,7 @@ type shape struct {
 // column is what one column of numbers has shown.
 type column struct {
 	index           int
+	value           int  // of the latest row, or 0 for a fraction
 	text            bool // a cell is no number, so its values show nothing, and only its name and the loads count
 	fractions, zero bool
 	jumps           bool // it changed as no counter would, which goes up by one or back to its start
@@ -54,22 +55,26 @@ func (s *shape) add(cells []string) {
 	}
 	for i := range s.columns {
 		c := &s.columns[i]
-		if c.text = c.text || !s.repeats(cells, c.index) && !isNumber(cells[c.index]); c.text {
-			continue
-		}
 		inGroup := !slices.ContainsFunc(s.keys, func(key int) bool { return key != c.index && !s.repeats(cells, key) })
 		if s.repeats(cells, c.index) {
 			c.keeps = c.keeps || inGroup
-			continue
-		}
-		value, err := whole(cells[c.index])
-		c.fractions, c.zero, c.changes = c.fractions || err != nil, c.zero || err == nil && value == 0, c.changes || inGroup
-		if cells[c.index] != s.first[c.index] {
-			previous, _ := whole(s.last[c.index])
-			c.jumps, c.rises = c.jumps || err != nil || value != previous+1, c.rises || value > previous
+		} else if !c.text {
+			c.changes = c.changes || inGroup
+			c.moveTo(cells[c.index], s.first[c.index])
 		}
 	}
 	s.last = cells
+}
+
+// moveTo notes a cell that differs from the one above it.
+func (c *column) moveTo(cell, first string) {
+	value, err := whole(cell)
+	c.text = err != nil && !isNumber(cell)
+	c.fractions, c.zero = c.fractions || err != nil, c.zero || err == nil && value == 0
+	if cell != first {
+		c.jumps, c.rises = c.jumps || err != nil || value != c.value+1, c.rises || value > c.value
+	}
+	c.value = value
 }
 
 // repeats reports whether a row has the same cell in a column as the row above.
