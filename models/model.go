@@ -143,8 +143,11 @@ func (m *Model) PredictionLayers() []int {
 }
 
 func (m *Model) predicts(n int) bool {
+	if m.config.depth == 0 || n < m.config.depth {
+		return false
+	}
 	s, err := chooseSite(m.blocks[n])
-	if err != nil || s.evidence() == "" || m.config.depth == 0 || n < m.config.depth {
+	if err != nil || s.evidence() == "" {
 		return false
 	}
 	return n-m.config.depth < m.config.predictionLayers || predictionHead.MatchString(s.layer.prefix)
