@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 
+	"github.com/moe/moe/internal/budget"
 	"github.com/moe/moe/models/tensorfile"
 )
 
@@ -20,7 +21,10 @@ func Integers(t tensorfile.Tensor) ([]int32, error) {
 	if err != nil {
 		return nil, err
 	}
-	values := make([]int32, len(floats))
+	values, err := budget.Make[int32](len(floats))
+	if err != nil {
+		return nil, fmt.Errorf("tensor %q: %w", t.Name, err)
+	}
 	for i, f := range floats {
 		if v := float64(f); v != math.Trunc(v) || math.Abs(v) >= limit {
 			return nil, fmt.Errorf("tensor %q has %v at position %d: want an integer type, or in %s whole numbers below %.0f", t.Name, f, i, t.DType, limit)
