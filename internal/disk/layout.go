@@ -42,8 +42,6 @@ type view struct{ index, at int }
 // inNoFile is the place of bytes that need no reading.
 const inNoFile = -1
 
-func wholeSectors(bytes int) int { return (bytes + mapped.Sector - 1) / mapped.Sector * mapped.Sector }
-
 // paddedBytes returns the size of a matrix with the gap after its last row.
 func paddedBytes(b experts.Buffer) int { return b.Type().Bytes(b.Dim(0) * b.Stride(0)) }
 
@@ -65,11 +63,11 @@ func newLayout(buffers []*experts.Buffer) (l layout) {
 		if own := staged[:counts[i]]; len(own) > 0 && slices.Max(own) != inNoFile {
 			memory, offset := b.Memory()
 			l.conversions = append(l.conversions, conversion{memory.(mapped.Derived), l.bytes, own})
-			places[i], l.bytes = l.bytes+offset, l.bytes+wholeSectors(memory.Size())
+			places[i], l.bytes = l.bytes+offset, l.bytes+mapped.WholeSectors(memory.Size())
 		}
 		if staged = staged[counts[i]:]; places[i] != inNoFile {
 			l.views = append(l.views, view{i, places[i]})
-			l.bytes = max(l.bytes, wholeSectors(places[i]+paddedBytes(*b)))
+			l.bytes = max(l.bytes, mapped.WholeSectors(places[i]+paddedBytes(*b)))
 		}
 	}
 	return l
@@ -97,7 +95,7 @@ func (l *layout) pack(block *packing, parts [][]byte) (places []int) {
 			block.extents = append(block.extents, extent{file: p.file, offset: start, at: block.bytes})
 			last = &block.extents[len(block.extents)-1]
 		}
-		last.length = max(last.length, wholeSectors(p.offset+p.length)-last.offset)
+		last.length = max(last.length, mapped.WholeSectors(p.offset+p.length)-last.offset)
 		places[p.index], block.bytes = last.at+p.offset-last.offset, last.at+last.length
 	}
 	return places

@@ -21,7 +21,7 @@ func Copy(w io.Writer, data, buffer []byte) error {
 	// Reads cover whole sectors, since [File.ReadDirect] may have made all reads of the file direct.
 	for offset := start / Sector * Sector; offset < end; offset += len(buffer) {
 		length := min(len(buffer), end-offset)
-		if err := f.readAt(buffer[:(length+Sector-1)/Sector*Sector], offset); err != nil {
+		if err := f.readAt(buffer[:WholeSectors(length)], offset); err != nil {
 			return err
 		}
 		if _, err := w.Write(buffer[max(start-offset, 0):length]); err != nil {

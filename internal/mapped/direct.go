@@ -12,6 +12,9 @@ import (
 // Sector is the alignment that a read needs in order to bypass the page cache.
 const Sector = 4096
 
+// WholeSectors rounds a size up to a multiple of [Sector].
+func WholeSectors(bytes int) int { return (bytes + Sector - 1) / Sector * Sector }
+
 // Offset returns the place in the file of a part of [File.Bytes].
 func (f *File) Offset(part []byte) int { return int(address(part) - address(f.data)) }
 
